@@ -1,0 +1,59 @@
+"""Flags made from settings classes, and the ones that commands share."""
+
+import argparse
+import ast
+from typing import Any
+
+from qrover.core.settings import Declared, Settings, declared
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def add_settings(parser: argparse.ArgumentParser, title: str, *classes: type[Settings]) -> None:
+    """One flag for each setting. A flag that is not typed is left out, so the library's default holds."""
+    group = parser.add_argument_group(title)
+    taken = parser.get_default("setting_names") or []
+    for settings in classes:
+        for field in declared(settings):
+            if field.name not in taken:
+                taken.append(field.name)
+                group.add_argument(flag(field.name), default=argparse.SUPPRESS, **_options(field))
+    parser.set_defaults(setting_names=taken)
+
+
+def _options(field: Declared) -> dict[str, Any]:
+    shown = " ".join(map(str, field.default)) if field.many and field.default else field.default
+    help = field.help.replace("%", "%%") + (f" (default: {shown})" if shown not in (None, ()) else "")
+    if field.type is bool:
+        return {"action": argparse.BooleanOptionalAction, "help": help}
+    metavar = "|".join(field.choices) or {int: "N", float: "X", str: "TEXT"}[field.type]
+    options = {"type": str if field.type is str else literal, "metavar": metavar, "help": help}
+    return options | ({"nargs": "+", "action": "extend"} if field.many else {})
+
+
+def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The settings that the user typed, as keywords."""
+    return {name: getattr(arguments, name) for name in arguments.setting_names if hasattr(arguments, name)}
+
+
+def literal(text: str) -> Any:
+    """A number, flag, list or None where the text spells one; otherwise the text."""
+    try:
+        return ast.literal_eval({"true": "True", "false": "False", "none": "None"}.get(text.lower(), text))
+    except (ValueError, SyntaxError, TypeError):
+        return text
+
+
+def keyword(text: str) -> tuple[str, Any]:
+    """A `NAME=VALUE` argument."""
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"write NAME=VALUE, not {text!r}")
+    return name.strip(), literal(value.strip())
+
+
+def add_out(parser: argparse.ArgumentParser, help: str = "save a run folder here") -> None:
+    parser.add_argument("--out", metavar="FOLDER", help=help)
+    parser.add_argument("--overwrite", action="store_true", help="replace a run that is already in --out")

@@ -1,0 +1,74 @@
+"""The entry point: picks the command, and turns errors into a line and an exit status.
+
+A command is a module of this package with `EXAMPLES`, `add_arguments(parser)` and `run(arguments)`.
+"""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from qrover import __version__
+from qrover.cli.output import printable
+from qrover.core.errors import InputError, QroverError, did_you_mean
+
+COMMANDS = {
+    "solve": "solve a known model exactly",
+    "problems": "list the built-in problems",
+    "train": "train an agent in a simulator",
+    "evaluate": "score a saved policy",
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See: {self.prog} --help")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        arguments = parse(sys.argv[1:] if argv is None else argv)
+        arguments.run(arguments)
+    except KeyboardInterrupt as interrupt:
+        return _fail(str(interrupt) or "Stopped.", 130)
+    except InputError as error:
+        return _fail(f"error: {error}", 2)
+    except BrokenPipeError:
+        return 1
+    except (QroverError, OSError, MemoryError) as error:
+        return _fail(f"error: {str(error) or 'out of memory.'}", 1)
+    return 0
+
+
+def _fail(message: str, status: int) -> int:
+    print(printable(message), file=sys.stderr)
+    return status
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    top = Parser(prog="qrover", description="Turn a model, a log or a simulator into a policy.")
+    top.add_argument("--version", action="version", version=f"qrover {__version__}")
+    commands = top.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    parser: argparse.ArgumentParser = top
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        if name in argv[:1]:  # only the command in use is imported
+            parser = _fill(command, name)
+    arguments, unknown = top.parse_known_args(argv or ["--help"])
+    if unknown:
+        flags = [flag for flag in parser._option_string_actions if flag.startswith("--")]
+        raise InputError(f"{unknown[0]} is not understood. {did_you_mean(unknown[0], flags)}")
+    return arguments
+
+
+def _fill(parser: argparse.ArgumentParser, name: str) -> argparse.ArgumentParser:
+    module = importlib.import_module(f"qrover.cli.{name}")
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.allow_abbrev = False
+    parser.epilog = "examples:\n" + "\n".join(f"  {example}" for example in module.EXAMPLES)
+    module.add_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+    parser.add_argument("--quiet", action="store_true", help="show no progress")
+    parser.set_defaults(run=module.run)
+    return parser

@@ -1,0 +1,51 @@
+"""Printing results: text for people, or one JSON object."""
+
+import argparse
+import json
+import math
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from qrover.record import Record
+
+
+def printable(value: object) -> str:
+    """Users' text with control characters spelled out, so that it cannot steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(value))
+
+
+def print_json(document: dict[str, Any]) -> None:
+    print(json.dumps(_finite(document), allow_nan=False))
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no infinity or NaN."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def print_record(record: "Record", arguments: argparse.Namespace, folder: Path | None, **more: Any) -> None:
+    """The answer and where it is saved. With `--json`, the result's figures and `more`."""
+    if arguments.json:
+        print_json({"problem": record.problem, **record.result, **more, "out": folder and str(folder)})
+    else:
+        print(printable(record.answer + (f"\nSaved in {folder}" if folder else "")))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for name in header:
+        table.add_column(Text(printable(name)), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(f"{x:.6g}" if isinstance(x, float) else printable(x)) for x in row))
+    Console().print(table)

@@ -1,0 +1,46 @@
+"""Errors that the user can mend. Each message gives the place, the cause and the fix."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+from typing import Any
+
+
+class QroverError(Exception):
+    """A failure that the user can mend."""
+
+
+class InputError(QroverError, ValueError):
+    """A model, log, simulator, setting or folder that cannot be used as given."""
+
+
+class NotConverged(QroverError):
+    """The tolerance was not met. `partial` holds the result as far as it got."""
+
+    def __init__(self, message: str, partial: Any = None) -> None:
+        super().__init__(message)
+        self.partial = partial
+
+
+def did_you_mean(name: object, known: Iterable[object], most: int = 12) -> str:
+    """A sentence that offers the nearest known name, or else lists the first few."""
+    names = [str(each) for each in known]
+    by_folded = {each.casefold(): each for each in names}
+    if close := difflib.get_close_matches(str(name).casefold(), by_folded, n=1, cutoff=0.7):
+        return f"Did you mean {by_folded[close[0]]!r}?"
+    return f"Choose from {', '.join(names[:most])}{', ...' if len(names) > most else '.'}"
+
+
+def missing_extra(extra: str, purpose: str) -> InputError:
+    return InputError(
+        f'{purpose} needs the {extra} extra. In qrover\'s source folder, run: pip install ".[{extra}]"'
+    )
+
+
+def require(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise missing_extra(extra, purpose) from error

@@ -1,0 +1,77 @@
+"""Progress events, and the bar that shows them on standard error."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Where a long job stands. `current` is the work in hand, such as a sweep or a policy."""
+
+    task: str
+    done: float
+    total: float | None = None
+    figures: Mapping[str, float] = field(default_factory=dict)
+    current: Any = None
+
+
+Callback = Callable[[Progress], object]
+
+SECONDS_BETWEEN_LINES = 2.0
+
+
+@contextlib.contextmanager
+def watching(callback: Callback | None, progress: bool) -> Iterator[Callback]:
+    """One function that passes each event to the user's callback and, if `progress`, to the screen."""
+    with contextlib.ExitStack() as stack:
+        watchers = [callback] if callback else []
+        if progress:
+            watchers.append(stack.enter_context(_bar()) if sys.stderr.isatty() else _lines())
+
+        def notify(event: Progress) -> None:
+            for watcher in watchers:
+                watcher(event)
+
+        yield notify
+
+
+def _describe(event: Progress) -> str:
+    count = f"{event.done:,.0f}" + (f"/{event.total:,.0f}" if event.total else "")
+    return "  ".join([count, *(f"{name} {x:.4g}" for name, x in event.figures.items() if x == x)])
+
+
+def _lines() -> Callback:
+    """For logs and pipes, where a bar cannot be redrawn."""
+    due = time.monotonic() + SECONDS_BETWEEN_LINES / 2
+
+    def show(event: Progress) -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            due = time.monotonic() + SECONDS_BETWEEN_LINES
+            print(f"{event.task}: {_describe(event)}", file=sys.stderr, flush=True)
+
+    return show
+
+
+@contextlib.contextmanager
+def _bar() -> Iterator[Callback]:
+    from rich import progress
+    from rich.console import Console
+    from rich.table import Column
+
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(bar_width=12),
+        progress.TimeElapsedColumn(),
+        progress.TextColumn("{task.fields[text]}", markup=False, table_column=Column(ratio=1, no_wrap=True)),
+    )
+    console = Console(stderr=True)
+    with progress.Progress(*columns, console=console, transient=True, expand=True, refresh_per_second=4) as bar:
+        task = bar.add_task("starting", total=None, text="")
+        yield lambda event: bar.update(
+            task, description=event.task, completed=event.done, total=event.total, text=_describe(event)
+        )

@@ -1,0 +1,1 @@
+"""The MDP, in one sparse layout."""

@@ -1,0 +1,1 @@
+"""Policies: tables, linear functions and networks, all acting with NumPy alone."""

@@ -1,0 +1,55 @@
+"""What every policy can do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from qrover.core.arrays import Array, Arrays
+
+
+class Stored(NamedTuple):
+    """A policy as plain data: nothing in it is code."""
+
+    spec: dict[str, Any]  # JSON
+    arrays: Arrays
+
+
+class Policy(ABC):
+    """A rule that picks an action in each state.
+
+    A `mask` has one flag for each action, in the policy's order of actions; only flagged ones are picked.
+    """
+
+    kind: ClassVar[str]
+
+    def __call__(self, state: Any, mask: Any = None) -> Any:
+        """The best action."""
+        (action,) = self.batch([state], None if mask is None else [mask])
+        return action.item() if isinstance(action, np.generic) else action
+
+    @abstractmethod
+    def batch(self, states: Sequence[Any] | Array, mask: Any = None) -> Sequence[Any] | Array:
+        """The best action in each state. `mask` has a row for each."""
+
+    @abstractmethod
+    def probabilities(self, state: Any, mask: Any = None) -> dict[Any, float]:
+        """The chance of each action."""
+
+    @abstractmethod
+    def q_values(self, state: Any) -> Array:
+        """The value of each action, in the policy's order of actions."""
+
+    def sample(
+        self, states: Sequence[Any] | Array, rng: np.random.Generator, mask: Any = None
+    ) -> Sequence[Any] | Array:
+        """An action for each state, drawn by `probabilities`. A random policy overrides this."""
+        return self.batch(states, mask)
+
+    @abstractmethod
+    def to_stored(self) -> Stored: ...
+
+    @classmethod
+    @abstractmethod
+    def from_stored(cls, stored: Stored) -> Self: ...
