@@ -1,0 +1,122 @@
+"""How every Numba kernel is compiled: without the GIL, without fastmath, and cached where that is safe."""
+
+import contextlib
+import functools
+import hashlib
+import inspect
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any, TypeVar, cast, overload
+
+import numba
+import numpy as np
+from numba.core.caching import FunctionCache
+from numba.extending import is_jitted
+
+F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
+
+# Python runs a loop of this length in less time than Numba takes to load it, let alone compile it.
+INTERPRETED_UP_TO = 20_000
+
+
+@overload
+def kernel(function: F, /) -> F: ...
+@overload
+def kernel(*, inline: bool = False) -> Callable[[F], F]: ...
+def kernel(function: Any = None, /, *, inline: bool = False) -> Any:
+    """Compile a function on its first call. Division follows NumPy: by zero it gives inf or NaN.
+
+    The cached code is dropped when a kernel, constant or named tuple that it uses changes, in any file.
+    """
+    if function is None:
+        return functools.partial(kernel, inline=inline)
+    compiled = numba.njit(function, nogil=True, error_model="numpy", inline="always" if inline else "never")
+    if is_jitted(compiled):  # it is not under NUMBA_DISABLE_JIT
+        with contextlib.suppress(RuntimeError, OSError):  # no folder is writable: compile in each process
+            compiled._cache = _Cache(function)
+    return compiled
+
+
+def sized(function: F, steps: int) -> F:
+    """The kernel, or its plain Python where a job of so few steps is not worth compiling."""
+    return cast(F, getattr(function, "py_func", function)) if steps <= INTERPRETED_UP_TO else function
+
+
+def cores() -> int:
+    """How many cores this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def together(jobs: Sequence[Callable[[], T]]) -> list[T]:
+    """Run calls of kernels side by side, the first on this thread."""
+    with ThreadPoolExecutor(max(len(jobs) - 1, 1)) as pool:
+        others = [pool.submit(job) for job in jobs[1:]]
+        return [jobs[0](), *(other.result() for other in others)]
+
+
+class _Cache(FunctionCache):
+    """Numba's own cache watches only the kernel's file, although callees are compiled into it."""
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        # Stamped now and not at import, since a callee may be defined further down.
+        self._cache_file._source_stamp = _stamp(self._py_func)
+        with contextlib.suppress(Exception):  # a damaged or outdated cache costs only a compilation
+            return super().load_overload(sig, target_context)
+        with contextlib.suppress(OSError):
+            self.flush()
+        return None
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with contextlib.suppress(OSError):  # a full disk must not fail the job
+            super().save_overload(sig, data)
+
+    def __init__(self, function: Any) -> None:
+        super().__init__(function)
+        _file_digest(inspect.getfile(function))  # as it was imported, whatever is edited later
+
+
+@functools.cache
+def _file_digest(path: str) -> str:
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest() if Path(path).is_file() else path
+
+
+def _stamp(function: Any) -> str:
+    """A digest of all that is compiled into a kernel."""
+    parts, seen, waiting = {_file_digest(__file__)}, {function}, [function]
+    while waiting:
+        caller = waiting.pop()
+        parts.add(_file_digest(inspect.getfile(caller)))
+        for name, value in _globals_used(caller):
+            if is_jitted(value) and value.py_func not in seen:
+                seen.add(value.py_func)
+                waiting.append(value.py_func)
+            elif isinstance(value, np.ndarray):
+                parts.add(f"{name}={value.tobytes().hex()}")
+            elif isinstance(value, int | float | str | tuple | np.generic):
+                parts.add(f"{name}={value!r}")
+            elif isinstance(value, type) and issubclass(value, tuple):
+                parts.add(f"{name}={getattr(value, '_fields', '')}")
+    return hashlib.sha256("\n".join(sorted(parts)).encode()).hexdigest()
+
+
+def _globals_used(function: Any) -> Iterator[tuple[str, Any]]:
+    """Each global that a function names or is annotated with, also as `module.name`."""
+    names = set(_names(function.__code__))
+    yield from function.__annotations__.items()
+    for name in names & function.__globals__.keys():
+        value = function.__globals__[name]
+        if isinstance(value, ModuleType):
+            yield from ((f"{name}.{each}", vars(value)[each]) for each in names & vars(value).keys())
+        else:
+            yield name, value
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)

@@ -1,0 +1,308 @@
+"""The user's names for states and actions, and the numbers that kernels know them by."""
+
+import contextlib
+import functools
+import math
+import operator
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from qrover.core import plain
+from qrover.core.arrays import Array, Arrays, Indices, nest, unnest
+from qrover.core.errors import InputError, did_you_mean
+
+if TYPE_CHECKING:
+    import polars as pl
+
+MOST_SUGGESTED_FROM = 5_000
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = _BRIEF.maxother = 80
+_BRIEF.maxtuple = 20
+
+
+def shown(label: Any) -> str:
+    """A label as an error quotes it."""
+    return _BRIEF.repr(label.tolist() if isinstance(label, np.generic | np.ndarray) else label)
+
+
+class Labels(Sequence[Any]):
+    """Distinct hashable labels in a fixed order. Equal to a list of the same labels.
+
+    A range or an array of integers is kept as it is, so millions cost little. A label is also found
+    by another spelling, if no label is spelled that way: 3 by "3", a tuple by a list or an array.
+    """
+
+    columns: tuple[str, ...] = ()  # where each label is a tuple from several columns, their names
+
+    def __init__(self, labels: Iterable[Any]) -> None:
+        self._items: Any
+        if isinstance(labels, np.ndarray) and labels.ndim == 1 and labels.dtype.kind in "iu":
+            counts_up = len(labels) and (np.diff(labels) == 1).all()
+            self._items = range(labels[0], int(labels[-1]) + 1) if counts_up else labels.copy()
+        elif isinstance(labels, np.ndarray):
+            self._items = [tuple(x) for x in labels.tolist()] if labels.ndim == 2 else labels.tolist()
+        else:
+            self._items = labels if isinstance(labels, range) else list(labels)
+
+    @staticmethod
+    def of(labels: "Iterable[Any] | int") -> "Labels":
+        """Labels as they are, those of a collection, or 0 to n - 1 for a count."""
+        if isinstance(labels, Labels):
+            return labels
+        return Labels(range(labels) if isinstance(labels, int | np.integer) else labels)
+
+    @staticmethod
+    def of_columns(columns: Mapping[str, "Labels"], codes: Indices) -> "Labels":
+        """Tuples: label i has, from column j, the value at `codes[i, j]`. The rows of `codes` are distinct."""
+        return _Tuples(columns, codes)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return self.take(np.arange(*index.indices(len(self))))
+        item = self._items[index]
+        return item.item() if isinstance(self._items, np.ndarray) else item
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._items.tolist() if isinstance(self._items, np.ndarray) else self._items)
+
+    def __contains__(self, label: object) -> bool:
+        return self.find(label) >= 0
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Labels | list | tuple | range):
+            return NotImplemented
+        mine, theirs = self._items, getattr(other, "_items", other)
+        if isinstance(mine, range) and isinstance(theirs, range):
+            return mine == theirs
+        return self is other or (len(self) == len(other) and all(map(operator.eq, self, other)))
+
+    def __repr__(self) -> str:
+        more = f", ... {len(self):,} in all" if len(self) > 10 else ""
+        return f"[{', '.join(map(shown, self[:10]))}{more}]"
+
+    def find(self, label: Any) -> int:
+        """The position of a label, or -1."""
+        found = self._find_exactly(label)
+        if found < 0:
+            found = next((i for i in map(self._find_exactly, _spellings(label)) if i >= 0), -1)
+        return found
+
+    def index(self, label: Any, what: str = "label") -> int:  # type: ignore[override]
+        """The position of a label. `what` names it in the error: a state, or an action."""
+        if (found := self.find(label)) < 0:
+            raise InputError(f"there is no {what} {shown(label)}. {self._suggest(label)}")
+        return found
+
+    def find_all(self, labels: Iterable[Any]) -> Indices:
+        """The position of each label, or -1."""
+        if isinstance(labels, Labels) and labels == self:
+            return np.arange(len(self))
+        if isinstance(labels, np.ndarray) and labels.ndim == 1 and labels.dtype.kind == "i":
+            if isinstance(self._items, range) and self._items.step == 1:
+                found = labels.astype(np.int64) - self._items.start
+                return np.where((found >= 0) & (found < len(self)), found, -1)
+            distinct, inverse = np.unique(labels, return_inverse=True)
+            return self.find_all(distinct.tolist())[inverse]
+        return np.fromiter(map(self.find, labels.tolist() if isinstance(labels, np.ndarray) else labels), int)
+
+    def indices(self, labels: Iterable[Any], what: str = "label") -> Indices:
+        """The position of each label; an unknown one is refused."""
+        known: Any = labels if isinstance(labels, Sequence | np.ndarray) else list(labels)
+        found = self.find_all(known)
+        if len(found) and found.min() < 0:
+            self.index(known[int(found.argmin())], what)
+        return found
+
+    def take(self, indices: Indices) -> list[Any]:
+        """The labels at some positions."""
+        if isinstance(self._items, list):
+            return list(map(self._items.__getitem__, np.asarray(indices).tolist()))
+        return list(self.take_array(indices).tolist())
+
+    def take_array(self, indices: Indices) -> Array:
+        """The same as an array: of integers where the labels are, and otherwise of objects."""
+        if isinstance(self._items, range):
+            return self._items.start + self._items.step * np.asarray(indices, np.int64)
+        return self._array[indices]
+
+    def to_columns(
+        self, name: str, indices: Indices | None = None, prefix: str = "", taken: Sequence[str] = ()
+    ) -> dict[str, "pl.Series"]:
+        """The labels at `indices` (null at -1) as a column `name`; what no column can hold becomes text.
+
+        Tuples from named columns go back into those, after `prefix`, and clear of the names in `taken`.
+        """
+        import polars as pl
+
+        if indices is None:
+            return {name: self._series.alias(name)}
+        positions = pl.Series(indices, dtype=pl.Int64)
+        return {name: self._series.gather(positions.set(positions < 0, None)).alias(name)}
+
+    def to_stored(self) -> tuple[dict[str, Any], Arrays]:
+        """JSON and arrays. An object of the user's own class is kept as text, by which it is still found."""
+        if isinstance(self._items, range):
+            return {"range": [self._items.start, self._items.stop, self._items.step]}, {}
+        if isinstance(self._items, np.ndarray):
+            return {}, {"integers": self._items}
+        return {}, {"json": np.frombuffer(plain.dumps(self._items), np.uint8)}
+
+    @staticmethod
+    def from_stored(spec: Mapping[str, Any], arrays: Arrays) -> "Labels":
+        if "columns" in spec:
+            parts = enumerate(spec["columns"])
+            columns = {name: Labels.from_stored(part, unnest(str(j), arrays)) for j, (name, part) in parts}
+            return _Tuples(columns, arrays["codes"])
+        if "range" in spec:
+            return Labels(range(*spec["range"]))
+        return Labels(arrays["integers"] if "integers" in arrays else plain.loads(arrays["json"].tobytes()))
+
+    def _find_exactly(self, label: Any) -> int:
+        try:
+            if isinstance(self._items, range):  # for anything but an int, a range is searched one by one
+                whole = isinstance(label, int) or (isinstance(label, float) and label.is_integer())
+                return self._items.index(int(label)) if whole else -1
+            return self._positions.get(label, -1)
+        except (TypeError, ValueError):
+            return -1
+
+    def _suggest(self, label: Any) -> str:
+        if isinstance(self._items, range) and len(self) > 2 and self._items.step == 1:
+            return f"They run from {self[0]} to {self[-1]}."
+        if isinstance(label, str):
+            return did_you_mean(label[:200], self[:MOST_SUGGESTED_FROM])
+        return f"Choose from {self!r}."
+
+    @functools.cached_property
+    def _positions(self) -> dict[Any, int]:
+        return dict(zip(self, range(len(self)), strict=True))
+
+    @functools.cached_property
+    def _array(self) -> Array:
+        if isinstance(self._items, np.ndarray):
+            return self._items
+        if all(type(x) is int and abs(x) < 2**63 for x in self):
+            return np.array(self._items, np.int64)
+        return np.fromiter(self, object, len(self))
+
+    @functools.cached_property
+    def _series(self) -> "pl.Series":
+        import polars as pl
+
+        if not isinstance(self._items, list):
+            return pl.Series(self.take_array(np.arange(len(self))))
+        values = self._items if set(map(type, self)) == {str} else [plain.plain(x) for x in self]
+        kinds = set(map(type, values))
+        if len(kinds) == 1 and not kinds & {tuple, frozenset, bytes, type(None)}:
+            with contextlib.suppress(OverflowError, TypeError):
+                if (series := pl.Series(values)).dtype != pl.Object and series.n_unique() == len(series):
+                    return series
+        return pl.Series(plain.told_apart([plain.as_text(x) for x in values]), dtype=pl.String)
+
+
+def _spellings(label: Any) -> Iterator[Any]:
+    """What else a label that was not found may be known as."""
+    yield (label := plain.plain(label))
+    if isinstance(label, str):
+        for number in (int, float):
+            with contextlib.suppress(ValueError):
+                if str(number(label)) == label:
+                    yield number(label)
+    else:
+        yield plain.as_text(label)
+        if isinstance(label, tuple) and len(label) == 1:
+            yield label[0]
+
+
+class _Tuples(Labels):
+    """Tuples held as a small integer for each part."""
+
+    def __init__(self, columns: Mapping[str, Labels], codes: Indices) -> None:
+        self.columns, self._parts = tuple(columns), list(columns.values())
+        self._items = self._codes = np.ascontiguousarray(codes, np.int32)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return super().__getitem__(index)
+        return tuple(part[code] for part, code in zip(self._parts, self._codes[index].tolist(), strict=True))
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self[:])
+
+    def take(self, indices: Indices) -> list[Any]:
+        return list(
+            zip(*(part.take(self._codes[indices, j]) for j, part in enumerate(self._parts)), strict=True)
+        )
+
+    def take_array(self, indices: Indices) -> Array:
+        return np.fromiter(self.take(indices), object, len(indices))
+
+    def find(self, label: Any) -> int:
+        if isinstance(label, Mapping):
+            label = [label[name] for name in self.columns if name in label]
+        label = label.tolist() if isinstance(label, np.ndarray) else label
+        if not isinstance(label, tuple | list) or len(label) != len(self._parts):
+            return -1
+        return int(self._search(np.array([[p.find(x) for p, x in zip(self._parts, label, strict=True)]]))[0])
+
+    def find_all(self, labels: Iterable[Any]) -> Indices:
+        width = len(self._parts)
+        if isinstance(labels, _Tuples) and len(labels._parts) == width:
+            pairs = enumerate(zip(self._parts, labels._parts, strict=True))
+            codes = [mine.find_all(theirs)[labels._codes[:, j]] for j, (mine, theirs) in pairs]
+        elif isinstance(labels, np.ndarray) and labels.shape[1:] == (width,):
+            codes = [part.find_all(labels[:, j]) for j, part in enumerate(self._parts)]
+        else:
+            rows = list(labels)
+            if not rows or not all(isinstance(row, tuple | list) and len(row) == width for row in rows):
+                return np.fromiter(map(self.find, rows), int)
+            codes = [part.find_all([row[j] for row in rows]) for j, part in enumerate(self._parts)]
+        return self._search(np.stack(codes, axis=1))
+
+    def to_columns(
+        self, name: str, indices: Indices | None = None, prefix: str = "", taken: Sequence[str] = ()
+    ) -> dict[str, "pl.Series"]:
+        codes = self._codes if indices is None else np.where(indices[:, None] < 0, -1, self._codes[indices])
+        if any(prefix + column in taken for column in self.columns):
+            prefix = f"{name}_"
+        columns: dict[str, pl.Series] = {}
+        for j, part in enumerate(self._parts):
+            columns |= part.to_columns(prefix + self.columns[j], codes[:, j])
+        return columns
+
+    def to_stored(self) -> tuple[dict[str, Any], Arrays]:
+        specs, arrays = [], {"codes": self._codes}
+        for j, (spec, stored) in enumerate(part.to_stored() for part in self._parts):
+            specs.append([self.columns[j], spec])
+            arrays |= nest(str(j), stored)
+        return {"columns": specs}, arrays
+
+    def _suggest(self, label: Any) -> str:
+        return f"Each is ({', '.join(self.columns)}), as in {self!r}."
+
+    def _search(self, codes: Indices) -> Indices:
+        keys, order = self._sorted
+        if not len(keys):
+            return np.full(len(codes), -1)
+        wanted = self._keys(np.maximum(codes, 0))
+        places = np.minimum(keys.searchsorted(wanted), len(keys) - 1)
+        return np.where((keys[places] == wanted) & (codes >= 0).all(axis=1), order[places], -1)
+
+    def _keys(self, codes: Indices) -> Array:
+        """One sortable value for each row of codes."""
+        sizes = [len(part) for part in self._parts]
+        if math.prod(sizes) < 2**63:
+            return codes @ np.array([math.prod(sizes[j + 1 :]) for j in range(len(sizes))], np.int64)
+        return np.ascontiguousarray(codes, np.int32).view(f"V{4 * len(sizes)}")[:, 0]
+
+    @functools.cached_property
+    def _sorted(self) -> tuple[Array, Indices]:
+        keys = self._keys(self._codes)
+        order = keys.argsort()
+        return keys[order], order

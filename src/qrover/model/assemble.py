@@ -1,0 +1,265 @@
+"""From rows in any order to the checked layout. Every way to make an MDP ends here."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from qrover.core.arrays import Array, Flags, Floats, Indices
+from qrover.core.errors import InputError
+from qrover.core.jit import cores, kernel, sized, together
+from qrover.core.labels import Labels, shown
+from qrover.model.dynamics import Dynamics, Outcomes
+
+SUM_SLACK = 1e-6  # wide enough for single precision, and far too narrow for a lost outcome
+ROUNDING = 2 * float(np.finfo(float).eps)  # what each term of an exact sum may be off by
+MAX_STATES = 2**31 - 1
+PARALLEL_FROM = 500_000
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A model as its source gave it: a row for each (state, action), with its outcomes. Not yet checked."""
+
+    states: Labels
+    actions: Labels
+    state: Indices  # for each row
+    action: Indices
+    row_start: Indices  # rows + 1
+    next_state: Indices  # for each outcome
+    probability: Floats
+    row_reward: Floats | None = None  # either this, for each row,
+    reward: Floats | None = None  # or this, for each outcome
+    terminated: Flags | None = None  # for each outcome
+    terminal_value: Floats | None = None  # for each state
+    cost: bool = False  # the rewards and terminal values above are costs
+    # What the sum of some rows may be off by, and where some outcomes stand in the user's file.
+    slack: Callable[[Indices], Floats | float] = field(default=lambda rows: SUM_SLACK)
+    place: Callable[[Indices], str] = field(default=lambda outcomes: "")
+
+    def refuse(self, row: int, fault: str, outcome: int | None = None) -> InputError:
+        """An error about a row, which takes the place of {} in `fault`."""
+        outcomes = np.arange(*self.row_start[row : row + 2]) if outcome is None else np.array([outcome])
+        pair = f"state {shown(self.states[self.state[row]])}, action {shown(self.actions[self.action[row]])}"
+        return InputError(self.place(outcomes) + fault.replace("{}", pair, 1))
+
+    def row_of(self, outcome: int) -> int:
+        return int(self.row_start.searchsorted(outcome, "right")) - 1
+
+
+def assemble(draft: Draft) -> tuple[Dynamics, Outcomes]:
+    """Check a draft and lay it out. Arrays that are already right are shared, and none is changed."""
+    if not 0 < len(draft.states) <= MAX_STATES:
+        raise InputError(f"a model needs from 1 to {MAX_STATES:,} states, not {len(draft.states):,}.")
+    draft = replace(
+        draft,
+        state=contiguous(draft.state, np.int64),
+        action=contiguous(draft.action, np.int32),
+        row_start=contiguous(draft.row_start, np.int64),
+        next_state=contiguous(draft.next_state, np.int32),
+        probability=contiguous(draft.probability, np.float64),
+    )
+    if not _is_exact(draft):
+        draft = _made_exact(draft)
+    _check_rewards(draft)
+    state_start = np.empty(len(draft.states) + 1, np.int64)
+    index_rows = sized(_index_rows, len(draft.state) + len(state_start))
+    if index_rows(draft.state, draft.action, state_start) >= 0:
+        draft = select_rows(draft, np.argsort(draft.state * len(draft.actions) + draft.action, kind="stable"))
+        if (row := index_rows(draft.state, draft.action, state_start)) >= 0:
+            raise draft.refuse(row, "{} is given twice. Give each pair one row, with all its outcomes.")
+    return _lay_out(draft, state_start)
+
+
+def contiguous(array: Any, dtype: type) -> Array:
+    """An array of the one type that kernels are compiled for: a read-only one would be another."""
+    return np.require(array, dtype, "CAWE")
+
+
+def select_rows(draft: Draft, rows: Indices) -> Draft:
+    """A draft with only these rows, in this order."""
+    begin = draft.row_start[rows].astype(np.int64)
+    row_start = np.concatenate([[0], np.cumsum(draft.row_start[rows + 1] - begin)])
+
+    def moved(values: Any) -> Any:
+        if values is None:
+            return None
+        out = np.empty(row_start[-1], values.dtype)
+        sized(_copy_rows, len(out) + len(rows))(values, begin, row_start, out)
+        return out
+
+    def source(outcomes: Indices) -> Indices:
+        row = row_start.searchsorted(outcomes, "right") - 1
+        return outcomes - row_start[row] + begin[row]
+
+    slack, place = draft.slack, draft.place
+    return replace(
+        draft,
+        state=draft.state[rows],
+        action=draft.action[rows],
+        row_reward=None if draft.row_reward is None else draft.row_reward[rows],
+        row_start=row_start,
+        slack=lambda some: slack(rows[some]),
+        place=lambda outcomes: place(source(outcomes)),
+        **{
+            name: moved(getattr(draft, name))
+            for name in ("next_state", "probability", "reward", "terminated")
+        },
+    )
+
+
+def row_sums(row_start: Indices, values: Array, dtype: type = np.float64) -> Array:
+    sums, filled = np.zeros(len(row_start) - 1, dtype), row_start[1:] > row_start[:-1]
+    if filled.any():
+        sums[filled] = np.add.reduceat(values, row_start[:-1][filled], dtype=dtype)
+    return sums
+
+
+def _kept_starts(row_start: Indices, kept: Flags) -> Indices:
+    """Where the rows begin once only some outcomes are kept."""
+    return row_start - np.flatnonzero(~kept).searchsorted(row_start)
+
+
+def _is_exact(draft: Draft) -> bool:
+    outcomes = len(draft.probability)
+    check = sized(_rows_are_exact, outcomes + len(draft.state))
+    parts = cores() if outcomes >= PARALLEL_FROM else 1
+    cuts = np.linspace(0, len(draft.state), parts + 1).astype(int)
+    arrays = (draft.next_state, draft.probability, len(draft.states))
+    return all(
+        together(
+            [
+                functools.partial(check, draft.row_start[a : b + 1], *arrays)
+                for a, b in itertools.pairwise(cuts)
+            ]
+        )
+    )
+
+
+@kernel
+def _rows_are_exact(row_start: Indices, next_state: Indices, probability: Floats, states: int) -> bool:
+    """Whether each next state exists, each probability is positive, and each row sums to 1."""
+    for row in range(len(row_start) - 1):
+        total, sound = 0.0, True
+        for k in range(np.uint64(row_start[row]), np.uint64(row_start[row + 1])):  # unsigned: no wrapping
+            total += probability[k]
+            sound &= (probability[k] > 0) & (next_state[k] >= 0) & (next_state[k] < states)
+        if not (sound and abs(total - 1) <= ROUNDING * (row_start[row + 1] - row_start[row])):
+            return False
+    return True
+
+
+@kernel
+def _index_rows(state: Indices, action: Indices, state_start: Indices) -> int:
+    """Fill `state_start`. Gives the first row that does not come after the one before it, or -1."""
+    filled = 0
+    for row in range(len(state)):
+        if state[row] < filled and (state[row] < state[row - 1] or action[row] <= action[row - 1]):
+            return row
+        while filled <= state[row]:
+            state_start[filled] = row
+            filled += 1
+    for rest in range(filled, len(state_start)):
+        state_start[rest] = len(state)
+    return -1
+
+
+@kernel
+def _copy_rows(values: Array, begin: Indices, row_start: Indices, out: Array) -> None:
+    for row in range(len(begin)):
+        for k in range(row_start[row + 1] - row_start[row]):
+            out[row_start[row] + k] = values[begin[row] + k]
+
+
+def _made_exact(draft: Draft) -> Draft:
+    """Refuse what is wrong; scale rounded rows to sum to 1; drop outcomes that cannot happen."""
+    _check_outcomes(draft)
+    totals, sizes = row_sums(draft.row_start, draft.probability), np.diff(draft.row_start)
+    probability = draft.probability
+    if len(off := np.flatnonzero(abs(totals - 1) > ROUNDING * sizes)):
+        if (wrong := (abs(totals[off] - 1) > draft.slack(off)) | (totals[off] == 0)).any():
+            row = int(off[wrong.argmax()])
+            hint = "Is an outcome missing?" if totals[row] < 1 else "Is an outcome or the pair given twice?"
+            raise draft.refuse(row, f"the probabilities for {{}} add up to {totals[row]:.10g}, not 1. {hint}")
+        probability = np.repeat(totals, sizes)
+        np.divide(draft.probability, probability, out=probability)
+    if (kept := probability > 0).all():
+        return replace(draft, probability=probability)
+    place = draft.place
+    return replace(
+        draft,
+        row_start=_kept_starts(draft.row_start, kept),
+        next_state=draft.next_state[kept],
+        probability=probability[kept],
+        reward=None if draft.reward is None else draft.reward[kept],
+        terminated=None if draft.terminated is None else draft.terminated[kept],
+        place=lambda outcomes: place(np.flatnonzero(kept)[outcomes]),
+    )
+
+
+def _check_outcomes(draft: Draft) -> None:
+    if not (sound := (draft.probability >= 0) & (draft.probability < np.inf)).all():
+        k = int(sound.argmin())
+        fault = "negative" if draft.probability[k] < 0 else "not a finite number"
+        text = f"a probability for {{}} is {fault}: {draft.probability[k]:g}. It must be from 0 to 1."
+        raise draft.refuse(draft.row_of(k), text, k)
+    if not (sound := (draft.next_state >= 0) & (draft.next_state < len(draft.states))).all():
+        k = int(sound.argmin())
+        text = f"{{}} leads to state {draft.next_state[k]}, but the last is {len(draft.states) - 1}."
+        raise draft.refuse(draft.row_of(k), text, k)
+
+
+def _check_rewards(draft: Draft) -> None:
+    word = "cost" if draft.cost else "reward"
+    rewards = draft.reward if draft.row_reward is None else draft.row_reward
+    assert rewards is not None
+    if not (sound := np.isfinite(rewards)).all():
+        k = int(sound.argmin())
+        text = f"the {word} for {{}} is {rewards[k]}. Give a finite number, or leave the action out."
+        raise draft.refuse(draft.row_of(k), text, k) if draft.row_reward is None else draft.refuse(k, text)
+    if draft.terminal_value is not None and not (sound := np.isfinite(draft.terminal_value)).all():
+        state = shown(draft.states[sound.argmin()])
+        raise InputError(f"the {word} of the terminal state {state} must be a finite number.")
+
+
+def _lay_out(draft: Draft, state_start: Indices) -> tuple[Dynamics, Outcomes]:
+    def gains(values: Any) -> Floats:
+        return contiguous(0.0 - np.asarray(values, float) if draft.cost else values, np.float64)
+
+    every = going_on = (draft.row_start, draft.next_state, draft.probability)
+    if draft.reward is None:
+        reward, each = gains(draft.row_reward), np.empty(0)
+    else:
+        reward, each = _expected(draft.row_start, draft.probability, gains(draft.reward))
+    ending, terminated = np.zeros(len(reward)), np.empty(0, bool)
+    if draft.terminated is not None and draft.terminated.any():
+        terminated, kept = contiguous(draft.terminated, np.bool_), ~draft.terminated
+        going_on = (_kept_starts(draft.row_start, kept), draft.next_state[kept], draft.probability[kept])
+        ending = row_sums(draft.row_start, draft.probability * terminated)
+        ending[going_on[0][1:] == going_on[0][:-1]] = 1.0
+    worth = np.zeros(len(draft.states)) if draft.terminal_value is None else gains(draft.terminal_value)
+    dynamics = Dynamics(state_start, draft.action, reward, ending, *going_on, worth)
+    return dynamics, Outcomes(*every, each, terminated)
+
+
+def _expected(row_start: Indices, probability: Floats, reward: Floats) -> tuple[Floats, Floats]:
+    """The mean reward of each row, and the rewards of the outcomes unless each row pays just one."""
+    mean = np.empty(len(row_start) - 1)
+    varies = sized(_mean_rewards, len(reward))(row_start, probability, reward, mean)
+    return mean, reward if varies else np.empty(0)
+
+
+@kernel
+def _mean_rewards(row_start: Indices, probability: Floats, reward: Floats, mean: Floats) -> bool:
+    varies = False
+    for row in range(len(mean)):
+        first, total, same = reward[row_start[row]], 0.0, True
+        for k in range(row_start[row], row_start[row + 1]):
+            total += probability[k] * reward[k]
+            same &= reward[k] == first
+        mean[row] = first if same else total  # a sure reward stays exactly as typed
+        varies |= not same
+    return varies
