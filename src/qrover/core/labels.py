@@ -25,7 +25,10 @@ _BRIEF.maxtuple = 20
 
 def shown(label: Any) -> str:
     """A label as an error quotes it."""
-    return _BRIEF.repr(label.tolist() if isinstance(label, np.generic | np.ndarray) else label)
+    try:
+        return _BRIEF.repr(label.tolist() if isinstance(label, np.generic | np.ndarray) else label)
+    except ValueError:  # Python will not write out an integer of thousands of digits
+        return "a huge number"
 
 
 class Labels(Sequence[Any]):
@@ -56,7 +59,7 @@ class Labels(Sequence[Any]):
 
     @staticmethod
     def of_columns(columns: Mapping[str, "Labels"], codes: Indices) -> "Labels":
-        """Tuples: label i has, from column j, the value at `codes[i, j]`. The rows of `codes` are distinct."""
+        """Tuples: label i has, from column j, the value at `codes[i, j]`. No two rows are the same."""
         return _Tuples(columns, codes)
 
     def __len__(self) -> int:

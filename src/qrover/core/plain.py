@@ -16,7 +16,7 @@ import numpy as np
 from qrover.core.errors import InputError
 
 MAX_NESTING = 64
-MAX_PARTS = 100_000
+MAX_PARTS = 5_000  # four characters, or a byte of an integer, count as one
 
 _JSON = frozenset({str, int, float, bool, type(None)})
 _NESTED = (tuple, frozenset)
@@ -36,28 +36,37 @@ _READERS = {kind.__name__: read for kind, (_, read) in _TAGGED.items()}
 
 def check_size(label: Any) -> None:
     """Refuse a label so deep or so large that hashing or saving it would not end well."""
-    if not isinstance(label, _NESTED) or (len(label) <= MAX_PARTS and _JSON.issuperset(map(type, label))):
-        return
-    level, parts = [label], 0
-    for _ in range(MAX_NESTING):
-        parts += sum(map(len, level))
-        if parts > MAX_PARTS:
-            raise InputError(f"a label has over {MAX_PARTS:,} parts. Does the state keep its whole history?")
-        level = [part for whole in level for part in whole if isinstance(part, _NESTED)]
-        if not level:
+    level, size = [label], 0
+    for _ in range(MAX_NESTING + 1):
+        wholes = []
+        for part in level:
+            if isinstance(part, _NESTED):
+                wholes.append(part)
+                size += len(part)
+            elif isinstance(part, int):
+                size += part.bit_length() >> 3
+            elif isinstance(part, str | bytes):
+                size += len(part) >> 2
+            elif dataclasses.is_dataclass(part):
+                wholes.append(tuple(getattr(part, x.name) for x in dataclasses.fields(part) if x.compare))
+                size += len(wholes[-1])
+        if size > MAX_PARTS:
+            raise InputError(f"a label has grown past {MAX_PARTS:,} parts. Does the state keep its history?")
+        if not wholes:
             return
+        level = [part for whole in wholes for part in whole]
     raise _too_deep()
 
 
 def _too_deep() -> InputError:
-    return InputError(f"a label is nested over {MAX_NESTING} deep. Does the state keep its whole history?")
+    return InputError(f"a label is nested over {MAX_NESTING} deep. Does the state keep its history?")
 
 
 def plain(label: Any, depth: int = 0) -> Any:
     """The label as it comes back once saved: itself, an equal built-in value, or else text that names it."""
     if type(label) in _JSON:
         return label
-    if depth >= MAX_NESTING:
+    if depth > MAX_NESTING:
         raise _too_deep()
     if isinstance(label, np.ndarray | np.generic):
         return plain(value, depth) if type(value := label.tolist()) is not type(label) else float(label)

@@ -54,6 +54,18 @@ def assemble(draft: Draft) -> tuple[Dynamics, Outcomes]:
     """Check a draft and lay it out. Arrays that are already right are shared, and none is changed."""
     if not 0 < len(draft.states) <= MAX_STATES:
         raise InputError(f"a model needs from 1 to {MAX_STATES:,} states, not {len(draft.states):,}.")
+    draft = check_rows(draft)
+    state_start = np.empty(len(draft.states) + 1, np.int64)
+    index_rows = sized(_index_rows, len(draft.state) + len(state_start))
+    if index_rows(draft.state, draft.action, state_start) >= 0:
+        draft = select_rows(draft, np.argsort(draft.state * len(draft.actions) + draft.action, kind="stable"))
+        if (row := index_rows(draft.state, draft.action, state_start)) >= 0:
+            raise draft.refuse(row, "{} is given twice. Give each pair one row, with all its outcomes.")
+    return _lay_out(draft, state_start)
+
+
+def check_rows(draft: Draft) -> Draft:
+    """The draft with finite rewards, and positive probabilities that sum to 1 in each row."""
     draft = replace(
         draft,
         state=contiguous(draft.state, np.int64),
@@ -65,13 +77,7 @@ def assemble(draft: Draft) -> tuple[Dynamics, Outcomes]:
     if not _is_exact(draft):
         draft = _made_exact(draft)
     _check_rewards(draft)
-    state_start = np.empty(len(draft.states) + 1, np.int64)
-    index_rows = sized(_index_rows, len(draft.state) + len(state_start))
-    if index_rows(draft.state, draft.action, state_start) >= 0:
-        draft = select_rows(draft, np.argsort(draft.state * len(draft.actions) + draft.action, kind="stable"))
-        if (row := index_rows(draft.state, draft.action, state_start)) >= 0:
-            raise draft.refuse(row, "{} is given twice. Give each pair one row, with all its outcomes.")
-    return _lay_out(draft, state_start)
+    return draft
 
 
 def contiguous(array: Any, dtype: type) -> Array:

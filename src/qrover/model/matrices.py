@@ -156,7 +156,8 @@ def _with_rewards(draft: Draft, R: Any, layout: str) -> tuple[Draft, Floats | No
     if shape == full:
         return replace(draft, reward=_at_outcomes(R.reshape((-1, count)), draft)), None
     raise InputError(
-        f"R must have the shape {(count,)} for R(s), {(count, width)} for R(s, a) or {full} like P, not {shape}."
+        f"R must have the shape {(count,)} for R(s), {(count, width)} for R(s, a) "
+        f"or {full} like P, not {shape}."
     )
 
 

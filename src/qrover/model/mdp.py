@@ -1,10 +1,8 @@
 """The MDP: states, actions, and what each action may lead to."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
-
-import numpy as np
 
 from qrover.core.arrays import Floats
 from qrover.core.errors import InputError
@@ -74,10 +72,11 @@ class MDP:
         start: Any = None,
         cost: bool = False,
     ) -> "MDP":
-        """From `P[state, action, next]` ("SAS") or `P[action, state, next]` ("ASS"): dense, or sparse in a list.
+        """From `P[state, action, next]` ("SAS") or `P[action, state, next]` ("ASS").
 
-        `R` is R(s), R(s, a), or R(s, a, s') laid out like `P`. A false `allowed[state, action]` forbids an
-        action, as does an R(s, a) of -inf (inf with `cost`). The states in `terminal` have no actions.
+        `P` is dense, or a list of sparse matrices. `R` is R(s), R(s, a), or R(s, a, s') laid out like `P`.
+        A false `allowed[state, action]` forbids an action, as does an R(s, a) of -inf (inf with `cost`).
+        The states in `terminal` have no actions.
         """
         draft = matrices.arrays_draft(P, R, layout, allowed, terminal, cost)
         if matrices.is_sparse(P):
@@ -110,6 +109,83 @@ class MDP:
         if not copy:
             mdp._sample_when_built = mdp._sample()
         return mdp
+
+    @classmethod
+    def from_table(
+        cls,
+        source: Any,
+        *,
+        state: str | Sequence[str] | None = None,
+        action: str | Sequence[str] | None = None,
+        next_state: str | Sequence[str] | None = None,
+        probability: str | None = None,
+        reward: str | None = None,
+        cost: str | None = None,
+        terminated: str | None = None,
+        terminal: Any = None,
+        start: Any = None,
+        sheet: str | None = None,
+        encoding: str | None = None,
+        decimal: str | None = None,
+    ) -> "MDP":
+        """From a file or frame with a row for each outcome. A keyword names your own column for its role.
+
+        `terminal` declares the states that end the episode: a list, "dead-ends" (all that have no rows)
+        or "none". A next state without rows is refused unless it is declared or its row is `terminated`.
+        """
+        from qrover.model import table
+
+        names = table.Columns(state, action, next_state, probability, reward, cost, terminated)
+        read = table.read(source, names, sheet=sheet, encoding=encoding, decimal=decimal)
+        return cls(table.table_draft(read, names, terminal, start), start, read.name)
+
+    @classmethod
+    def from_function(
+        cls,
+        actions: Callable[[Any], Iterable[Any] | None] | Iterable[Any],
+        outcomes: Callable[[Any, Any], Iterable[Sequence[Any]]],
+        start: Any = None,
+        *,
+        states: Iterable[Any] = (),
+        terminal_value: Callable[[Any], float] | None = None,
+        cost: bool = False,
+        max_states: int = MAX_FUNCTION_STATES,
+    ) -> "MDP":
+        """From all that can be reached from `start` (a state, a list, or a mapping to chances) and `states`.
+
+        `actions(state)` gives the allowed actions: none if the state is terminal, which is then worth
+        `terminal_value(state)` or 0. `outcomes(state, action)` yields `(probability, next_state, reward)`,
+        with a fourth item that is true if that step ends the episode.
+        """
+        from qrover.model.explore import Explorer, start_chances
+
+        chances, states = start_chances(start), list(states)
+        if chances is None and not states:
+            raise InputError("from_function needs somewhere to begin: give start, or a list of states.")
+        explorer = Explorer(actions, outcomes, max_states, cost)
+        return cls(explorer.draft([*states, *(chances or ())], terminal_value), chances, "function")
+
+    @classmethod
+    def from_env(cls, env: Any, *, trust_table: bool = False, **options: Any) -> "MDP":
+        """From the `P` table of a Gymnasium environment, or of an id made with `options`. No time limit.
+
+        Refused where something is known to act outside the table, unless `trust_table`.
+        """
+        from qrover.model.gym_table import env_model
+
+        return env_model(cls, env, trust_table, options)
+
+    def to_frame(self) -> "pl.DataFrame":
+        """A row for each outcome. `from_table` makes of it a model with the same values."""
+        from qrover.model.table import model_frame
+
+        return model_frame(self)
+
+    def to_env(self, max_steps: int | None = None) -> "gym.Env[int, int]":
+        """A Gymnasium environment whose observations and actions are positions in `states` and `actions`."""
+        from qrover.model.env import ModelEnv
+
+        return ModelEnv(self, max_steps)
 
     def _sample(self) -> bytes:
         arrays = (self._dynamics.next_state, self._dynamics.probability)

@@ -1,0 +1,54 @@
+"""The bytes and text of a user's file."""
+
+import codecs
+import gzip
+import io
+import os
+import zlib
+from pathlib import Path
+
+from qrover.core.errors import InputError, did_you_mean
+
+MAX_UNPACKED_BYTES = 8 << 30
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+
+
+def read_bytes(name: str) -> bytes:
+    """A file's content, unpacked if it is gzipped."""
+    path = Path(name).expanduser()
+    try:
+        data = path.read_bytes()
+        if not data.startswith(b"\x1f\x8b"):
+            return data
+        with gzip.open(io.BytesIO(data)) as packed, io.BytesIO() as unpacked:
+            while block := packed.read(1 << 24):
+                if unpacked.write(block) and unpacked.tell() > MAX_UNPACKED_BYTES:
+                    raise InputError(
+                        f"{name} unpacks to over {MAX_UNPACKED_BYTES >> 30} GB. Unpack it first."
+                    )
+            return unpacked.getvalue()
+    except FileNotFoundError as error:
+        near = did_you_mean(path.name, os.listdir(path.parent)) if path.parent.is_dir() else ""  # noqa: PTH208
+        raise InputError(
+            f"there is no file {name}. {near if near.startswith('Did') else ''}".strip()
+        ) from error
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}.") from error
+
+
+def as_utf8(data: bytes, name: str, encoding: str | None = None) -> bytes:
+    if encoding is None and data.isascii() and b"\0" not in data[:4]:
+        return data
+    if encoding is None:
+        import charset_normalizer
+
+        found = charset_normalizer.from_bytes(data, cp_isolation=ENCODINGS, preemptive_behaviour=False).best()
+        if found is None:
+            raise InputError(
+                f"{name} is not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8, or give its encoding."
+            )
+        encoding = found.encoding
+    try:
+        return data.decode(encoding).encode().removeprefix(codecs.BOM_UTF8)
+    except (LookupError, UnicodeError) as error:
+        raise InputError(f"{name} cannot be read as {encoding}: {error}.") from error

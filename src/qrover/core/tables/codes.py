@@ -1,0 +1,177 @@
+"""From columns of labels to `Labels` and a code for each cell. An empty cell has the code -1."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from qrover.core.arrays import Array, Indices
+from qrover.core.labels import Labels
+from qrover.core.plain import check_size, plain
+
+Coded = tuple[Labels, list[Indices]]
+_CELL = pl.col("cell")
+
+
+def apply(column: pl.Series, expression: pl.Expr) -> pl.Series:
+    """An expression of `pl.col("cell")`. The lazy engine uses all cores on one column; the eager does not."""
+    return column.to_frame("cell").lazy().select(expression).collect().to_series()
+
+
+def distinct_text(columns: Sequence[pl.Series]) -> tuple[pl.Series, list[Indices]]:
+    """The different texts in order of appearance, and each cell's place among them."""
+    distinct, codes = pl.Series(dtype=pl.String), []
+    for column in columns:
+        found = _places(column, distinct) if len(distinct) else None
+        if found is None or found.null_count() > column.null_count():
+            new = column if found is None else column.filter(found.is_null())
+            distinct = pl.concat([distinct, apply(new, _CELL.unique(maintain_order=True)).drop_nulls()])
+            found = _places(column, distinct)
+        codes.append(found.fill_null(-1).to_numpy(writable=True))
+    return distinct, codes
+
+
+def _places(column: pl.Series, distinct: pl.Series) -> pl.Series:
+    return apply(column, _CELL.cast(pl.Enum(distinct), strict=False).to_physical().cast(pl.Int32))
+
+
+def encode(columns: Sequence[pl.Series], text: bool) -> Coded:
+    """Labels shared by some columns: numbers and dates in rising order, the rest in order of appearance.
+
+    With `text`, the source has no types of its own, and columns of plain integers are taken as integers.
+    """
+    columns = [_simplified(column) for column in columns]
+    if any(column.dtype == pl.Object or column.dtype.is_nested() for column in columns):
+        return _encode_objects(columns)
+    if text and all(_begins_with_integers(column) for column in columns):
+        integers = [_plain_integers(column) for column in columns]
+        if all(a.null_count() == b.null_count() for a, b in zip(integers, columns, strict=True)):
+            columns = integers
+    kinds = {column.dtype for column in columns if column.null_count() < len(column)}
+    if kinds == {pl.Int64, pl.Float64}:
+        kinds = {pl.Float64()}
+    if len(kinds) != 1 or kinds == {pl.String}:
+        return _encode_text([column.cast(pl.String) for column in columns], text)
+    return _encode_sorted([column.cast(*kinds) for column in columns])
+
+
+def _simplified(column: pl.Series) -> pl.Series:
+    if column.dtype.is_float():  # spreadsheets, and pandas where a cell is empty, hold 3 as 3.0
+        column = column.cast(pl.Float64).fill_nan(None)
+        return (
+            column.cast(pl.Int64) if ((column == column.floor()) & (column.abs() < 2**53)).all() else column
+        )
+    if column.dtype.is_integer():
+        narrow = column.cast(pl.Int64, strict=False)
+        return narrow if narrow.null_count() == column.null_count() else column.cast(pl.String)
+    return column.cast(pl.String) if column.dtype in (pl.Categorical, pl.Enum) else column
+
+
+def _begins_with_integers(column: pl.Series) -> bool:
+    head = column.head(100)
+    return column.dtype in (pl.String, pl.Int64) and _plain_integers(head).null_count() == head.null_count()
+
+
+def _plain_integers(column: pl.Series) -> pl.Series:
+    """Null unless the integer is spelled as Python would spell it: `007` and `+1` are names."""
+    if column.dtype != pl.String:
+        return column
+    unpadded = (_CELL >= "1") | (_CELL == "0") | _CELL.is_between(pl.lit("-1"), pl.lit("-:"))
+    return apply(column, pl.when(unpadded).then(_CELL.cast(pl.Int64, strict=False)))
+
+
+def _encode_sorted(columns: Sequence[pl.Series]) -> Coded:
+    if columns[0].dtype == pl.Int64 and not any(column.has_nulls() for column in columns):
+        distinct, codes = ranks([column.to_numpy() for column in columns])
+        return Labels(distinct), codes
+    values = pl.concat([column.unique() for column in columns]).unique().drop_nulls().sort()
+    places = pl.Series(np.arange(len(values), dtype=np.int32))
+    found = [column.replace_strict(values, places, default=-1, return_dtype=pl.Int32) for column in columns]
+    labels = Labels(values.to_numpy() if values.dtype == pl.Int64 else values.to_list())
+    return labels, [each.to_numpy(writable=True) for each in found]
+
+
+def ranks(arrays: Sequence[Indices]) -> tuple[Indices, list[Indices]]:
+    """The different integers in rising order, and each item's place among them."""
+    low, high = min(int(a.min()) for a in arrays), max(int(a.max()) for a in arrays)
+    if high - low > 4 * sum(map(len, arrays)):
+        distinct = pl.Series(np.concatenate(arrays)).unique().sort()
+        places = pl.Series(np.arange(len(distinct), dtype=np.int32))
+        return distinct.to_numpy(), [
+            pl.Series(a).replace_strict(distinct, places).to_numpy(writable=True) for a in arrays
+        ]
+    offsets, seen = [a - low if low else a for a in arrays], np.zeros(high - low + 1, bool)
+    for offset in offsets:
+        if not seen.all():
+            seen[offset] = True
+    if seen.all():
+        return np.arange(len(seen)) + low, [offset.astype(np.int32) for offset in offsets]
+    place = np.cumsum(seen, dtype=np.int32) - 1
+    return np.flatnonzero(seen) + low, [place[offset] for offset in offsets]
+
+
+def _encode_text(columns: Sequence[pl.Series], text: bool) -> Coded:
+    """Only the different texts are tidied, so untidy cells cost no more than tidy ones."""
+    typed, codes = distinct_text(columns)
+    tidy = (
+        typed.str.strip_chars(" \t\r\n\0\u00a0\u200b\u202f\u3000\ufeff")
+        .str.normalize("NFC")
+        .replace("", None)
+    )
+    if text and _are_integers(tidy):
+        labels, (merged,) = _encode_sorted([_plain_integers(tidy.str.strip_suffix(".0"))])
+    elif tidy.equals(typed):
+        return Labels(typed.to_list()), codes
+    else:
+        distinct, (merged,) = distinct_text([tidy])
+        labels = Labels(distinct.to_list())
+    merged = np.append(merged, np.int32(-1))
+    return labels, [merged[each] for each in codes]
+
+
+def _are_integers(texts: pl.Series) -> bool:
+    """3.0 counts as 3, since exports write whole numbers so once a column has an empty cell."""
+    return _plain_integers(texts.str.strip_suffix(".0")).null_count() == texts.null_count() < len(texts)
+
+
+def _encode_objects(columns: Sequence[pl.Series]) -> Coded:
+    places: dict[Any, int] = {}
+
+    def place(cell: Any) -> int:
+        if isinstance(cell, list | set | dict | np.ndarray | np.generic):
+            cell = plain(list(cell.values()) if isinstance(cell, dict) else cell)
+        cell = (cell.strip() or None) if isinstance(cell, str) else cell
+        check_size(cell)
+        return -1 if cell is None or cell != cell else places.setdefault(cell, len(places))
+
+    codes: list[Indices] = [np.fromiter(map(place, column.to_list()), np.int32) for column in columns]
+    return Labels(places), codes
+
+
+def combine(names: Sequence[str], parts: Sequence[Coded]) -> Coded:
+    """Tuples from several coded columns, in the order of the first column, then the second, and so on."""
+    groups = range(len(parts[0][1]))
+    keys: list[Array] = [np.zeros(len(parts[0][1][g]), np.int64) for g in groups]
+    span = 1
+    for labels, codes in parts:
+        if span * (len(labels) + 1) >= 2**62:
+            distinct, keys = ranks(keys)
+            span, keys = len(distinct), [key.astype(np.int64) for key in keys]
+        span *= len(labels) + 1
+        for key, code in zip(keys, codes, strict=True):
+            key *= len(labels) + 1
+            key += code + 1
+    distinct, places = ranks(keys)
+    table = np.empty((len(distinct), len(parts)), np.int32)
+    for g in groups:
+        example = np.full(len(distinct), -1)
+        example[places[g]] = np.arange(len(places[g]))
+        seen = example >= 0
+        table[seen] = np.stack([codes[g][example[seen]] for _, codes in parts], axis=1)
+    if not (whole := (table >= 0).all(axis=1)).all():
+        renumbered = np.where(whole, np.cumsum(whole) - 1, -1).astype(np.int32)
+        table, places = table[whole], [renumbered[each] for each in places]
+    return Labels.of_columns(
+        {name: labels for name, (labels, _) in zip(names, parts, strict=True)}, table
+    ), places

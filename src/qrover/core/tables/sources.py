@@ -1,0 +1,146 @@
+"""From a path or a data frame to a `Table`."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import polars as pl
+
+from qrover.core.errors import InputError, did_you_mean
+from qrover.core.files import as_utf8, read_bytes
+from qrover.core.tables.delimited import read_delimited
+from qrover.core.tables.header import HEADER_WITHIN, header_score
+from qrover.core.tables.table import Table
+
+
+def read_table(
+    source: Any,
+    expected: Sequence[str],
+    *,
+    sheet: str | None = None,
+    encoding: str | None = None,
+    decimal: str | None = None,
+) -> Table:
+    """Read a file, a Polars or pandas frame, or a mapping of columns. Rows with nothing in them are left out.
+
+    `expected` holds the column names that may occur; they tell the header from the titles above it.
+    """
+    if decimal not in (None, ".", ","):
+        raise InputError(f'decimal must be "." or ",", not {decimal!r}.')
+    if isinstance(source, str | os.PathLike):
+        table = _read_file(os.fspath(source), expected, sheet, encoding)
+    else:
+        names, cells = _columns(source)
+        table = Table("the table", names, cells, "row", lambda row: row)
+    table.decimal = decimal
+    if not len(table):
+        raise InputError(f"{table.name} has no rows below its header.")
+    return table
+
+
+def _read_file(name: str, expected: Sequence[str], sheet: str | None, encoding: str | None) -> Table:
+    """The content tells the format, since names often lie."""
+    data = read_bytes(name)
+    try:
+        if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+            return _read_workbook(data, name, expected, sheet)
+        if data.startswith(b"PAR1"):
+            cells = pl.read_parquet(data)
+            return Table(name, cells.columns, cells, "row", lambda row: row + 1)
+        data = as_utf8(data, name, encoding)
+        if not data or data.isspace():
+            raise InputError(f"{name} is empty.")
+        if b"".join(data[:200].split()).startswith((b'{"', b'[{"')):
+            return _read_json(data, name)
+        return read_delimited(data, name, expected)
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
+        raise InputError(f"{name} cannot be read: {str(error).splitlines()[0]}") from error
+
+
+def _read_json(data: bytes, name: str) -> Table:
+    if data.lstrip().startswith(b"["):
+        cells = pl.read_json(data, infer_schema_length=None)
+        return Table(name, cells.columns, cells, "record", lambda row: row + 1)
+
+    def lines() -> list[tuple[int, bytes]]:
+        return [(number, line) for number, line in enumerate(data.split(b"\n"), 1) if line.strip()]
+
+    try:
+        cells = pl.read_ndjson(data, infer_schema_length=None)
+    except pl.exceptions.PolarsError:
+        for number, line in lines():
+            try:
+                json.loads(line)
+            except (ValueError, RecursionError) as error:
+                cause = getattr(error, "msg", error)
+                raise InputError(
+                    f"{name}, line {number}: {cause}. Write one JSON object on each line."
+                ) from None
+        raise
+    return Table(name, cells.columns, cells, "line", lambda row: lines()[row][0])
+
+
+def _read_workbook(data: bytes, name: str, expected: Sequence[str], sheet: str | None) -> Table:
+    import fastexcel
+
+    try:
+        book = fastexcel.read_excel(data)
+        sheet, header, above = _find_sheet(book, name, expected, sheet)
+        # Read apart from the header: with it the numbers would become text, and lose digits.
+        body = book.load_sheet(sheet, header_row=above - 1, schema_sample_rows=None).to_polars()
+    except fastexcel.FastExcelError as error:
+        raise InputError(f"{name} cannot be read as a workbook: {str(error).splitlines()[0]}") from error
+    place = f"{name}, sheet {sheet!r}" if len(book.sheet_names) > 1 else name
+    return Table(place, header, body, "row", lambda row: above + 1 + row, text=True)
+
+
+def _find_sheet(
+    book: Any, name: str, expected: Sequence[str], sheet: str | None
+) -> tuple[str, list[str], int]:
+    """The sheet with the table, its column names, and the number of rows down to its header."""
+    if sheet is not None and (sheet := str(sheet)) not in book.sheet_names:
+        raise InputError(f"{name} has no sheet {sheet!r}. {did_you_mean(sheet, book.sheet_names)}")
+    found = []
+    for each in book.sheet_names if sheet is None else [sheet]:
+        top = book.load_sheet(each, header_row=None, skip_rows=0, dtypes="string").to_polars()
+        if rows := top.head(HEADER_WITHIN).rows():
+            scores = [header_score(row, expected) for row in rows]
+            at = scores.index(max(scores))
+            found.append((scores[at], each, [cell or "" for cell in rows[at]], at + 1))
+    if not found:
+        raise InputError(f"{name} is empty.")
+    best = max(found, key=lambda candidate: candidate[0])
+    if best[0][0] and len(tied := [each for score, each, *_ in found if score == best[0]]) > 1:
+        raise InputError(f"{name} has such a table on several sheets: {', '.join(tied)}. Name one as sheet.")
+    return best[1:]
+
+
+def _columns(frame: Any) -> tuple[list[str], pl.DataFrame]:
+    if isinstance(frame, pl.DataFrame | pl.LazyFrame):
+        frame = frame.collect() if isinstance(frame, pl.LazyFrame) else frame
+        return frame.columns, frame
+    if hasattr(frame, "iloc") and hasattr(frame, "columns"):
+        named = [name for name in frame.index.names if name is not None and name not in frame.columns]
+        frame = frame.reset_index(named) if named else frame
+    elif not isinstance(frame, Mapping):
+        raise InputError(f"a table is a path, or a Polars or pandas frame, not a {type(frame).__name__}.")
+    pairs = list(frame.items())
+    columns = [_series(values).alias(str(i)) for i, (_, values) in enumerate(pairs)]
+    if len(lengths := set(map(len, columns))) > 1:
+        raise InputError(f"the columns of the table have different lengths: {sorted(lengths)}.")
+    return [str(name) for name, _ in pairs], pl.DataFrame(columns)
+
+
+def _series(values: Any) -> pl.Series:
+    """A column that may hold anything. pandas is converted without pyarrow, which it does not require."""
+    if hasattr(values, "isna"):
+        if (array := values.to_numpy()).dtype.kind in "biufMm":
+            return pl.Series(array)
+        values = values.astype(object).where(values.notna(), None).tolist()
+    if isinstance(values, pl.Series) or getattr(values, "dtype", object) != object:  # noqa: E721
+        return pl.Series(values)
+    kinds = set(map(type, values := list(values))) - {type(None)}
+    if len(kinds) == 1 and kinds <= {str, float, bool}:
+        return pl.Series(values)
+    return pl.Series(values, dtype=pl.Object)

@@ -1,0 +1,198 @@
+"""A table that knows where each row came from, and reads its columns as numbers, flags or labels."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import polars as pl
+
+from qrover.core.arrays import Flags, Floats, Indices
+from qrover.core.errors import InputError, did_you_mean
+from qrover.core.labels import Labels, shown
+from qrover.core.tables import codes, numbers
+from qrover.core.tables.header import folded
+
+SAMPLE_ROWS = 10_000
+MOST_LINES_NAMED = 6
+
+
+class Table:
+    """Columns go by the names in `names`; `find` and `require` match a name however it is spelled.
+
+    Rows are numbered from 0, without the empty ones. An error names the row as the user's file does.
+    """
+
+    decimal: str | None = None  # the decimal mark, where the user has stated it
+
+    def __init__(
+        self,
+        name: str,
+        names: Sequence[str],
+        cells: pl.DataFrame,
+        unit: str,
+        number: Callable[[int], int],
+        *,
+        text: bool = False,
+        comma_likely: bool = False,
+    ) -> None:
+        self.name, self.names = name, [each.strip() for each in names]
+        self._unit, self._number, self._text, self._comma_likely = unit, number, text, comma_likely
+        self._kept = _filled_rows(cells)
+        self._cells = cells if self._kept is None else cells[self._kept]
+
+    def __len__(self) -> int:
+        return self._cells.height
+
+    def find(self, name: str) -> str | None:
+        """The table's own spelling of a column's name, if it has that column."""
+        matches = [x for x in self.names if x == name] or [x for x in self.names if folded(x) == folded(name)]
+        if len(matches) > 1:
+            raise InputError(f"{self.name} has {len(matches)} columns named {name!r}. Rename all but one.")
+        return matches[0] if matches else None
+
+    def require(self, name: str, keyword: str | None = None) -> str:
+        """The same, for a column that must be there. `keyword` is the one that would name another."""
+        if (found := self.find(name)) is None:
+            near = did_you_mean(name, self.names[:1000])
+            hint = f"{near} " if near.startswith("Did") else ""
+            raise InputError(
+                f"{self.name} has no column {name!r}. {hint}{self.listing()}"
+                + (f" Name the right one as {keyword}." if keyword else "")
+            )
+        return found
+
+    def listing(self) -> str:
+        names = [shown(name) for name in self.names if name]
+        return f"Its columns are {', '.join(names[:30])}{', ...' if len(names) > 30 else '.'}"
+
+    def column(self, name: str) -> pl.Series:
+        """The cells as they were read: all text, if from a CSV file."""
+        return self._cells.to_series(self.names.index(self.require(name)))
+
+    def place(self, rows: int | Sequence[int] | Indices) -> str:
+        """The start of an error about some rows, such as "machine.csv, lines 14-16: "."""
+        order = np.unique(rows)
+        together = len(order) > 1 and order[-1] - order[0] == len(order) - 1
+        named = order[[0, -1]] if together else order[:MOST_LINES_NAMED]
+        lines = [str(self._number(int(row if self._kept is None else self._kept[row]))) for row in named]
+        more = ", ..." if not together and len(order) > len(named) else ""
+        unit = self._unit + "s" * (len(order) > 1)
+        return f"{self.name}, {unit} {('-' if together else ', ').join(lines)}{more}: "
+
+    def refuse_cell(self, row: int, name: str, wanted: str) -> InputError:
+        cell = self.column(name)[row]
+        if cell is None or not str(cell).strip():
+            return InputError(f"{self.place(row)}{name} is empty. Fill it in, or remove the row.")
+        return InputError(f"{self.place(row)}{name} is {shown(cell)}, which is not {wanted}.")
+
+    def numbers(self, name: str, *, beside: Sequence[str] = (), optional: bool = False) -> Floats:
+        """Finite numbers; NaN for an empty cell if `optional`.
+
+        Whether 1,250 is a thousand or about one is settled by the rest of the column, or else by the
+        columns of numbers `beside` it. If they do not tell, it is refused.
+        """
+        column = self.column(name)
+        if column.dtype.is_numeric() or column.dtype == pl.Boolean:
+            values = column.cast(pl.Float64).to_numpy(writable=True)
+        else:
+            values = self._parse(
+                name, [other for other in beside if not self.column(other).dtype.is_numeric()]
+            )
+        if (wrong := ~np.isfinite(values)).any():
+            if optional:
+                wrong &= ~_blank(column).to_numpy()
+            if wrong.any():
+                raise self.refuse_cell(int(wrong.argmax()), name, "a finite number")
+        return values
+
+    def decimals(self, name: str, rows: Indices) -> Indices:
+        """How many decimal places some numbers were typed to."""
+        column = self.column(name)
+        distinct, (places,) = codes.distinct_text([_as_text(column.gather(rows))])
+        return numbers.decimals(distinct).to_numpy()[places]
+
+    def flags(self, name: str) -> Flags:
+        """True for 1, TRUE or yes, and false for 0, FALSE, no or an empty cell, in any letter case."""
+        column = self.column(name)
+        if column.dtype == pl.Boolean:
+            return column.fill_null(False).to_numpy(writable=True)
+        distinct, (places,) = codes.distinct_text(
+            [_as_text(column.fill_nan(None) if column.dtype.is_float() else column)]
+        )
+        meanings = [numbers.FLAGS.get(text.strip().casefold(), -1) for text in distinct]
+        flags = np.array([*meanings, False], np.int8)[places]
+        if flags.min() < 0:
+            raise self.refuse_cell(
+                int(flags.argmin()), name, "a flag such as 1 or 0, true or false, yes or no"
+            )
+        return flags.view(bool)
+
+    def labels(self, *groups: Sequence[str], optional: bool = False) -> tuple[Labels, list[Indices]]:
+        """One set of labels for some groups of columns, and for each group an int32 code for each row.
+
+        A group of several columns gives tuples: `labels(["age", "wear"], ["next_age", "next_wear"])`.
+        If `optional`, a row may leave a group empty, except the first, and has the code -1 there.
+        """
+        if len({len(group) for group in groups}) > 1:
+            raise InputError(
+                f"{' and '.join(str(list(group)) for group in groups)} must have as many columns."
+            )
+        parts = [
+            codes.encode(list(map(self.column, names)), self._text) for names in zip(*groups, strict=True)
+        ]
+        for g, group in enumerate(groups):
+            if any(found[g].min() < 0 for _, found in parts):
+                empty = np.stack([found[g] < 0 for _, found in parts], axis=1)
+                if optional and g > 0:
+                    empty[empty.all(axis=1)] = False
+                if empty.any():
+                    row, j = divmod(int(empty.argmax()), len(group))
+                    raise self.refuse_cell(row, group[j], "a label")
+        return parts[0] if len(parts) == 1 else codes.combine(groups[0], parts)
+
+    def _parse(self, name: str, beside: Sequence[str]) -> Floats:
+        text = _as_text(self.column(name))
+        samples = [_as_text(self.column(other).head(SAMPLE_ROWS)) for other in (name, *beside)]
+        commas = self._comma_likely or any(sample.str.contains(",", literal=True).any() for sample in samples)
+        if self.decimal == "." or (self.decimal is None and not commas):
+            plain = codes.apply(text, pl.col("cell").cast(pl.Float64, strict=False))
+            if plain.null_count() == text.null_count():
+                return plain.to_numpy(writable=True)
+        distinct, (places,) = codes.distinct_text([text])
+        read = numbers.readings(distinct)
+        marks = {self.decimal} if self.decimal else numbers.marks_shown(read)
+        if not marks and beside:
+            marks = numbers.marks_shown(numbers.readings(pl.concat(samples[1:])))
+        if not marks and not commas and not distinct.str.contains(",", literal=True).any():
+            marks = {"."}
+        if len(marks) != 1 and len(unsure := (read["point"] != read["comma"]).arg_true()):
+            point, comma = read.row(unsure[0])
+            row = int((places == unsure[0]).argmax())
+            raise InputError(
+                f"{self.place(row)}{name} is {distinct[unsure[0]]!r}, which may "
+                f'mean {point:g} or {comma:g}. Give the decimal mark as decimal="." or decimal=",".'
+            )
+        first, second = ("comma", "point") if marks == {","} else ("point", "comma")
+        return np.append(read[first].fill_null(read[second]).to_numpy(), np.nan)[places]
+
+
+def _as_text(column: pl.Series) -> pl.Series:
+    if column.dtype == pl.Object or column.dtype.is_nested() or column.dtype in (pl.Duration, pl.Binary):
+        return pl.Series([None if x is None else str(x) for x in column.to_list()], dtype=pl.String)
+    return column.cast(pl.String)
+
+
+def _blank(column: pl.Series) -> pl.Series:
+    if column.dtype == pl.String:  # only what sorts before "!" can be blank, and that test is far quicker
+        maybe = (column < "!").fill_null(True)
+        return (column.str.strip_chars() == "").fill_null(True) if maybe.any() else maybe
+    return column.is_nan().fill_null(True) if column.dtype.is_float() else column.is_null()
+
+
+def _filled_rows(cells: pl.DataFrame) -> Indices | None:
+    """The rows that have something in them, or None if all do."""
+    empty = None
+    for column in cells.iter_columns():
+        blank = _blank(column if empty is None else column.gather(empty)).arg_true()
+        if not len(empty := blank if empty is None else empty.gather(blank)):
+            return None
+    return None if empty is None else np.delete(np.arange(cells.height), empty.to_numpy())

@@ -1,0 +1,156 @@
+"""Drafts from functions, by visiting every state that can be reached."""
+
+from array import array
+from collections.abc import Callable, Iterable, Mapping
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from qrover.core.errors import InputError
+from qrover.core.labels import Labels, shown
+from qrover.core.plain import check_size
+from qrover.model.assemble import Draft, check_rows
+from qrover.model.start import numbers
+
+OUTCOMES_PER_STATE = 20  # of `max_states`: bounds the time that a model without end takes to refuse
+FIRST_CHECK = 1_000  # states; checked again at each tenfold, so that a broken model fails early
+
+
+def start_chances(start: Any) -> Mapping[Any, float] | None:
+    if start is None or isinstance(start, Mapping):
+        return start
+    starts = list(start) if isinstance(start, list | set | range) else [start]
+    try:
+        return dict.fromkeys(starts, 1 / max(len(set(starts)), 1))
+    except TypeError as error:
+        raise InputError(f"start must be hashable, such as a number, text or a tuple: {error}.") from error
+
+
+class Explorer:
+    """Numbers the states in the order in which they are met."""
+
+    def __init__(self, actions: Any, outcomes: Any, max_states: int, cost: bool) -> None:
+        if not callable(outcomes) or not (callable(actions) or isinstance(actions, Iterable)):
+            raise InputError("from_function takes two functions: actions(state) and outcomes(state, action).")
+        if not isinstance(max_states, Integral | float) or not max_states >= 1:
+            raise InputError(f"max_states must be at least 1, not {max_states!r}.")
+        if isinstance(actions, Iterable) and (isinstance(actions, type) or not callable(actions)):
+            actions = _always(list(actions))  # a list, or an Enum
+        self.actions_of, self.outcomes_of, self.max_states, self.cost = actions, outcomes, max_states, cost
+        self.states: list[Any] = []
+        self.state_codes: dict[Any, int] = {}
+        self.action_codes: dict[Any, int] = {}
+        self.state, self.action, self.row_start = array("q"), array("i"), array("q", [0])
+        self.next_state, self.probability, self.reward = array("i"), array("d"), array("d")
+        self.endings = array("q")
+
+    def draft(self, roots: Iterable[Any], terminal_value: Callable[[Any], float] | None) -> Draft:
+        for root in roots:
+            if _hashable(root, "a state") not in self.state_codes:
+                self._admit(root)
+        worth, check_at, most = {}, FIRST_CHECK, OUTCOMES_PER_STATE * self.max_states
+        for code, state in enumerate(self.states):  # which grows meanwhile
+            rows = len(self.state)
+            for action in self._allowed(state):
+                self._add_row(code, state, action, most)
+            if len(self.state) == rows and terminal_value is not None:
+                worth[code] = terminal_value(state)
+            if code == check_at:
+                check_at *= 10
+                check_rows(self._so_far())
+        values = np.zeros(len(self.states))
+        values[list(worth)] = numbers(list(worth.values()), "terminal_value")
+        return self._so_far(values)
+
+    def _so_far(self, terminal_value: Any = None) -> Draft:
+        terminated = np.zeros(len(self.probability), bool)
+        terminated[np.array(self.endings)] = True
+        return Draft(
+            Labels(self.states),
+            Labels(self.action_codes),
+            *map(np.array, (self.state, self.action, self.row_start, self.next_state, self.probability)),
+            reward=np.array(self.reward),
+            terminated=terminated,
+            terminal_value=terminal_value,
+            cost=self.cost,
+        )  # type: ignore[misc]
+
+    def _allowed(self, state: Any) -> Iterable[Any]:
+        allowed = self.actions_of(state)
+        if allowed is None:
+            return ()
+        if isinstance(allowed, str) or not hasattr(allowed, "__iter__"):
+            raise InputError(f"actions({shown(state)}) must give a list of actions, not {shown(allowed)}.")
+        # The order of a set changes from run to run, and would change how ties are broken.
+        return sorted(allowed, key=repr) if isinstance(allowed, set | frozenset) else allowed
+
+    def _add_row(self, code: int, state: Any, action: Any, most: float) -> None:
+        if (number := self.action_codes.get(_hashable(action, "an action"))) is None:
+            check_size(action)
+            number = self.action_codes[action] = len(self.action_codes)
+        outcomes = self.outcomes_of(state, action)
+        if not hasattr(outcomes, "__iter__"):
+            raise _malformed(state, action, outcomes)
+        known, next_state, chances, rewards = (
+            self.state_codes.get,
+            self.next_state,
+            self.probability,
+            self.reward,
+        )
+        for count, outcome in enumerate(outcomes, len(chances)):
+            if count > most:
+                raise self._endless(f"{most:,.0f} outcomes", state)
+            try:
+                if len(outcome) == 3:
+                    chance, target, reward = outcome
+                else:
+                    chance, target, reward, ends = outcome
+                    if ends and chance != 0:
+                        self.endings.append(len(chances))
+                if chance == 0:  # it may name a state that does not exist
+                    continue
+                chances.append(chance)
+                rewards.append(reward)
+                found = known(target)
+            except (TypeError, ValueError, OverflowError, RecursionError) as error:
+                raise _malformed(state, action, outcome) from error
+            next_state.append(self._admit(target) if found is None else found)
+        self.state.append(code)
+        self.action.append(number)
+        self.row_start.append(len(chances))
+
+    def _admit(self, state: Any) -> int:
+        code = len(self.states)
+        if code >= self.max_states:
+            raise self._endless(f"{self.max_states:,.0f} states", state)
+        if code < 256 or code % 32 == 0:  # a state that grows does so step by step
+            check_size(state)
+        self.state_codes[state] = code
+        self.states.append(state)
+        return code
+
+    def _endless(self, limit: str, state: Any) -> InputError:
+        return InputError(
+            f"the model has passed {limit} and is still growing, lately at state {shown(state)}. "
+            "Does a count lack a cap, or a float need rounding? If it is really this large, raise max_states."
+        )
+
+
+def _always(actions: list[Any]) -> Callable[[Any], list[Any]]:
+    return lambda state: actions
+
+
+def _hashable(label: Any, what: str) -> Any:
+    try:
+        hash(label)
+    except TypeError as error:
+        raise InputError(f"{what} must be hashable, such as text or a tuple, not {shown(label)}.") from error
+    return label
+
+
+def _malformed(state: Any, action: Any, outcome: Any) -> InputError:
+    return InputError(
+        f"outcomes({shown(state)}, {shown(action)}) gave {shown(outcome)}. It must yield (probability, "
+        "next_state, reward): two numbers around a hashable state, such as a tuple."
+    )

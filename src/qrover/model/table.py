@@ -1,0 +1,202 @@
+"""Models as tables, with a row for each outcome: in and out."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from qrover.core.arrays import Flags, Floats, Indices
+from qrover.core.errors import InputError
+from qrover.core.labels import Labels, shown
+from qrover.core.tables import Table, read_table
+from qrover.core.terminal import declared_terminal, refuse_dead_ends
+from qrover.model.assemble import SUM_SLACK, Draft, row_sums, select_rows
+
+if TYPE_CHECKING:
+    from qrover.model.mdp import MDP
+
+MOST_ROUNDING = 0.0201  # six outcomes of 0.17
+FEWEST_DECIMALS = 2  # 0.5 and 0.4 lack an outcome; they are not rounded
+
+
+class Columns(NamedTuple):
+    """The user's name for each role, or None for the role's own."""
+
+    state: str | Sequence[str] | None
+    action: str | Sequence[str] | None
+    next_state: str | Sequence[str] | None
+    probability: str | None
+    reward: str | None
+    cost: str | None
+    terminated: str | None
+
+    def of(self, role: str) -> list[str]:
+        given = getattr(self, role)
+        if not given and role == "next_state" and len(self.of("state")) > 1:
+            return [f"next_{name}" for name in self.of("state")]
+        return (
+            [str(name) for name in given]
+            if isinstance(given, list | tuple) and given
+            else [str(given or role)]
+        )
+
+
+def read(source: Any, names: Columns, **options: Any) -> Table:
+    return read_table(source, [name for role in names._fields for name in names.of(role)], **options)
+
+
+def table_draft(table: Table, names: Columns, terminal: Any, start: Any) -> Draft:
+    def columns(role: str) -> list[str]:
+        return [table.require(name, role) for name in names.of(role)]
+
+    state_names, action_names, next_names = columns("state"), columns("action"), columns("next_state")
+    (chance,), (role, pay) = columns("probability"), _payment(table, names)
+    flag = columns("terminated")[0] if names.terminated else table.find("terminated")
+    terminated = None if flag is None else table.flags(flag)
+    states, (state, next_state) = table.labels(state_names, next_names, optional=True)
+    actions, (action,) = table.labels(action_names)
+    if (blank := next_state < 0).any():  # where the episode ends, it does not matter
+        if (needed := blank if terminated is None else blank & ~terminated).any():
+            raise table.refuse_cell(int(needed.argmax()), next_names[0], "a label")
+        next_state = np.where(blank, state, next_state)
+    order, row_start = _by_pair(state, action, len(actions))
+
+    def arranged(values: Any) -> Any:
+        return values if order is None or values is None else values[order]
+
+    def source(outcomes: Indices) -> Indices:
+        return outcomes if order is None else order[outcomes]
+
+    probability, first = arranged(table.numbers(chance, beside=[pay])), source(row_start[:-1])
+    draft = Draft(
+        states, actions, state[first], action[first], row_start, arranged(next_state), probability,
+        reward=arranged(table.numbers(pay, beside=[chance])),
+        terminated=arranged(terminated),
+        cost=role == "cost",
+        place=lambda outcomes: table.place(source(outcomes)),
+    )  # fmt: skip
+    draft = replace(
+        draft, slack=lambda rows, own=draft: _rounding(own, rows, lambda k: table.decimals(chance, source(k)))
+    )
+    return _with_endings(draft, terminal, start)
+
+
+def _payment(table: Table, names: Columns) -> tuple[str, str]:
+    """Whether the table holds rewards or costs, and in which column."""
+    named = [
+        (role, table.require(names.of(role)[0], role)) for role in ("reward", "cost") if getattr(names, role)
+    ]
+    found = named or [(role, name) for role in ("reward", "cost") if (name := table.find(role))]
+    if len(found) == 2:
+        raise InputError(f"{table.name} has both a reward and a cost. Name just one, as reward or as cost.")
+    if not found:
+        raise InputError(
+            f"{table.name} has no column 'reward' or 'cost'. {table.listing()} Name one as reward or as cost."
+        )
+    return found[0]
+
+
+def _by_pair(state: Indices, action: Indices, actions: int) -> tuple[Indices | None, Indices]:
+    """The order that sorts the rows by pair (None if they are), and where each pair then begins."""
+    key, order = state.astype(np.int64), None
+    key *= actions
+    key += action
+    if (key[1:] < key[:-1]).any():
+        bits = len(key).bit_length()
+        if int(key.max()).bit_length() + bits < 63:  # sorting values is several times quicker than argsort
+            key <<= bits
+            key |= np.arange(len(key))
+            key.sort()
+            order, key = key & ((1 << bits) - 1), key >> bits
+        else:
+            key = key[order := key.argsort(kind="stable")]
+    return order, np.concatenate([[0], np.flatnonzero(key[1:] != key[:-1]) + 1, [len(key)]])
+
+
+def _rounding(draft: Draft, rows: Indices, decimals: Callable[[Indices], Indices]) -> Floats:
+    """What the sum of some rows may be off by: half of the last digit typed, for each outcome."""
+    slack, error = np.full(len(rows), SUM_SLACK), row_sums(draft.row_start, draft.probability)[rows] - 1
+    if len(rough := np.flatnonzero(abs(error) > SUM_SLACK)):
+        begin = draft.row_start[rows[rough]]
+        sizes = draft.row_start[rows[rough] + 1] - begin
+        starts = np.cumsum(sizes) - sizes
+        typed = decimals(np.arange(sizes.sum()) + np.repeat(begin - starts, sizes))
+        finest = np.maximum(np.maximum.reduceat(typed, starts), FEWEST_DECIMALS)
+        # A shorter number is exact or has lost its last zeros, so it counts half. Halves round up.
+        rounded = (sizes + np.add.reduceat(typed == np.repeat(finest, sizes), starts, dtype=int)) / 2
+        slack[rough] = np.minimum(
+            rounded * 0.5 * 0.1**finest + np.copysign(1e-12, error[rough]), MOST_ROUNDING
+        )
+    return slack
+
+
+def _with_endings(draft: Draft, terminal: Any, start: Any) -> Draft:
+    """Apply the `terminal=` rule. The rows of a state that is declared terminal are never used."""
+    acts = np.zeros(len(draft.states), bool)
+    acts[draft.state] = True
+    declared = declared_terminal(terminal, draft.states, acts)
+    if (ends := declared[draft.state]).any():
+        draft = select_rows(draft, np.flatnonzero(~ends))
+    refuse_dead_ends(
+        draft.states,
+        acts,
+        declared,
+        draft.next_state,
+        lambda: (draft.probability > 0) & (True if draft.terminated is None else ~draft.terminated),
+        lambda outcome: draft.place(np.array([outcome])),
+    )
+    _refuse_near_twins(draft, start)
+    return draft
+
+
+def _refuse_near_twins(draft: Draft, start: Any) -> None:
+    """`Worn` for `worn` in one row would quietly take an action away from the real state."""
+    if not isinstance(draft.states[0], str):
+        return
+    reached = np.zeros(len(draft.states), bool)
+    reached[draft.next_state] = True
+    if start is not None and not isinstance(start, list | np.ndarray):
+        reached[draft.states.indices(start if isinstance(start, Mapping) else [start], "start state")] = True
+    if reached.all():
+        return
+    text = draft.states.to_columns("state")["state"].cast(pl.String)
+    key = text.str.normalize("NFKC").str.to_lowercase().str.strip_chars_end(".")
+    twins = (key.is_in(key.filter(reached).implode()) & key.str.contains(r"\pL{3}")).to_numpy() & ~reached
+    if (rows := twins[draft.state]).any():
+        row = int(rows.argmax())
+        index = int(draft.state[row])
+        other = draft.states[int(((key == key[index]).to_numpy() & reached).argmax())]
+        place = draft.place(draft.row_start[row : row + 1])
+        raise InputError(
+            f"{place}nothing leads to the state {shown(draft.states[index])}. "
+            f"Did you mean {shown(other)}? If it is a state of its own, name it in start."
+        )
+
+
+def model_frame(mdp: "MDP") -> pl.DataFrame:
+    """A step into a terminal state that is worth nothing is marked `terminated`. Any other terminal state
+    gets one row, which pays its worth and ends."""
+    dynamics, outcomes = mdp.dynamics, mdp.outcomes
+    row = np.repeat(np.arange(len(dynamics.action)), np.diff(outcomes.row_start))
+    state = np.repeat(np.arange(len(mdp.states)), np.diff(dynamics.state_start))[row]
+    reward = outcomes.reward if len(outcomes.reward) else dynamics.reward[row]
+    terminal = np.diff(dynamics.state_start) == 0
+    worthless = terminal & (dynamics.terminal_value == 0)
+    terminated = worthless[outcomes.next_state] | (outcomes.terminated if len(outcomes.terminated) else False)
+    unlisted = np.bincount(outcomes.next_state, minlength=len(terminal)) == 0
+    exits = np.flatnonzero(terminal & (~worthless | unlisted))
+    reward = np.concatenate([reward, dynamics.terminal_value[exits]])
+    actions = mdp.actions if len(mdp.actions) else Labels(["exit"])
+    ending: Flags = np.concatenate([terminated, np.ones(len(exits), bool)])
+    figures = {
+        "probability": np.concatenate([outcomes.probability, np.ones(len(exits))]),
+        "cost" if mdp.cost else "reward": 0.0 - reward if mdp.cost else reward,
+    } | ({"terminated": ending} if ending.any() else {})
+    chosen = actions.to_columns("action", np.concatenate([dynamics.action[row], exits * 0]), taken=[*figures])
+    origin = mdp.states.to_columns("state", np.concatenate([state, exits]), taken=[*chosen, *figures])
+    target = mdp.states.to_columns("state", np.concatenate([outcomes.next_state, exits])).values()
+    return pl.DataFrame(
+        origin | chosen | {f"next_{x}": y for x, y in zip(origin, target, strict=True)} | figures
+    )

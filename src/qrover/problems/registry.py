@@ -1,0 +1,70 @@
+"""The list of built-in problems. A problem is a function whose signature declares its parameters."""
+
+import functools
+import inspect
+import os
+import typing
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple, ParamSpec
+
+from qrover.core.errors import InputError, did_you_mean
+from qrover.core.settings import Declared
+
+if typing.TYPE_CHECKING:
+    from qrover.model.mdp import MDP
+
+P = ParamSpec("P")
+MAX_TRANSITIONS = 200_000_000
+
+
+class Problem(NamedTuple):
+    name: str
+    summary: str
+    parameters: tuple[Declared, ...]
+    build: Callable[..., "MDP"]
+
+
+PROBLEMS: dict[str, Problem] = {}
+
+
+def about(help: str, **bounds: float) -> tuple[str, dict[str, float]]:
+    """Describe a parameter, as `Annotated[float, about(...)]`. The bounds are those of a setting."""
+    return help, bounds
+
+
+def chance(help: str) -> tuple[str, dict[str, float]]:
+    return about(help, at_least=0, at_most=1)
+
+
+def check_scale(transitions: int) -> None:
+    if transitions > MAX_TRANSITIONS:
+        raise InputError(f"that makes {transitions:,} transitions; a built-in may have {MAX_TRANSITIONS:,}.")
+
+
+def builtin(function: Callable[P, "MDP"]) -> Callable[P, "MDP"]:
+    """List a problem under its dashed name, check its arguments, and record them in the model."""
+    name, signature = function.__name__.replace("_", "-"), inspect.signature(function)
+    declared = {each.name: _declare(each) for each in signature.parameters.values()}
+
+    @functools.wraps(function)
+    def build(*args: Any, **keywords: Any) -> "MDP":
+        for unknown in keywords.keys() - declared.keys():
+            hint = did_you_mean(unknown, declared) if declared else "It has none."
+            raise InputError(f"{name} has no parameter {unknown!r}. {hint}")
+        given = signature.bind(*args, **keywords).arguments
+        given = {key: os.fspath(x) if isinstance(x, os.PathLike) else x for key, x in given.items()}
+        values = {key: each.check(given.get(key, each.default)) for key, each in declared.items()}
+        mdp = function(**values)  # type: ignore[call-arg]
+        mdp.name = name
+        mdp.details |= {"builtin": name, "parameters": values}
+        return mdp
+
+    summary = (function.__doc__ or "").split("\n")[0]
+    PROBLEMS[name] = Problem(name, summary, tuple(declared.values()), build)
+    return build
+
+
+def _declare(parameter: inspect.Parameter) -> Declared:
+    assert typing.get_origin(parameter.annotation) is Annotated
+    kind, (help, bounds) = typing.get_args(parameter.annotation)
+    return Declared(parameter.name, parameter.default, help, bounds, kind, (), many=False, optional=False)
