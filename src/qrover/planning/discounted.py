@@ -1,0 +1,74 @@
+"""Discount below 1.
+
+If a sweep changes every value by between `low` and `high`, all later sweeps together change it by between
+`low` and `high` times discount / (1 - discount), and so does following the greedy policy for ever.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from qrover.model.dynamics import Dynamics
+from qrover.planning import methods
+from qrover.planning.steps import Job, Plan, Step, step_of
+from qrover.planning.sweeps import EPSILON, Sweeper, first_best, for_rows, is_terminal, of_rows, shaped
+
+
+def discounted_steps(dynamics: Dynamics, job: Job) -> Iterator[Step]:
+    for step in _steps(dynamics, job, 0.0):
+        yield step
+    if not job.tolerance < step.error_bound < math.inf:
+        return
+    # Rounding is in the way, so solve again for what the values still lack.
+    base = step.plan().values
+    remainder, noise = shaped(dynamics, job.discount, base)
+    rounding = 2 * EPSILON * float(np.abs(base).max())
+
+    def added(inner: Step) -> Plan:
+        values, rows, q, bound = inner.plan()[:4]
+        return Plan(base + values, rows, for_rows(dynamics, base) + q, bound + rounding)
+
+    tolerance = max(job.tolerance - rounding, rounding)
+    for step in _steps(remainder, Job(job.discount, tolerance, sweeper=job.sweeper), noise):
+        yield step._replace(error_bound=step.error_bound + rounding, plan=functools.partial(added, step))
+
+
+def _steps(dynamics: Dynamics, job: Job, reward_noise: float) -> Iterator[Step]:
+    sweeper = job.sweeper(dynamics, job.discount, job.values, relative=job.method == "auto")
+    # Half the tolerance keeps the policy's own value within the tolerance of the optimum too.
+    target = max(job.tolerance / 2 * (1 - job.discount), reward_noise / 4)
+    if job.method == "auto":
+        sweeps = methods.fastest(sweeper, target)
+    elif job.method == "policy_iteration":
+        first = np.where(is_terminal(dynamics), -1, dynamics.state_start[:-1])
+        sweeps = methods.policy_iteration(sweeper, first if job.rows is None else job.rows)
+    else:
+        sweeps = methods.value_iteration(sweeper, target, job.evaluation_sweeps)
+    for _ in sweeps if job.discount else [sweeper.sweep()]:
+        shift, bound = _enclose(sweeper, reward_noise)
+        if job.method == "policy_iteration" and job.discount:
+            bound += sweeper.gap  # it reports the policy's values, from before the sweep
+        yield step_of(sweeper, bound, functools.partial(_plan, sweeper, job, shift, bound))
+
+
+def _enclose(sweeper: Sweeper, reward_noise: float) -> tuple[float, float]:
+    """What to add to the swept values, and how far they then are from the optimum at most."""
+    if sweeper.gap == math.inf:
+        return 0.0, math.inf
+    discount, gap, shift = sweeper.discount, max(sweeper.high, -sweeper.low), 0.0
+    if sweeper.relative and gap > sweeper.noise:
+        gap, shift = sweeper.gap, (sweeper.low + sweeper.high) / 2 * discount / (1 - discount)
+    noise = sweeper.noise_at(sweeper.size + abs(shift)) + reward_noise
+    return shift, (discount * gap + noise) / (1 - discount) * (1 + 4 * EPSILON)
+
+
+def _plan(sweeper: Sweeper, job: Job, shift: float, bound: float) -> Plan:
+    """Actions that the bound cannot tell apart tie, and the first wins, as far as the tolerance allows."""
+    before, after, q, _ = sweeper.fetch()
+    spare = max(job.tolerance / 2 - bound, (job.tolerance - bound) / 2, 0.0) * (1 - job.discount)
+    rows = first_best(sweeper.dynamics, q, min(2 * bound, spare))[0]
+    loss = float((after - of_rows(sweeper.dynamics, q, rows)).max()) if bound < math.inf else 0.0
+    values = before if job.method == "policy_iteration" and job.discount else after
+    return Plan(values + shift, rows, q + shift, bound + loss / (1 - job.discount))

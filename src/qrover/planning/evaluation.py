@@ -1,0 +1,212 @@
+"""The exact value of a given policy, the policy that given values imply, and discounted returns."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from qrover.core.arrays import Flags, Floats
+from qrover.core.errors import InputError, NotConverged, did_you_mean
+from qrover.core.labels import Labels, shown
+from qrover.core.progress import Callback, Progress, watching
+from qrover.model.dynamics import Dynamics
+from qrover.model.mdp import MDP
+from qrover.planning.average import settle
+from qrover.planning.driver import drive, shortfall, steps_for
+from qrover.planning.given import check_model, row_chances, signed, state_values
+from qrover.planning.graph import distances, find_loops, head_for, owners, take_rows
+from qrover.planning.horizon import values_over_horizon
+from qrover.planning.settings import TOLERANCE, SolveSettings
+from qrover.planning.solution import Solution
+from qrover.planning.solve import job_for
+from qrover.planning.steps import Job, Step
+from qrover.planning.sweeps import EPSILON, first_best, for_rows, is_terminal, look_ahead
+from qrover.policy.table import TablePolicy
+
+METHODS = {"auto": "auto", "linear": "policy_iteration", "iteration": "value_iteration"}
+
+
+@dataclass(frozen=True, eq=False)
+class PolicyValues:
+    """What a policy earns, or costs, from each state, to within `error_bound`.
+
+    At discount 1 a value may be infinite, or NaN where the total has no limit. It is NaN too in states
+    that the start never leads to, if the policy has no action there.
+    """
+
+    states: Labels
+    values: Floats
+    mean: float | None  # from the model's start, if it has one
+    error_bound: float
+
+    def value(self, state: Any) -> float:
+        return float(self.values[self.states.index(state, "state")])
+
+    def __repr__(self) -> str:
+        start = "" if self.mean is None else f", {self.mean:.6g} from the start"
+        return f"<PolicyValues: {len(self.states):,} states{start}, error bound {self.error_bound:.2g}>"
+
+
+def evaluate_policy(
+    mdp: MDP,
+    policy: Any,
+    discount: float | None = None,
+    *,
+    method: str = "auto",
+    callback: Callback | None = None,
+    progress: bool = False,
+    **settings: Any,
+) -> PolicyValues:
+    """The value of a policy in every state of a model, under any criterion that `solve` has.
+
+    The policy is a `Policy`, a `Solution`, or a mapping or function from a state to an action or to chances
+    by action. `method` may be "linear" for a linear solve, or "iteration" for the textbook's sweeps, each of
+    which `callback` sees.
+    """
+    if method not in METHODS:
+        raise InputError(f"method cannot be {method!r}. {did_you_mean(method, METHODS)}")
+    chosen = SolveSettings.of({"discount": discount, "method": METHODS[method], **settings}, "evaluate")
+    job = job_for(check_model(mdp, "evaluate"), chosen)
+    if isinstance(policy, Solution) and policy.settings.horizon and chosen.horizon:
+        return _evaluate_by_step(mdp, policy, chosen.horizon, job.discount)
+    chain, unknown = _chain_of(mdp, policy.policy if isinstance(policy, Solution) else policy)
+    fixed = np.where(unknown, np.nan, 0.0)
+    if chosen.criterion == "undiscounted":
+        chain, fixed = _without_endless(chain, fixed, job)
+
+    def result(values: Floats, bound: float) -> PolicyValues:
+        return _result(mdp, values + fixed, bound)
+
+    def watch(number: int, step: Step) -> None:
+        current = result(step.plan().values, step.error_bound) if callback else None
+        notify(Progress("evaluating", number, chosen.horizon, {"error_bound": step.error_bound}, current))
+
+    with watching(callback, progress) as notify:
+        limit = chosen.horizon or chosen.max_sweeps
+        plan, sweeps = drive(steps_for(chain, job, chosen.horizon, chosen.average), limit, watch)
+    if fault := shortfall(plan, chosen.tolerance, sweeps, chosen.max_sweeps):
+        raise NotConverged(fault, result(plan.values, plan.error_bound))
+    return result(plan.values, plan.error_bound)
+
+
+def policy_values(
+    dynamics: Dynamics, chances: Floats, discount: float, values: Floats | None = None
+) -> Floats:
+    """The values, to be maximised, of taking each row with these chances. For code that has no labels."""
+    job, chain, fixed = Job(discount, TOLERANCE, values=values), chain_of(dynamics, chances), np.zeros(1)
+    if discount == 1:
+        chain, fixed = _without_endless(chain, np.zeros(len(chain.terminal_value)), job)
+    plan, sweeps = drive(steps_for(chain, job))
+    if fault := shortfall(plan, None, sweeps, sweeps + 1):
+        raise NotConverged(fault, plan.values + fixed)
+    return plan.values + fixed
+
+
+def chain_of(dynamics: Dynamics, chances: Floats) -> Dynamics:
+    """The model with one row for each state: its rows, mixed by their chances."""
+    rows = np.flatnonzero(chances)
+    taken, weight = take_rows(dynamics, rows), chances[rows]
+    live = ~is_terminal(taken)
+    if len(rows) == live.sum():
+        return taken
+    first = taken.state_start[:-1][live]
+    return Dynamics(
+        np.append(0, live.cumsum()),
+        taken.action[first],
+        np.add.reduceat(weight * taken.reward, first),
+        np.add.reduceat(weight * taken.ending, first),
+        np.append(taken.row_start[first], taken.row_start[-1]),
+        taken.next_state,
+        taken.probability * weight.repeat(np.diff(taken.row_start)),
+        taken.terminal_value,
+    )
+
+
+def _chain_of(mdp: MDP, policy: Any) -> tuple[Dynamics, Flags]:
+    """The policy's chain, and the states whose value it leaves open by having no action somewhere ahead."""
+    chain = chain_of(mdp.dynamics, row_chances(mdp, policy))
+    if not (missing := is_terminal(chain) & ~is_terminal(mdp.dynamics)).any():
+        return chain, missing
+    unknown = distances(chain, missing)[0] >= 0
+    if mdp.start is None or mdp.start[unknown].any():
+        first = int((missing if mdp.start is None else unknown & (mdp.start > 0)).argmax())
+        state = shown(mdp.states[_nearest(chain, first, missing)])
+        raise InputError(f"the policy has no action for state {state}. Give it one.")
+    return chain, unknown
+
+
+def _nearest(chain: Dynamics, state: int, goals: Flags) -> int:
+    distance = distances(chain, goals)[0]
+    while distance[state]:
+        ahead = chain.next_state[slice(*chain.row_start[chain.state_start[state : state + 2]])]
+        state = int(ahead[distance[ahead] == distance[state] - 1][0])
+    return state
+
+
+def _without_endless(chain: Dynamics, fixed: Floats, job: Job) -> tuple[Dynamics, Floats]:
+    """Cut out the states that can reach a loop that pays something, and add their endless totals to `fixed`."""
+    if (distances(chain)[0] >= 0).all():
+        return chain, fixed
+    loops = find_loops(chain)
+    loop, reward = loops.member[owners(chain)[loops.rows]], chain.reward[loops.rows]
+    if not reward.any():
+        return chain, fixed
+    gaining, losing = np.isin(loops.member, loop[reward > 0]), np.isin(loops.member, loop[reward < 0])
+    if (mixed := gaining & losing).any():  # the average tells which side wins
+        *_, settled = settle(chain, loops, job.inner(1e-12 * float(np.abs(reward).max())))
+        gaining &= ~(mixed & (settled.gain < -settled.error_bound))
+        losing &= ~(mixed & (settled.gain > settled.error_bound))
+    up, down = (distances(chain, goals)[0] >= 0 for goals in (gaining, losing))
+    endless = np.where(up & down, np.nan, np.where(up, np.inf, np.where(down, -np.inf, 0.0)))
+    return take_rows(chain, np.flatnonzero(~for_rows(chain, up | down))), fixed + endless
+
+
+def _evaluate_by_step(mdp: MDP, solution: Solution, horizon: int, discount: float) -> PolicyValues:
+    if horizon != solution.settings.horizon:
+        raise InputError(f"the solution is for a horizon of {solution.settings.horizon:,}, not {horizon:,}.")
+    chains = (_chain_of(mdp, solution.policy_at(step))[0] for step in reversed(range(horizon)))
+    return _result(mdp, *values_over_horizon(chains, discount))
+
+
+def _result(mdp: MDP, values: Floats, bound: float) -> PolicyValues:
+    values, mean = signed(mdp, values), None
+    if mdp.start is not None:
+        with np.errstate(invalid="ignore"):
+            mean = float((mdp.start * values)[mdp.start > 0].sum())
+    return PolicyValues(mdp.states, values, mean, bound)
+
+
+def greedy_policy(mdp: MDP, values: Any, discount: float) -> TablePolicy:
+    """The policy that looks one step ahead to these values. Of equal actions it takes the first.
+
+    At discount 1, where that one would never end, it takes an equal one that does.
+    """
+    discount = SolveSettings(discount=discount).discount or 0.0
+    dynamics, given = check_model(mdp, "greedy_policy").dynamics, state_values(mdp, values, "values")
+    q, margin = look_ahead(dynamics, discount, given), 64 * EPSILON * float(np.abs(given).max())
+    rows, best = first_best(dynamics, q, margin)
+    if discount == 1:
+        tied = np.flatnonzero(q >= for_rows(dynamics, best) - max(margin, TOLERANCE / 1000))
+        distance, ending = head_for(take_rows(dynamics, tied))
+        stuck = (distances(take_rows(dynamics, rows[rows >= 0]))[0] < 0) & (distance > 0)
+        rows[stuck] = tied[ending[stuck]]
+    layout = mdp.states, mdp.actions, dynamics.state_start, dynamics.action
+    return TablePolicy(*layout, q, rows, value=best, cost=mdp.cost)
+
+
+def discounted_returns(rewards: ArrayLike, discount: float) -> Floats:
+    """The return from each step on: its reward, and the discounted return of the next."""
+    discount = SolveSettings(discount=discount).discount or 0.0
+    try:
+        returns = [float(reward) for reward in rewards]  # type: ignore[union-attr, arg-type]
+    except (TypeError, ValueError):
+        raise InputError(f"rewards must be a sequence of numbers, not {shown(rewards)}.") from None
+    for step in reversed(range(len(returns) - 1)):
+        returns[step] += discount * returns[step + 1]
+    return np.array(returns)
+
+
+def discounted_return(rewards: ArrayLike, discount: float) -> float:
+    """r₀ + γ r₁ + γ² r₂ + ..."""
+    return float(discounted_returns(rewards, discount)[:1].sum())

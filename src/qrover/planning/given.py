@@ -1,0 +1,148 @@
+"""Turning the policies and values that users give into a model's own rows."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from qrover.core.arrays import Floats
+from qrover.core.errors import InputError
+from qrover.core.labels import shown
+from qrover.model.mdp import MDP
+from qrover.planning.graph import owners
+from qrover.planning.sweeps import is_terminal
+from qrover.policy.base import Policy
+from qrover.policy.table import TablePolicy
+
+SUM_SLACK = 1e-6
+
+
+def check_model(mdp: Any, caller: str) -> MDP:
+    if not isinstance(mdp, MDP):
+        raise InputError(
+            f"{caller} needs an MDP, not {shown(mdp)}. Build one with MDP.from_table, from_arrays, from_pairs, "
+            "from_function or from_env."
+        )
+    return mdp
+
+
+def signed(mdp: MDP, values: Any) -> Any:
+    """Costs as rewards, and back."""
+    return 0.0 - values if mdp.cost else values
+
+
+def state_values(mdp: MDP, values: Any, name: str) -> Floats:
+    """Values to be maximised, from an array in the order of the states or a mapping that may omit terminal ones."""
+    try:
+        if isinstance(values, Mapping):
+            array = np.where(is_terminal(mdp.dynamics), signed(mdp, mdp.dynamics.terminal_value), np.nan)
+            array[mdp.states.indices(list(values), "state")] = list(values.values())
+        else:
+            array = np.array(values, float)
+    except InputError:
+        raise
+    except (TypeError, ValueError):
+        raise InputError(f"{name} must be numbers, one for each state.") from None
+    if array.shape != (len(mdp.states),):
+        raise InputError(f"{name} has the shape {array.shape}, but the model has {len(mdp.states):,} states.")
+    if not (finite := np.isfinite(array)).all():
+        raise InputError(f"{name} has no finite value for state {shown(mdp.states[finite.argmin()])}.")
+    return signed(mdp, array)
+
+
+def row_chances(mdp: MDP, policy: Any) -> Floats:
+    """The chance that a policy takes each row of its state. All are 0 in a state that it does not know.
+
+    A policy is a `Policy`, a mapping or function from a state to an action or to chances by action, or an
+    array with an action, or a row of chances, for each state.
+    """
+    if isinstance(policy, TablePolicy):
+        return _from_table(mdp, policy)
+    if isinstance(policy, np.ndarray) and policy.ndim == 2:
+        return _from_matrix(mdp, policy)
+    if isinstance(policy, list | tuple | np.ndarray):
+        if len(policy) != len(mdp.states):
+            raise InputError(f"the policy lists {len(policy):,} actions, for {len(mdp.states):,} states.")
+        return _from_choices(mdp, lambda state: policy[state])
+    if isinstance(policy, Policy):
+        return _from_choices(mdp, lambda state: _ask(policy, mdp, state))
+    if isinstance(policy, Mapping):
+        by_index = dict(zip(mdp.states.find_all(list(policy)).tolist(), policy.values(), strict=True))
+        if set(by_index) == {-1}:
+            mdp.states.index(next(iter(policy)), "state")
+        default = getattr(policy, "default_factory", None) or (lambda: None)
+        return _from_choices(mdp, lambda state: by_index[state] if state in by_index else default())
+    if callable(policy):
+        return _from_choices(mdp, lambda state: policy(mdp.states[state]))
+    raise InputError(
+        f"a policy is a Policy, a mapping from state to action or a function, not {shown(policy)}."
+    )
+
+
+def _ask(policy: Policy, mdp: MDP, state: int) -> dict[Any, float]:
+    """As in the model's simulator, the policy sees which actions are allowed."""
+    start, mask = mdp.dynamics.state_start, np.zeros(len(mdp.actions), bool)
+    mask[mdp.dynamics.action[start[state] : start[state + 1]]] = True
+    return policy.probabilities(mdp.states[state], None if mask.all() else mask)
+
+
+def _from_choices(mdp: MDP, choose: Callable[[int], Any]) -> Floats:
+    states, actions, chances = [], [], []
+    for state in np.flatnonzero(~is_terminal(mdp.dynamics)).tolist():
+        choice = choose(state)
+        if choice is None and None not in mdp.actions:
+            continue
+        for action, chance in choice.items() if isinstance(choice, Mapping) else [(choice, 1.0)]:
+            states.append(state)
+            actions.append(action)
+            chances.append(chance)
+    try:
+        numbers = np.array(chances, float)
+    except (TypeError, ValueError):
+        raise InputError("the policy's chances must be numbers.") from None
+    return _place(
+        mdp, np.array(states, np.int64), mdp.actions.find_all(actions), numbers, actions.__getitem__
+    )
+
+
+def _from_matrix(mdp: MDP, matrix: Floats) -> Floats:
+    if matrix.shape != (shape := (len(mdp.states), len(mdp.actions))):
+        raise InputError(f"the policy's chances have the shape {matrix.shape}; the model needs {shape}.")
+    states, actions = np.nonzero((matrix != 0) & ~is_terminal(mdp.dynamics)[:, None])
+    return _place(
+        mdp, states, actions, matrix[states, actions].astype(float), lambda i: mdp.actions[actions[i]]
+    )
+
+
+def _from_table(mdp: MDP, policy: TablePolicy) -> Floats:
+    if policy.probability is None:
+        rows = policy.chosen[policy.chosen >= 0]
+        chances = np.ones(len(rows))
+    else:
+        rows = np.flatnonzero(policy.probability)
+        chances = policy.probability[rows]
+    states = mdp.states.find_all(policy.states)[policy.state_start.searchsorted(rows, "right") - 1]
+    used = (states >= 0) & ~is_terminal(mdp.dynamics)[states]
+    own = policy.action[rows[used]]
+    actions = mdp.actions.find_all(policy.actions)[own]
+    return _place(mdp, states[used], actions, chances[used], lambda i: policy.actions[own[i]])
+
+
+def _place(mdp: MDP, states: Any, actions: Any, chances: Floats, label: Callable[[int], Any]) -> Floats:
+    """Put each chance on its row, and check that the actions are allowed and the chances add up."""
+    dynamics, owner = mdp.dynamics, owners(mdp.dynamics)
+    pairs = np.append(owner * np.int64(len(mdp.actions)) + dynamics.action, -1)
+    wanted = states * len(mdp.actions) + actions
+    rows = pairs[:-1].searchsorted(wanted)
+    if (wrong := ((pairs[rows] != wanted) | (actions < 0)) & (chances != 0)).any():
+        state = states[at := int(wrong.argmax())]
+        allowed = mdp.actions.take(dynamics.action[slice(*dynamics.state_start[state : state + 2])][:12])
+        raise InputError(
+            f"the policy takes action {shown(label(at))} in state {shown(mdp.states[state])}, which allows "
+            f"{', '.join(map(shown, allowed))}."
+        )
+    totals = np.bincount(states, np.where(chances >= 0, chances, np.nan), len(mdp.states))
+    if (wrong := ~(np.abs(totals[states] - 1) <= SUM_SLACK)).any():
+        state = shown(mdp.states[states[wrong.argmax()]])
+        raise InputError(f"the policy's chances in state {state} must be from 0 to 1 and add up to 1.")
+    return np.bincount(rows, chances / totals[states], len(pairs))[:-1].astype(float)

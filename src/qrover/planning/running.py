@@ -1,0 +1,65 @@
+"""Calling kernels so that tiny jobs compile nothing, large ones use every core, and Ctrl-C is heard."""
+
+import functools
+import itertools
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import numpy as np
+
+from qrover.core.jit import cores, together
+from qrover.model.dynamics import Dynamics
+
+T = TypeVar("T")
+
+INTERPRETED_STEPS = 60_000  # in all; Python runs these in about the time that Numba needs to start
+SHARED_FROM = 200_000  # steps for each core, below which starting a thread costs more than it saves
+CHUNK = 10_000_000  # steps, about a tenth of a second at worst
+
+_steps_run = 0
+
+
+def size(dynamics: Dynamics) -> int:
+    """The steps in one pass over a model."""
+    return len(dynamics.next_state) + len(dynamics.reward) + len(dynamics.terminal_value)
+
+
+def _fitting(kernel: Callable[..., T], steps: int) -> Callable[..., T]:
+    """Both forms of a kernel round alike, so the choice never changes a result."""
+    global _steps_run
+    _steps_run += steps + 20
+    return getattr(kernel, "py_func", kernel) if _steps_run <= INTERPRETED_STEPS else kernel
+
+
+def run(kernel: Callable[..., T], steps: int, *arguments: Any) -> T:
+    """Call a kernel that cannot be split. A long one gets its own thread, which Ctrl-C leaves behind."""
+    kernel = _fitting(kernel, steps)
+    if steps <= CHUNK:
+        return kernel(*arguments)
+    result: Future[T] = Future()
+
+    def call() -> None:
+        try:
+            result.set_result(kernel(*arguments))
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return result.result()
+
+
+def over_states(kernel: Callable[..., T], steps: int, dynamics: Dynamics, *arguments: Any) -> list[T]:
+    """Call `kernel(first, last, dynamics, *arguments)` on ranges of states that hold equal work."""
+    kernel, states = _fitting(kernel, steps), len(dynamics.terminal_value)
+    if steps < 2 * SHARED_FROM:
+        return [kernel(0, states, dynamics, *arguments)]
+    threads = min(cores(), steps // SHARED_FROM)
+    parts = threads * -(-steps // (threads * CHUNK))
+    outcomes = np.arange(1, parts) * len(dynamics.next_state) // parts
+    cuts = [0, *dynamics.state_start.searchsorted(dynamics.row_start.searchsorted(outcomes)).tolist(), states]
+    jobs = [functools.partial(kernel, a, b, dynamics, *arguments) for a, b in itertools.pairwise(cuts)]
+    return [
+        result for start in range(0, parts, threads) for result in together(jobs[start : start + threads])
+    ]
