@@ -1,8 +1,32 @@
+from . import problems as problems
+from .api.evaluate import evaluate as evaluate
+from .api.load import load as load
+from .api.train import train as train
 from .core.errors import InputError as InputError
+from .core.errors import Interrupted as Interrupted
 from .core.errors import NotConverged as NotConverged
 from .core.errors import QroverError as QroverError
+from .core.errors import SimulatorError as SimulatorError
+from .core.errors import StopTraining as StopTraining
 from .core.estimate import Estimate as Estimate
+from .core.labels import Labels as Labels
 from .core.progress import Progress as Progress
+from .model.mdp import MDP as MDP
+from .planning.evaluation import PolicyValues as PolicyValues
+from .planning.evaluation import discounted_return as discounted_return
+from .planning.evaluation import discounted_returns as discounted_returns
+from .planning.evaluation import evaluate_policy as evaluate_policy
+from .planning.evaluation import greedy_policy as greedy_policy
+from .planning.solution import Solution as Solution
+from .planning.solve import Sweep as Sweep
+from .planning.solve import modified_policy_iteration as modified_policy_iteration
+from .planning.solve import policy_iteration as policy_iteration
+from .planning.solve import q_iteration as q_iteration
+from .planning.solve import solve as solve
+from .planning.solve import value_iteration as value_iteration
+from .planning.steps import Unbounded as Unbounded
 from .policy.base import Policy as Policy
+from .policy.table import TablePolicy as TablePolicy
+from .training.run import Run as Run
 
 __version__: str

@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import textwrap
 from typing import Any
 
 from qrover.core.settings import Declared, Settings, declared
@@ -14,18 +15,27 @@ def flag(name: str) -> str:
 def add_settings(parser: argparse.ArgumentParser, title: str, *classes: type[Settings]) -> None:
     """One flag for each setting. A flag that is not typed is left out, so the library's default holds."""
     group = parser.add_argument_group(title)
-    taken = parser.get_default("setting_names") or []
-    for settings in classes:
-        for field in declared(settings):
-            if field.name not in taken:
-                taken.append(field.name)
-                group.add_argument(flag(field.name), default=argparse.SUPPRESS, **_options(field))
+    taken, shared = parser.get_default("setting_names") or [], []
+    for field in (field for settings in classes for field in declared(settings)):
+        if field.name in taken:
+            shared.append(" ".join([flag(field.name), *_default(field)]))
+        else:
+            taken.append(field.name)
+            group.add_argument(flag(field.name), default=argparse.SUPPRESS, **_options(field))
+    if shared:
+        group.description = textwrap.fill(
+            f"Also, with these defaults: {', '.join(shared)}", 76, break_on_hyphens=False
+        )
     parser.set_defaults(setting_names=taken)
 
 
+def _default(field: Declared) -> list[str]:
+    return [] if field.default is None else list(map(str, field.default if field.many else [field.default]))
+
+
 def _options(field: Declared) -> dict[str, Any]:
-    shown = " ".join(map(str, field.default)) if field.many and field.default else field.default
-    help = field.help.replace("%", "%%") + (f" (default: {shown})" if shown not in (None, ()) else "")
+    default = " ".join(_default(field))
+    help = field.help.replace("%", "%%") + (f" (default: {default})" if default else "")
     if field.type is bool:
         return {"action": argparse.BooleanOptionalAction, "help": help}
     metavar = "|".join(field.choices) or {int: "N", float: "X", str: "TEXT"}[field.type]

@@ -2,10 +2,11 @@
 
 import argparse
 import json
-import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from qrover.core.documents import jsonable
 
 if TYPE_CHECKING:
     from qrover.record import Record
@@ -17,16 +18,7 @@ def printable(value: object) -> str:
 
 
 def print_json(document: dict[str, Any]) -> None:
-    print(json.dumps(_finite(document), allow_nan=False))
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no infinity or NaN."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    print(json.dumps(jsonable(document)))
 
 
 def print_record(record: "Record", arguments: argparse.Namespace, folder: Path | None, **more: Any) -> None:

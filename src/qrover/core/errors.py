@@ -15,6 +15,10 @@ class InputError(QroverError, ValueError):
     """A model, log, simulator, setting or folder that cannot be used as given."""
 
 
+class SimulatorError(QroverError, RuntimeError):
+    """The user's simulator raised. The original exception is the `__cause__`."""
+
+
 class NotConverged(QroverError):
     """The tolerance was not met. `partial` holds the result as far as it got."""
 
@@ -23,13 +27,25 @@ class NotConverged(QroverError):
         self.partial = partial
 
 
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C during training. `partial` holds the run as far as it got, not yet scored."""
+
+    def __init__(self, message: str, partial: Any = None) -> None:
+        super().__init__(message)
+        self.partial = partial
+
+
+class StopTraining(Exception):
+    """Raise this in a callback to end training early. The best policy is still scored and saved."""
+
+
 def did_you_mean(name: object, known: Iterable[object], most: int = 12) -> str:
-    """A sentence that offers the nearest known name, or else lists the first few."""
+    """A sentence that offers the nearest known name, or else lists the first `most`."""
     names = [str(each) for each in known]
     by_folded = {each.casefold(): each for each in names}
     if close := difflib.get_close_matches(str(name).casefold(), by_folded, n=1, cutoff=0.7):
         return f"Did you mean {by_folded[close[0]]!r}?"
-    return f"Choose from {', '.join(names[:most])}{', ...' if len(names) > most else '.'}"
+    return f"Choose from {', '.join(names[:most])}{', ...' if len(names) > most else '.'}" if most else ""
 
 
 def missing_extra(extra: str, purpose: str) -> InputError:

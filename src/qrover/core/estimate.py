@@ -1,6 +1,7 @@
 """A measured figure with its confidence interval."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
@@ -31,6 +32,13 @@ class Estimate:
 
         margin = float(stdtrit(max(count - 1, 1), (1 + confidence) / 2)) * standard_error
         return cls(mean, mean - margin, mean + margin, count, confidence)
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> Self:
+        """The inverse of `as_dict`, after a trip through JSON, which keeps an endless bound as None."""
+        missing = {"mean": math.nan, "low": -math.inf, "high": math.inf}
+        fields: dict[str, Any] = {name: missing[name] if x is None else x for name, x in saved.items()}
+        return cls(**fields)
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)

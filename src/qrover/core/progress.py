@@ -70,7 +70,9 @@ def _bar() -> Iterator[Callback]:
         progress.TextColumn("{task.fields[text]}", markup=False, table_column=Column(ratio=1, no_wrap=True)),
     )
     console = Console(stderr=True)
-    with progress.Progress(*columns, console=console, transient=True, expand=True, refresh_per_second=4) as bar:
+    with progress.Progress(
+        *columns, console=console, transient=True, expand=True, refresh_per_second=4
+    ) as bar:
         task = bar.add_task("starting", total=None, text="")
         yield lambda event: bar.update(
             task, description=event.task, completed=event.done, total=event.total, text=_describe(event)

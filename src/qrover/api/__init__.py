@@ -1,0 +1,1 @@
+"""The entry points that choose a method for what the user brought."""

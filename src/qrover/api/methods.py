@@ -1,0 +1,61 @@
+"""The methods of `train`, and which simulators each can take."""
+
+import pkgutil
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from qrover.core.errors import InputError, did_you_mean
+from qrover.core.settings import Settings
+from qrover.deep.settings import DQNSettings
+
+if TYPE_CHECKING:
+    from qrover.envs.simulator import Simulator
+    from qrover.training.learner import Learner
+
+MOST_ACTIONS = 100_000
+MOST_FEATURES = 1_000_000
+MOST_TABLE_ENTRIES = 100_000_000
+
+
+class Method(NamedTuple):
+    settings: type[Settings]
+    learner: str  # imported on use: it brings in JAX or Numba
+    observations: Literal["few", "any"]
+    continuous_actions: bool = False
+
+    def learner_class(self) -> "type[Learner]":
+        return pkgutil.resolve_name(self.learner)
+
+    def objection(self, simulator: "Simulator") -> str | None:
+        observations, actions = simulator.observations, simulator.actions
+        if not actions.count and not self.continuous_actions:
+            return "needs discrete actions"
+        if actions.count > MOST_ACTIONS:
+            return f"takes at most {MOST_ACTIONS:,} actions"
+        if self.observations == "any":
+            return f"takes at most {MOST_FEATURES:,} features" if observations.width > MOST_FEATURES else None
+        if not observations.count:
+            return "needs discrete observations"
+        if simulator.mdp is None and observations.count * actions.count > MOST_TABLE_ENTRIES:
+            return f"takes at most {MOST_TABLE_ENTRIES:,} pairs of state and action"
+        return None
+
+
+METHODS = {
+    "dqn": Method(DQNSettings, "qrover.deep.dqn:DQN", "any"),
+}
+
+
+def choose(name: str | None, simulator: "Simulator", keywords: set[str]) -> str:
+    """The method asked for or, of those that fit the simulator, the first that has all the settings given."""
+    if name not in (None, "auto", *METHODS):
+        raise InputError(f"There is no method {name!r}. {did_you_mean(name, METHODS, 20)}")
+    fitting = [each for each, method in METHODS.items() if not method.objection(simulator)]
+    if name in fitting:
+        return str(name)
+    if name in METHODS or not fitting:
+        name = name if name in METHODS else "dqn"
+        others = f" These would work: {', '.join(fitting)}." if fitting else ""
+        raise InputError(
+            f"{name} {METHODS[name].objection(simulator)}, so it cannot learn {simulator.name}.{others}"
+        )
+    return next((each for each in fitting if keywords <= set(METHODS[each].settings.names())), fitting[0])

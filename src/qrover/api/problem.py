@@ -1,0 +1,16 @@
+"""What a name stands for, where either a model or a simulator would do."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from qrover.problems.opening import builtin_name, open_model
+
+
+def resolve(problem: Any, env_kwargs: Mapping[str, Any] | None) -> tuple[Any, Mapping[str, Any] | None]:
+    """A built-in's name or a file becomes an MDP, which uses up the keywords. Anything else stays as it is."""
+    named = isinstance(problem, str) and (builtin_name(problem) or Path(problem).is_file())
+    if named or isinstance(problem, os.PathLike):
+        return open_model(problem, **(env_kwargs or {})), None
+    return problem, env_kwargs

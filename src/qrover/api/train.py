@@ -1,0 +1,108 @@
+"""`train`: from a simulator to a scored agent."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from qrover.api.methods import METHODS, choose
+from qrover.api.problem import resolve
+from qrover.core.documents import jsonable
+from qrover.core.errors import InputError, did_you_mean
+from qrover.core.progress import Callback, watching
+from qrover.envs.simulator import Simulator
+from qrover.runs.folder import RunFolder
+from qrover.runs.format import CHECKPOINT
+from qrover.runs.reading import checking, read_checkpoint, read_record
+from qrover.training.loop import Loop
+from qrover.training.run import Run
+from qrover.training.settings import Stopping, Training
+
+
+def train(
+    problem: Any,
+    *,
+    method: str | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    callback: Callback | None = None,
+    progress: bool = False,
+    **settings: Any,
+) -> Run:
+    """Train an agent, keep its best policy, and score that on fresh episodes.
+
+    `problem` is a Gymnasium id (with `env_kwargs`), an env, a function that makes one, a VectorEnv or an
+    MDP. Training stops once the target is shown to be met, or at the method's budget; with `steps`, after
+    that many. `settings` are the flags of `qrover train --help`, with underscores.
+
+    With `out`, checkpoints and the result are saved there, and `resume=True` goes on from them.
+    """
+    if resume and (out is None or overwrite):
+        raise InputError("To resume, give the run's folder as --out (out=), and leave out --overwrite.")
+    if resume and out is not None and not Path(out).expanduser().is_dir():
+        raise InputError(f"There is no folder {out} to resume. Check its name, or leave out --resume.")
+    keywords = {"method": method, "env_kwargs": env_kwargs and dict(env_kwargs), **settings}
+    keywords = {name: value for name, value in keywords.items() if value is not None}
+    with contextlib.ExitStack() as stack:
+        folder = None if out is None else stack.enter_context(RunFolder.claim(out, overwrite or resume))
+        earlier = _earlier_run(folder.path) if resume and folder and folder.holds_run else None
+        loop = _start(stack, problem, _continued(earlier, keywords) if earlier else keywords, folder)
+        if earlier and folder:
+            if _is_done(earlier, loop):
+                return earlier
+            _resume(loop, earlier, folder.path)
+        return loop.run(stack.enter_context(watching(callback, progress)))
+
+
+def _start(
+    stack: contextlib.ExitStack, problem: Any, keywords: dict[str, Any], folder: RunFolder | None
+) -> Loop:
+    own = dict(keywords)
+    method, env_kwargs = own.pop("method", None), own.pop("env_kwargs", {})
+    common = Training.of({name: own.pop(name) for name in Training.names() if name in own}, "train")
+    known = {name for each in METHODS.values() for name in each.settings.names()}
+    for name in own.keys() - known:
+        hint = did_you_mean(name, [*known, *Training.names()], 0) or "A simulator's own go in env_kwargs."
+        raise InputError(f"train has no setting {name!r}. {hint}")
+    simulator = stack.enter_context(Simulator(*resolve(problem, env_kwargs), common.max_episode_steps))
+    method = choose(method, simulator, set(own))
+    settings = METHODS[method].settings.of(own, method)
+    learner = METHODS[method].learner_class()(simulator, settings, common.seed, common.steps)
+    recorded = {"method": method, "env_kwargs": env_kwargs, **common.as_dict(), **settings.as_dict()}
+    return Loop(learner, common, jsonable(recorded), folder)
+
+
+def _earlier_run(folder: Path) -> Run:
+    record = read_record(folder)
+    if record.kind != "train":
+        raise InputError(f"{folder} holds the result of {record.kind}, not of train. Choose another folder.")
+    return Run.from_record(record)
+
+
+def _continued(earlier: Run, keywords: dict[str, Any]) -> dict[str, Any]:
+    """The earlier run's keywords. Only those that say when to stop may change."""
+    for name in keywords.keys() - set(Stopping.names()):
+        was, now = earlier.settings.get(name), jsonable(keywords[name])
+        if was not in (now, [now]) and (name, now) not in (("method", "auto"), ("env_kwargs", {})):
+            raise InputError(f"The run has {name}={was!r}, so it cannot resume with {now!r}. Leave that out.")
+    open_ended = {"steps": None} if {"max_steps", "target"} & keywords.keys() else {}
+    return earlier.settings | open_ended | {k: v for k, v in keywords.items() if v not in ("auto", {})}
+
+
+def _is_done(earlier: Run, loop: Loop) -> bool:
+    if earlier.problem != (name := loop.learner.simulator.name):
+        raise InputError(f"The run was trained on {earlier.problem}, not {name}. Choose another folder.")
+    return earlier.stopped in ("target", "budget", "steps", "settled") and earlier.settings == loop.recorded
+
+
+def _resume(loop: Loop, earlier: Run, folder: Path) -> None:
+    checkpoint = read_checkpoint(folder)
+    if checkpoint is None:
+        raise InputError(
+            f"{folder} has no checkpoint: only a run that was trained with --out (out=) resumes."
+        )
+    with checking(folder, CHECKPOINT):
+        loop.resume(earlier, checkpoint)

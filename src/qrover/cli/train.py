@@ -1,0 +1,66 @@
+"""`qrover train`."""
+
+import argparse
+import shlex
+from pathlib import Path
+
+from qrover.api.methods import METHODS
+from qrover.cli.flags import add_out, add_settings, given_settings
+from qrover.cli.output import print_record
+from qrover.cli.simulators import add_env_kwargs, allow_local_module, recorded_problem
+from qrover.core.errors import InputError, Interrupted
+from qrover.training.settings import Training
+
+EXAMPLES = [
+    "qrover train LunarLander-v3",
+    "qrover train CartPole-v1 --steps 50000 --seed 3 --out runs/pole",
+    "qrover train LunarLander-v3 --preset textbook --env-kwargs enable_wind=true",
+    "qrover train --out runs/pole --resume --steps 80000",
+]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "problem", nargs="?", help="a Gymnasium id, module:Env-v0, a built-in or a model's table"
+    )
+    parser.add_argument("--method", metavar="NAME", help=f"{', '.join(METHODS)} (default: by the problem)")
+    add_env_kwargs(parser)
+    add_out(parser, "the run folder (default: a new one under runs/)")
+    parser.add_argument("--resume", action="store_true", help="go on from the last checkpoint in --out")
+    add_settings(parser, "every method", Training)
+    for settings in dict.fromkeys(method.settings for method in METHODS.values()):
+        add_settings(
+            parser, ", ".join(name for name in METHODS if METHODS[name].settings is settings), settings
+        )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from qrover.api.train import train
+    from qrover.runs.folder import unused_folder
+
+    problem = arguments.problem or _problem_to_resume(arguments)
+    allow_local_module(problem)
+    out = arguments.out or (None if arguments.resume else unused_folder(problem))
+    try:
+        result = train(
+            problem,
+            method=arguments.method,
+            env_kwargs=dict(arguments.env_kwargs),
+            out=out,
+            resume=arguments.resume,
+            overwrite=arguments.overwrite,
+            progress=not arguments.quiet,
+            **given_settings(arguments),
+        )
+    except Interrupted as interrupt:
+        command = shlex.join(["qrover", "train", problem, "--out", str(out), "--resume"])
+        raise Interrupted(f"{interrupt} To go on:\n  {command}") from None
+    print_record(result.to_record(), arguments, out and Path(out))
+
+
+def _problem_to_resume(arguments: argparse.Namespace) -> str:
+    from qrover.runs.reading import read_record
+
+    if not (arguments.resume and arguments.out):
+        raise InputError("Name the problem, as in: qrover train CartPole-v1")
+    return recorded_problem(read_record(arguments.out), arguments.out)

@@ -1,0 +1,1 @@
+"""The simulator boundary: Gymnasium's spaces, masks, time limits and batches."""

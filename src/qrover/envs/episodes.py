@@ -1,0 +1,127 @@
+"""Playing whole episodes with a policy."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qrover.core.arrays import Flags, Floats, Indices
+from qrover.core.errors import InputError
+from qrover.core.seeds import stream
+from qrover.envs.lanes import Lanes
+from qrover.envs.simulator import Simulator
+from qrover.policy.base import Policy
+from qrover.policy.scoring import ScoringPolicy
+from qrover.policy.spaces import hashable
+
+WIDEST_WAVE = 32
+
+# From observations and their masks to the simulator's actions.
+Player = Callable[[list[Any], Flags | None], Sequence[Any]]
+
+
+class Episodes(NamedTuple):
+    """An entry for each episode."""
+
+    returns: Floats
+    discounted: Floats
+    lengths: Indices
+    capped: Flags  # cut at `max_episode_steps`, which the simulator did not ask for
+    starts: list[tuple[Any, Flags | None]]  # the first observation and its mask; it may cover only a few
+
+    def joined(self, more: "Episodes") -> "Episodes":
+        arrays = (np.concatenate(pair) for pair in zip(self[:-1], more[:-1], strict=True))
+        return Episodes._make([*arrays, self.starts + more.starts])
+
+
+def play(
+    simulator: Simulator, policy: Any, seed: int, count: int, discount: float = 1.0, first: int = WIDEST_WAVE
+) -> Iterator[Episodes]:
+    """Play up to `count` episodes in waves that double from `first`, giving all so far after each wave.
+
+    Episode i is seeded with `seed + i` and is played to its end, so short episodes are not favoured.
+    A function is given one episode at a time, as it may keep state.
+    """
+    act = player(policy, simulator, stream(seed, "policy"))
+    so_far, done = None, 0
+    while done < count:
+        goal = min(count, done + min(max(first, done), WIDEST_WAVE))
+        while done < goal:
+            width = goal - done if isinstance(policy, Policy | Mapping) else 1
+            lanes = simulator.lanes("evaluation", width)
+            wave = _wave(simulator, lanes, act, seed + done, min(width, lanes.count), discount)
+            so_far = wave if so_far is None else so_far.joined(wave)
+            done = len(so_far.returns)
+        assert so_far is not None
+        yield so_far
+
+
+def _wave(
+    simulator: Simulator, lanes: Lanes, act: Player, seed: int, width: int, discount: float
+) -> Episodes:
+    lanes.reset(seed, width)
+    starts = copy.deepcopy(list(zip(lanes.observations[:width], lanes.masks[:width], strict=True)))
+    returns, discounted, lengths, terminated = [0.0] * width, [0.0] * width, [0] * width, [False] * width
+    playing, weight = list(range(width)), 1.0
+    for length in range(1, simulator.max_episode_steps + 1):
+        actions: list[Any] = [None] * width
+        chosen = act([lanes.observations[i] for i in playing], lanes.stack([lanes.masks[i] for i in playing]))
+        for lane, action in zip(playing, chosen, strict=True):
+            actions[lane] = action
+        playing = []
+        for lane, step in enumerate(lanes.step(actions, restart=False)):
+            if step is not None:
+                returns[lane] += step.reward
+                discounted[lane] += weight * step.reward
+                lengths[lane], terminated[lane] = length, step.terminated
+                if not step.ended:
+                    playing.append(lane)
+        weight *= discount
+        if not playing:
+            break
+    cap = simulator.max_episode_steps
+    capped = (np.array(lengths) == cap) & ~np.array(terminated) & (cap != simulator.own_limit)
+    return Episodes(np.array(returns), np.array(discounted), np.array(lengths), capped, starts)
+
+
+def player(policy: Any, simulator: Simulator, rng: np.random.Generator) -> Player:
+    """A `Policy`, a mapping or a function, made to speak the simulator's observations and actions."""
+    act = _chooser(policy, rng)
+    if isinstance(policy, ScoringPolicy):
+        if (policy.observations.width, policy.actions) != (simulator.observations.width, simulator.actions):
+            raise InputError(
+                f"The policy was made for other observations or actions than {simulator.name} has."
+            )
+        return act
+    if (mdp := simulator.mdp) is not None:  # its simulator numbers the states and actions
+        same_order = getattr(policy, "actions", None) == mdp.actions
+        return lambda states, masks: mdp.actions.indices(
+            act(list(mdp.states.take(np.array(states))), masks if same_order else None), "action"
+        ).tolist()
+    if simulator.actions.count and len(simulator.actions.sizes) > 1:  # a table names such actions by tuples
+        native = {hashable(action): action for action in simulator.actions.values}
+        return lambda states, masks: [native.get(hashable(action), action) for action in act(states, masks)]
+    return act
+
+
+def _chooser(policy: Any, rng: np.random.Generator) -> Player:
+    if isinstance(policy, Policy):
+
+        def sample(states: list[Any], masks: Flags | None) -> Sequence[Any]:
+            actions = policy.sample(states, rng, masks)
+            return (
+                actions.tolist() if isinstance(actions, np.ndarray) and actions.ndim == 1 else list(actions)
+            )
+
+        return sample
+    if not (callable(policy) or isinstance(policy, Mapping)):
+        raise InputError(f"A policy is a Policy, a mapping or a function, not a {type(policy).__name__}.")
+
+    def one(state: Any) -> Any:
+        action = policy.get(hashable(state)) if isinstance(policy, Mapping) else policy(state)
+        if action is None:
+            raise InputError(f"The policy gives no action for the state {hashable(state)!r:.80}.")
+        return action
+
+    return lambda states, masks: [one(state) for state in states]

@@ -1,0 +1,140 @@
+"""Copies of a simulator stepped side by side, with one meaning for endings, resets and masks."""
+
+import copy
+import math
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+
+from qrover.core.arrays import Flags
+from qrover.core.errors import InputError, QroverError, SimulatorError
+from qrover.policy.spaces import Space
+
+
+class Step(NamedTuple):
+    """What one action led to in one lane."""
+
+    observation: Any  # the one reached, never the first of the next episode
+    reward: float
+    terminated: bool
+    ended: bool  # terminated, or cut short by a time limit
+    mask: Flags | None  # the actions allowed at `observation`
+
+
+def simulator_error(name: str, error: Exception) -> QroverError:
+    if isinstance(error, QroverError):
+        return type(error)(f"{name}: {error}")
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    place = f"{Path(frame.filename).name}, line {frame.lineno}"
+    return SimulatorError(f"{name} raised {type(error).__name__} ({place}): {error}")
+
+
+class Lanes(ABC):
+    """`observations` and `masks` hold what each lane shows now; they are good until the next call."""
+
+    def __init__(self, name: str, actions: Space, count: int) -> None:
+        self.name, self.actions, self.count = name, actions, count
+        self.observations: list[Any] = [None] * count
+        self.masks: list[Flags | None] = [None] * count
+        self.resets = 0  # lets a learner notice that an evaluation has borrowed its lanes
+
+    def reset(self, seed: int, count: int | None = None) -> None:
+        """Start new episodes in the first `count` lanes, or in all. Lane i is seeded with `seed + i`."""
+        self.resets += 1
+        try:
+            self._reset(int(seed), count or self.count)
+        except Exception as error:
+            raise simulator_error(self.name, error) from error
+
+    def step(self, actions: Sequence[Any], restart: bool = True) -> list[Step | None]:
+        """Take an action in each lane; None leaves a lane idle. An ended episode restarts by itself.
+
+        A lane gives None where it has no transition to show: it was idle, or spent the step restarting.
+        """
+        try:
+            return self._step(actions, restart)
+        except Exception as error:
+            raise simulator_error(self.name, error) from error
+
+    def stack(self, masks: Sequence[Flags | None]) -> Flags | None:
+        """Masks as one array, or None if there are none."""
+        for mask in masks:
+            if mask is not None:
+                return np.array([np.ones_like(mask) if each is None else each for each in masks])
+        return None
+
+    @abstractmethod
+    def _reset(self, seed: int, count: int) -> None: ...
+
+    @abstractmethod
+    def _step(self, actions: Sequence[Any], restart: bool) -> list[Step | None]: ...
+
+    def _flags(self, lane: int, mask: Any, ended: bool = False) -> Flags | None:
+        if mask is None or not self.actions.count:
+            return None
+        if (
+            len(self.actions.sizes) > 1
+            and isinstance(mask, np.ndarray)
+            and mask.size == sum(self.actions.sizes)
+        ):
+            mask = [mask]  # from a simulator, this many flags are a mask for each choice
+        flags = self.actions.flags(mask)
+        if flags.any():
+            return flags
+        if not ended:
+            raise InputError("the action mask allows nothing, but the episode has not ended. End it there.")
+        # A time limit still bootstraps, and the last mask is the best guide left to what was allowed.
+        return self.masks[lane]
+
+
+def checked_reward(reward: Any) -> float:
+    number = float(reward.item() if isinstance(reward, np.ndarray) else reward)
+    if not math.isfinite(number):
+        raise InputError(f"step() gave the reward {number}. A reward must be a finite number.")
+    return number
+
+
+def mask_reader(env: gym.Env[Any, Any]) -> Callable[[dict[str, Any]], Any]:
+    """A function from `info` to the simulator's mask, or to None."""
+    if not env.has_wrapper_attr("action_masks"):
+        return lambda info: info.get("action_mask")
+    action_masks = env.get_wrapper_attr("action_masks")
+    return lambda info: info["action_mask"] if "action_mask" in info else action_masks()
+
+
+class EnvLanes(Lanes):
+    """Ordinary environments, stepped in turn."""
+
+    def __init__(self, name: str, actions: Space, envs: Sequence[gym.Env[Any, Any]]) -> None:
+        super().__init__(name, actions, len(envs))
+        self.envs = envs
+        self._mask_readers = [mask_reader(env) for env in envs]
+
+    def _reset(self, seed: int, count: int) -> None:
+        for lane in range(count):
+            self._restart(lane, seed + lane)
+
+    def _restart(self, lane: int, seed: int | None = None) -> None:
+        self.observations[lane], info = self.envs[lane].reset(seed=seed)
+        self.masks[lane] = self._flags(lane, self._mask_readers[lane](info))
+
+    def _step(self, actions: Sequence[Any], restart: bool) -> list[Step | None]:
+        return [None if action is None else self._one(i, action, restart) for i, action in enumerate(actions)]
+
+    def _one(self, lane: int, action: Any, restart: bool) -> Step:
+        observation, reward, terminated, truncated, info = self.envs[lane].step(action)
+        ended = bool(terminated or truncated)
+        mask = self._mask_readers[lane](info)
+        if mask is not None:
+            mask = self._flags(lane, mask, ended)
+        if ended and restart:
+            observation = copy.deepcopy(observation)  # the reset may write over it
+            self._restart(lane)
+        else:
+            self.observations[lane], self.masks[lane] = observation, mask
+        return Step(observation, checked_reward(reward), bool(terminated), ended, mask)

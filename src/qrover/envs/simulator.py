@@ -1,0 +1,145 @@
+"""Whatever the user brought as a simulator, behind one front."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import gymnasium as gym
+from gymnasium.vector import VectorEnv
+
+from qrover.core.errors import InputError
+from qrover.envs.lanes import EnvLanes, Lanes, simulator_error
+from qrover.envs.making import make
+from qrover.envs.spaces import translate
+from qrover.envs.vector import VectorLanes
+from qrover.model.mdp import MDP
+
+Env = gym.Env[Any, Any]
+
+EPISODE_CAP = 10_000  # steps, for a simulator that declares no time limit
+_PLAIN_WRAPPERS = (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
+
+
+class Simulator(contextlib.AbstractContextManager["Simulator"]):
+    """An id, an env, a function that makes one, a VectorEnv or an MDP.
+
+    An env that the user made is never copied or closed: training and evaluation take turns with it.
+    """
+
+    def __init__(
+        self, problem: Any, env_kwargs: Mapping[str, Any] | None = None, max_episode_steps: int | None = None
+    ) -> None:
+        self.keywords = dict(env_kwargs or {})
+        self.id = problem if isinstance(problem, str) else None
+        self.mdp = problem if isinstance(problem, MDP) else None
+        self._factory = _factory(problem, self.keywords)
+        self._cleanup = contextlib.ExitStack()
+        self._lanes: dict[str, Lanes] = {}
+        self._unused = True
+        self.name = self.id or getattr(problem, "__name__", "the simulator")
+        self.env = self._make() if self._factory else problem
+        self.name = self.id or (self.mdp.name if self.mdp else _name(self.env))
+        single = "single_" if isinstance(self.env, VectorEnv) else ""
+        self.observations = translate(getattr(self.env, f"{single}observation_space"), "observation")
+        self.actions = translate(getattr(self.env, f"{single}action_space"), "action")
+        spec = _spec(self.env)
+        self.threshold: float | None = spec and spec.reward_threshold
+        self.own_limit: int | None = _time_limit(self.env)
+        self.max_episode_steps: int = max_episode_steps or self.own_limit or EPISODE_CAP
+        if self.own_limit and self.own_limit < self.max_episode_steps:
+            self.max_episode_steps = self.own_limit
+        self._stop_rendering(self.env)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._cleanup.close()
+
+    def lanes(self, purpose: str, count: int) -> Lanes:
+        """`count` lanes kept for one purpose or, where copies cannot be made, the only ones there are."""
+        key = purpose if self._copyable else ""
+        if key not in self._lanes or (self._copyable and self._lanes[key].count < count):
+            self._lanes[key] = self._open(self._lanes.get(key), count if self._copyable else 1)
+        return self._lanes[key]
+
+    def drawing_env(self) -> Env | None:
+        """A new copy that renders to arrays, where one can be made. The caller closes it."""
+        if self.id is None or "rgb_array" not in self.env.metadata.get("render_modes", ()):
+            return None
+        return make(self.id, self.keywords | {"render_mode": "rgb_array"})
+
+    @functools.cached_property
+    def _copyable(self) -> bool:
+        if self._factory is None or isinstance(self.env, VectorEnv):
+            return False
+        return bool(self.id or self.mdp) or self._make().unwrapped is not self.env.unwrapped
+
+    def _open(self, narrower: Lanes | None, count: int) -> Lanes:
+        if isinstance(self.env, VectorEnv):
+            return VectorLanes(self.name, self.actions, self.env)
+        envs = list(narrower.envs) if isinstance(narrower, EnvLanes) else []
+        while len(envs) < count:
+            env, self._unused = self.env if self._unused else self._make(), False
+            self._stop_rendering(env)
+            limited = self.max_episode_steps == self.own_limit
+            envs.append(env if limited else gym.wrappers.TimeLimit(env, self.max_episode_steps))
+        return EnvLanes(self.name, self.actions, envs)
+
+    def _make(self) -> Any:
+        assert self._factory is not None
+        try:
+            env = self._factory()
+        except Exception as error:
+            raise error if self.id or self.mdp else simulator_error(self.name, error) from (
+                error.__cause__ or error
+            )
+        if not isinstance(env, gym.Env | VectorEnv):
+            raise InputError(f"{self.name} returned a {type(env).__name__}, not a Gymnasium environment.")
+        self._cleanup.callback(env.close)
+        return env
+
+    def _stop_rendering(self, env: Any) -> None:
+        """Gymnasium's own simulators run many times slower with a render mode, and act the same without."""
+        for copy in getattr(env, "envs", [env]):
+            while isinstance(copy, _PLAIN_WRAPPERS):
+                copy = copy.env
+            if type(copy).__module__.startswith("gymnasium.envs.") and copy.render_mode:
+                self._cleanup.callback(setattr, copy, "render_mode", copy.render_mode)
+                copy.render_mode = None
+
+
+def _factory(problem: Any, keywords: dict[str, Any]) -> Callable[[], Any] | None:
+    if isinstance(problem, str):
+        return functools.partial(make, problem, {k: v for k, v in keywords.items() if k != "render_mode"})
+    if callable(problem):
+        return functools.partial(problem, **keywords)
+    if not isinstance(problem, gym.Env | VectorEnv | MDP):
+        raise InputError(
+            "A simulator is a Gymnasium id, an env, a function that makes one, a VectorEnv or an MDP, "
+            f"not a {type(problem).__name__}."
+        )
+    if keywords:
+        raise InputError("env_kwargs go with an id or a function, not with a simulator that is already made.")
+    return problem.to_env if isinstance(problem, MDP) else None
+
+
+def _spec(env: Any) -> Any:
+    """The registration. A wrapper's own `spec` copies the keywords, which can be slow or impossible."""
+    if not isinstance(env, VectorEnv):
+        return env.unwrapped.spec
+    inner = env.unwrapped
+    return inner.spec or (inner.get_attr("spec")[0] if hasattr(inner, "get_attr") else None)
+
+
+def _name(env: Any) -> str:
+    spec = _spec(env)
+    return spec.id if spec else type(getattr(env.unwrapped, "envs", [env])[0].unwrapped).__name__
+
+
+def _time_limit(env: Any) -> int | None:
+    if isinstance(env, VectorEnv):
+        spec = _spec(env)
+        return spec and spec.max_episode_steps
+    return env.get_wrapper_attr("_max_episode_steps") if env.has_wrapper_attr("_max_episode_steps") else None

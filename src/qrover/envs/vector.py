@@ -1,0 +1,81 @@
+"""A Gymnasium VectorEnv as lanes, in each of its three autoreset modes."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import concatenate, create_empty_array, iterate
+
+from qrover.envs.lanes import Lanes, Step, checked_reward
+from qrover.policy.spaces import Space
+
+
+class VectorLanes(Lanes):
+    def __init__(self, name: str, actions: Space, vector: VectorEnv[Any, Any, Any]) -> None:
+        super().__init__(name, actions, vector.num_envs)
+        self.vector = vector
+        # Sync and Async write their mode into metadata that all copies of a class share, so ask them first.
+        declared = vector.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        self.mode = AutoresetMode(getattr(vector.unwrapped, "autoreset_mode", declared))
+        self._restarting = np.zeros(self.count, bool)
+        call = getattr(vector.unwrapped, "call", None)
+        self._call = call if call and all(call("has_wrapper_attr", "action_masks")) else None
+
+    def _reset(self, seed: int, count: int) -> None:
+        self._restarting[:] = False
+        self._show(*self.vector.reset(seed=seed), range(self.count))
+
+    def _show(self, observations: Any, info: dict[str, Any], lanes: Any) -> None:
+        """Take these lanes' observations and masks from a batch."""
+        shown = list(iterate(self.vector.observation_space, copy.deepcopy(observations)))
+        masks = self._masks_in(info) or (self._call("action_masks") if self._call else [None] * self.count)
+        for lane in lanes:
+            self.observations[lane] = shown[lane]
+            self.masks[lane] = self._flags(lane, masks[lane], ended=self._restarting[lane])
+
+    def _masks_in(self, info: dict[str, Any]) -> list[Any]:
+        if "action_mask" not in info:
+            return []
+        given = info.get("_action_mask", [True] * self.count)
+        return [mask if there else None for mask, there in zip(info["action_mask"], given, strict=True)]
+
+    def _step(self, actions: Sequence[Any], restart: bool) -> list[Step | None]:
+        actions = [*actions, *[None] * (self.count - len(actions))]
+        live = [action is not None and not self._restarting[lane] for lane, action in enumerate(actions)]
+        observations, rewards, terminated, truncated, info = self.vector.step(self._batch(actions))
+        ended = np.logical_or(terminated, truncated)
+        masks_before = list(self.masks)
+        self._restarting = ended & (self.mode is not AutoresetMode.SAME_STEP)
+        self._show(observations, info, range(self.count))
+        reached, masks = list(self.observations), list(self.masks)
+        if self.mode is AutoresetMode.SAME_STEP and ended.any():
+            final_masks = self._masks_in(info.get("final_info", {})) or masks_before
+            for lane in np.flatnonzero(ended):
+                reached[lane] = info["final_obs"][lane]
+                final = final_masks[lane]
+                masks[lane] = (
+                    self._flags(lane, final) if final is not None and np.any(final) else masks_before[lane]
+                )
+        elif self.mode is AutoresetMode.DISABLED and ended.any():
+            self._restarting = np.zeros(self.count, bool)
+            self._show(*self.vector.reset(options={"reset_mask": ended.copy()}), np.flatnonzero(ended))
+        return [
+            Step(reached[i], checked_reward(rewards[i]), bool(terminated[i]), bool(ended[i]), masks[i])
+            if live[i]
+            else None
+            for i in range(self.count)
+        ]
+
+    def _batch(self, actions: Sequence[Any]) -> Any:
+        space = self.vector.single_action_space
+        filled = [self._filler(lane) if action is None else action for lane, action in enumerate(actions)]
+        return concatenate(space, filled, create_empty_array(space, self.count))
+
+    def _filler(self, lane: int) -> Any:
+        """A vector steps all of its lanes, so an idle one still needs an allowed action."""
+        if not self.actions.count:
+            return self.vector.single_action_space.sample()
+        mask = self.masks[lane]
+        return self.actions.values[0 if mask is None else int(mask.argmax())]

@@ -1,0 +1,52 @@
+"""Policies that score every action of a simulator and take the best allowed one."""
+
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+
+from qrover.core.arrays import Array, Flags, Floats, Indices
+from qrover.core.errors import InputError
+from qrover.policy.base import Policy
+from qrover.policy.spaces import Space, Values, hashable
+
+
+def greedy(scores: Floats, mask: Flags | None) -> Indices:
+    return (scores if mask is None else np.where(mask, scores, -np.inf)).argmax(-1)
+
+
+class ScoringPolicy(Policy):
+    observations: Space
+    actions: Space
+
+    @abstractmethod
+    def scores(self, features: Array) -> Floats:
+        """A row for each row of encoded observations, with a column for each action."""
+
+    def q_values(self, state: Any) -> Array:
+        return self.scores(self.observations.encode([state]))[0]
+
+    def batch(self, states: Values, mask: Any = None) -> Values:
+        best = greedy(self.scores(self.observations.encode(states)), self._flags(mask, len(states)))
+        values = self.actions.values
+        chosen = [values[index] for index in best.tolist()]
+        return chosen if isinstance(values[0], tuple | dict) else np.array(chosen)
+
+    def probabilities(self, state: Any, mask: Any = None) -> dict[Any, float]:
+        best = hashable(self(state, mask))
+        return {action: float(action == best) for action in map(hashable, self.actions.values)}
+
+    def _flags(self, mask: Any, rows: int) -> Flags | None:
+        if mask is None:
+            return None
+        if isinstance(mask, np.ndarray) and mask.shape == (rows, self.actions.count):
+            flags = mask.astype(bool, copy=False)
+        elif len(mask) == rows and not any(map(np.isscalar, mask)):
+            flags = np.array([self.actions.flags(row) for row in mask]).reshape(rows, self.actions.count)
+        else:
+            raise InputError(
+                f"Give a mask for each of the {rows} states, with {self.actions.count} flags in it."
+            )
+        if not flags.any(-1).all():
+            raise InputError("The mask allows no action.")
+        return flags

@@ -1,0 +1,235 @@
+"""Observation and action spaces as plain data, so that a saved policy needs no Gymnasium."""
+
+import functools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qrover.core.arrays import Array, Flags, Indices
+from qrover.core.errors import InputError
+
+Values = Sequence[Any] | Array
+
+
+class Space(ABC):
+    """Turns a simulator's values into rows of features and, where they are finite in number, into indices."""
+
+    @property
+    @abstractmethod
+    def width(self) -> int:
+        """The number of features."""
+
+    @property
+    @abstractmethod
+    def leaves(self) -> list["Box | Choice"]:
+        """The simple spaces inside, in the order of their features."""
+
+    @abstractmethod
+    def encode(self, values: Values) -> Array:
+        """A new array with a row of features for each value: bytes where they fit, or else float32."""
+
+    @abstractmethod
+    def digits(self, values: Values) -> Indices:
+        """For a finite space, a row for each value: every choice in it, counted from 0."""
+
+    @abstractmethod
+    def from_digits(self, digits: Sequence[int]) -> Any:
+        """The value as the simulator takes it."""
+
+    @abstractmethod
+    def to_json(self) -> dict[str, Any]: ...
+
+    @functools.cached_property
+    def dtype(self) -> type:
+        """The type that `encode` gives."""
+        small = all(isinstance(leaf, Choice) or leaf.type in ("uint8", "bool") for leaf in self.leaves)
+        return np.uint8 if small else np.float32
+
+    @functools.cached_property
+    def sizes(self) -> tuple[int, ...]:
+        """The number of options of each choice; empty unless the space is finite."""
+        choices = [leaf for leaf in self.leaves if isinstance(leaf, Choice)]
+        return sum((choice.options for choice in choices), ()) if choices == self.leaves else ()
+
+    @functools.cached_property
+    def count(self) -> int:
+        """The number of values; 0 unless the space is finite."""
+        return math.prod(self.sizes) if self.sizes else 0
+
+    @functools.cached_property
+    def values(self) -> list[Any]:
+        """Every value of a finite space, in the order of `indices`."""
+        return [self.from_digits(digits) for digits in np.ndindex(self.sizes)]
+
+    def indices(self, values: Values) -> Indices:
+        return np.ravel_multi_index(tuple(self.digits(values).T), self.sizes)
+
+    def flags(self, mask: Any) -> Flags:
+        """One flag for each value, from that or from a mask for each choice, nested or side by side."""
+        flat = _flatten(mask)
+        if flat.size == sum(self.sizes) and (flat.size != self.count or _is_nested(mask)):
+            parts = np.split(flat, np.cumsum(self.sizes)[:-1])
+            return functools.reduce(np.logical_and.outer, parts).ravel()
+        if flat.size != self.count:
+            raise InputError(f"The action mask has {flat.size} flags, but there are {self.count} actions.")
+        return flat
+
+
+def _is_nested(mask: Any) -> bool:
+    return isinstance(mask, dict) or (isinstance(mask, tuple | list) and not all(map(np.isscalar, mask)))
+
+
+def _flatten(mask: Any) -> Flags:
+    if not _is_nested(mask):
+        return np.array(mask, dtype=bool).ravel()
+    parts = [mask[key] for key in sorted(mask)] if isinstance(mask, dict) else mask
+    return np.concatenate([_flatten(part) for part in parts])
+
+
+def _rows(values: Values, shape: tuple[int, ...], dtype: type | None) -> Array:
+    try:
+        return np.array(values, dtype=dtype).reshape(len(values), math.prod(shape))
+    except (TypeError, ValueError):
+        raise InputError(f"Expected numbers of shape {shape}, but got {values[0]!r:.80}.") from None
+
+
+@dataclass(frozen=True)
+class Box(Space):
+    """An array of numbers. `low` and `high` have one entry for all, or one for each."""
+
+    shape: tuple[int, ...]
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+    type: str = "float32"
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def leaves(self) -> list["Box | Choice"]:
+        return [self]
+
+    def encode(self, values: Values) -> Array:
+        rows = _rows(values, self.shape, self.dtype)
+        if self.dtype is np.float32 and not np.isfinite(rows).all():
+            row, column = np.argwhere(~np.isfinite(rows))[0]
+            raise InputError(
+                f"Entry {column} of the observation is {rows[row, column]}, not a finite number."
+            )
+        return rows
+
+    def digits(self, values: Values) -> Indices:
+        raise InputError("A continuous space has no list of values.")
+
+    def from_digits(self, digits: Sequence[int]) -> Any:
+        raise InputError("A continuous space has no list of values.")
+
+    def to_json(self) -> dict[str, Any]:
+        low, high = ([str(x) for x in bound] for bound in (self.low, self.high))  # JSON has no infinity
+        return {"kind": "box", "shape": self.shape, "low": low, "high": high, "type": self.type}
+
+
+@dataclass(frozen=True)
+class Choice(Space):
+    """One whole number (`shape` is empty) or an array of them, each from its `start`. Encoded one-hot."""
+
+    options: tuple[int, ...]
+    start: tuple[int, ...]
+    shape: tuple[int, ...] = ()
+    type: str = "int64"
+
+    @property
+    def width(self) -> int:
+        return sum(self.options)
+
+    @property
+    def leaves(self) -> list["Box | Choice"]:
+        return [self]
+
+    def encode(self, values: Values) -> Array:
+        rows = np.zeros((len(values), self.width), np.uint8)
+        rows[np.arange(len(values))[:, None], self.digits(values) + self._first_feature] = 1
+        return rows
+
+    @functools.cached_property
+    def _first_feature(self) -> Indices:
+        return np.cumsum((0, *self.options[:-1]))
+
+    def digits(self, values: Values) -> Indices:
+        digits = _rows(values, self.shape, float) - self.start
+        inside = (digits >= 0) & (digits < self.options) & (digits == np.floor(digits))
+        if not inside.all():
+            row, column = np.argwhere(~inside)[0]
+            first, last = self.start[column], self.start[column] + self.options[column] - 1
+            raise InputError(f"{values[row]} is outside its space, the whole numbers from {first} to {last}.")
+        return digits.astype(np.int64)
+
+    def from_digits(self, digits: Sequence[int]) -> Any:
+        value = np.add(digits, self.start)
+        return value.reshape(self.shape).astype(self.type) if self.shape else int(value[0])
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {"options": self.options, "start": self.start, "shape": self.shape, "type": self.type}
+        return {"kind": "choice", **fields}
+
+
+@dataclass(frozen=True)
+class Composite(Space):
+    """A tuple of spaces or, with `keys`, a dict of them."""
+
+    parts: tuple[Space, ...]
+    keys: tuple[str, ...] | None = None
+
+    @property
+    def width(self) -> int:
+        return sum(part.width for part in self.parts)
+
+    @property
+    def leaves(self) -> list["Box | Choice"]:
+        return [leaf for part in self.parts for leaf in part.leaves]
+
+    def _columns(self, values: Values) -> list[tuple[Space, list[Any]]]:
+        keys: Sequence[Any] = self.keys or range(len(self.parts))
+        try:
+            return [
+                (part, [value[key] for value in values]) for key, part in zip(keys, self.parts, strict=True)
+            ]
+        except (LookupError, TypeError):
+            raise InputError(f"Expected the parts {list(keys)}, but got {values[0]!r:.80}.") from None
+
+    def encode(self, values: Values) -> Array:
+        return np.hstack([part.encode(column) for part, column in self._columns(values)], dtype=self.dtype)
+
+    def digits(self, values: Values) -> Indices:
+        return np.hstack([part.digits(column) for part, column in self._columns(values)])
+
+    def from_digits(self, digits: Sequence[int]) -> Any:
+        remaining = iter(digits)
+        values = tuple(part.from_digits([next(remaining) for _ in part.sizes]) for part in self.parts)
+        return dict(zip(self.keys, values, strict=True)) if self.keys else values
+
+    def to_json(self) -> dict[str, Any]:
+        return {"kind": "composite", "parts": [part.to_json() for part in self.parts], "keys": self.keys}
+
+
+def space_from_json(spec: dict[str, Any]) -> Space:
+    if spec["kind"] == "composite":
+        return Composite(tuple(map(space_from_json, spec["parts"])), spec["keys"] and tuple(spec["keys"]))
+    if spec["kind"] == "choice":
+        return Choice(tuple(spec["options"]), tuple(spec["start"]), tuple(spec["shape"]), spec["type"])
+    low, high = (tuple(map(float, spec[bound])) for bound in ("low", "high"))
+    return Box(tuple(spec["shape"]), low, high, spec["type"])
+
+
+def hashable(value: Any) -> Any:
+    """An array, tuple or dict value in a form that can be the key of a mapping."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict):
+        value = [value[key] for key in sorted(value)]
+    return tuple(map(hashable, value)) if isinstance(value, list | tuple) else value

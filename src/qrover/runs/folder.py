@@ -1,0 +1,110 @@
+"""Claiming a run folder and writing to it."""
+
+import contextlib
+import itertools
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from qrover.core.arrays import Arrays
+from qrover.core.errors import InputError, QroverError
+from qrover.core.interrupts import uninterrupted
+from qrover.record import Record
+from qrover.runs import commit, format
+from qrover.runs.commit import MANIFEST
+from qrover.runs.reading import read_manifest
+from qrover.runs.views import views
+
+if TYPE_CHECKING:
+    import polars as pl
+
+_LOCK = ".lock"
+_USUAL_NAMES = (format.POLICY, format.DATA, format.CHECKPOINT, "policy.csv", "history.csv", "report.html")
+
+
+class RunFolder:
+    """A folder that this process alone may write a run to."""
+
+    def __init__(self, path: Path, replacing: bool) -> None:
+        self.path = path
+        self._replacing = replacing
+
+    @classmethod
+    @contextlib.contextmanager
+    def claim(cls, path: str | os.PathLike[str], overwrite: bool = False) -> Iterator[Self]:
+        """Refuse, before any work is done, a folder that is in use or holds a run."""
+        import filelock
+
+        folder = cls(Path(path).expanduser(), overwrite)
+        new = not folder.path.exists()
+        lock = filelock.FileLock(folder.path / _LOCK, blocking=False)
+        try:
+            folder.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except filelock.Timeout:
+            raise InputError(
+                f"{path} is in use by another run. Wait for it, or choose another folder."
+            ) from None
+        except OSError as error:
+            cause = "it is a file" if folder.path.is_file() else error.strerror
+            raise InputError(f"Cannot save in {path}: {cause}. Choose another folder.") from error
+        try:
+            folder._refuse_to_replace(_USUAL_NAMES)
+            yield folder
+        finally:
+            lock.release()
+            if new and not any(file.name != _LOCK for file in folder.path.iterdir()):
+                (folder.path / _LOCK).unlink(missing_ok=True)
+                folder.path.rmdir()
+
+    @property
+    def holds_run(self) -> bool:
+        return commit.holds(self.path, MANIFEST)
+
+    def write(
+        self,
+        record: Record,
+        tables: Mapping[str, "pl.DataFrame"] | None = None,
+        checkpoint: Arrays | None = None,
+    ) -> None:
+        """Replace the folder's run with this one, all at once or not at all."""
+        shown = views(record, tables or {})
+        files = shown | format.encode(record, checkpoint, list(shown))
+        self._refuse_to_replace(tuple(files))
+        try:
+            with uninterrupted():
+                commit.commit(self.path, files, self._own_files() - set(files))
+                self._replacing = True
+        except OSError as error:
+            kept = " What was saved there before is intact." if self.holds_run else ""
+            raise QroverError(f"Cannot save in {self.path}: {error.strerror or error}.{kept}") from error
+
+    def _refuse_to_replace(self, names: tuple[str, ...]) -> None:
+        if self._replacing:
+            return
+        if self.holds_run:
+            raise InputError(
+                f"{self.path} already holds a run. Choose another folder, or replace it with --overwrite "
+                "(overwrite=True)."
+            )
+        for name in names:
+            if (self.path / name).exists():
+                raise InputError(f"Saving would replace {self.path / name}. Choose another folder.")
+
+    def _own_files(self) -> set[str]:
+        """The files of the run that is there. Anything else in the folder is the user's."""
+        try:
+            manifest = read_manifest(self.path)
+        except InputError:
+            return set()
+        names = [*manifest["files"], *manifest["views"], "report.html"]
+        return {name for name in names if re.fullmatch(r"\w+\.(csv|html|safetensors)", name)}
+
+
+def unused_folder(problem: str, parent: Path = Path("runs")) -> Path:
+    """A name under `parent` for a run that was given no folder."""
+    stem = re.sub(r"[^\w-]+", "-", Path(problem.rpartition(":")[2]).name).strip("-") or "run"
+    names = (parent / (f"{stem}-{number}" if number > 1 else stem) for number in itertools.count(1))
+    return next(name for name in names if not name.exists())

@@ -1,0 +1,143 @@
+"""The outer loop: progress, trials, stopping, Ctrl-C and checkpoints attach here, for every method."""
+
+import contextlib
+import math
+import time
+from typing import Any
+
+from qrover.core.arrays import Arrays, nest, unnest
+from qrover.core.errors import Interrupted, QroverError, StopTraining
+from qrover.core.estimate import Estimate
+from qrover.core.progress import Callback, Progress
+from qrover.runs.folder import RunFolder
+from qrover.training.history import History
+from qrover.training.learner import Learner
+from qrover.training.run import Run, Stopped
+from qrover.training.selection import Candidate, Selection
+from qrover.training.settings import Training
+
+CHECKPOINT_SHARE = 0.03  # of the time
+SCORING_SHARE = 0.25  # of a time limit, on top of it
+_SHOWN = ("score", "value", "return", "epsilon", "episodes")
+
+
+class Loop:
+    """`recorded` is every keyword of the run, for its folder."""
+
+    def __init__(
+        self, learner: Learner, settings: Training, recorded: dict[str, Any], folder: RunFolder | None
+    ) -> None:
+        self.learner, self.settings, self.recorded, self.folder = learner, settings, recorded, folder
+        self.target = learner.simulator.threshold if settings.target is None else settings.target
+        self.selection = Selection(learner, settings.seed, None if settings.steps else self.target)
+        self.history = History()
+        self.budget = settings.steps or settings.max_steps or learner.max_steps
+        self._earlier_seconds, self._earlier_steps = 0.0, 0
+        self._started = time.monotonic()
+        self._checkpoint_due = self._started + settings.checkpoint_seconds
+
+    def resume(self, earlier: Run, checkpoint: Arrays) -> None:
+        self.learner.restore(unnest("learner", checkpoint))
+        self.learner.steps = self._earlier_steps = earlier.steps
+        self.selection.restore(unnest("selection", checkpoint))
+        self.history = History(earlier.columns)
+        self._earlier_seconds = earlier.seconds
+
+    def run(self, notify: Callback) -> Run:
+        """Train, choose, score and save. Whatever cuts that short, the work so far is saved first."""
+        try:
+            run = self._finish(self._train(notify), notify)
+        except KeyboardInterrupt:
+            partial = self._checkpoint()
+            saved = f", and saved in {self.folder.path}" if self.folder else ""
+            raise Interrupted(f"Stopped after {partial.steps:,} steps{saved}.", partial) from None
+        except Exception:
+            if self.learner.steps > self._earlier_steps:
+                with contextlib.suppress(QroverError):  # the first failure is the one to report
+                    self._checkpoint()
+            raise
+        if self.folder:
+            self.folder.write(run.to_record(), run.tables(), self._state())
+        return run
+
+    def _train(self, notify: Callback) -> Stopped:
+        learner, selection, history = self.learner, self.selection, self.history
+        selection.deadline = self._started + (self.settings.time_limit or math.inf)
+        while not (stopped := self._reason_to_stop()):
+            learner.advance(self.budget)
+            trial_due = selection.due <= learner.steps < self.budget
+            if trial_due or learner.steps >= history.due:
+                history.add(learner.steps, learner.figures())
+            if trial_due:
+                history.add(learner.steps, selection.trial())
+            if self.folder and time.monotonic() >= self._checkpoint_due and not selection.confirmed:
+                self._checkpoint()
+            shown = {name: history.latest[name] for name in _SHOWN if name in history.latest}
+            try:
+                notify(Progress("training", learner.steps, self.budget, shown, learner))
+            except StopTraining:
+                return "callback"
+        return stopped
+
+    def _reason_to_stop(self) -> Stopped | None:
+        if self.selection.confirmed:
+            return "target"
+        if self.learner.steps >= self.budget:
+            return "steps" if self.settings.steps else "budget"
+        if self.learner.settled and not self.settings.steps:
+            return "settled"
+        return "time_limit" if time.monotonic() > self.selection.deadline else None
+
+    def _finish(self, stopped: Stopped, notify: Callback) -> Run:
+        learner, selection, count = self.learner, self.selection, self.settings.episodes
+        grace = max(1.0, SCORING_SHARE * (self.settings.time_limit or math.inf))
+        selection.deadline = time.monotonic() + grace / 2
+        if learner.steps > self.history.last:
+            self.history.add(learner.steps, learner.figures())
+        if learner.steps > selection.last:
+            self.history.add(learner.steps, selection.trial())
+        best, seconds = selection.winner(), self._seconds()
+        selection.deadline = time.monotonic() + grace / 2
+        for episodes in selection.waves(best.policy, "score", count):
+            with contextlib.suppress(StopTraining):
+                notify(Progress("scoring", len(episodes.returns), count))
+        score = Estimate.of(learner.sign * episodes.returns)
+        stopped = "target" if selection.confirmed else stopped
+        return self._result(best, score, int(episodes.capped.sum()), stopped, seconds)
+
+    def _checkpoint(self) -> Run:
+        started = time.monotonic()
+        run = self._result(self.selection.leader(), None, 0, "unfinished", self._seconds())
+        if self.folder:
+            self.folder.write(run.to_record(), checkpoint=self._state())
+        now = time.monotonic()
+        self._checkpoint_due = now + max(self.settings.checkpoint_seconds, (now - started) / CHECKPOINT_SHARE)
+        return run
+
+    def _state(self) -> Arrays:
+        return nest("learner", self.learner.state()) | nest("selection", self.selection.state())
+
+    def _seconds(self) -> float:
+        return self._earlier_seconds + time.monotonic() - self._started
+
+    def _result(
+        self, best: Candidate, score: Estimate | None, capped: int, stopped: Stopped, seconds: float
+    ) -> Run:
+        simulator = self.learner.simulator
+        details, arrays = self.learner.exhibits()
+        return Run(
+            simulator.name,
+            self.recorded,
+            best.policy,
+            score,
+            steps=self.learner.steps,
+            policy_steps=best.steps,
+            seconds=seconds,
+            stopped=stopped,
+            target=self.target,
+            capped=capped,
+            cost=self.learner.sign < 0,
+            columns=self.history.columns(),
+            details={"id": simulator.id, "cap": simulator.max_episode_steps} | details,
+            arrays=arrays,
+        )

@@ -1,0 +1,99 @@
+"""The result of `train`."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from qrover.core.arrays import Arrays
+from qrover.core.estimate import Estimate
+from qrover.policy.base import Policy
+from qrover.policy.table import TablePolicy
+from qrover.record import Record
+from qrover.runs.result import Result
+
+if TYPE_CHECKING:
+    import polars as pl
+
+Stopped = Literal["target", "budget", "steps", "time_limit", "settled", "callback", "unfinished"]
+_FIGURES = ("steps", "policy_steps", "seconds", "stopped", "target", "capped", "cost")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Run(Result):
+    """A trained policy and its `score`: the mean return of episodes that neither trained nor chose it."""
+
+    problem: str
+    settings: dict[str, Any]
+    policy: Policy
+    score: Estimate | None  # None while the run is unfinished
+    steps: int
+    policy_steps: int  # when the policy that was kept had been reached
+    seconds: float
+    stopped: Stopped
+    target: float | None
+    capped: int  # scored episodes that were cut at `max_episode_steps`
+    cost: bool
+    columns: Arrays
+    details: dict[str, Any] = field(default_factory=dict)
+    arrays: Arrays = field(default_factory=dict)
+
+    @property
+    def history(self) -> "pl.DataFrame":
+        """Figures by step. `score` comes from short trials, and is null between them."""
+        import polars as pl
+
+        return pl.DataFrame(self.columns, nan_to_null=True)
+
+    def to_record(self) -> Record:
+        score = self.score and self.score.as_dict()
+        result = {
+            "method": self.settings["method"],
+            "score": score,
+            **{x: getattr(self, x) for x in _FIGURES},
+        }
+        contents = self.policy, self.columns, self.details, self.arrays
+        return Record("train", self.problem, self.settings, result, self._answer(), *contents)
+
+    @classmethod
+    def from_record(cls, record: Record) -> Self:
+        assert record.policy is not None
+        score = record.result["score"] and Estimate.from_dict(record.result["score"])
+        contents: dict[str, Any] = {
+            "columns": record.history,
+            "details": record.details,
+            "arrays": record.arrays,
+        }
+        contents |= {name: record.result[name] for name in _FIGURES}
+        return cls(record.problem, record.settings, record.policy, score, **contents)
+
+    def tables(self) -> dict[str, "pl.DataFrame"]:
+        return {"policy": self.policy.to_frame()} if isinstance(self.policy, TablePolicy) else {}
+
+    def _answer(self) -> str:
+        if self.score is None:
+            return f"Training on {self.problem} is unfinished after {self.steps:,} steps, and not yet scored."
+        verb = "costs" if self.cost else "scores"
+        lines = [f"The policy {verb} {self.score} on {self.score.count:,} fresh episodes of {self.problem}."]
+        if self.capped:
+            lines.append(
+                f"{self.capped:,} of them had not ended, and were cut at {self.details['cap']:,} steps."
+            )
+        return "\n".join(
+            [*lines, f"Training stopped after {self.steps:,} steps ({self.seconds:.1f} s): {self._why()}."]
+        )
+
+    def _why(self) -> str:
+        if self.stopped == "target":
+            return f"the target of {self.target:g} was met"
+        reason = {
+            "budget": "the budget was spent",
+            "steps": "all the steps asked for",
+            "time_limit": "the time limit was reached",
+            "settled": "learning had settled",
+            "callback": "the callback ended it",
+        }[self.stopped]
+        unmet = self.target is not None and self.stopped != "steps"
+        return f"{reason} before the target of {self.target:g} was shown to be met" if unmet else reason
+
+    def __repr__(self) -> str:
+        score = f"score {self.score}" if self.score else "unfinished"
+        return f"<Run: {self.settings['method']} on {self.problem}, {self.steps:,} steps, {score}>"

@@ -1,0 +1,29 @@
+"""The settings of `train` that hold for every method."""
+
+from dataclasses import dataclass
+
+from qrover.core.settings import Settings, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stopping(Settings):
+    """A resumed run may change these."""
+
+    steps: int | None = setting(None, "train for exactly this many steps, target met or not", at_least=1)
+    target: float | None = setting(
+        None, "stop once the mean return is shown to reach this (default: the simulator's threshold)"
+    )
+    max_steps: int | None = setting(
+        None, "without steps, give up on the target after this many (default: by method)", at_least=1
+    )
+    time_limit: float | None = setting(None, "stop training after this many seconds", above=0)
+    episodes: int = setting(100, "fresh episodes in the final score", at_least=2, at_most=10**9)
+    checkpoint_seconds: float = setting(2.0, "the least time between checkpoints", above=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training(Stopping):
+    seed: int = setting(0, "fixes the result on one machine", at_least=0)
+    max_episode_steps: int | None = setting(
+        None, "cut episodes at this length (default: the simulator's limit, or 10,000)", at_least=1
+    )
