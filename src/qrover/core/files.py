@@ -1,9 +1,11 @@
 """The bytes and text of a user's file."""
 
 import codecs
+import contextlib
 import gzip
 import io
 import os
+import re
 import zlib
 from pathlib import Path
 
@@ -36,10 +38,18 @@ def read_bytes(name: str) -> bytes:
         raise InputError(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}.") from error
 
 
+def with_line_feeds(data: bytes) -> bytes:
+    """Polars takes no lone carriage return for the end of a line."""
+    return (
+        data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if re.search(rb"\r[^\n]", data[:65536]) else data
+    )
+
+
 def as_utf8(data: bytes, name: str, encoding: str | None = None) -> bytes:
-    if encoding is None and data.isascii() and b"\0" not in data[:4]:
-        return data
     if encoding is None:
+        with contextlib.suppress(UnicodeError):
+            if b"\0" not in data[:4] and (data.isascii() or data.decode()):  # as most files are already
+                return data.removeprefix(codecs.BOM_UTF8)
         import charset_normalizer
 
         found = charset_normalizer.from_bytes(data, cp_isolation=ENCODINGS, preemptive_behaviour=False).best()

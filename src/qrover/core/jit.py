@@ -34,7 +34,9 @@ def kernel(function: Any = None, /, *, inline: bool = False) -> Any:
     """
     if function is None:
         return functools.partial(kernel, inline=inline)
-    compiled = numba.njit(function, nogil=True, error_model="numpy", inline="always" if inline else "never")
+    compiled: Any = numba.njit(
+        function, nogil=True, error_model="numpy", inline="always" if inline else "never"
+    )
     if is_jitted(compiled):  # it is not under NUMBA_DISABLE_JIT
         with contextlib.suppress(RuntimeError, OSError):  # no folder is writable: compile in each process
             compiled._cache = _Cache(function)
@@ -61,6 +63,10 @@ def together(jobs: Sequence[Callable[[], T]]) -> list[T]:
 class _Cache(FunctionCache):
     """Numba's own cache watches only the kernel's file, although callees are compiled into it."""
 
+    def __init__(self, function: Any) -> None:
+        super().__init__(function)
+        _file_digest(inspect.getfile(function))  # as it was imported, whatever is edited later
+
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         # Stamped now and not at import, since a callee may be defined further down.
         self._cache_file._source_stamp = _stamp(self._py_func)
@@ -73,10 +79,6 @@ class _Cache(FunctionCache):
     def save_overload(self, sig: Any, data: Any) -> None:
         with contextlib.suppress(OSError):  # a full disk must not fail the job
             super().save_overload(sig, data)
-
-    def __init__(self, function: Any) -> None:
-        super().__init__(function)
-        _file_digest(inspect.getfile(function))  # as it was imported, whatever is edited later
 
 
 @functools.cache

@@ -75,7 +75,7 @@ def plain(label: Any, depth: int = 0) -> Any:
         return tuple(parts) if isinstance(label, tuple | list) else frozenset(parts)
     for base, value_of in ((str, str.__str__), (int, int.__int__), (float, float.__float__)):
         if isinstance(label, base):
-            return value_of(label)  # type: ignore[operator]
+            return value_of(label)  # type: ignore[arg-type]
     return label if isinstance(label, tuple(_TAGGED)) else _name(label, depth)
 
 

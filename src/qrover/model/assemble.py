@@ -36,6 +36,7 @@ class Draft:
     terminated: Flags | None = None  # for each outcome
     terminal_value: Floats | None = None  # for each state
     cost: bool = False  # the rewards and terminal values above are costs
+    fingerprint: float | None = None  # of the outcomes, once they are checked and found exact
     # What the sum of some rows may be off by, and where some outcomes stand in the user's file.
     slack: Callable[[Indices], Floats | float] = field(default=lambda rows: SUM_SLACK)
     place: Callable[[Indices], str] = field(default=lambda outcomes: "")
@@ -50,8 +51,8 @@ class Draft:
         return int(self.row_start.searchsorted(outcome, "right")) - 1
 
 
-def assemble(draft: Draft) -> tuple[Dynamics, Outcomes]:
-    """Check a draft and lay it out. Arrays that are already right are shared, and none is changed."""
+def assemble(draft: Draft) -> tuple[Dynamics, Outcomes, float | None]:
+    """Check a draft, lay it out, and give its fingerprint. Arrays that are right are shared, not changed."""
     if not 0 < len(draft.states) <= MAX_STATES:
         raise InputError(f"a model needs from 1 to {MAX_STATES:,} states, not {len(draft.states):,}.")
     draft = check_rows(draft)
@@ -61,7 +62,7 @@ def assemble(draft: Draft) -> tuple[Dynamics, Outcomes]:
         draft = select_rows(draft, np.argsort(draft.state * len(draft.actions) + draft.action, kind="stable"))
         if (row := index_rows(draft.state, draft.action, state_start)) >= 0:
             raise draft.refuse(row, "{} is given twice. Give each pair one row, with all its outcomes.")
-    return _lay_out(draft, state_start)
+    return *_lay_out(draft, state_start), draft.fingerprint
 
 
 def check_rows(draft: Draft) -> Draft:
@@ -74,15 +75,15 @@ def check_rows(draft: Draft) -> Draft:
         next_state=contiguous(draft.next_state, np.int32),
         probability=contiguous(draft.probability, np.float64),
     )
-    if not _is_exact(draft):
-        draft = _made_exact(draft)
+    fingerprint = _fingerprint(draft)
+    draft = _made_exact(draft) if np.isnan(fingerprint) else replace(draft, fingerprint=fingerprint)
     _check_rewards(draft)
     return draft
 
 
 def contiguous(array: Any, dtype: type) -> Array:
     """An array of the one type that kernels are compiled for: a read-only one would be another."""
-    return np.require(array, dtype, "CAWE")
+    return np.require(array, dtype, ["C", "A", "W", "E"])
 
 
 def select_rows(draft: Draft, rows: Indices) -> Draft:
@@ -117,10 +118,10 @@ def select_rows(draft: Draft, rows: Indices) -> Draft:
     )
 
 
-def row_sums(row_start: Indices, values: Array, dtype: type = np.float64) -> Array:
-    sums, filled = np.zeros(len(row_start) - 1, dtype), row_start[1:] > row_start[:-1]
+def row_sums(row_start: Indices, values: Floats) -> Floats:
+    sums, filled = np.zeros(len(row_start) - 1), row_start[1:] > row_start[:-1]
     if filled.any():
-        sums[filled] = np.add.reduceat(values, row_start[:-1][filled], dtype=dtype)
+        sums[filled] = np.add.reduceat(values, row_start[:-1][filled])
     return sums
 
 
@@ -129,33 +130,31 @@ def _kept_starts(row_start: Indices, kept: Flags) -> Indices:
     return row_start - np.flatnonzero(~kept).searchsorted(row_start)
 
 
-def _is_exact(draft: Draft) -> bool:
+def _fingerprint(draft: Draft) -> float:
     outcomes = len(draft.probability)
-    check = sized(_rows_are_exact, outcomes + len(draft.state))
-    parts = cores() if outcomes >= PARALLEL_FROM else 1
-    cuts = np.linspace(0, len(draft.state), parts + 1).astype(int)
+    scan = sized(_scan_rows, outcomes + len(draft.state))
+    cuts = np.linspace(0, len(draft.state), (cores() if outcomes >= PARALLEL_FROM else 1) + 1).astype(int)
     arrays = (draft.next_state, draft.probability, len(draft.states))
-    return all(
-        together(
-            [
-                functools.partial(check, draft.row_start[a : b + 1], *arrays)
-                for a, b in itertools.pairwise(cuts)
-            ]
-        )
-    )
+    jobs = [functools.partial(scan, draft.row_start[a : b + 1], *arrays) for a, b in itertools.pairwise(cuts)]
+    return sum(together(jobs))
 
 
 @kernel
-def _rows_are_exact(row_start: Indices, next_state: Indices, probability: Floats, states: int) -> bool:
-    """Whether each next state exists, each probability is positive, and each row sums to 1."""
+def _scan_rows(row_start: Indices, next_state: Indices, probability: Floats, states: int) -> float:
+    """A fingerprint of the rows. NaN unless next states exist and probabilities are positive and sum to 1."""
+    fingerprint = 0.0
     for row in range(len(row_start) - 1):
-        total, sound = 0.0, True
+        total, mean, sound = 0.0, 0.0, True
         for k in range(np.uint64(row_start[row]), np.uint64(row_start[row + 1])):  # unsigned: no wrapping
-            total += probability[k]
-            sound &= (probability[k] > 0) & (next_state[k] >= 0) & (next_state[k] < states)
+            chance, target = probability[k], next_state[k]
+            sound &= (chance > 0) & (target >= 0) & (target < states)
+            total += chance
+            mean += total * target
         if not (sound and abs(total - 1) <= ROUNDING * (row_start[row + 1] - row_start[row])):
-            return False
-    return True
+            return np.nan
+        mean *= 1 + np.pi * (row & 63)
+        fingerprint += mean - np.floor(mean)  # kept small, so that one row's change is not rounded away
+    return fingerprint
 
 
 @kernel
@@ -237,7 +236,7 @@ def _lay_out(draft: Draft, state_start: Indices) -> tuple[Dynamics, Outcomes]:
 
     every = going_on = (draft.row_start, draft.next_state, draft.probability)
     if draft.reward is None:
-        reward, each = gains(draft.row_reward), np.empty(0)
+        reward, each = gains(draft.row_reward), gains([])
     else:
         reward, each = _expected(draft.row_start, draft.probability, gains(draft.reward))
     ending, terminated = np.zeros(len(reward)), np.empty(0, bool)

@@ -13,7 +13,7 @@ from qrover.core.plain import check_size
 from qrover.model.assemble import Draft, check_rows
 from qrover.model.start import numbers
 
-OUTCOMES_PER_STATE = 20  # of `max_states`: bounds the time that a model without end takes to refuse
+OUTCOMES_PER_STATE = 10  # of `max_states`: bounds the time that a model without end takes to refuse
 FIRST_CHECK = 1_000  # states; checked again at each tenfold, so that a broken model fails early
 
 
@@ -69,12 +69,16 @@ class Explorer:
         return Draft(
             Labels(self.states),
             Labels(self.action_codes),
-            *map(np.array, (self.state, self.action, self.row_start, self.next_state, self.probability)),
+            np.array(self.state),
+            np.array(self.action),
+            np.array(self.row_start),
+            np.array(self.next_state),
+            np.array(self.probability),
             reward=np.array(self.reward),
             terminated=terminated,
             terminal_value=terminal_value,
             cost=self.cost,
-        )  # type: ignore[misc]
+        )
 
     def _allowed(self, state: Any) -> Iterable[Any]:
         allowed = self.actions_of(state)

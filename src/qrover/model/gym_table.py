@@ -66,7 +66,7 @@ def env_model(build: "type[MDP]", env: Any, trust_table: bool, options: Mapping[
         )
     if isinstance(core, ModelEnv):
         return core.mdp
-    table = {state: _by_key(row) for state, row in _by_key(core.P).items()}  # type: ignore[attr-defined]
+    table = {state: _by_key(row) for state, row in _by_key(core.P).items()}
     start = None if _replaced(core, "reset") else getattr(core, "initial_state_distrib", None)
     return build(_draft(table, name), start, name)
 

@@ -193,7 +193,7 @@ def _codes(values: Any, name: str, pairs: int, count: int) -> Indices:
         raise InputError(
             f"{name}[{row}] is {codes[row]:g}, but P has columns for the states 0 to {count - 1}."
         )
-    return np.asarray(codes)
+    return np.asarray(codes, np.int64)
 
 
 def _actions(actions: Any, pairs: int) -> tuple[Indices, Labels]:

@@ -10,6 +10,7 @@ from qrover.core.labels import Labels
 from qrover.model import matrices
 from qrover.model.assemble import Draft, assemble
 from qrover.model.dynamics import Dynamics, Outcomes
+from qrover.model.sharing import Loan
 from qrover.model.start import start_distribution
 
 if TYPE_CHECKING:
@@ -36,22 +37,24 @@ class MDP:
     def __init__(
         self, draft: Draft, start: Any = None, name: str = "model", details: Mapping[str, Any] | None = None
     ) -> None:
-        self._dynamics, self._outcomes = assemble(draft)
+        self._dynamics, self._outcomes, self._fingerprint = assemble(draft)
         self.states, self.actions, self.cost = draft.states, draft.actions, bool(draft.cost)
         self.start = start_distribution(start, self.states)
         self.name, self.details = name, dict(details or {})
         if self.states.columns:
             self.details.setdefault("state_columns", list(self.states.columns))
-        self._sample_when_built: bytes | None = None
+        self._loan: Loan | None = None
 
     @property
     def dynamics(self) -> Dynamics:
-        self._check_unchanged()
+        if self._loan:
+            self._loan.check()
         return self._dynamics
 
     @property
     def outcomes(self) -> Outcomes:
-        self._check_unchanged()
+        if self._loan:
+            self._loan.check()
         return self._outcomes
 
     def __repr__(self) -> str:
@@ -107,7 +110,7 @@ class MDP:
         mdp = cls(draft, start, "pairs")
         matrices.check_dead_ends(draft, terminal, mdp._dynamics.state_start, mdp._dynamics.next_state)
         if not copy:
-            mdp._sample_when_built = mdp._sample()
+            mdp._loan = Loan(mdp._dynamics, mdp._fingerprint)
         return mdp
 
     @classmethod
@@ -186,11 +189,3 @@ class MDP:
         from qrover.model.env import ModelEnv
 
         return ModelEnv(self, max_steps)
-
-    def _sample(self) -> bytes:
-        arrays = (self._dynamics.next_state, self._dynamics.probability)
-        return b"".join(array[:: len(array) // 509 | 1].tobytes() + array[:256].tobytes() for array in arrays)
-
-    def _check_unchanged(self) -> None:
-        if self._sample_when_built is not None and self._sample_when_built != self._sample():
-            raise InputError("P has changed since this model was built from it. Build it with copy=True.")

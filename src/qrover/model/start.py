@@ -15,7 +15,7 @@ def start_distribution(start: Any, states: Labels) -> Floats | None:
     """The chance of starting in each state, from a state, a mapping to chances, or a chance for each."""
     if start is None:
         return None
-    chances = np.zeros(len(states))
+    chances: Floats = np.zeros(len(states))
     if isinstance(start, Mapping):
         np.add.at(chances, states.indices(list(start), "start state"), numbers(list(start.values()), "start"))
     elif isinstance(start, list) or (hasattr(start, "__array__") and np.ndim(start)):

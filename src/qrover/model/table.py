@@ -1,5 +1,6 @@
 """Models as tables, with a row for each outcome: in and out."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -77,10 +78,8 @@ def table_draft(table: Table, names: Columns, terminal: Any, start: Any) -> Draf
         cost=role == "cost",
         place=lambda outcomes: table.place(source(outcomes)),
     )  # fmt: skip
-    draft = replace(
-        draft, slack=lambda rows, own=draft: _rounding(own, rows, lambda k: table.decimals(chance, source(k)))
-    )
-    return _with_endings(draft, terminal, start)
+    slack = functools.partial(_rounding, draft, lambda outcomes: table.decimals(chance, source(outcomes)))
+    return _with_endings(replace(draft, slack=slack), terminal, start)
 
 
 def _payment(table: Table, names: Columns) -> tuple[str, str]:
@@ -115,7 +114,7 @@ def _by_pair(state: Indices, action: Indices, actions: int) -> tuple[Indices | N
     return order, np.concatenate([[0], np.flatnonzero(key[1:] != key[:-1]) + 1, [len(key)]])
 
 
-def _rounding(draft: Draft, rows: Indices, decimals: Callable[[Indices], Indices]) -> Floats:
+def _rounding(draft: Draft, decimals: Callable[[Indices], Indices], rows: Indices) -> Floats:
     """What the sum of some rows may be off by: half of the last digit typed, for each outcome."""
     slack, error = np.full(len(rows), SUM_SLACK), row_sums(draft.row_start, draft.probability)[rows] - 1
     if len(rough := np.flatnonzero(abs(error) > SUM_SLACK)):

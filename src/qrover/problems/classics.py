@@ -67,7 +67,7 @@ def forest(
 
 @builtin
 def gambler(
-    goal: Annotated[int, about("the capital that wins", at_least=2, at_most=5_000)] = 100,
+    goal: Annotated[int, about("the capital that wins", at_least=2, at_most=4_000)] = 100,
     win: Annotated[float, chance("the chance of winning a stake")] = 0.4,
     *,
     zero_stake: Annotated[bool, about("allow a stake of 0")] = False,

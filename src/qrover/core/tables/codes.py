@@ -11,6 +11,7 @@ from qrover.core.labels import Labels
 from qrover.core.plain import check_size, plain
 
 Coded = tuple[Labels, list[Indices]]
+SAMPLE_ROWS = 10_000
 _CELL = pl.col("cell")
 
 
@@ -22,14 +23,36 @@ def apply(column: pl.Series, expression: pl.Expr) -> pl.Series:
 def distinct_text(columns: Sequence[pl.Series]) -> tuple[pl.Series, list[Indices]]:
     """The different texts in order of appearance, and each cell's place among them."""
     distinct, codes = pl.Series(dtype=pl.String), []
-    for column in columns:
+    for whole in columns:
+        column, repeats = _runs(whole)
+        head = column.head(SAMPLE_ROWS).unique(maintain_order=True).drop_nulls()
+        if not len(distinct) and len(head) < SAMPLE_ROWS // 10:  # so few are likely to be all
+            distinct = head
         found = _places(column, distinct) if len(distinct) else None
         if found is None or found.null_count() > column.null_count():
             new = column if found is None else column.filter(found.is_null())
             distinct = pl.concat([distinct, apply(new, _CELL.unique(maintain_order=True)).drop_nulls()])
             found = _places(column, distinct)
-        codes.append(found.fill_null(-1).to_numpy(writable=True))
+        places = found.fill_null(-1).to_numpy(writable=True)
+        codes.append(places if repeats is None else places.repeat(repeats))
     return distinct, codes
+
+
+def _runs(column: pl.Series) -> tuple[pl.Series, Indices | None]:
+    """A sorted table repeats each cell many times over: then one of each run, and the runs' lengths."""
+    if len(column) < SAMPLE_ROWS or len(column.head(SAMPLE_ROWS).rle()) > SAMPLE_ROWS // 4:
+        return column, None
+    runs = column.rle().struct
+    return runs.field("value"), runs.field("len").to_numpy().astype(np.int64)
+
+
+def parse(column: pl.Series, expression: pl.Expr) -> pl.Series:
+    """`apply`, for an expression that reads each cell on its own."""
+    cells, repeats = _runs(column)
+    parsed = apply(cells, expression)
+    if repeats is None:
+        return parsed
+    return apply(column, expression) if parsed.has_nulls() else pl.Series(parsed.to_numpy().repeat(repeats))
 
 
 def _places(column: pl.Series, distinct: pl.Series) -> pl.Series:
@@ -78,7 +101,7 @@ def _plain_integers(column: pl.Series) -> pl.Series:
     if column.dtype != pl.String:
         return column
     unpadded = (_CELL >= "1") | (_CELL == "0") | _CELL.is_between(pl.lit("-1"), pl.lit("-:"))
-    return apply(column, pl.when(unpadded).then(_CELL.cast(pl.Int64, strict=False)))
+    return parse(column, pl.when(unpadded).then(_CELL.cast(pl.Int64, strict=False)))
 
 
 def _encode_sorted(columns: Sequence[pl.Series]) -> Coded:

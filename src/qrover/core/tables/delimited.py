@@ -4,13 +4,13 @@ import contextlib
 import csv
 import io
 import itertools
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import polars as pl
 
 from qrover.core.errors import InputError
+from qrover.core.files import with_line_feeds
 from qrover.core.tables.header import HEADER_WITHIN, header_score
 from qrover.core.tables.table import Table
 
@@ -22,8 +22,7 @@ BATCH_ROWS = 100_000
 
 def read_delimited(data: bytes, name: str, expected: Sequence[str]) -> Table:
     """A table from UTF-8 text."""
-    if re.search(rb"\r[^\n]", data[:HEAD_BYTES]):
-        data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    data = with_line_feeds(data)
     separator, header, above = _find_header(data[:HEAD_BYTES].decode(errors="ignore"), name, expected)
     schema = {str(i): pl.String for i in range(len(header))}
     cells = _read_quickly(data, separator, above, schema)

@@ -7,11 +7,11 @@ from typing import Any
 
 import polars as pl
 
-from qrover.core.errors import InputError, did_you_mean
-from qrover.core.files import as_utf8, read_bytes
+from qrover.core.errors import InputError
+from qrover.core.files import as_utf8, read_bytes, with_line_feeds
 from qrover.core.tables.delimited import read_delimited
-from qrover.core.tables.header import HEADER_WITHIN, header_score
 from qrover.core.tables.table import Table
+from qrover.core.tables.workbook import read_workbook
 
 
 def read_table(
@@ -44,14 +44,14 @@ def _read_file(name: str, expected: Sequence[str], sheet: str | None, encoding: 
     data = read_bytes(name)
     try:
         if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-            return _read_workbook(data, name, expected, sheet)
+            return read_workbook(data, name, expected, sheet)
         if data.startswith(b"PAR1"):
             cells = pl.read_parquet(data)
             return Table(name, cells.columns, cells, "row", lambda row: row + 1)
         data = as_utf8(data, name, encoding)
         if not data or data.isspace():
             raise InputError(f"{name} is empty.")
-        if b"".join(data[:200].split()).startswith((b'{"', b'[{"')):
+        if b"".join(data[:200].split()).startswith((b'{"', b'[{"')) or name.lower().endswith(".jsonl"):
             return _read_json(data, name)
         return read_delimited(data, name, expected)
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
@@ -59,6 +59,7 @@ def _read_file(name: str, expected: Sequence[str], sheet: str | None, encoding: 
 
 
 def _read_json(data: bytes, name: str) -> Table:
+    data = with_line_feeds(data)
     if data.lstrip().startswith(b"["):
         cells = pl.read_json(data, infer_schema_length=None)
         return Table(name, cells.columns, cells, "record", lambda row: row + 1)
@@ -71,7 +72,7 @@ def _read_json(data: bytes, name: str) -> Table:
     except pl.exceptions.PolarsError:
         for number, line in lines():
             try:
-                json.loads(line)
+                json.loads(line, parse_constant=_not_a_number)
             except (ValueError, RecursionError) as error:
                 cause = getattr(error, "msg", error)
                 raise InputError(
@@ -81,39 +82,8 @@ def _read_json(data: bytes, name: str) -> Table:
     return Table(name, cells.columns, cells, "line", lambda row: lines()[row][0])
 
 
-def _read_workbook(data: bytes, name: str, expected: Sequence[str], sheet: str | None) -> Table:
-    import fastexcel
-
-    try:
-        book = fastexcel.read_excel(data)
-        sheet, header, above = _find_sheet(book, name, expected, sheet)
-        # Read apart from the header: with it the numbers would become text, and lose digits.
-        body = book.load_sheet(sheet, header_row=above - 1, schema_sample_rows=None).to_polars()
-    except fastexcel.FastExcelError as error:
-        raise InputError(f"{name} cannot be read as a workbook: {str(error).splitlines()[0]}") from error
-    place = f"{name}, sheet {sheet!r}" if len(book.sheet_names) > 1 else name
-    return Table(place, header, body, "row", lambda row: above + 1 + row, text=True)
-
-
-def _find_sheet(
-    book: Any, name: str, expected: Sequence[str], sheet: str | None
-) -> tuple[str, list[str], int]:
-    """The sheet with the table, its column names, and the number of rows down to its header."""
-    if sheet is not None and (sheet := str(sheet)) not in book.sheet_names:
-        raise InputError(f"{name} has no sheet {sheet!r}. {did_you_mean(sheet, book.sheet_names)}")
-    found = []
-    for each in book.sheet_names if sheet is None else [sheet]:
-        top = book.load_sheet(each, header_row=None, skip_rows=0, dtypes="string").to_polars()
-        if rows := top.head(HEADER_WITHIN).rows():
-            scores = [header_score(row, expected) for row in rows]
-            at = scores.index(max(scores))
-            found.append((scores[at], each, [cell or "" for cell in rows[at]], at + 1))
-    if not found:
-        raise InputError(f"{name} is empty.")
-    best = max(found, key=lambda candidate: candidate[0])
-    if best[0][0] and len(tied := [each for score, each, *_ in found if score == best[0]]) > 1:
-        raise InputError(f"{name} has such a table on several sheets: {', '.join(tied)}. Name one as sheet.")
-    return best[1:]
+def _not_a_number(constant: str) -> None:
+    raise ValueError(f"{constant} is not a finite number")
 
 
 def _columns(frame: Any) -> tuple[list[str], pl.DataFrame]:

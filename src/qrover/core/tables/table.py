@@ -11,7 +11,6 @@ from qrover.core.labels import Labels, shown
 from qrover.core.tables import codes, numbers
 from qrover.core.tables.header import folded
 
-SAMPLE_ROWS = 10_000
 MOST_LINES_NAMED = 6
 
 
@@ -151,10 +150,10 @@ class Table:
 
     def _parse(self, name: str, beside: Sequence[str]) -> Floats:
         text = _as_text(self.column(name))
-        samples = [_as_text(self.column(other).head(SAMPLE_ROWS)) for other in (name, *beside)]
+        samples = [_as_text(self.column(other).head(codes.SAMPLE_ROWS)) for other in (name, *beside)]
         commas = self._comma_likely or any(sample.str.contains(",", literal=True).any() for sample in samples)
         if self.decimal == "." or (self.decimal is None and not commas):
-            plain = codes.apply(text, pl.col("cell").cast(pl.Float64, strict=False))
+            plain = codes.parse(text, pl.col("cell").cast(pl.Float64, strict=False))
             if plain.null_count() == text.null_count():
                 return plain.to_numpy(writable=True)
         distinct, (places,) = codes.distinct_text([text])
