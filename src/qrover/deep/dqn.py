@@ -10,7 +10,7 @@ from qrover.core.errors import InputError, QroverError
 from qrover.core.interrupts import uninterrupted
 from qrover.core.seeds import restore_stream, stream, stream_state
 from qrover.deep.q_learning import QLearning, Rates, updates
-from qrover.deep.replay import Replay, n_step_transitions
+from qrover.deep.replay import Replay, look_ahead, transitions_of
 from qrover.deep.scaling import Moments, ObservationScaler
 from qrover.deep.settings import DQNSettings
 from qrover.envs.rollout import Collector, Rollout
@@ -37,7 +37,9 @@ class DQN(Learner):
         )
         self.rule = QLearning(self.network, settings.double)
         self.weights = self.rule.initial(self.network.initial(self.rng, 0.1 if settings.layer_norm else 1.0))
-        self.replay = Replay(settings.buffer_size, observations.width, observations.dtype, actions)
+        self.replay = Replay(
+            settings.buffer_size, observations.width, observations.dtype, actions, settings.n_step > 1
+        )
         self.inputs, self.rewards = ObservationScaler(observations), Moments(1)
         self._scaling: Array | None = None
         self._acting = self.network.unflatten(self.weights.online)
@@ -85,8 +87,10 @@ class DQN(Learner):
 
     def _remember(self, rollout: Rollout) -> None:
         settings = self.settings
-        transitions = n_step_transitions(rollout, self.discount, settings.n_step, np.array(self._explored))
-        self.replay.add(transitions)
+        transitions, lookahead = transitions_of(rollout, self.discount), None
+        if settings.n_step > 1:
+            lookahead = look_ahead(rollout, self.discount, settings.n_step, np.array(self._explored))
+        self.replay.add(transitions, lookahead)
         self.steps += len(transitions.action)
         if settings.scale_observations:
             self.inputs.add(transitions.observation)

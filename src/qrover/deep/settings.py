@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
+from qrover.core.errors import InputError
 from qrover.core.settings import Settings, setting
 
 TEXTBOOK: dict[str, Any] = {
@@ -68,6 +69,13 @@ class DQNSettings(Settings):
     use_target_policy: bool = setting(
         True, "the policy is the target network, a steadier average of the other"
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.buffer_size < self.batch_size:
+            raise InputError(f"buffer_size must hold a batch: raise it to {self.batch_size:,} or more.")
+        if self.epsilon < self.epsilon_end:
+            object.__setattr__(self, "epsilon_end", self.epsilon)  # it never rises
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any], owner: str) -> Self:

@@ -12,7 +12,7 @@ from qrover.core.errors import InputError
 from qrover.envs.lanes import EnvLanes, Lanes, simulator_error
 from qrover.envs.making import make
 from qrover.envs.spaces import translate
-from qrover.envs.vector import VectorLanes
+from qrover.envs.vector import VectorLanes, final_observations_kept
 from qrover.model.mdp import MDP
 
 Env = gym.Env[Any, Any]
@@ -78,6 +78,7 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
 
     def _open(self, narrower: Lanes | None, count: int) -> Lanes:
         if isinstance(self.env, VectorEnv):
+            self._cleanup.enter_context(final_observations_kept(self.env))
             return VectorLanes(self.name, self.actions, self.env)
         envs = list(narrower.envs) if isinstance(narrower, EnvLanes) else []
         while len(envs) < count:

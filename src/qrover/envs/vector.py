@@ -1,15 +1,32 @@
 """A Gymnasium VectorEnv as lanes, in each of its three autoreset modes."""
 
+import contextlib
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
+from gymnasium.wrappers import TransformObservation
 
 from qrover.envs.lanes import Lanes, Step, checked_reward
 from qrover.policy.spaces import Space
+
+
+@contextlib.contextmanager
+def final_observations_kept(vector: VectorEnv[Any, Any, Any]) -> Iterator[None]:
+    """Gymnasium does not copy `final_obs`, so a simulator that reuses its buffer would write over it."""
+    inner = vector.unwrapped
+    if not (isinstance(inner, SyncVectorEnv) and inner.autoreset_mode is AutoresetMode.SAME_STEP):
+        yield
+        return
+    envs = inner.envs
+    inner.envs = [TransformObservation(env, copy.deepcopy, None) for env in envs]
+    try:
+        yield
+    finally:
+        inner.envs = envs
 
 
 class VectorLanes(Lanes):

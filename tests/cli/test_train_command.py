@@ -1,0 +1,89 @@
+import json
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+import probes
+import qrover as qr
+from qrover.cli.main import COMMANDS, main
+
+
+@pytest.fixture(autouse=True)
+def _in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def printed(capsys, line):
+    assert main([*shlex.split(line), "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_train_then_evaluate(capsys):
+    trained = printed(capsys, "train Noisy-v0 --env-kwargs best=20 --steps 2e3 --no-double --hidden 16 8")
+    assert (trained["out"], trained["steps"]) == ("runs/Noisy-v0", 2_000)
+    assert qr.load(trained["out"]).settings.items() >= {"double": False, "hidden": [16, 8]}.items()
+    assert printed(capsys, "evaluate runs/Noisy-v0")["mean"] == pytest.approx(20, abs=0.5)
+    assert printed(capsys, "evaluate runs/Noisy-v0 Noisy-v0 --episodes 50")["mean"] == pytest.approx(
+        1, abs=0.6
+    )
+    assert main(["evaluate", "runs/Noisy-v0", "CartPole-v1"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train", "Name the problem"),
+        ("train Fork-v0 --stepz 3", "Did you mean '--steps'"),
+        ("train Fork-v0 --steps many", "steps must be a whole number, not 'many'"),
+        ("train Fork-v0 --resume", "--out"),
+        ("train Fork-v0 --resume --out nowhere", "no folder nowhere"),
+        ("evaluate nowhere", "no folder nowhere"),
+    ],
+)
+def test_bad_input_is_one_line_and_status_2(capsys, line, message):
+    assert main(line.split()) == 2
+    out, error = capsys.readouterr()
+    assert (out, error.count("\n")) == ("", 1)
+    assert message in error
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_a_stopped_command_resumes(tmp_path, capsys, how):
+    shutil.copy(probes.__file__, tmp_path)
+    line = "-m qrover train probes:Noisy-v0 --out run --checkpoint-seconds 0.05 --steps 1e9 --quiet"
+    with subprocess.Popen([sys.executable, *line.split()], stderr=subprocess.PIPE, text=True) as process:
+        while process.poll() is None and not (tmp_path / "run/run.json").exists():
+            time.sleep(0.05)
+        process.send_signal(how)
+        error = process.communicate()[1]
+    resume = "qrover train probes:Noisy-v0 --out run --resume"
+    if how == signal.SIGINT:
+        assert (process.returncode, error.splitlines()[-1].strip()) == (130, resume)
+    steps = qr.load("run").steps + 1_000
+    assert main(["evaluate", "run"]) == 2  # the folder alone cannot have a module imported
+    assert printed(capsys, f"{resume.removeprefix('qrover')} --steps {steps}")["steps"] == steps
+
+
+def loaded_after(code):
+    script = f"import sys\n{code}\nprint(*sorted({{'jax', 'numba', 'gymnasium'}} & sys.modules.keys()))"
+    return subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()[-1]
+
+
+def test_help_loads_nothing_heavy_and_has_examples():
+    code = f"""
+import contextlib, io, qrover.cli.main
+for name in {list(COMMANDS)}:
+    with contextlib.suppress(SystemExit), contextlib.redirect_stdout(text := io.StringIO()):
+        qrover.cli.main.main([name, "--help"])
+    assert f"examples:\\n  qrover {{name}}" in text.getvalue()"""
+    assert loaded_after(code) == ""
+
+
+def test_a_saved_network_acts_with_numpy_alone():
+    qr.train("Fork-v0", out="run")
+    assert loaded_after("import qrover; assert qrover.load('run').policy([0, 1]) == 1") == ""
