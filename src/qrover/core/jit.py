@@ -34,12 +34,10 @@ def kernel(function: Any = None, /, *, inline: bool = False) -> Any:
     """
     if function is None:
         return functools.partial(kernel, inline=inline)
-    compiled: Any = numba.njit(
-        function, nogil=True, error_model="numpy", inline="always" if inline else "never"
-    )
+    compiled = numba.njit(function, nogil=True, error_model="numpy", inline="always" if inline else "never")
     if is_jitted(compiled):  # it is not under NUMBA_DISABLE_JIT
         with contextlib.suppress(RuntimeError, OSError):  # no folder is writable: compile in each process
-            compiled._cache = _Cache(function)
+            cast(Any, compiled)._cache = _Cache(function)
     return compiled
 
 

@@ -64,7 +64,7 @@ def _too_deep() -> InputError:
 
 def plain(label: Any, depth: int = 0) -> Any:
     """The label as it comes back once saved: itself, an equal built-in value, or else text that names it."""
-    if type(label) in _JSON:
+    if type(label) in _JSON or _is_flat(label):
         return label
     if depth > MAX_NESTING:
         raise _too_deep()
@@ -77,6 +77,10 @@ def plain(label: Any, depth: int = 0) -> Any:
         if isinstance(label, base):
             return value_of(label)  # type: ignore[arg-type]
     return label if isinstance(label, tuple(_TAGGED)) else _name(label, depth)
+
+
+def _is_flat(label: Any) -> bool:
+    return type(label) is tuple and _JSON.issuperset(map(type, label))
 
 
 def _name(label: Any, depth: int) -> str:
@@ -93,7 +97,7 @@ def _spell(value: Any) -> str:
     """Like `repr`, but the same in every process: the order of a set is not."""
     if isinstance(value, frozenset):
         return "{" + ", ".join(sorted(map(_spell, value))) + "}"
-    if isinstance(value, tuple):
+    if isinstance(value, tuple) and not _is_flat(value):
         return "(" + ", ".join(map(_spell, value)) + ("," if len(value) == 1 else "") + ")"
     return repr(value)
 

@@ -239,7 +239,8 @@ def _lay_out(draft: Draft, state_start: Indices) -> tuple[Dynamics, Outcomes]:
         reward, each = gains(draft.row_reward), gains([])
     else:
         reward, each = _expected(draft.row_start, draft.probability, gains(draft.reward))
-    ending, terminated = np.zeros(len(reward)), np.empty(0, bool)
+    ending: Floats = np.zeros(len(reward))
+    terminated: Flags = np.empty(0, bool)
     if draft.terminated is not None and draft.terminated.any():
         terminated, kept = contiguous(draft.terminated, np.bool_), ~draft.terminated
         going_on = (_kept_starts(draft.row_start, kept), draft.next_state[kept], draft.probability[kept])

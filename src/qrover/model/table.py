@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from qrover.core.arrays import Flags, Floats, Indices
+from qrover.core.arrays import Array, Flags, Floats, Indices
 from qrover.core.errors import InputError
+from qrover.core.jit import together
 from qrover.core.labels import Labels, shown
 from qrover.core.tables import Table, read_table
 from qrover.core.terminal import declared_terminal, refuse_dead_ends
@@ -64,22 +65,34 @@ def table_draft(table: Table, names: Columns, terminal: Any, start: Any) -> Draf
         next_state = np.where(blank, state, next_state)
     order, row_start = _by_pair(state, action, len(actions))
 
-    def arranged(values: Any) -> Any:
-        return values if order is None or values is None else values[order]
-
     def source(outcomes: Indices) -> Indices:
         return outcomes if order is None else order[outcomes]
 
-    probability, first = arranged(table.numbers(chance, beside=[pay])), source(row_start[:-1])
+    cells: list[Any] = [
+        table.numbers(chance, beside=[pay]),
+        table.numbers(pay, beside=[chance]),
+        next_state,
+        terminated,
+    ]
+    if order is not None:
+        cells = together([functools.partial(_arranged, values, order) for values in cells])
+    first = source(row_start[:-1])
     draft = Draft(
-        states, actions, state[first], action[first], row_start, arranged(next_state), probability,
-        reward=arranged(table.numbers(pay, beside=[chance])),
-        terminated=arranged(terminated),
+        states,
+        actions,
+        state[first],
+        action[first],
+        row_start,
+        **dict(zip(("probability", "reward", "next_state", "terminated"), cells, strict=True)),
         cost=role == "cost",
         place=lambda outcomes: table.place(source(outcomes)),
-    )  # fmt: skip
+    )
     slack = functools.partial(_rounding, draft, lambda outcomes: table.decimals(chance, source(outcomes)))
     return _with_endings(replace(draft, slack=slack), terminal, start)
+
+
+def _arranged(values: Array | None, order: Indices) -> Array | None:
+    return None if values is None else values.take(order)
 
 
 def _payment(table: Table, names: Columns) -> tuple[str, str]:
@@ -106,9 +119,10 @@ def _by_pair(state: Indices, action: Indices, actions: int) -> tuple[Indices | N
         bits = len(key).bit_length()
         if int(key.max()).bit_length() + bits < 63:  # sorting values is several times quicker than argsort
             key <<= bits
-            key |= np.arange(len(key))
+            key |= np.arange(len(key), dtype=np.uint32)
             key.sort()
-            order, key = key & ((1 << bits) - 1), key >> bits
+            order = key & ((1 << bits) - 1)
+            key >>= bits
         else:
             key = key[order := key.argsort(kind="stable")]
     return order, np.concatenate([[0], np.flatnonzero(key[1:] != key[:-1]) + 1, [len(key)]])

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qrover.core.errors import InputError
-from qrover.core.tables import read_table
+from qrover.core.tables import hashing, read_table
 
 CLEAN = "state,next_state,reward\ntrès usé,007,1250.5\n007,NA,-0.25\nNA,très usé,3\n"
 FRAME = {
@@ -221,3 +221,21 @@ def test_a_missing_file_suggests_its_neighbour(tmp_path):
     (tmp_path / "machine.csv").touch()
     with pytest.raises(InputError, match="Did you mean 'machine.csv'"):
         read_table(tmp_path / "machin.csv", NAMES)
+
+
+def test_cells_with_one_hash_stay_apart(monkeypatch):
+    by_hash = hashing._by_hash
+    monkeypatch.setattr(
+        hashing, "_by_hash", lambda cells, seed: by_hash(cells if seed else cells.str.head(1), seed)
+    )
+    distinct, places = hashing.factorize(pl.Series(["ab", None, "ac", "ab"]))
+    assert (distinct.to_list(), places.tolist()) == (["ab", "ac"], [0, -1, 1, 0])
+
+
+def test_a_true_number_among_decimal_commas_is_not_taken_for_thousands():
+    with pytest.raises(InputError, match="row 1: reward is '1.125', which may mean"):
+        read_table({"reward": ["0,5", 1.125]}, NAMES).numbers("reward")
+    assert read_table({"reward": ["0,5", 1.125]}, NAMES, decimal=".").numbers("reward").tolist() == [
+        0.5,
+        1.125,
+    ]

@@ -9,6 +9,7 @@ import polars as pl
 from qrover.core.arrays import Array, Indices
 from qrover.core.labels import Labels
 from qrover.core.plain import check_size, plain
+from qrover.core.tables.hashing import factorize
 
 Coded = tuple[Labels, list[Indices]]
 SAMPLE_ROWS = 10_000
@@ -22,20 +23,10 @@ def apply(column: pl.Series, expression: pl.Expr) -> pl.Series:
 
 def distinct_text(columns: Sequence[pl.Series]) -> tuple[pl.Series, list[Indices]]:
     """The different texts in order of appearance, and each cell's place among them."""
-    distinct, codes = pl.Series(dtype=pl.String), []
-    for whole in columns:
-        column, repeats = _runs(whole)
-        head = column.head(SAMPLE_ROWS).unique(maintain_order=True).drop_nulls()
-        if not len(distinct) and len(head) < SAMPLE_ROWS // 10:  # so few are likely to be all
-            distinct = head
-        found = _places(column, distinct) if len(distinct) else None
-        if found is None or found.null_count() > column.null_count():
-            new = column if found is None else column.filter(found.is_null())
-            distinct = pl.concat([distinct, apply(new, _CELL.unique(maintain_order=True)).drop_nulls()])
-            found = _places(column, distinct)
-        places = found.fill_null(-1).to_numpy(writable=True)
-        codes.append(places if repeats is None else places.repeat(repeats))
-    return distinct, codes
+    cells, repeats = zip(*map(_runs, columns), strict=True)
+    distinct, places = factorize(pl.concat(cells, rechunk=False))
+    parts = np.split(places, np.cumsum([len(each) for each in cells[:-1]], dtype=int))
+    return distinct, [part if n is None else part.repeat(n) for part, n in zip(parts, repeats, strict=True)]
 
 
 def _runs(column: pl.Series) -> tuple[pl.Series, Indices | None]:
@@ -53,10 +44,6 @@ def parse(column: pl.Series, expression: pl.Expr) -> pl.Series:
     if repeats is None:
         return parsed
     return apply(column, expression) if parsed.has_nulls() else pl.Series(parsed.to_numpy().repeat(repeats))
-
-
-def _places(column: pl.Series, distinct: pl.Series) -> pl.Series:
-    return apply(column, _CELL.cast(pl.Enum(distinct), strict=False).to_physical().cast(pl.Int32))
 
 
 def encode(columns: Sequence[pl.Series], text: bool) -> Coded:
@@ -119,11 +106,11 @@ def ranks(arrays: Sequence[Indices]) -> tuple[Indices, list[Indices]]:
     """The different integers in rising order, and each item's place among them."""
     low, high = min(int(a.min()) for a in arrays), max(int(a.max()) for a in arrays)
     if high - low > 4 * sum(map(len, arrays)):
-        distinct = pl.Series(np.concatenate(arrays)).unique().sort()
-        places = pl.Series(np.arange(len(distinct), dtype=np.int32))
-        return distinct.to_numpy(), [
-            pl.Series(a).replace_strict(distinct, places).to_numpy(writable=True) for a in arrays
-        ]
+        values, places = factorize(pl.Series(np.concatenate(arrays)))
+        distinct, rank = np.unique(values.to_numpy(), return_inverse=True)
+        return distinct, np.split(
+            rank.astype(np.int32)[places], np.cumsum([len(a) for a in arrays[:-1]], dtype=int)
+        )
     offsets, seen = [a - low if low else a for a in arrays], np.zeros(high - low + 1, bool)
     for offset in offsets:
         if not seen.all():

@@ -33,7 +33,7 @@ def read_delimited(data: bytes, name: str, expected: Sequence[str]) -> Table:
         breaks = cells.head(row).select(pl.all().str.count_matches("\n", literal=True).sum())
         return above + 1 + row + sum(breaks.row(0))
 
-    return Table(name, header, cells, "line", line, text=True, comma_likely=separator == ";")
+    return Table(name, header, cells, "line", line, text=True, separator=separator)
 
 
 def _records(text: str, separator: str) -> Any:

@@ -1,6 +1,7 @@
 """A table that knows where each row came from, and reads its columns as numbers, flags or labels."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -31,10 +32,10 @@ class Table:
         number: Callable[[int], int],
         *,
         text: bool = False,
-        comma_likely: bool = False,
+        separator: str | None = None,
     ) -> None:
         self.name, self.names = name, [each.strip() for each in names]
-        self._unit, self._number, self._text, self._comma_likely = unit, number, text, comma_likely
+        self._unit, self._number, self._text, self._separator = unit, number, text, separator
         self._kept = _filled_rows(cells)
         self._cells = cells if self._kept is None else cells[self._kept]
 
@@ -151,7 +152,9 @@ class Table:
     def _parse(self, name: str, beside: Sequence[str]) -> Floats:
         text = _as_text(self.column(name))
         samples = [_as_text(self.column(other).head(codes.SAMPLE_ROWS)) for other in (name, *beside)]
-        commas = self._comma_likely or any(sample.str.contains(",", literal=True).any() for sample in samples)
+        commas = self._separator == ";" or any(
+            sample.str.contains(",", literal=True).any() for sample in samples
+        )
         if self.decimal == "." or (self.decimal is None and not commas):
             plain = codes.parse(text, pl.col("cell").cast(pl.Float64, strict=False))
             if plain.null_count() == text.null_count():
@@ -163,7 +166,10 @@ class Table:
             marks = numbers.marks_shown(numbers.readings(pl.concat(samples[1:])))
         if not marks and not commas and not distinct.str.contains(",", literal=True).any():
             marks = {"."}
-        if len(marks) != 1 and len(unsure := (read["point"] != read["comma"]).arg_true()):
+        open_to_doubt: Any = len(marks) != 1
+        if marks == {","} and not (self._separator or self.decimal):
+            open_to_doubt = distinct.str.contains(".", literal=True)  # it may be a true number among text
+        if len(unsure := ((read["point"] != read["comma"]) & open_to_doubt).arg_true()):
             point, comma = read.row(unsure[0])
             row = int((places == unsure[0]).argmax())
             raise InputError(
