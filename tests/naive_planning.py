@@ -68,7 +68,9 @@ def dense(mdp):
 def chain(model, rows):
     """A terminal state pays its value and ends."""
     rows = np.asarray(rows)
-    return np.where(rows[:, None] >= 0, model.P[rows], 0), np.where(rows >= 0, model.R[rows], model.terminal_value)
+    return np.where(rows[:, None] >= 0, model.P[rows], 0), np.where(
+        rows >= 0, model.R[rows], model.terminal_value
+    )
 
 
 def limit(P):
@@ -102,5 +104,8 @@ def all_values(model, discount=None):
 
 def backup(model, values, discount):
     q = model.R + discount * model.P @ values
-    best = [q[rows].max() if rows != [-1] else end for rows, end in zip(model.rows, model.terminal_value, strict=True)]
+    best = [
+        q[rows].max() if rows != [-1] else end
+        for rows, end in zip(model.rows, model.terminal_value, strict=True)
+    ]
     return np.array(best), q

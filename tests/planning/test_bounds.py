@@ -28,7 +28,9 @@ def path(request, monkeypatch):
 def check(solution, model, optimum, discount, label):
     reach = solution.error_bound + SLACK
     assert np.abs(solution.values - optimum).max() <= reach, label
-    assert np.abs(solution.values - naive.value(model, solution.policy.chosen, discount)).max() <= reach, label
+    assert np.abs(solution.values - naive.value(model, solution.policy.chosen, discount)).max() <= reach, (
+        label
+    )
 
 
 def solve_or_partial(mdp, **settings):
@@ -118,6 +120,8 @@ def test_any_policy_is_evaluated(discount, path):
         policy = dict(zip(mdp.states, mdp.actions.take(mdp.dynamics.action[rows]), strict=True))
         for method in ("auto", "linear", "iteration"):
             result = evaluate_policy(mdp, policy, discount, average=discount is None, method=method)
-            expected = pytest.approx(naive.value(model, rows, discount), abs=result.error_bound + SLACK, nan_ok=True)
+            expected = pytest.approx(
+                naive.value(model, rows, discount), abs=result.error_bound + SLACK, nan_ok=True
+            )
             assert result.values == expected, (seed, method)
             assert result.error_bound <= 1e-6

@@ -40,7 +40,7 @@ def _steps(dynamics: Dynamics, job: Job, reward_noise: float) -> Iterator[Step]:
     # Half the tolerance keeps the policy's own value within the tolerance of the optimum too.
     target = max(job.tolerance / 2 * (1 - job.discount), reward_noise / 4)
     if job.method == "auto":
-        sweeps = methods.fastest(sweeper, target)
+        sweeps = _fastest(sweeper, target)
     elif job.method == "policy_iteration":
         first = np.where(is_terminal(dynamics), -1, dynamics.state_start[:-1])
         sweeps = methods.policy_iteration(sweeper, first if job.rows is None else job.rows)
@@ -51,6 +51,12 @@ def _steps(dynamics: Dynamics, job: Job, reward_noise: float) -> Iterator[Step]:
         if job.method == "policy_iteration" and job.discount:
             bound += sweeper.gap  # it reports the policy's values, from before the sweep
         yield step_of(sweeper, bound, functools.partial(_plan, sweeper, job, shift, bound))
+
+
+def _fastest(sweeper: Sweeper, target: float) -> Iterator[None]:
+    yield from methods.fastest(sweeper, target)
+    if not sweeper.settled(max(target, 100 * sweeper.noise)):  # the linear solves failed, and sweeps cannot
+        yield from methods.value_iteration(sweeper, target, evaluation_sweeps=50)
 
 
 def _enclose(sweeper: Sweeper, reward_noise: float) -> tuple[float, float]:

@@ -4,7 +4,6 @@ Nothing here is trusted: each solution is put through a sweep, and only the swee
 """
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,15 +12,14 @@ from qrover.core.arrays import Floats, Indices
 from qrover.core.jit import kernel
 from qrover.model.dynamics import Dynamics
 from qrover.planning.graph import owners, search, take_rows
+from qrover.planning.krylov import bicgstab
 from qrover.planning.running import run
 from qrover.planning.sweeps import expected
 
-DENSE_UP_TO = 150  # states
-FACTORISED_UP_TO = 10_000_000  # transitions; the fill of a larger factorisation could exhaust memory
-PATIENCE = 60  # iterations that may pass without halving the residual
+DENSE_UP_TO = 99  # states; above this OpenBLAS starts threads, which crawl on a busy machine
+FACTORISED_UP_TO = 2_000_000  # transitions; the fill of a larger factorisation could exhaust memory
+EASY = 10  # iterations; after a solve that took more, the next one weighs up its order
 PARTNERS = 6  # how far to look for a transition that leads straight back
-STATS = {"its": 0, "solves": 0, "lu": 0, "dfs": 0}
-MODE = ["both"]
 
 
 class Factors(NamedTuple):
@@ -44,19 +42,23 @@ class LinearSolver:
 
     def __init__(self, dynamics: Dynamics, discount: float) -> None:
         self.dynamics, self.discount = dynamics, discount
-        self._stalled = False
+        self._stalls, self._easy, self._misled = 0, False, False
 
-    def solve(self, rows: Indices, b: Floats, accuracy: float, values: Floats) -> Floats:
-        """An x that misses b by about `accuracy` at most. `values` hint at the way that the policy flows."""
+    def solve(self, rows: Indices, b: Floats, accuracy: float, guide: Floats) -> Floats:
+        """An x that misses b by about `accuracy` at most. `guide` rises the way that the policy tends to go."""
         if len(rows) <= DENSE_UP_TO:
             return self._dense(rows, b)
-        if not self._stalled:
-            begin = np.where(rows >= 0, self.dynamics.row_start[rows], 0)
-            end = self.dynamics.row_start[rows + 1]
-            x, done = self._iterative(begin, end, b, accuracy, values)
-            if done or (end - begin).sum() > FACTORISED_UP_TO:
+        begin, end = np.where(rows >= 0, self.dynamics.row_start[rows], 0), self.dynamics.row_start[rows + 1]
+        outcomes = int((end - begin).sum())
+        if self._stalls < 2 or outcomes > FACTORISED_UP_TO:
+            for order in self._orders(begin, end, guide, outcomes):
+                x, done = self._iterative(begin, end, order, b, accuracy, outcomes)
+                if done:
+                    return x
+                self._misled = True
+            if outcomes > FACTORISED_UP_TO:
                 return x
-            self._stalled = True
+        self._stalls += 1
         return self._sparse(rows, b)
 
     def _entries(self, rows: Indices) -> tuple[Floats, Indices, Indices]:
@@ -76,21 +78,17 @@ class LinearSolver:
         from scipy import sparse
         from scipy.sparse.linalg import splu
 
-        STATS["lu"] += 1
         weight, *places = self._entries(rows)
         matrix = sparse.csc_array((weight, places), (len(b), len(b))) + sparse.eye_array(len(b), format="csc")
         try:
-            return splu(matrix, "MMD_AT_PLUS_A", diag_pivot_thresh=0).solve(b)
+            return splu(matrix).solve(b)
         except RuntimeError:  # singular, as above
             return b
 
     def _iterative(
-        self, begin: Indices, end: Indices, b: Floats, accuracy: float, values: Floats
+        self, begin: Indices, end: Indices, order: Indices, b: Floats, accuracy: float, outcomes: int
     ) -> tuple[Floats, bool]:
-        STATS["solves"] += 1
-        states, outcomes = len(b), int((end - begin).sum())
-        steps = states + outcomes
-        order, position = self._order(begin, end, values, steps)
+        states, steps, position = len(b), len(b) + outcomes, _inverse(order)
         ends = np.zeros(states + 1, np.int64), np.full(states + 1, outcomes, np.int64)
         factors = Factors(*ends, np.empty(outcomes, np.int32), np.empty(outcomes), *np.empty((2, states)))
         run(_factorise, steps, self.dynamics, self.discount, begin, end, order, position, factors)
@@ -98,86 +96,52 @@ class LinearSolver:
         def multiply(y: Floats, out: Floats) -> None:
             run(_multiply, steps, factors, y, spare, out)
 
-        spare, residual = np.empty(states), b[order] / factors.pivot
+        residual = b[order] / factors.pivot
+        spare = factors.pivot  # they have served
         run(_forward, steps, factors, residual)
-        y, done = bicgstab(multiply, residual, accuracy / 2)
+        y, iterations = bicgstab(multiply, residual, accuracy / 2)
         run(_backward, steps, factors, y, spare)
-        return spare[position], done
+        self._easy = iterations <= EASY
+        return spare[position], iterations < math.inf
 
-    def _order(self, begin: Indices, end: Indices, values: Floats, steps: int) -> tuple[Indices, Indices]:
-        """The states in the order that leaves the least chance of moving to a later one, and their places.
+    def _orders(self, begin: Indices, end: Indices, guide: Floats, outcomes: int) -> list[Indices]:
+        """Two orders of the states, the one that should make the better factors first.
 
-        A search is right where the policy has few loops, and falling value where it drifts towards a goal.
+        In both, each strong component follows those that it leads to. Inside one, a falling guide suits a
+        policy that drifts towards a goal, and the order of a search suits one with few, long loops.
         """
-        candidates = []
-        for order in (search(begin, end, self.dynamics.next_state)[1], np.argsort(-values).astype(np.int32)):
-            position = np.empty_like(order)
-            position[order] = np.arange(len(order), dtype=np.int32)
-            candidates.append(
-                (run(_chance_of_later, steps, self.dynamics, begin, end, position), order, position)
-            )
-        if MODE[0] != "both":
-            return candidates[MODE[0] == "value"][1:]
-        STATS["dfs"] += candidates[0][0] < candidates[1][0]
-        return min(candidates, key=lambda candidate: candidate[0])[1:]
+        component, searched = search(begin, end, self.dynamics.next_state)
+        guided = np.argsort(-guide)
+        keys = _inverse(searched)[component[guided]].astype(np.int64) << 32 | np.arange(len(guide))
+        orders = [guided[np.sort(keys) & 0xFFFFFFFF].astype(np.int32), searched]
+        if self._easy and not self._misled:
+            return orders
+        model, spare = (outcomes, self.dynamics, begin, end), np.empty(len(guide))
+        by_guide, by_search = (run(_dropped, *model, order, _inverse(order), spare) for order in orders)
+        return orders[::-1] if by_search < by_guide / 2 else orders
 
 
-def bicgstab(multiply: Callable[[Floats, Floats], None], r: Floats, accuracy: float) -> tuple[Floats, bool]:
-    """The best x found for A x = r, and whether it is within `accuracy` in every entry. Uses up `r`."""
-    x, best, p, v, t = np.zeros(len(r)), np.zeros(len(r)), r.copy(), np.empty(len(r)), np.empty(len(r))
-    scale = _largest(r)
-    if not accuracy < scale < math.inf:
-        return r, True
-    r /= scale  # so that no product overflows
-    p /= scale
-    # A residual that lies in a few states would soon be orthogonal to itself as it travels.
-    shadow = np.random.default_rng(0).random(len(r), np.float32)
-    rho, least, mark, idle, goal = _dot(shadow, r), 1.0, 1.0, 0, max(accuracy / scale, 1e-14)
-    while least > goal and idle < PATIENCE:
-        STATS["its"] += 1
-        multiply(p, v)
-        alpha = rho / _dot(shadow, v)
-        miss = run(_move, len(r), x, r, alpha, p, v)
-        if miss > goal:
-            multiply(r, t)
-            omega = _dot(t, r) / _dot(t, t)
-            miss = run(_move, len(r), x, r, omega, r, t)
-            rho, previous = _dot(shadow, r), rho
-            v *= omega
-            p -= v
-            p *= rho / previous * alpha / omega
-            p += r
-        if miss < least:
-            least, best[:] = miss, x
-        mark, idle = (least, 0) if least < mark / 2 else (mark, idle + 1 if math.isfinite(miss) else PATIENCE)
-    return best * scale, least <= goal
-
-
-def _largest(x: Floats) -> float:
-    return float(max(x.max(), -x.min()))
-
-
-def _dot(x: Floats, y: Floats) -> np.floating:
-    return np.einsum("i,i", x, y)  # BLAS would start threads, and sum in an order that depends on them
+def _inverse(order: Indices) -> Indices:
+    position = np.empty_like(order)
+    position[order] = np.arange(len(order), dtype=order.dtype)
+    return position
 
 
 @kernel
-def _move(x: Floats, r: Floats, length: float, direction: Floats, image: Floats) -> float:
-    """Move x along a direction and r against its image. Gives the largest entry of r."""
-    largest = 0.0
-    for i in range(len(x)):
-        x[i] += length * direction[i]
-        r[i] -= length * image[i]
-        largest = largest if abs(r[i]) <= largest else abs(r[i]) if r[i] == r[i] else np.inf
-    return largest
-
-
-@kernel
-def _chance_of_later(dynamics: Dynamics, begin: Indices, end: Indices, position: Indices) -> float:
+def _dropped(
+    dynamics: Dynamics, begin: Indices, end: Indices, order: Indices, position: Indices, later: Floats
+) -> float:
+    """The fill that the factors would leave out: the chance of a step to an earlier state, then a later one."""
     total = 0.0
-    for state in range(len(begin)):
-        for k in range(np.uint64(begin[state]), np.uint64(end[state])):
-            total += dynamics.probability[k] * (position[np.uint32(dynamics.next_state[k])] > position[state])
+    for i in range(len(order)):
+        chance = 0.0
+        for k in range(np.uint64(begin[order[i]]), np.uint64(end[order[i]])):
+            j = position[np.uint32(dynamics.next_state[k])]
+            if j < i:
+                total += dynamics.probability[k] * later[np.uint32(j)]
+            elif j > i:
+                chance += dynamics.probability[k]
+        later[i] = chance
     return total
 
 

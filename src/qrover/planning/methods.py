@@ -11,8 +11,8 @@ from qrover.planning.linear import DENSE_UP_TO, LinearSolver
 from qrover.planning.sweeps import Sweeper, is_terminal, of_rows
 
 SLOW_RATE = 0.85  # where a step of evaluation leaves more of the gap than this, a linear solve is quicker
+MOST_STEPS = 100  # of evaluation between two sweeps
 PATIENCE = 8  # policies in a row that may bring no progress
-T = {"theta": 0.1, "seed": True, "force": 0.01}
 
 
 class EndlessGain(Exception):
@@ -67,16 +67,19 @@ def evaluate(sweeper: Sweeper, solver: LinearSolver, rows: Indices) -> None:
         sweeper.load(values + solver.solve(rows, residual, sweeper.noise / 16, values))
 
 
-def fastest(sweeper: Sweeper, target: float) -> Iterator[None]:
+def fastest(sweeper: Sweeper, target: float, guide: Floats | None = None) -> Iterator[None]:
     """Modified policy iteration while the chain mixes well, and then policy iteration by linear solves.
 
-    At discount 1 the sweeper must hold a policy that ends, and it keeps one.
+    At discount 1 the sweeper must hold a policy that ends, and it keeps one. Give a `guide` if the
+    values say nothing yet: that policy is then evaluated first, and the guide shows which way it goes.
     """
     ending = sweeper.fetch().rows.copy() if sweeper.discount == 1 else None
     slow = False
     while True:
         sweeper.sweep()
-        if ending is not None:
+        if ending is not None and guide is None:
+            _still_ending(sweeper, sweeper.fetch().rows.copy(), ending, exact=False)
+        elif ending is not None:
             sweeper.load(rows=ending)
         yield
         if sweeper.settled(target):
@@ -84,61 +87,57 @@ def fastest(sweeper: Sweeper, target: float) -> Iterator[None]:
         if slow or ending is not None or (sweeper.states <= DENSE_UP_TO and not sweeper.patient):
             break
         slow = not _evaluate_by_steps(sweeper, target)
-    yield from _by_linear_solves(sweeper, target, explore=slow)
-
-
-def _accuracy(sweeper: Sweeper, target: float, share: float) -> float:
-    """A policy that is about to change is not worth evaluating well."""
-    floor = max(target, sweeper.noise / 4) / 4
-    return max(floor, sweeper.gap * min(share, sweeper.changed / sweeper.states))
+    sweeper.stop_following()
+    rows, guide = _toward_the_best(sweeper) if slow else (sweeper.fetch().rows.copy(), guide)
+    yield from _by_linear_solves(sweeper, target, rows, guide)
 
 
 def _evaluate_by_steps(sweeper: Sweeper, target: float) -> bool:
     """Follow the greedy policy until its values are near enough. False if that proves slow."""
-    accuracy, gaps = _accuracy(sweeper, target, T["theta"]), [sweeper.gap]
-    rate = 0.9999 if sweeper.patient else SLOW_RATE
+    share = min(0.1, (sweeper.changed / sweeper.states) ** 2)  # a policy about to change is worth little work
+    accuracy, gaps = max(target, sweeper.noise / 4, sweeper.gap * share), [sweeper.gap]
+    patient = sweeper.patient and sweeper.discount <= 0.9999 and sweeper.gap > 100 * sweeper.noise
     sweeper.advance()
-    while gaps[-1] > accuracy:
+    while gaps[-1] > accuracy and len(gaps) <= MOST_STEPS:
         gaps.append(sweeper.follow())
-        if len(gaps) > 6 and gaps[-1] > rate**4 * gaps[-5]:
-            return False
+        if len(gaps) > 6 and gaps[-1] > SLOW_RATE**4 * gaps[-5] and not patient:
+            return gaps[-1] <= sweeper.noise
     return True
 
 
-def _by_linear_solves(sweeper: Sweeper, target: float, explore: bool) -> Iterator[None]:
-    solver, rows = LinearSolver(sweeper.dynamics, sweeper.discount), sweeper.fetch().rows.copy()
-    share, least, most, idle, exact = T["force"], math.inf, -math.inf, 0, False
-    if explore and T["seed"]:
-        rows = _toward_the_best(sweeper, rows)
+def _by_linear_solves(sweeper: Sweeper, target: float, rows: Indices, guide: Floats | None) -> Iterator[None]:
+    """Policy iteration with rough evaluations, made finer whenever a round brings no progress."""
+    solver = LinearSolver(sweeper.dynamics, sweeper.discount)
+    share, least, most, idle, exact = 0.01, math.inf, -math.inf, 0, False
     while idle < PATIENCE:
         values, residual = _residual(sweeper, rows)
-        accuracy = sweeper.noise / 16 if exact else _accuracy(sweeper, target, share)
-        values = values + solver.solve(rows, residual, accuracy, sweeper.fetch().after)
+        rough = max(target / 4, sweeper.gap * min(share, sweeper.changed / sweeper.states))
+        accuracy = max(sweeper.noise / 16, 0.0 if exact else rough)
+        values += solver.solve(rows, residual, accuracy, sweeper.fetch().after if guide is None else guide)
         sweeper.load(values, rows)
         sweeper.sweep()
         rows, exact = _still_ending(sweeper, sweeper.fetch().rows.copy(), rows, exact)
         yield
         if sweeper.settled(target):
             return
-        total = float(values.sum())
+        total, guide = float(values.sum()), None
         progress = sweeper.gap < least / 2 or total > most + sweeper.noise * sweeper.states
         share, idle = (share, 0) if progress else (share / 30, idle + 1)
         least, most = min(least, sweeper.gap), max(most, total)
 
 
-def _toward_the_best(sweeper: Sweeper, rows: Indices) -> Indices:
-    """Send the states whose actions all tie towards the best states.
+def _toward_the_best(sweeper: Sweeper) -> tuple[Indices, Floats | None]:
+    """The greedy policy, but heading for the best states wherever all actions tie; and a guide to it.
 
     Far from any reward nothing tells actions apart, and each policy would carry the news only a few steps.
     """
-    dynamics, (_, values, q, _) = sweeper.dynamics, sweeper.fetch()
-    live = ~is_terminal(dynamics)
-    tied = np.zeros(sweeper.states, bool)
-    tied[live] = np.minimum.reduceat(q, dynamics.state_start[:-1][live]) >= values[live] - sweeper.noise
-    tied &= np.diff(dynamics.state_start) > 1
+    dynamics, (_, values, q, rows) = sweeper.dynamics, sweeper.fetch()
+    live, tied = ~is_terminal(dynamics), np.diff(dynamics.state_start) > 1
+    tied[live] &= np.minimum.reduceat(q, dynamics.state_start[:-1][live]) >= values[live] - sweeper.noise
     if tied.mean() < 0.1:
-        return rows
-    return np.where(tied, head_for(dynamics, values >= values.max() - sweeper.noise)[1], rows)
+        return rows.copy(), None
+    distance, heading = head_for(dynamics, values >= values.max() - sweeper.noise)
+    return np.where(tied, heading, rows), -distance.astype(float)
 
 
 def _residual(sweeper: Sweeper, rows: Indices) -> tuple[Floats, Floats]:

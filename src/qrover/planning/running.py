@@ -1,21 +1,23 @@
 """Calling kernels so that tiny jobs compile nothing, large ones use every core, and Ctrl-C is heard."""
 
+import collections
 import functools
 import itertools
+import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
 
-from qrover.core.jit import cores, together
+from qrover.core.jit import cores
 from qrover.model.dynamics import Dynamics
 
 T = TypeVar("T")
 
 INTERPRETED_STEPS = 60_000  # in all; Python runs these in about the time that Numba needs to start
-SHARED_FROM = 200_000  # steps for each core, below which starting a thread costs more than it saves
+SHARED_FROM = 150_000  # steps for each core, below which waking a thread costs more than it saves
 CHUNK = 10_000_000  # steps, about a tenth of a second at worst
 
 _steps_run = 0
@@ -51,15 +53,39 @@ def run(kernel: Callable[..., T], steps: int, *arguments: Any) -> T:
 
 
 def over_states(kernel: Callable[..., T], steps: int, dynamics: Dynamics, *arguments: Any) -> list[T]:
-    """Call `kernel(first, last, dynamics, *arguments)` on ranges of states that hold equal work."""
+    """Call `kernel(first, last, dynamics, *arguments)` on ranges of states. The results come in no order.
+
+    Each thread takes the next range that is free, so a busy core delays nothing.
+    """
     kernel, states = _fitting(kernel, steps), len(dynamics.terminal_value)
     if steps < 2 * SHARED_FROM:
         return [kernel(0, states, dynamics, *arguments)]
     threads = min(cores(), steps // SHARED_FROM)
-    parts = threads * -(-steps // (threads * CHUNK))
+    parts = max(min(4 * threads, steps // SHARED_FROM), steps // CHUNK)
     outcomes = np.arange(1, parts) * len(dynamics.next_state) // parts
     cuts = [0, *dynamics.state_start.searchsorted(dynamics.row_start.searchsorted(outcomes)).tolist(), states]
-    jobs = [functools.partial(kernel, a, b, dynamics, *arguments) for a, b in itertools.pairwise(cuts)]
-    return [
-        result for start in range(0, parts, threads) for result in together(jobs[start : start + threads])
-    ]
+    ranges, results = collections.deque(itertools.pairwise(cuts)), []
+
+    def work() -> None:
+        while True:
+            try:
+                first, last = ranges.popleft()
+            except IndexError:
+                return
+            results.append(kernel(first, last, dynamics, *arguments))
+
+    helpers = [_pool(os.getpid()).submit(work) for _ in range(threads - 1)]
+    try:
+        work()
+    finally:
+        ranges.clear()
+    for helper in helpers:
+        if not helper.cancel():
+            helper.result()
+    return results
+
+
+@functools.cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """Starting threads anew would double the time of a middling sweep. A fork has none, so it gets its own."""
+    return ThreadPoolExecutor(cores(), "qrover-sweep")

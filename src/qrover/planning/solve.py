@@ -11,12 +11,12 @@ from qrover.core.errors import InputError, NotConverged
 from qrover.core.labels import shown
 from qrover.core.progress import Callback, Progress, watching
 from qrover.model.mdp import MDP
+from qrover.planning.devices import sweeper_for
 from qrover.planning.driver import drive, shortfall, steps_for
 from qrover.planning.given import check_model, row_chances, signed, state_values
 from qrover.planning.settings import TOLERANCE, SolveSettings
 from qrover.planning.solution import Solution
 from qrover.planning.steps import Job, Plan, Step
-from qrover.planning.sweeps import Sweeper
 from qrover.policy.table import TablePolicy, best_rows
 
 FILMED_ROWS = 10_000  # a grid of up to this many state-action pairs keeps its sweeps for the report
@@ -100,17 +100,12 @@ def modified_policy_iteration(mdp: MDP, discount: float | None = None, **keyword
 
 
 def job_for(mdp: MDP, settings: SolveSettings) -> Job:
-    sweeper = Sweeper
-    if settings.device == "cuda":
-        from qrover.planning.devices import cuda_sweeper
-
-        sweeper = cuda_sweeper()
     return Job(
         1.0 if settings.discount is None else settings.discount,
         settings.tolerance or TOLERANCE,
         settings.method,
         settings.evaluation_sweeps if settings.method == "modified_policy_iteration" else 0,
-        sweeper=sweeper,
+        sweeper=sweeper_for(settings.device),
         name=lambda state: shown(mdp.states[state]),
     )
 

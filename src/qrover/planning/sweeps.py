@@ -12,6 +12,7 @@ from qrover.model.dynamics import Dynamics
 from qrover.planning.running import over_states, size
 
 EPSILON = float(np.finfo(float).eps)
+ONE = np.uint64(1)
 
 
 class Backup(NamedTuple):
@@ -21,6 +22,18 @@ class Backup(NamedTuple):
     after: Floats  # the best Q-value in each state
     q: Floats  # for each row
     rows: Indices  # the greedy row in each state, or -1 in a terminal one
+
+
+class Packed(NamedTuple):
+    """One row for each state, copied side by side: scattered rows take five times as long to read."""
+
+    wanted: Indices  # the rows to follow
+    held: Indices  # the rows that are here
+    reward: Floats
+    start: Indices  # each state has room for its longest row
+    end: Indices
+    next_state: Indices
+    probability: Floats
 
 
 class Sweeper:
@@ -43,9 +56,9 @@ class Sweeper:
         self.dynamics, self.discount, self.states = dynamics, float(discount), len(dynamics.terminal_value)
         self.relative = relative and not can_end(dynamics)
         self.low, self.high, self.size, self.changed, self.widest = -math.inf, math.inf, 0.0, 0, 0
+        self._all_zero = True
         self._allocate()
         self.load(values, rows)
-        self._all_zero = values is None
 
     @property
     def gap(self) -> float:
@@ -92,7 +105,12 @@ class Sweeper:
         if rows is not None:
             self._rows[:] = rows
 
+    def stop_following(self) -> None:
+        """Free the memory that `follow` took."""
+        self._packed: Packed | None = None
+
     def _allocate(self) -> None:
+        self._packed = None
         self._before, self._after = np.zeros(self.states), np.empty(self.states)
         self._q, self._rows = np.empty(len(self.dynamics.reward)), np.full(self.states, -1, np.int64)
 
@@ -104,9 +122,30 @@ class Sweeper:
 
     def _follow(self) -> tuple[float, float]:
         steps = self.states * (2 + len(self.dynamics.next_state) // max(len(self._q), 1))
-        arguments = (self.discount, self._before, self._after, self._rows)
+        self._packed = self._packed or self._pack()
+        arguments = (self.discount, self._before, self._after, self._packed)
         low, high = zip(*over_states(_follow, steps, self.dynamics, *arguments), strict=True)
         return float(min(low)), float(max(high))
+
+    def _pack(self) -> Packed:
+        dynamics, start = self.dynamics, np.zeros(self.states + 1, np.int64)
+        if self.widest * len(self._q) <= 1.2 * len(dynamics.next_state):  # rows are much alike
+            start[1:] = self.widest * (self._rows >= 0)
+        else:
+            live = self._rows >= 0
+            start[1:][live] = np.maximum.reduceat(
+                np.diff(dynamics.row_start), dynamics.state_start[:-1][live]
+            )
+        np.cumsum(start, out=start)
+        outcomes = np.empty(start[-1], np.int32), np.empty(start[-1])
+        return Packed(
+            self._rows,
+            np.full(self.states, -1),
+            dynamics.terminal_value.copy(),
+            start,
+            start.copy(),
+            *outcomes,
+        )
 
 
 def can_end(dynamics: Dynamics) -> bool:
@@ -154,7 +193,7 @@ def shaped(dynamics: Dynamics, discount: float, values: Floats) -> tuple[Dynamic
     return dynamics._replace(reward=advantage, terminal_value=np.zeros(len(values))), float(noise)
 
 
-@register_jitable(inline="always")
+@register_jitable(forceinline=True)
 def expected(begin: int, end: int, next_state: Indices, probability: Floats, values: Floats) -> float:
     """The mean value of a row's next states. Unsigned indices spare a check for negative ones."""
     total = 0.0
@@ -177,20 +216,25 @@ def _sweep(
 ) -> tuple[float, float, float, int, int]:
     state_start, _, reward, _, row_start, next_state, probability, terminal_value = dynamics
     low, high, largest, changed, widest = np.inf, -np.inf, 0.0, 0, 0
-    for state in range(first, last):
-        top, bottom = state_start[state], state_start[state + 1]
-        best = -np.inf if top < bottom else terminal_value[state]
-        for row in range(top, bottom):
-            begin, end, value = row_start[row], row_start[row + 1], reward[row]
+    for state in range(np.uint64(first), np.uint64(last)):
+        top, bottom = state_start[state], state_start[state + ONE]
+        best, second, choice = -np.inf if top < bottom else terminal_value[state], -np.inf, np.uint64(top)
+        for row in range(np.uint64(top), np.uint64(bottom)):
+            begin, end, value = row_start[row], row_start[row + ONE], reward[row]
             if discount != 0:
                 value += discount * expected(begin, end, next_state, probability, before)
-            q[row] = value
-            best = value if value > best else best
             widest = end - begin if end - begin > widest else widest
+            q[row] = value
+            lesser = best if value > best else value
+            second = lesser if lesser > second else second
+            choice = row if value > best else choice
+            best = value if value > best else best
         if top < bottom and (rows[state] < 0 or q[rows[state]] < best - margin):
-            while top + 1 < bottom and q[top] < best - margin:
-                top += 1
-            rows[state] = top
+            if second >= best - margin:
+                choice = np.uint64(top)
+                while q[choice] < best - margin:
+                    choice += ONE
+            rows[state] = choice
             changed += 1
         after[state] = best
         change = best - before[state]
@@ -202,17 +246,27 @@ def _sweep(
 
 @kernel
 def _follow(
-    first: int, last: int, dynamics: Dynamics, discount: float, before: Floats, after: Floats, rows: Indices
+    first: int, last: int, dynamics: Dynamics, discount: float, before: Floats, after: Floats, packed: Packed
 ) -> tuple[float, float]:
     _, _, reward, _, row_start, next_state, probability, terminal_value = dynamics
+    wanted, held, paid, start, end, kept_state, kept_probability = packed
+    for state in range(np.uint64(first), np.uint64(last)):
+        row = wanted[state]
+        if row != held[state]:
+            held[state], paid[state] = row, reward[row]
+            begin, slot = np.uint64(row_start[row]), np.uint64(start[state])
+            end[state] = start[state] + row_start[row + 1] - row_start[row]
+            for k in range(np.uint64(end[state]) - slot):
+                kept_state[slot + k], kept_probability[slot + k] = (
+                    next_state[begin + k],
+                    probability[begin + k],
+                )
     low, high = np.inf, -np.inf
-    for state in range(first, last):
-        row, value = rows[state], terminal_value[state]
-        if row >= 0:
-            ahead = expected(row_start[row], row_start[row + 1], next_state, probability, before)
-            value = reward[row] + discount * ahead
-        after[state] = value
-        change = value - before[state]
+    for state in range(np.uint64(first), np.uint64(last)):
+        after[state] = paid[state] + discount * expected(
+            start[state], end[state], kept_state, kept_probability, before
+        )
+        change = after[state] - before[state]
         low, high = change if change < low else low, change if change > high else high
     return low, high
 

@@ -46,9 +46,11 @@ def undiscounted_steps(dynamics: Dynamics, job: Job) -> Iterator[Step]:
         )
     try:
         if job.method == "auto":
-            yield from _fastest(merged, job, rows)
+            yield from _fastest(merged, job, rows, distance)
         else:
-            optimum = finish(_fastest(merged, job._replace(tolerance=job.tolerance / 8, values=None), rows))
+            optimum = finish(
+                _fastest(merged, job._replace(tolerance=job.tolerance / 8, values=None), rows, distance)
+            )
             yield from _textbook(merged, job, rows, optimum)
     except methods.EndlessGain as gain:
         raise Unbounded(
@@ -62,7 +64,7 @@ def _lifted(merged: Merged, values: Floats, rows: Indices, bound: float) -> Plan
     return Plan(values, merged.lift(rows), look_ahead(merged.source, 1.0, values), bound)
 
 
-def _fastest(merged: Merged, job: Job, rows: Indices) -> Iterator[Step]:
+def _fastest(merged: Merged, job: Job, rows: Indices, distance: Indices) -> Iterator[Step]:
     """Solve, prove, and while the proof falls short solve again for what the values still lack."""
     model, terminal = merged.dynamics, is_terminal(merged.dynamics)
     values = None if job.values is None else job.values[merged.kept]
@@ -73,14 +75,15 @@ def _fastest(merged: Merged, job: Job, rows: Indices) -> Iterator[Step]:
 
     for attempt in range(ROUNDS):
         sweeper = job.sweeper(model, 1.0, values, rows)
-        for _ in methods.fastest(sweeper, target):
+        guide = base if attempt else -distance.astype(float) if values is None else None
+        for _ in methods.fastest(sweeper, target, guide):
             yield step_of(sweeper, math.inf, so_far)
         if sweeper.gap == math.inf:
             return
         found, rows = np.where(terminal, model.terminal_value, sweeper.fetch().before), sweeper.fetch().rows
         model, added_noise = shaped(model, 1.0, found)
         base, noise, values = base + found, noise + added_noise, None
-        proof = _prove(model, rows, noise, job)
+        proof = _prove(model, rows, noise, job, base)
         if proof is None and attempt:
             proof = _prove_with_loops(merged, model, base, rows, noise, job)
         if proof is not None:
@@ -91,14 +94,14 @@ def _fastest(merged: Merged, job: Job, rows: Indices) -> Iterator[Step]:
         target = noise / 2 if proof is None else max(noise / 2, proof.residual * job.tolerance / bound / 100)
 
 
-def _prove(model: Dynamics, rows: Indices, noise: float, job: Job) -> Proof | None:
+def _prove(model: Dynamics, rows: Indices, noise: float, job: Job, guide: Floats) -> Proof | None:
     """The bound for values whose advantages are this model's rewards. None if a loop is too near to free."""
     residual = float(np.abs(first_best(model, model.reward)[1]).max())
     slack = max(residual + noise, 1e-200)
     rows, ending, bonus = first_best(model, model.reward, slack)[0], rows, 8 * slack
     sweeper = job.sweeper(model._replace(reward=model.reward + bonus), 1.0, rows=ending)
     try:
-        for _ in methods.fastest(sweeper, 2 * slack):
+        for _ in methods.fastest(sweeper, 2 * slack, guide):
             pass
     except methods.EndlessGain:
         return None
@@ -124,7 +127,7 @@ def _prove_with_loops(
             f"can go round a loop whose amounts cancel, so the total rises and falls for ever. {_ADVICE}"
         )
     inner = Merged(model, loops, stop=None)
-    proof = _prove(inner.dynamics, head_for(inner.dynamics)[1], noise, job)
+    proof = _prove(inner.dynamics, head_for(inner.dynamics)[1], noise, job, values[inner.kept])
     if proof is None:
         return Proof(rows, math.inf, residual)
     below = -float(values[loops.member >= 0].min(initial=0.0))
