@@ -118,9 +118,10 @@ def test_a_small_problem_loads_no_heavy_library_and_compiles_nothing():
     code = """
 import sys
 from qrover import problems
-from qrover.model import assemble
+assert "numba" not in sys.modules
+from qrover.model import kernels
 problems.open_model("mars-rover"), problems.open_model("gridworld")
 assert not {"polars", "gymnasium", "scipy.sparse"} & set(sys.modules)
-assert not any(getattr(x, "signatures", None) for x in vars(assemble).values())
+assert not any(getattr(x, "signatures", None) for x in vars(kernels).values())
 """
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

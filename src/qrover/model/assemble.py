@@ -1,4 +1,7 @@
-"""From rows in any order to the checked layout. Every way to make an MDP ends here."""
+"""From rows in any order to the checked layout. Every way to make an MDP ends here.
+
+The kernels are imported on first use, so that naming `MDP` does not load Numba.
+"""
 
 import functools
 import itertools
@@ -10,7 +13,6 @@ import numpy as np
 
 from qrover.core.arrays import Array, Flags, Floats, Indices
 from qrover.core.errors import InputError
-from qrover.core.jit import cores, kernel, sized, together
 from qrover.core.labels import Labels, shown
 from qrover.model.dynamics import Dynamics, Outcomes
 
@@ -55,9 +57,12 @@ def assemble(draft: Draft) -> tuple[Dynamics, Outcomes, float | None]:
     """Check a draft, lay it out, and give its fingerprint. Arrays that are right are shared, not changed."""
     if not 0 < len(draft.states) <= MAX_STATES:
         raise InputError(f"a model needs from 1 to {MAX_STATES:,} states, not {len(draft.states):,}.")
+    from qrover.core import jit
+    from qrover.model import kernels
+
     draft = check_rows(draft)
     state_start = np.empty(len(draft.states) + 1, np.int64)
-    index_rows = sized(_index_rows, len(draft.state) + len(state_start))
+    index_rows = jit.sized(kernels.index_rows, len(draft.state) + len(state_start))
     if index_rows(draft.state, draft.action, state_start) >= 0:
         draft = select_rows(draft, np.argsort(draft.state * len(draft.actions) + draft.action, kind="stable"))
         if (row := index_rows(draft.state, draft.action, state_start)) >= 0:
@@ -88,6 +93,9 @@ def contiguous(array: Any, dtype: type) -> Array:
 
 def select_rows(draft: Draft, rows: Indices) -> Draft:
     """A draft with only these rows, in this order."""
+    from qrover.core import jit
+    from qrover.model import kernels
+
     begin = draft.row_start[rows].astype(np.int64)
     row_start = np.concatenate([[0], np.cumsum(draft.row_start[rows + 1] - begin)])
 
@@ -95,7 +103,7 @@ def select_rows(draft: Draft, rows: Indices) -> Draft:
         if values is None:
             return None
         out = np.empty(row_start[-1], values.dtype)
-        sized(_copy_rows, len(out) + len(rows))(values, begin, row_start, out)
+        jit.sized(kernels.copy_rows, len(out) + len(rows))(values, begin, row_start, out)
         return out
 
     def source(outcomes: Indices) -> Indices:
@@ -131,52 +139,15 @@ def _kept_starts(row_start: Indices, kept: Flags) -> Indices:
 
 
 def _fingerprint(draft: Draft) -> float:
+    from qrover.core import jit
+    from qrover.model import kernels
+
     outcomes = len(draft.probability)
-    scan = sized(_scan_rows, outcomes + len(draft.state))
-    cuts = np.linspace(0, len(draft.state), (cores() if outcomes >= PARALLEL_FROM else 1) + 1).astype(int)
-    arrays = (draft.next_state, draft.probability, len(draft.states))
+    scan = jit.sized(kernels.scan_rows, outcomes + len(draft.state))
+    cuts = np.linspace(0, len(draft.state), (jit.cores() if outcomes >= PARALLEL_FROM else 1) + 1).astype(int)
+    arrays = (draft.next_state, draft.probability, len(draft.states), ROUNDING)
     jobs = [functools.partial(scan, draft.row_start[a : b + 1], *arrays) for a, b in itertools.pairwise(cuts)]
-    return sum(together(jobs))
-
-
-@kernel
-def _scan_rows(row_start: Indices, next_state: Indices, probability: Floats, states: int) -> float:
-    """A fingerprint of the rows. NaN unless next states exist and probabilities are positive and sum to 1."""
-    fingerprint = 0.0
-    for row in range(len(row_start) - 1):
-        total, mean, sound = 0.0, 0.0, True
-        for k in range(np.uint64(row_start[row]), np.uint64(row_start[row + 1])):  # unsigned: no wrapping
-            chance, target = probability[k], next_state[k]
-            sound &= (chance > 0) & (target >= 0) & (target < states)
-            total += chance
-            mean += total * target
-        if not (sound and abs(total - 1) <= ROUNDING * (row_start[row + 1] - row_start[row])):
-            return np.nan
-        mean *= 1 + np.pi * (row & 63)
-        fingerprint += mean - np.floor(mean)  # kept small, so that one row's change is not rounded away
-    return fingerprint
-
-
-@kernel
-def _index_rows(state: Indices, action: Indices, state_start: Indices) -> int:
-    """Fill `state_start`. Gives the first row that does not come after the one before it, or -1."""
-    filled = 0
-    for row in range(len(state)):
-        if state[row] < filled and (state[row] < state[row - 1] or action[row] <= action[row - 1]):
-            return row
-        while filled <= state[row]:
-            state_start[filled] = row
-            filled += 1
-    for rest in range(filled, len(state_start)):
-        state_start[rest] = len(state)
-    return -1
-
-
-@kernel
-def _copy_rows(values: Array, begin: Indices, row_start: Indices, out: Array) -> None:
-    for row in range(len(begin)):
-        for k in range(row_start[row + 1] - row_start[row]):
-            out[row_start[row] + k] = values[begin[row] + k]
+    return sum(jit.together(jobs))
 
 
 def _made_exact(draft: Draft) -> Draft:
@@ -253,19 +224,9 @@ def _lay_out(draft: Draft, state_start: Indices) -> tuple[Dynamics, Outcomes]:
 
 def _expected(row_start: Indices, probability: Floats, reward: Floats) -> tuple[Floats, Floats]:
     """The mean reward of each row, and the rewards of the outcomes unless each row pays just one."""
+    from qrover.core import jit
+    from qrover.model import kernels
+
     mean = np.empty(len(row_start) - 1)
-    varies = sized(_mean_rewards, len(reward))(row_start, probability, reward, mean)
+    varies = jit.sized(kernels.mean_rewards, len(reward))(row_start, probability, reward, mean)
     return mean, reward if varies else np.empty(0)
-
-
-@kernel
-def _mean_rewards(row_start: Indices, probability: Floats, reward: Floats, mean: Floats) -> bool:
-    varies = False
-    for row in range(len(mean)):
-        first, total, same = reward[row_start[row]], 0.0, True
-        for k in range(row_start[row], row_start[row + 1]):
-            total += probability[k] * reward[k]
-            same &= reward[k] == first
-        mean[row] = first if same else total  # a sure reward stays exactly as typed
-        varies |= not same
-    return varies

@@ -57,31 +57,24 @@ def table_draft(table: Table, names: Columns, terminal: Any, start: Any) -> Draf
     (chance,), (role, pay) = columns("probability"), _payment(table, names)
     flag = columns("terminated")[0] if names.terminated else table.find("terminated")
     terminated = None if flag is None else table.flags(flag)
-    states, (state, next_state) = table.labels(state_names, next_names, optional=True)
-    actions, (action,) = table.labels(action_names)
-    if (blank := next_state < 0).any():  # where the episode ends, it does not matter
-        if (needed := blank if terminated is None else blank & ~terminated).any():
-            raise table.refuse_cell(int(needed.argmax()), next_names[0], "a label")
-        next_state = np.where(blank, state, next_state)
-    order, row_start = _by_pair(state, action, len(actions))
+    # Side by side, since each has steps that use only one core.
+    jobs: list[Callable[[], Any]] = [
+        lambda: _pairs(table, state_names, action_names, next_names, terminated),
+        lambda: [table.numbers(chance, beside=[pay]), table.numbers(pay, beside=[chance])],
+    ]
+    (states, actions, state, action, next_state, order, row_start), numbers = together(jobs)
 
     def source(outcomes: Indices) -> Indices:
         return outcomes if order is None else order[outcomes]
 
-    cells: list[Any] = [
-        table.numbers(chance, beside=[pay]),
-        table.numbers(pay, beside=[chance]),
-        next_state,
-        terminated,
-    ]
+    cells: list[Any] = [*numbers, next_state, terminated]
     if order is not None:
         cells = together([functools.partial(_arranged, values, order) for values in cells])
-    first = source(row_start[:-1])
     draft = Draft(
         states,
         actions,
-        state[first],
-        action[first],
+        state,
+        action,
         row_start,
         **dict(zip(("probability", "reward", "next_state", "terminated"), cells, strict=True)),
         cost=role == "cost",
@@ -89,6 +82,25 @@ def table_draft(table: Table, names: Columns, terminal: Any, start: Any) -> Draf
     )
     slack = functools.partial(_rounding, draft, lambda outcomes: table.decimals(chance, source(outcomes)))
     return _with_endings(replace(draft, slack=slack), terminal, start)
+
+
+def _pairs(
+    table: Table,
+    state_names: list[str],
+    action_names: list[str],
+    next_names: list[str],
+    terminated: Flags | None,
+) -> tuple[Labels, Labels, Indices, Indices, Indices, Indices | None, Indices]:
+    """The labels; each pair's state and action; each line's next state; and the result of `_by_pair`."""
+    states, (state, next_state) = table.labels(state_names, next_names, optional=True)
+    actions, (action,) = table.labels(action_names)
+    if (blank := next_state < 0).any():  # where the episode ends, it does not matter
+        if (needed := blank if terminated is None else blank & ~terminated).any():
+            raise table.refuse_cell(int(needed.argmax()), next_names[0], "a label")
+        next_state = np.where(blank, state, next_state)
+    order, row_start = _by_pair(state, action, len(actions))
+    first = row_start[:-1] if order is None else order[row_start[:-1]]
+    return states, actions, state[first], action[first], next_state, order, row_start
 
 
 def _arranged(values: Array | None, order: Indices) -> Array | None:

@@ -34,7 +34,7 @@ def _by_hash(cells: pl.Series, seed: int) -> tuple[Indices, Indices]:
         cells.to_frame().lazy().select(pl.first().hash(seed).reinterpret(signed=True)).collect().to_series()
     )
     number, places = sized(_number, len(cells)), np.empty(len(cells), np.int32)
-    keys, slots = hashes.to_numpy(writable=True), FIRST_SLOTS
+    keys, slots = hashes.to_numpy(), FIRST_SLOTS
     while True:
         first = np.empty(slots // 2, np.int64)
         if (count := number(keys, np.zeros(slots, np.int32), first, places)) >= 0:

@@ -1,0 +1,61 @@
+"""The loops that check and arrange a model's rows."""
+
+import numpy as np
+
+from qrover.core.arrays import Array, Floats, Indices
+from qrover.core.jit import kernel
+
+
+@kernel
+def scan_rows(
+    row_start: Indices, next_state: Indices, probability: Floats, states: int, rounding: float
+) -> float:
+    """A fingerprint of the rows. NaN unless next states exist and probabilities are positive and sum to 1."""
+    fingerprint = 0.0
+    for row in range(len(row_start) - 1):
+        total, mean, sound = 0.0, 0.0, True
+        for k in range(np.uint64(row_start[row]), np.uint64(row_start[row + 1])):  # unsigned: no wrapping
+            chance, target = probability[k], next_state[k]
+            sound &= (chance > 0) & (target >= 0) & (target < states)
+            total += chance
+            mean += total * target
+        if not (sound and abs(total - 1) <= rounding * (row_start[row + 1] - row_start[row])):
+            return np.nan
+        mean *= 1 + np.pi * (row & 63)
+        fingerprint += mean - np.floor(mean)  # kept small, so that one row's change is not rounded away
+    return fingerprint
+
+
+@kernel
+def index_rows(state: Indices, action: Indices, state_start: Indices) -> int:
+    """Fill `state_start`. Gives the first row that does not come after the one before it, or -1."""
+    filled = 0
+    for row in range(len(state)):
+        if state[row] < filled and (state[row] < state[row - 1] or action[row] <= action[row - 1]):
+            return row
+        while filled <= state[row]:
+            state_start[filled] = row
+            filled += 1
+    for rest in range(filled, len(state_start)):
+        state_start[rest] = len(state)
+    return -1
+
+
+@kernel
+def copy_rows(values: Array, begin: Indices, row_start: Indices, out: Array) -> None:
+    for row in range(len(begin)):
+        for k in range(row_start[row + 1] - row_start[row]):
+            out[row_start[row] + k] = values[begin[row] + k]
+
+
+@kernel
+def mean_rewards(row_start: Indices, probability: Floats, reward: Floats, mean: Floats) -> bool:
+    varies = False
+    for row in range(len(mean)):
+        first, total, same = reward[row_start[row]], 0.0, True
+        for k in range(row_start[row], row_start[row + 1]):
+            total += probability[k] * reward[k]
+            same &= reward[k] == first
+        mean[row] = first if same else total  # a sure reward stays exactly as typed
+        varies |= not same
+    return varies
