@@ -48,12 +48,12 @@ def test_replay_keeps_the_latest_also_across_a_checkpoint():
     assert np.array_equal(batch.observation[:, 0], batch.reward)
 
 
-def test_only_the_newer_half_looks_ahead():
-    x, replay = np.arange(8.0), Replay(6, 1, np.float32, 2, True)
+def test_the_oldest_quarter_does_not_look_ahead():
+    x, replay = np.arange(8.0), Replay(7, 1, np.float32, 2, True)
     replay.add(Transitions(x[:, None], x, x, x, x[:, None], None), Lookahead(10 + x, x, x < 7))
     batch = replay.sample(np.random.default_rng(0), (200,))
     found = set(zip(batch.action, batch.reward, batch.next_observation[:, 0], strict=True))
-    assert found == {(2, 2, 2), (3, 3, 3), (4, 14, 5), (5, 15, 6), (6, 16, 7), (7, 17, 7)}
+    assert found == {(1, 1, 1), (2, 12, 3), (3, 13, 4), (4, 14, 5), (5, 15, 6), (6, 16, 7), (7, 17, 7)}
 
 
 def test_moments_in_chunks_equal_those_of_the_whole():

@@ -1,11 +1,13 @@
 """The methods of `train`, and which simulators each can take."""
 
 import pkgutil
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from qrover.core.errors import InputError, did_you_mean
 from qrover.core.settings import Settings
-from qrover.deep.settings import DQNSettings
+from qrover.deep.settings import DQNSettings, PPOSettings, ReinforceSettings
+from qrover.policy.images import Image
+from qrover.policy.spaces import Box
 
 if TYPE_CHECKING:
     from qrover.envs.simulator import Simulator
@@ -25,10 +27,20 @@ class Method(NamedTuple):
     def learner_class(self) -> "type[Learner]":
         return pkgutil.resolve_name(self.learner)
 
+    def settings_for(self, simulator: "Simulator", keywords: dict[str, Any], name: str) -> Settings:
+        if simulator.mdp and "discount" in self.settings.names() and "discount" not in keywords:
+            raise InputError(
+                "Give a discount, such as 0.95: it changes a model's answer, so it has no default."
+            )
+        pixels = "preset" in self.settings.names() and Image.of(simulator.observations)
+        return self.settings.of({"preset": "pixels"} | keywords if pixels else keywords, name)
+
     def objection(self, simulator: "Simulator") -> str | None:
         observations, actions = simulator.observations, simulator.actions
         if not actions.count and not self.continuous_actions:
             return "needs discrete actions"
+        if not actions.count and not isinstance(actions, Box):
+            return "needs actions that are all discrete, or one Box"
         if actions.count > MOST_ACTIONS:
             return f"takes at most {MOST_ACTIONS:,} actions"
         if self.observations == "any":
@@ -42,6 +54,10 @@ class Method(NamedTuple):
 
 METHODS = {
     "dqn": Method(DQNSettings, "qrover.deep.dqn:DQN", "any"),
+    "ppo": Method(PPOSettings, "qrover.deep.actor_critic:PPO", "any", continuous_actions=True),
+    "reinforce": Method(
+        ReinforceSettings, "qrover.deep.actor_critic:Reinforce", "any", continuous_actions=True
+    ),
 }
 
 

@@ -9,7 +9,7 @@ from qrover.problems.opening import builtin_name, open_model
 
 
 def resolve(problem: Any, env_kwargs: Mapping[str, Any] | None) -> tuple[Any, Mapping[str, Any] | None]:
-    """A built-in's name or a file becomes an MDP, which uses up the keywords. Anything else stays as it is."""
+    """A built-in's name or a file becomes an MDP, which uses up the keywords. Anything else is kept."""
     named = isinstance(problem, str) and (builtin_name(problem) or Path(problem).is_file())
     if named or isinstance(problem, os.PathLike):
         return open_model(problem, **(env_kwargs or {})), None

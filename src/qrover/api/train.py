@@ -11,6 +11,7 @@ from qrover.api.problem import resolve
 from qrover.core.documents import jsonable
 from qrover.core.errors import InputError, did_you_mean
 from qrover.core.progress import Callback, watching
+from qrover.envs.settings import spelled
 from qrover.envs.simulator import Simulator
 from qrover.runs.folder import RunFolder
 from qrover.runs.format import CHECKPOINT
@@ -19,12 +20,15 @@ from qrover.training.loop import Loop
 from qrover.training.run import Run
 from qrover.training.settings import Stopping, Training
 
+_MAPPINGS = ("env_kwargs", "vary")
+
 
 def train(
     problem: Any,
     *,
     method: str | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
+    vary: Mapping[str, Any] | None = None,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
     overwrite: bool = False,
@@ -38,14 +42,19 @@ def train(
     MDP. Training stops once the target is shown to be met, or at the method's budget; with `steps`, after
     that many. `settings` are the flags of `qrover train --help`, with underscores.
 
+    `vary` draws the simulator's keywords afresh for each episode, from `(low, high)` or a list of choices.
     With `out`, checkpoints and the result are saved there, and `resume=True` goes on from them.
     """
     if resume and (out is None or overwrite):
         raise InputError("To resume, give the run's folder as --out (out=), and leave out --overwrite.")
     if resume and out is not None and not Path(out).expanduser().is_dir():
         raise InputError(f"There is no folder {out} to resume. Check its name, or leave out --resume.")
-    keywords = {"method": method, "env_kwargs": env_kwargs and dict(env_kwargs), **settings}
-    keywords = {name: value for name, value in keywords.items() if value is not None}
+    keywords = {"method": method, "env_kwargs": dict(env_kwargs or {}), "vary": spelled(vary), **settings}
+    keywords = {
+        name: value
+        for name, value in keywords.items()
+        if value is not None and not (name in _MAPPINGS and not value)
+    }
     with contextlib.ExitStack() as stack:
         folder = None if out is None else stack.enter_context(RunFolder.claim(out, overwrite or resume))
         earlier = _earlier_run(folder.path) if resume and folder and folder.holds_run else None
@@ -61,17 +70,24 @@ def _start(
     stack: contextlib.ExitStack, problem: Any, keywords: dict[str, Any], folder: RunFolder | None
 ) -> Loop:
     own = dict(keywords)
-    method, env_kwargs = own.pop("method", None), own.pop("env_kwargs", {})
+    method, env_kwargs, vary = own.pop("method", None), own.pop("env_kwargs", {}), own.pop("vary", {})
     common = Training.of({name: own.pop(name) for name in Training.names() if name in own}, "train")
     known = {name for each in METHODS.values() for name in each.settings.names()}
     for name in own.keys() - known:
         hint = did_you_mean(name, [*known, *Training.names()], 0) or "A simulator's own go in env_kwargs."
         raise InputError(f"train has no setting {name!r}. {hint}")
-    simulator = stack.enter_context(Simulator(*resolve(problem, env_kwargs), common.max_episode_steps))
+    simulator = Simulator(*resolve(problem, env_kwargs), common.max_episode_steps, common.varying(vary))
+    stack.enter_context(simulator)
     method = choose(method, simulator, set(own))
-    settings = METHODS[method].settings.of(own, method)
+    settings = METHODS[method].settings_for(simulator, own, method)
     learner = METHODS[method].learner_class()(simulator, settings, common.seed, common.steps)
-    recorded = {"method": method, "env_kwargs": env_kwargs, **common.as_dict(), **settings.as_dict()}
+    recorded = {
+        "method": method,
+        "env_kwargs": env_kwargs,
+        "vary": vary,
+        **common.as_dict(),
+        **settings.as_dict(),
+    }
     return Loop(learner, common, jsonable(recorded), folder)
 
 
@@ -86,10 +102,10 @@ def _continued(earlier: Run, keywords: dict[str, Any]) -> dict[str, Any]:
     """The earlier run's keywords. Only those that say when to stop may change."""
     for name in keywords.keys() - set(Stopping.names()):
         was, now = earlier.settings.get(name), jsonable(keywords[name])
-        if was not in (now, [now]) and (name, now) not in (("method", "auto"), ("env_kwargs", {})):
+        if was not in (now, [now]) and (name, now) != ("method", "auto"):
             raise InputError(f"The run has {name}={was!r}, so it cannot resume with {now!r}. Leave that out.")
     open_ended = {"steps": None} if {"max_steps", "target"} & keywords.keys() else {}
-    return earlier.settings | open_ended | {k: v for k, v in keywords.items() if v not in ("auto", {})}
+    return earlier.settings | open_ended | keywords | {"method": earlier.settings["method"]}
 
 
 def _is_done(earlier: Run, loop: Loop) -> bool:

@@ -6,6 +6,7 @@ A command is a module of this package with `EXAMPLES`, `add_arguments(parser)` a
 import argparse
 import importlib
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -27,6 +28,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    warnings.formatwarning = lambda message, *_, **__: f"note: {printable(message)}\n"
     try:
         arguments = parse(sys.argv[1:] if argv is None else argv)
         arguments.run(arguments)

@@ -3,16 +3,16 @@
 import argparse
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from qrover.cli.flags import keyword
+from qrover.cli.flags import keyword, literal
 from qrover.core.errors import InputError
 
 if TYPE_CHECKING:
     from qrover.record import Record
 
 
-def add_env_kwargs(parser: argparse.ArgumentParser) -> None:
+def add_simulator_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--env-kwargs",
         nargs="+",
@@ -22,6 +22,21 @@ def add_env_kwargs(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=VALUE",
         help="keyword arguments of the simulator, built-in or table",
     )
+    parser.add_argument(
+        "--vary",
+        nargs="+",
+        action="extend",
+        type=_varied,
+        default=[],
+        metavar="NAME=LOW:HIGH",
+        help="draw a keyword argument, sensor_noise or action_delay afresh for each episode; or NAME=A,B,C",
+    )
+
+
+def _varied(text: str) -> tuple[str, Any]:
+    name, given = keyword(text)
+    choices = [literal(each.strip()) for each in text.partition("=")[2].strip("[]").split(",")]
+    return name, choices if len(choices) > 1 else given
 
 
 def allow_local_module(problem: str) -> None:

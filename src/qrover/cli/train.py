@@ -7,7 +7,7 @@ from pathlib import Path
 from qrover.api.methods import METHODS
 from qrover.cli.flags import add_out, add_settings, given_settings
 from qrover.cli.output import print_record
-from qrover.cli.simulators import add_env_kwargs, allow_local_module, recorded_problem
+from qrover.cli.simulators import add_simulator_flags, allow_local_module, recorded_problem
 from qrover.core.errors import InputError, Interrupted
 from qrover.training.settings import Training
 
@@ -15,6 +15,7 @@ EXAMPLES = [
     "qrover train LunarLander-v3",
     "qrover train CartPole-v1 --steps 50000 --seed 3 --out runs/pole",
     "qrover train LunarLander-v3 --preset textbook --env-kwargs enable_wind=true",
+    "qrover train LunarLander-v3 --vary gravity=-11.5:-8 action_delay=0:2 --sensor-noise 0.01",
     "qrover train --out runs/pole --resume --steps 80000",
 ]
 
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "problem", nargs="?", help="a Gymnasium id, module:Env-v0, a built-in or a model's table"
     )
     parser.add_argument("--method", metavar="NAME", help=f"{', '.join(METHODS)} (default: by the problem)")
-    add_env_kwargs(parser)
+    add_simulator_flags(parser)
     add_out(parser, "the run folder (default: a new one under runs/)")
     parser.add_argument("--resume", action="store_true", help="go on from the last checkpoint in --out")
     add_settings(parser, "every method", Training)
@@ -46,6 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
             problem,
             method=arguments.method,
             env_kwargs=dict(arguments.env_kwargs),
+            vary=dict(arguments.vary),
             out=out,
             resume=arguments.resume,
             overwrite=arguments.overwrite,

@@ -21,6 +21,12 @@ def setting(default: Any, help: str, **bounds: float) -> Any:
     return dataclasses.field(default=default, metadata={"help": help, "bounds": bounds})
 
 
+def with_default(settings: type, name: str, default: Any) -> Any:
+    """Declare a field as another class does, but for its default."""
+    (field,) = (field for field in dataclasses.fields(settings) if field.name == name)
+    return dataclasses.field(default=default, metadata=field.metadata)
+
+
 class Declared(typing.NamedTuple):
     """A setting as its class declares it."""
 

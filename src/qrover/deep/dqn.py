@@ -2,49 +2,42 @@
 
 import math
 
-import jax
 import numpy as np
 
 from qrover.core.arrays import Array, Arrays, Flags, nest, unnest
-from qrover.core.errors import InputError, QroverError
 from qrover.core.interrupts import uninterrupted
-from qrover.core.seeds import restore_stream, stream, stream_state
+from qrover.deep.learner import NetworkLearner
 from qrover.deep.q_learning import QLearning, Rates, updates
 from qrover.deep.replay import Replay, look_ahead, transitions_of
-from qrover.deep.scaling import Moments, ObservationScaler
 from qrover.deep.settings import DQNSettings
-from qrover.envs.rollout import Collector, Rollout
+from qrover.envs.rollout import Rollout
 from qrover.envs.simulator import Simulator
-from qrover.policy.network import Network, standardise
+from qrover.policy.base import Policy
+from qrover.policy.network import standardise
 from qrover.policy.q_network import QNetworkPolicy
 from qrover.policy.scoring import greedy
-from qrover.training.learner import Learner
 
 STEPS_A_CALL = 128
-REWARDS_A_UNIT = 5.0  # of typical size; it keeps the network's outputs near 1
+REWARDS_A_UNIT = 4.0  # of typical size; it keeps the network's outputs near 1
+BUFFER_SIZE, BUFFER_BYTES = 200_000, 2 * 10**9
 
 
-class DQN(Learner):
+class DQN(NetworkLearner):
     def __init__(self, simulator: Simulator, settings: DQNSettings, seed: int, steps: int | None) -> None:
-        self.simulator, self.settings, self.discount = simulator, settings, settings.discount
-        self.max_steps = 1_000_000 if settings.preset == "textbook" else 500_000
-        self.rng = stream(seed, "dqn")
-        self.collector = Collector(simulator, settings.envs, seed)
-        observations, actions = simulator.observations, simulator.actions.count
+        super().__init__(simulator, settings, seed)
+        self.settings = settings
+        self.max_steps = 500_000 if settings.preset == "tuned" else 1_000_000
+        space, actions = simulator.observations, simulator.actions.count
         side_outputs = actions * settings.noise_weighting
-        self.network = Network(
-            observations.width, settings.hidden, actions, settings.layer_norm, settings.dueling, side_outputs
-        )
+        self.network = self.network_for(actions, dueling=settings.dueling, side_outputs=side_outputs)
         self.rule = QLearning(self.network, settings.double)
         self.weights = self.rule.initial(self.network.initial(self.rng, 0.1 if settings.layer_norm else 1.0))
-        self.replay = Replay(
-            settings.buffer_size, observations.width, observations.dtype, actions, settings.n_step > 1
-        )
-        self.inputs, self.rewards = ObservationScaler(observations), Moments(1)
-        self._scaling: Array | None = None
+        row_bytes = 2 * space.width * np.dtype(space.dtype).itemsize + actions
+        capacity = settings.buffer_size or min(BUFFER_SIZE, BUFFER_BYTES // row_bytes)
+        self.replay = Replay(capacity, space.width, space.dtype, actions, settings.n_step > 1)
+        self._scaling = self.inputs.scaling()
         self._acting = self.network.unflatten(self.weights.online)
         self._explored: list[Flags] = []
-        self._losses: list[jax.Array] = []
 
     @property
     def epsilon(self) -> float:
@@ -60,7 +53,7 @@ class DQN(Learner):
         """The return that an output of 1 stands for."""
         if not self.settings.scale_rewards:
             return 1.0
-        return REWARDS_A_UNIT * math.sqrt(self.rewards.variance[0] + self.rewards.mean[0] ** 2) or 1.0
+        return REWARDS_A_UNIT * math.sqrt(self.outputs.variance[0] + self.outputs.mean[0] ** 2) or 1.0
 
     def advance(self, until: int) -> None:
         period = self.settings.train_every
@@ -92,59 +85,39 @@ class DQN(Learner):
             lookahead = look_ahead(rollout, self.discount, settings.n_step, np.array(self._explored))
         self.replay.add(transitions, lookahead)
         self.steps += len(transitions.action)
-        if settings.scale_observations:
-            self.inputs.add(transitions.observation)
-            self._scaling = self.inputs.scaling()
+        self.inputs.add(transitions.observation)
+        self._scaling = self.inputs.scaling()
         if settings.scale_rewards:
-            self.rewards.add(rollout.reward[rollout.live][:, None])
+            self.outputs.add(transitions.reward[:, None])
 
     def _learn(self) -> None:
         """JAX returns at once and works in the background; reading weights waits for it."""
         settings, before = self.settings, self.weights
         batches = self.replay.sample(self.rng, (settings.updates, settings.batch_size))
         rates = np.array(
-            Rates(self.unit, settings.learning_rate, settings.weight_decay, settings.tau), np.float32
+            Rates(self.unit, self.learning_rate, settings.weight_decay, settings.tau), np.float32
         )
         self.weights, losses = updates(self.rule, before, batches, self._scaling, rates)
-        self._losses.append(losses)
+        self.losses.append(losses)
         self._acting = self.network.unflatten(
             np.asarray((before if settings.overlap else self.weights).online)
         )
 
-    def policy(self) -> QNetworkPolicy:
+    def policy(self) -> Policy:
         flat = self.weights.target if self.settings.use_target_policy else self.weights.online
-        weights = self.network.unflatten(np.array(flat))
-        simulator = self.simulator
-        return QNetworkPolicy(
-            simulator.observations, simulator.actions, self.network, weights, self._scaling, self.unit
+        spaces, weights = (self.simulator.observations, self.simulator.actions), np.array(flat)
+        return self.labelled(
+            QNetworkPolicy(*spaces, self.network, self.network.unflatten(weights), self._scaling, self.unit)
         )
 
     def figures(self) -> dict[str, float]:
-        losses, self._losses = self._losses[:-1], self._losses[-1:]  # the last may still be running
-        loss = float(np.mean(losses[-16:])) if losses else math.nan
-        if losses and not np.isfinite(np.asarray(self._acting["bias0"])).all():
-            raise QroverError(f"Learning diverged by step {self.steps:,}. Try a lower learning_rate.")
-        return {**self.collector.figures(), "epsilon": self.epsilon, "loss": loss}
+        return super().figures() | {"epsilon": self.epsilon}
 
     def state(self) -> Arrays:
-        leaves = {str(place): np.asarray(leaf) for place, leaf in enumerate(jax.tree.leaves(self.weights))}
-        return {
-            **nest("weights", leaves),
-            **nest("replay", self.replay.state()),
-            "inputs": self.inputs.state,
-            "rewards": self.rewards.state,
-            "episodes": np.array(self.collector.episodes),
-            "rng": stream_state(self.rng),
-        }
+        return super().state() | nest("replay", self.replay.state())
 
     def restore(self, state: Arrays) -> None:
-        leaves, structure = jax.tree.flatten(self.weights)
-        if state["weights/0"].shape != leaves[0].shape:
-            raise InputError("the simulator's observations or actions have changed since the run began")
-        self.weights = structure.unflatten([state[f"weights/{place}"] for place in range(len(leaves))])
+        super().restore(state)
         self.replay.restore(unnest("replay", state))
-        self.inputs.state, self.rewards.state = state["inputs"], state["rewards"]
-        self.collector.episodes = int(state["episodes"])
-        restore_stream(self.rng, state["rng"])
-        self._scaling = self.inputs.scaling() if self.settings.scale_observations else None
+        self._scaling = self.inputs.scaling()
         self._acting = self.network.unflatten(self.weights.online)

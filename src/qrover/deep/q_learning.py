@@ -39,9 +39,14 @@ def td_target(reward: Any, discount: Any, next_q: Any, choosing_q: Any, next_mas
     return reward + discount * of_action(next_q, best)
 
 
-def of_action(scores: Any, action: Any) -> jax.Array:
+def of_action(scores: Any, action: Any, xp: Any = jnp) -> Any:
     # Unlike indexing, a product has a gradient with no scatter in it, which is slow on every device.
-    return (scores * (action[..., None] == jnp.arange(scores.shape[-1]))).sum(-1)
+    return (scores * (action[..., None] == xp.arange(scores.shape[-1]))).sum(-1)
+
+
+def fresh_adam(weights: Any) -> Any:
+    state = jax.eval_shape(optax.scale_by_adam().init, weights)  # running it would compile a program
+    return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), state)
 
 
 def noise_weighted_loss(error: Any, log_noise: Any) -> jax.Array:
@@ -69,8 +74,7 @@ class QLearning:
     double: bool
 
     def initial(self, flat: Array) -> Weights:
-        optimiser = jax.eval_shape(optax.scale_by_adam().init, flat)  # running it would compile a program
-        return Weights(flat, flat, jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), optimiser))
+        return Weights(flat, flat, fresh_adam(flat))
 
     def update(self, weights: Weights, batch: Transitions, scaling: Any, rates: Rates) -> tuple[Weights, Any]:
         """One AdamW step, then a soft update of the target. Also gives the mean squared error."""

@@ -7,6 +7,8 @@ import numpy as np
 from qrover.core.arrays import Array, Arrays, Flags, Floats, Indices
 from qrover.envs.rollout import Rollout
 
+LOOKAHEAD_SHARE = 0.75
+
 
 class Transitions(NamedTuple):
     """A target for each is `reward + discount * value(next_observation)`."""
@@ -62,7 +64,7 @@ def look_ahead(rollout: Rollout, discount: float, n: int, explored: Flags) -> Lo
 class Replay:
     """The latest `capacity` transitions. Memory is used only as it fills.
 
-    Only the newer half of experience is replayed with its lookahead. What was greedy long ago may be a
+    The oldest quarter of experience is replayed without its lookahead. What was greedy long ago may be a
     mistake today, and its rewards would bias the values for as long as they were kept.
     """
 
@@ -95,7 +97,7 @@ class Replay:
         rows = last = (self.added - 1 - age) % self.capacity
         reward, discount = columns["reward"][rows], columns["discount"][rows]
         if "last" in columns:
-            new = age < self.added * FRESH
+            new = age < self.added * LOOKAHEAD_SHARE
             last = (rows + new * columns["last"][rows]) % self.capacity
             reward = np.where(new, columns["total"][rows], reward)
             discount = np.where(new, columns["carried"][rows], discount)
@@ -111,6 +113,3 @@ class Replay:
         self.added = int(state["added"])
         for name, column in self.columns.items():
             column[: len(self)] = state[name]
-
-
-FRESH = 0.5

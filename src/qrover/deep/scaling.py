@@ -3,6 +3,7 @@
 import numpy as np
 
 from qrover.core.arrays import Array, Floats
+from qrover.policy.images import Image
 from qrover.policy.spaces import Box, Space
 
 
@@ -22,6 +23,10 @@ class Moments:
         self.state = np.array([total, mean + shift * len(rows) / total, squares + new_squares])
 
     @property
+    def count(self) -> float:
+        return float(self.state[0, 0])
+
+    @property
     def mean(self) -> Floats:
         return self.state[1]
 
@@ -31,14 +36,28 @@ class Moments:
 
 
 class ObservationScaler(Moments):
-    """Standardises measurements. One-hot features are left as they are: a rare one would become huge."""
+    """Standardises measurements, and divides an image by its brightest value.
 
-    def __init__(self, space: Space) -> None:
-        super().__init__(space.width)
+    One-hot features are left as they are: a rare one would become huge.
+    """
+
+    def __init__(self, space: Space, enabled: bool = True) -> None:
         self.measured = np.concatenate([np.full(leaf.width, isinstance(leaf, Box)) for leaf in space.leaves])
+        self.fixed: Array | None = None
+        if enabled and isinstance(space, Box) and Image.of(space):
+            brightest = max(map(abs, space.low + space.high)) or 1.0
+            self.fixed = np.array([[0.0], [1 / brightest]], np.float32).repeat(space.width, axis=1)
+        self.running = enabled and self.fixed is None and bool(self.measured.any())
+        super().__init__(space.width * self.running)
 
-    def scaling(self) -> Array:
-        """The rows that `standardise` takes."""
+    def add(self, rows: Array) -> None:
+        if self.running:
+            super().add(rows)
+
+    def scaling(self) -> Array | None:
+        """What `standardise` takes."""
+        if not self.running:
+            return self.fixed
         spread = np.sqrt(self.variance)
         varies = self.measured & (spread > 1e-7 * np.abs(self.mean))
         return np.array([self.mean * self.measured, 1 / np.where(varies, spread, 1)], np.float32)

@@ -11,9 +11,12 @@ from qrover.core.errors import InputError
 from qrover.core.seeds import stream
 from qrover.envs.lanes import Lanes
 from qrover.envs.simulator import Simulator
+from qrover.model.env import ModelEnv
+from qrover.model.mdp import MDP
 from qrover.policy.base import Policy
 from qrover.policy.scoring import ScoringPolicy
 from qrover.policy.spaces import hashable
+from qrover.policy.table import TablePolicy
 
 WIDEST_WAVE = 32
 
@@ -94,15 +97,36 @@ def player(policy: Any, simulator: Simulator, rng: np.random.Generator) -> Playe
                 f"The policy was made for other observations or actions than {simulator.name} has."
             )
         return act
-    if (mdp := simulator.mdp) is not None:  # its simulator numbers the states and actions
-        same_order = getattr(policy, "actions", None) == mdp.actions
-        return lambda states, masks: mdp.actions.indices(
-            act(list(mdp.states.take(np.array(states))), masks if same_order else None), "action"
-        ).tolist()
+    mdp = simulator.mdp or _model_named_by(policy, simulator)
+    if mdp is not None:
+        return _in_positions(act, mdp, masked=getattr(policy, "actions", None) == mdp.actions)
     if simulator.actions.count and len(simulator.actions.sizes) > 1:  # a table names such actions by tuples
         native = {hashable(action): action for action in simulator.actions.values}
         return lambda states, masks: [native.get(hashable(action), action) for action in act(states, masks)]
     return act
+
+
+def _model_named_by(policy: Any, simulator: Simulator) -> MDP | None:
+    """The model behind `mdp.to_env()`, if the policy speaks its labels."""
+    env = simulator.env.unwrapped
+    if isinstance(env, ModelEnv) and isinstance(policy, TablePolicy):
+        return env.mdp if (policy.states, policy.actions) == (env.mdp.states, env.mdp.actions) else None
+    return None
+
+
+def _in_positions(act: Player, mdp: MDP, masked: bool) -> Player:
+    """A model's simulator numbers its states and actions, and takes any action to pay a terminal state."""
+    live = np.diff(mdp.dynamics.state_start) > 0
+
+    def choose(states: list[Any], masks: Flags | None) -> list[int]:
+        actions, asked = np.zeros(len(states), int), live[states]
+        if asked.any():
+            labels = list(mdp.states.take(np.array(states)[asked]))
+            chosen = act(labels, masks[asked] if masked and masks is not None else None)
+            actions[asked] = mdp.actions.indices(chosen, "action")
+        return actions.tolist()
+
+    return choose
 
 
 def _chooser(policy: Any, rng: np.random.Generator) -> Player:

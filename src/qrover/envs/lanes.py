@@ -103,8 +103,9 @@ def mask_reader(env: gym.Env[Any, Any]) -> Callable[[dict[str, Any]], Any]:
     """A function from `info` to the simulator's mask, or to None."""
     if not env.has_wrapper_attr("action_masks"):
         return lambda info: info.get("action_mask")
-    action_masks = env.get_wrapper_attr("action_masks")
-    return lambda info: info["action_mask"] if "action_mask" in info else action_masks()
+    return lambda info: (
+        info["action_mask"] if "action_mask" in info else env.get_wrapper_attr("action_masks")()
+    )
 
 
 class EnvLanes(Lanes):

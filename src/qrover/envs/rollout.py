@@ -30,6 +30,13 @@ class Rollout(NamedTuple):
     next_mask: Flags | None
 
 
+def joined(rollouts: list[Rollout]) -> Rollout:
+    columns = zip(*rollouts, strict=True)
+    return Rollout._make(
+        None if any(x is None for x in parts) else np.concatenate(parts) for parts in columns
+    )
+
+
 class Collector:
     """Keeps a simulator's lanes running, and tallies their episodes."""
 
@@ -39,20 +46,45 @@ class Collector:
         self.episodes = 0
         self._returns: list[float] = []
         self._resets = -1
+        self._resting: set[int] = set()
 
-    def collect(self, act: Actor, steps: int, done: int) -> Rollout:
-        """About `steps` transitions, and never more. `done` steps came before, and seed any new start."""
+    @property
+    def interrupted(self) -> bool:
+        """The episodes under way are gone: an evaluation has borrowed the lanes, or none has begun."""
+        return self.lanes.resets != self._resets
+
+    @property
+    def between_episodes(self) -> bool:
+        return len(self._resting) == self.lanes.count
+
+    def collect(self, act: Actor, steps: int, done: int, whole_episodes: bool = False) -> Rollout:
+        """About `steps` transitions, and never more. `done` steps came before, and seed any new start.
+
+        With `whole_episodes`, a lane that ends its episode rests until all have.
+        """
         lanes = self.lanes
-        if lanes.resets != self._resets:
+        if self.interrupted or self.between_episodes:
             self._start(derive(self.seed, "training", done))
-        rounds, outcomes = [], []
+        rounds: list[Any] = []
+        outcomes: list[Any] = []
         for left in range(steps, 0, -lanes.count):
             features, masks = self._features, lanes.stack(lanes.masks)
             chosen, actions = act(features, masks)
-            stepped = lanes.step(actions if left >= lanes.count else actions[:left])
+            stepped = lanes.step(
+                self._only(actions, left) if self._resting or left < lanes.count else actions
+            )
             reached, next_masks = self._advance(stepped, outcomes)
             rounds.append((features, chosen, reached, masks, next_masks))
+            if whole_episodes:
+                self._resting |= {lane for lane, step in enumerate(stepped) if step and step.ended}
+                if self.between_episodes:
+                    break
         return self._assemble(rounds, outcomes)
+
+    def _only(self, actions: list[Any], count: int) -> list[Any]:
+        """The actions of the first `count` lanes that are not resting."""
+        moving = [lane for lane in range(len(actions)) if lane not in self._resting][:count]
+        return [action if lane in moving else None for lane, action in enumerate(actions)]
 
     def figures(self) -> dict[str, float]:
         """The episodes so far, and the mean return of those that ended since the last call."""
@@ -61,7 +93,7 @@ class Collector:
 
     def _start(self, seed: int) -> None:
         self.lanes.reset(seed)
-        self._resets = self.lanes.resets
+        self._resets, self._resting = self.lanes.resets, set()
         self._features = self._encode(self.lanes.observations)
         self._totals = [0.0] * self.lanes.count
 
@@ -69,7 +101,7 @@ class Collector:
         """Note each lane's outcome, and give the features and masks that the lanes reached."""
         lanes, totals = self.lanes, self._totals
         reached, masks, any_ended = lanes.observations.copy(), lanes.masks.copy(), False
-        for lane, step in enumerate(stepped + [None] * (lanes.count - len(stepped))):
+        for lane, step in enumerate(stepped):
             if step is None:
                 outcomes += (0.0, False, True, False)
                 continue

@@ -2,17 +2,19 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Mapping
 from typing import Any, Self
 
 import gymnasium as gym
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from qrover.core.errors import InputError
 from qrover.envs.lanes import EnvLanes, Lanes, simulator_error
 from qrover.envs.making import make
 from qrover.envs.spaces import translate
-from qrover.envs.vector import VectorLanes, final_observations_kept
+from qrover.envs.variation import Variation, Varied, switch_for, usual_keywords
+from qrover.envs.vector import VectorLanes, final_observations_kept, wrapped_inside
 from qrover.model.mdp import MDP
 
 Env = gym.Env[Any, Any]
@@ -28,17 +30,23 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
     """
 
     def __init__(
-        self, problem: Any, env_kwargs: Mapping[str, Any] | None = None, max_episode_steps: int | None = None
+        self,
+        problem: Any,
+        env_kwargs: Mapping[str, Any] | None = None,
+        max_episode_steps: int | None = None,
+        vary: Mapping[str, Any] | None = None,
     ) -> None:
         self.keywords = dict(env_kwargs or {})
         self.id = problem if isinstance(problem, str) else None
         self.mdp = problem if isinstance(problem, MDP) else None
-        self._factory = _factory(problem, self.keywords)
+        self._problem, self._made = problem, isinstance(problem, gym.Env | VectorEnv)
+        _check(problem, self.keywords)
         self._cleanup = contextlib.ExitStack()
         self._lanes: dict[str, Lanes] = {}
         self._unused = True
+        self.variation: Variation | None = None
         self.name = self.id or getattr(problem, "__name__", "the simulator")
-        self.env = self._make() if self._factory else problem
+        self.env = problem if self._made else self._make()
         self.name = self.id or (self.mdp.name if self.mdp else _name(self.env))
         single = "single_" if isinstance(self.env, VectorEnv) else ""
         self.observations = translate(getattr(self.env, f"{single}observation_space"), "observation")
@@ -50,6 +58,8 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
         if self.own_limit and self.own_limit < self.max_episode_steps:
             self.max_episode_steps = self.own_limit
         self._stop_rendering(self.env)
+        if vary:
+            self._vary(vary)
 
     def __enter__(self) -> Self:
         return self
@@ -72,7 +82,7 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
 
     @functools.cached_property
     def _copyable(self) -> bool:
-        if self._factory is None or isinstance(self.env, VectorEnv):
+        if self._made or isinstance(self.env, VectorEnv):
             return False
         return bool(self.id or self.mdp) or self._make().unwrapped is not self.env.unwrapped
 
@@ -89,17 +99,43 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
         return EnvLanes(self.name, self.actions, envs)
 
     def _make(self) -> Any:
-        assert self._factory is not None
-        try:
-            env = self._factory()
-        except Exception as error:
-            raise error if self.id or self.mdp else simulator_error(self.name, error) from (
-                error.__cause__ or error
-            )
-        if not isinstance(env, gym.Env | VectorEnv):
-            raise InputError(f"{self.name} returned a {type(env).__name__}, not a Gymnasium environment.")
+        env = self._build()
+        env = Varied(env, self.variation, self._build) if self.variation else env
         self._cleanup.callback(env.close)
         return env
+
+    def _build(self, **drawn: Any) -> Any:
+        keywords = self.keywords | drawn
+        if self.id:
+            return make(self.id, {name: x for name, x in keywords.items() if name != "render_mode"})
+        try:
+            env = self.mdp.to_env() if self.mdp else self._problem(**keywords)
+        except Exception as error:
+            raise simulator_error(self.name, error) from error
+        if not isinstance(env, gym.Env | VectorEnv):
+            raise InputError(f"{self.name} returned a {type(env).__name__}, not a Gymnasium environment.")
+        return env
+
+    def _vary(self, vary: Mapping[str, Any]) -> None:
+        usual = usual_keywords(type(self.env.unwrapped), *[self._problem] * callable(self._problem))
+        usual |= getattr(_spec(self.env), "kwargs", {}) | self.keywords
+        variation, inner = Variation(vary, usual), self.env.unwrapped
+        if self.mdp or (isinstance(inner, VectorEnv) and not isinstance(inner, SyncVectorEnv)):
+            raise InputError(f"To vary {self.name}, give a function that makes one environment of it.")
+        if variation.keywords and not self._copyable:
+            raise InputError(f"To vary {variation.keywords[0]}, give an id or a function that takes it.")
+        off = [
+            name for name, value in usual.items() if value is False and name not in {**self.keywords, **vary}
+        ]
+        for name in variation.keywords:
+            if switch := switch_for(name, variation.spreads[name], self._build, off):
+                warnings.warn(f"{name} does nothing without {switch}=True, so that is set.", stacklevel=5)
+                self.keywords[switch] = True
+        self.variation = variation
+        if isinstance(inner, SyncVectorEnv):
+            self._cleanup.enter_context(wrapped_inside(inner, lambda env: Varied(env, variation, None)))
+        else:
+            self.env = self._make() if self._copyable else Varied(self.env, variation, None)
 
     def _stop_rendering(self, env: Any) -> None:
         """Gymnasium's own simulators run many times slower with a render mode, and act the same without."""
@@ -111,19 +147,17 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
                 copy.render_mode = None
 
 
-def _factory(problem: Any, keywords: dict[str, Any]) -> Callable[[], Any] | None:
-    if isinstance(problem, str):
-        return functools.partial(make, problem, {k: v for k, v in keywords.items() if k != "render_mode"})
-    if callable(problem):
-        return functools.partial(problem, **keywords)
-    if not isinstance(problem, gym.Env | VectorEnv | MDP):
+def _check(problem: Any, keywords: dict[str, Any]) -> None:
+    if isinstance(problem, gym.Env | VectorEnv | MDP):
+        if keywords:
+            raise InputError(
+                "env_kwargs go with an id or a function, not with a simulator that is already made."
+            )
+    elif not (isinstance(problem, str) or callable(problem)):
         raise InputError(
             "A simulator is a Gymnasium id, an env, a function that makes one, a VectorEnv or an MDP, "
             f"not a {type(problem).__name__}."
         )
-    if keywords:
-        raise InputError("env_kwargs go with an id or a function, not with a simulator that is already made.")
-    return problem.to_env if isinstance(problem, MDP) else None
 
 
 def _spec(env: Any) -> Any:

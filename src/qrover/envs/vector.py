@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,18 +15,20 @@ from qrover.policy.spaces import Space
 
 
 @contextlib.contextmanager
-def final_observations_kept(vector: VectorEnv[Any, Any, Any]) -> Iterator[None]:
-    """Gymnasium does not copy `final_obs`, so a simulator that reuses its buffer would write over it."""
-    inner = vector.unwrapped
-    if not (isinstance(inner, SyncVectorEnv) and inner.autoreset_mode is AutoresetMode.SAME_STEP):
-        yield
-        return
-    envs = inner.envs
-    inner.envs = [TransformObservation(env, copy.deepcopy, None) for env in envs]
+def wrapped_inside(vector: SyncVectorEnv, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    envs, vector.envs = vector.envs, list(map(wrap, vector.envs))
     try:
         yield
     finally:
-        inner.envs = envs
+        vector.envs = envs
+
+
+def final_observations_kept(vector: VectorEnv[Any, Any, Any]) -> contextlib.AbstractContextManager[None]:
+    """Gymnasium does not copy `final_obs`, so a simulator that reuses its buffer would write over it."""
+    inner = vector.unwrapped
+    if isinstance(inner, SyncVectorEnv) and inner.autoreset_mode is AutoresetMode.SAME_STEP:
+        return wrapped_inside(inner, lambda env: TransformObservation(env, copy.deepcopy, None))
+    return contextlib.nullcontext()
 
 
 class VectorLanes(Lanes):

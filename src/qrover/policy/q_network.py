@@ -1,7 +1,7 @@
-"""The greedy policy of a Q-network."""
+"""Policies that hold a network, and the greedy one of a Q-network."""
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 from qrover.core.arrays import Array, Arrays, Floats
 from qrover.policy.base import Stored
@@ -11,27 +11,24 @@ from qrover.policy.spaces import Space, space_from_json
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class QNetworkPolicy(ScoringPolicy):
-    """One forward pass gives every action's Q-value, in the units of the simulator's rewards."""
-
-    kind = "q_network"
+class NetworkPolicy(ScoringPolicy):
+    """A subclass's own fields are stored as JSON."""
 
     observations: Space
     actions: Space
     network: Network
     weights: Arrays
     scaling: Array | None = None  # of the observations: see `standardise`
-    unit: float = 1.0  # the return that an output of 1 stands for
 
     def scores(self, features: Array) -> Floats:
-        return self.unit * self.network(self.weights, standardise(features, self.scaling))
+        return self.network(self.weights, standardise(features, self.scaling))
 
     def to_stored(self) -> Stored:
         spec = {
             "observations": self.observations.to_json(),
             "actions": self.actions.to_json(),
             "network": dataclasses.asdict(self.network),
-            "unit": self.unit,
+            **{name: getattr(self, name) for name in self._own_fields()},
         }
         return Stored(spec, self.weights | ({} if self.scaling is None else {"scaling": self.scaling}))
 
@@ -39,15 +36,26 @@ class QNetworkPolicy(ScoringPolicy):
     def from_stored(cls, stored: Stored) -> Self:
         spec, arrays = stored
         network = Network.from_json(spec["network"])
-        return cls(
-            space_from_json(spec["observations"]),
-            space_from_json(spec["actions"]),
-            network,
-            {name: arrays[name] for name in network.shapes()},
-            arrays.get("scaling"),
-            spec["unit"],
-        )
+        spaces = space_from_json(spec["observations"]), space_from_json(spec["actions"])
+        weights = {name: arrays[name].reshape(shape) for name, shape in network.shapes.items()}
+        own: dict[str, Any] = {name: spec[name] for name in cls._own_fields()}
+        return cls(*spaces, network, weights, arrays.get("scaling"), **own)
+
+    @classmethod
+    def _own_fields(cls) -> list[str]:
+        return [field.name for field in dataclasses.fields(cls)[len(dataclasses.fields(NetworkPolicy)) :]]
 
     def __repr__(self) -> str:
-        widths = (self.network.inputs, *self.network.hidden, self.network.outputs)
-        return f"<QNetworkPolicy {'-'.join(map(str, widths))}>"
+        return f"<{type(self).__name__} {self.network}>"
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class QNetworkPolicy(NetworkPolicy):
+    """One forward pass gives every action's Q-value, in the units of the simulator's rewards."""
+
+    kind = "q_network"
+
+    unit: float = 1.0  # the return that an output of 1 stands for
+
+    def scores(self, features: Array) -> Floats:
+        return self.unit * super().scores(features)

@@ -27,9 +27,13 @@ class ScoringPolicy(Policy):
         return self.scores(self.observations.encode([state]))[0]
 
     def batch(self, states: Values, mask: Any = None) -> Values:
-        best = greedy(self.scores(self.observations.encode(states)), self._flags(mask, len(states)))
+        return self._named(
+            greedy(self.scores(self.observations.encode(states)), self._flags(mask, len(states)))
+        )
+
+    def _named(self, indices: Indices) -> Values:
         values = self.actions.values
-        chosen = [values[index] for index in best.tolist()]
+        chosen = [values[index] for index in indices.tolist()]
         return chosen if isinstance(values[0], tuple | dict) else np.array(chosen)
 
     def probabilities(self, state: Any, mask: Any = None) -> dict[Any, float]:

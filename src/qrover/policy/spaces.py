@@ -114,6 +114,14 @@ class Box(Space):
     def leaves(self) -> list["Box | Choice"]:
         return [self]
 
+    @functools.cached_property
+    def centre_and_radius(self) -> tuple[Array, Array]:
+        """Of each entry's range. One that lacks a bound, or is over a million wide, gets 0 and 1."""
+        low, high = (np.broadcast_to(bound, self.width) for bound in (self.low, self.high))
+        bounded = high - low <= 1e6
+        low, high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
+        return (low + high) / 2, (high - low) / 2
+
     def encode(self, values: Values) -> Array:
         rows = _rows(values, self.shape, self.dtype)
         if self.dtype is np.float32 and not np.isfinite(rows).all():

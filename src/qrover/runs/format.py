@@ -25,6 +25,8 @@ LIBRARIES = ("qrover", "numpy", "scipy", "numba", "jax", "optax", "gymnasium", "
 POLICIES = {
     "table": "qrover.policy.table:TablePolicy",
     "q_network": "qrover.policy.q_network:QNetworkPolicy",
+    "actor": "qrover.policy.actor:ActorPolicy",
+    "continuous": "qrover.policy.actor:ContinuousPolicy",
 }
 
 

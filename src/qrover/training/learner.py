@@ -1,5 +1,6 @@
 """What the training loop asks of a method."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
@@ -10,10 +11,12 @@ from qrover.core.arrays import Arrays, Flags
 from qrover.envs.episodes import Episodes, play
 from qrover.envs.simulator import Simulator
 from qrover.policy.base import Policy
+from qrover.policy.scoring import ScoringPolicy
+from qrover.policy.table import TablePolicy
 
 
 class Learner(ABC):
-    """Made as `Learner(simulator, settings, seed, steps)`, where `steps` is the user's exact count or None."""
+    """Made as `Learner(simulator, settings, seed, steps)`; `steps` is the user's exact count, or None."""
 
     simulator: Simulator
     discount: float
@@ -21,7 +24,11 @@ class Learner(ABC):
     max_steps: int  # the budget, unless the user gives one
     trial_steps = 2_000  # the fewest steps between two trials of the policy
     settled = False  # more steps would change nothing that matters
-    sign = 1.0  # -1 where the user reads costs
+
+    @functools.cached_property
+    def sign(self) -> float:
+        """-1 where the user reads costs."""
+        return -1.0 if self.simulator.mdp and self.simulator.mdp.cost else 1.0
 
     @abstractmethod
     def advance(self, until: int) -> None:
@@ -50,13 +57,23 @@ class Learner(ABC):
         return play(self.simulator, policy, seed, count, self.discount, first)
 
     def truth(self, policy: Policy) -> dict[str, float]:
-        """Exact figures, where the model is known. A `value` among them ranks policies, in place of trials."""
+        """Exact figures, where the model is known. A `value` among them ranks policies, with no trials."""
         return {}
 
     def predicted(self, policy: Policy, observation: Any, mask: Flags | None) -> float:
         """The discounted return that the learner expects from an observation."""
         values = self.sign * policy.q_values(observation)
         return float(np.max(values if mask is None else values[mask]))
+
+    def labelled(self, policy: ScoringPolicy) -> Policy:
+        """On a model, whose simulator only numbers the states, the same policy as a table of its labels."""
+        if (mdp := self.simulator.mdp) is None:
+            return policy
+        start, action = mdp.dynamics.state_start, mdp.dynamics.action
+        blocks = np.array_split(np.arange(len(mdp.states)), len(mdp.states) // 256 + 1)
+        scores = np.concatenate([policy.scores(policy.observations.encode(block)) for block in blocks])
+        q = scores[np.repeat(np.arange(len(mdp.states)), np.diff(start)), action].astype(float)
+        return TablePolicy(mdp.states, mdp.actions, start, action, q, cost=mdp.cost)
 
     def exhibits(self) -> tuple[dict[str, Any], Arrays]:
         """What else a report could show, as a record's `details` and `arrays`."""

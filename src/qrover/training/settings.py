@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from qrover.core.settings import Settings, setting
+from qrover.envs.settings import SimulatorSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,8 +23,5 @@ class Stopping(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Training(Stopping):
-    seed: int = setting(0, "fixes the result on one machine", at_least=0)
-    max_episode_steps: int | None = setting(
-        None, "cut episodes at this length (default: the simulator's limit, or 10,000)", at_least=1
-    )
+class Training(Stopping, SimulatorSettings):
+    pass

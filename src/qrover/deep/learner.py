@@ -1,0 +1,75 @@
+"""What the network learners share."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from qrover.core.arrays import Arrays
+from qrover.core.errors import InputError, QroverError
+from qrover.core.seeds import restore_stream, stream, stream_state
+from qrover.deep.scaling import Moments, ObservationScaler
+from qrover.deep.settings import NetworkSettings
+from qrover.envs.rollout import Collector
+from qrover.envs.simulator import Simulator
+from qrover.policy.images import Image
+from qrover.policy.network import Network
+from qrover.training.learner import Learner
+
+MOST_WEIGHTS = 200_000_000
+
+
+class NetworkLearner(Learner):
+    weights: Any  # a tree of arrays: all that an update changes
+
+    def __init__(self, simulator: Simulator, settings: NetworkSettings, seed: int) -> None:
+        self.simulator, self.discount = simulator, settings.discount
+        self.rng = stream(seed, "network")
+        self.collector = Collector(simulator, settings.envs, seed)
+        self.inputs = ObservationScaler(simulator.observations, settings.scale_observations)
+        self.outputs = Moments(1)
+        self.losses: list[jax.Array] = []
+        self._shared = settings
+
+    def network_for(self, outputs: int, **head: Any) -> Network:
+        space, settings = self.simulator.observations, self._shared
+        network = Network(
+            space.width, settings.hidden, outputs, settings.layer_norm, image=Image.of(space), **head
+        )
+        if network.size > MOST_WEIGHTS:
+            raise InputError(f"The network would have over {MOST_WEIGHTS:,} weights. Make hidden smaller.")
+        return network
+
+    @property
+    def learning_rate(self) -> float:
+        settings = self._shared
+        return settings.learning_rate / (1 + self.steps / (settings.learning_rate_steps or math.inf))
+
+    def figures(self) -> dict[str, float]:
+        done, self.losses = self.losses[:-1], self.losses[-1:]  # the last may still be running
+        loss = float(np.concatenate(done[-16:]).mean(dtype=float)) if done else math.nan
+        if done and math.isnan(loss):
+            raise QroverError(f"Learning diverged by step {self.steps:,}. Try a lower learning_rate.")
+        return {**self.collector.figures(), "loss": loss}
+
+    def state(self) -> Arrays:
+        return {
+            **{
+                f"weights/{place}": np.asarray(leaf)
+                for place, leaf in enumerate(jax.tree.leaves(self.weights))
+            },
+            "inputs": self.inputs.state,
+            "outputs": self.outputs.state,
+            "episodes": np.array(self.collector.episodes),
+            "rng": stream_state(self.rng),
+        }
+
+    def restore(self, state: Arrays) -> None:
+        leaves, structure = jax.tree.flatten(self.weights)
+        if state["weights/0"].shape != leaves[0].shape:
+            raise QroverError("The simulator's observations or actions have changed since the run began.")
+        self.weights = structure.unflatten([state[f"weights/{place}"] for place in range(len(leaves))])
+        self.inputs.state, self.outputs.state = state["inputs"], state["outputs"]
+        self.collector.episodes = int(state["episodes"])
+        restore_stream(self.rng, state["rng"])

@@ -1,0 +1,30 @@
+"""The settings that change a simulator, in training and in evaluation alike."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from qrover.core.errors import InputError
+from qrover.core.settings import Settings, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class SimulatorSettings(Settings):
+    seed: int = setting(0, "fixes the result on one machine", at_least=0)
+    max_episode_steps: int | None = setting(
+        None, "cut episodes at this length (default: the simulator's limit, or 10,000)", at_least=1
+    )
+    sensor_noise: float = setting(0.0, "the spread of Gaussian noise on each measurement", at_least=0)
+    action_delay: int = setting(0, "steps before an action takes effect", at_least=0)
+
+    def varying(self, vary: Mapping[str, Any] | None) -> dict[str, Any]:
+        """`vary`, with these settings' fixed disturbances."""
+        fixed = {"sensor_noise": self.sensor_noise, "action_delay": self.action_delay}
+        return {name: amount for name, amount in fixed.items() if amount} | spelled(vary)
+
+
+def spelled(vary: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Ranges as "low:high": JSON would turn a pair into a list, which means a choice of two."""
+    if not isinstance(vary, Mapping | None):
+        raise InputError('vary maps names to ranges, as in vary={"gravity": (-11, -9)}.')
+    return {name: ":".join(map(str, x)) if isinstance(x, tuple) else x for name, x in (vary or {}).items()}

@@ -1,0 +1,165 @@
+"""Domain randomisation: a simulator whose keywords, sensors and timing change from episode to episode."""
+
+import collections
+import contextlib
+import inspect
+import itertools
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, SupportsFloat
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from gymnasium.utils.env_checker import data_equivalence
+
+from qrover.core.errors import InputError
+from qrover.core.seeds import stream
+from qrover.envs.lanes import mask_reader
+
+Env = gym.Env[Any, Any]
+
+DISTURBANCES = {"sensor_noise": 0.0, "action_delay": 0}
+PROBE_STEPS = 200
+
+
+class Spread(NamedTuple):
+    """The values of one keyword: uniform from `low` to `high`, or else one of the `choices`."""
+
+    low: float = 0.0
+    high: float = 0.0
+    choices: Sequence[Any] = ()
+
+    @classmethod
+    def of(cls, name: str, given: Any, usual: Any) -> "Spread":
+        """From `"low:high"`, a list of choices or one value. `usual` shows if it is whole."""
+        if not (isinstance(given, str) and ":" in given):
+            choices = list(given) if isinstance(given, list | range) else [given]
+            if not choices:
+                raise InputError(f"vary has no values for {name}.")
+            return cls(choices=choices)
+        low, high = _bounds(name, given)
+        if type(usual) is int and low.is_integer() and high.is_integer():
+            return cls(choices=range(int(low), int(high) + 1))
+        return cls(low, high)
+
+    def at(self, share: float) -> Any:
+        """The value a share of the way along, from 0 to 1."""
+        if self.choices:
+            return self.choices[min(int(share * len(self.choices)), len(self.choices) - 1)]
+        return (1 - share) * self.low + share * self.high
+
+
+def _bounds(name: str, text: str) -> tuple[float, float]:
+    with contextlib.suppress(ValueError):
+        low, high = map(float, text.split(":"))
+        if -1e18 < low <= high < 1e18:
+            return low, high
+    raise InputError(f"The range of {name} must be two numbers, low then high, as in 0:20, not {text!r:.40}.")
+
+
+class Variation:
+    def __init__(self, vary: Mapping[str, Any], usual: Mapping[str, Any]) -> None:
+        usual = {**usual, **DISTURBANCES}
+        self.spreads = {name: Spread.of(name, given, usual.get(name)) for name, given in sorted(vary.items())}
+        self.keywords = [name for name in self.spreads if name not in DISTURBANCES]
+        for name in self.spreads.keys() & DISTURBANCES:
+            spread = self.spreads[name]
+            kind = numbers.Integral if name == "action_delay" else numbers.Real
+            values = spread.choices if isinstance(spread.choices, list) else (spread.at(0), spread.at(1))
+            if not all(isinstance(x, kind) and 0 <= float(x) <= 1e6 for x in values):
+                raise InputError(
+                    f"{name} takes {type(usual[name]).__name__} values from 0, not {vary[name]}."
+                )
+
+    def shares(self, rng: np.random.Generator) -> dict[str, float]:
+        return dict(zip(self.spreads, rng.random(len(self.spreads)).tolist(), strict=True))
+
+    def draw(self, rng: np.random.Generator) -> dict[str, Any]:
+        return {name: self.spreads[name].at(share) for name, share in self.shares(rng).items()}
+
+
+class Varied(gym.Wrapper[Any, Any, Any, Any]):
+    """Each episode draws its values, and runs in a new simulator if keywords are among them."""
+
+    def __init__(self, env: Env, variation: Variation, make: Callable[..., Env] | None) -> None:
+        super().__init__(env)
+        self.variation, self.make = variation, make
+        self._rng = np.random.default_rng()
+        if "sensor_noise" in variation.spreads and not _has_measurements(env.observation_space):
+            raise InputError("sensor_noise needs observations with decimal numbers in them.")
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
+        # An episode's seed fixes its draw, so an evaluation can tell afterwards what each episode had.
+        self._rng = self._rng if seed is None else stream(seed, "variation")
+        drawn = DISTURBANCES | self.variation.draw(self._rng)
+        self._noise, delay = drawn.pop("sensor_noise"), drawn.pop("action_delay")
+        self._pending: collections.deque[Any] = collections.deque(maxlen=int(delay) + 1)
+        if drawn and self.make:
+            old, self.env = self.env, self.make(**drawn)
+            old.close()
+            if _outline(old) != _outline(self.env):
+                raise InputError(f"{drawn} changes the observations or actions, so it cannot be varied.")
+            seed = int(self._rng.integers(2**31)) if seed is None else seed
+        self._mask_in = mask_reader(self.env)
+        observation, self._info = self.env.reset(seed=seed, options=options)
+        return self._sensed(observation, self.observation_space), self._info
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        """The first action holds until the delay has passed. One that is no longer allowed is dropped."""
+        self._pending.append(action)
+        due, space = self._pending[0], self.action_space
+        if isinstance(space, spaces.Discrete) and (mask := self._mask_in(self._info)) is not None:
+            due = due if mask[due - space.start] else action
+        observation, reward, terminated, truncated, self._info = self.env.step(due)
+        return self._sensed(observation, self.observation_space), reward, terminated, truncated, self._info
+
+    def _sensed(self, value: Any, space: Any) -> Any:
+        if not self._noise:
+            return value
+        if isinstance(space, spaces.Dict):
+            return {key: self._sensed(value[key], part) for key, part in space.items()}
+        if isinstance(space, spaces.Tuple):
+            return tuple(map(self._sensed, value, space))
+        if not _has_measurements(space):
+            return value
+        return (value + self._rng.normal(0, self._noise, space.shape)).astype(space.dtype)
+
+
+def _has_measurements(space: Any) -> bool:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return any(map(_has_measurements, space.values() if isinstance(space, spaces.Dict) else space))
+    return isinstance(space, spaces.Box) and space.dtype.kind == "f"
+
+
+def _outline(env: Env) -> tuple[int, ...]:
+    return spaces.flatdim(env.observation_space), spaces.flatdim(env.action_space)
+
+
+def usual_keywords(*makers: Any) -> dict[str, Any]:
+    parameters = itertools.chain(*(inspect.signature(maker).parameters.values() for maker in makers))
+    return {each.name: each.default for each in parameters if each.default is not each.empty}
+
+
+def switch_for(name: str, spread: Spread, make: Callable[..., Env], off: Sequence[str]) -> str | None:
+    """The keyword among those that are `off` without which varying `name` changes nothing, if any."""
+
+    def matters(**switch: bool) -> bool:
+        low, high = (_trace(make(**{name: spread.at(share)}, **switch)) for share in (0, 1))
+        return not data_equivalence(low, high, exact=True)
+
+    return None if matters() else next((switch for switch in off if matters(**{switch: True})), None)
+
+
+def _trace(env: Env) -> list[Any]:
+    with env:
+        env.action_space.seed(0)
+        trace, (_, info), mask_in = [], env.reset(seed=0), mask_reader(env)
+        for _ in range(PROBE_STEPS):
+            mask = mask_in(info) if isinstance(env.action_space, spaces.Discrete) else None
+            action = env.action_space.sample(None if mask is None else np.asarray(mask, np.int8))
+            observation, reward, terminated, truncated, info = env.step(action)
+            trace.append((np.array(spaces.flatten(env.observation_space, observation)), float(reward)))
+            if terminated or truncated:
+                _, info = env.reset()
+        return trace
