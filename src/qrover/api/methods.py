@@ -8,6 +8,7 @@ from qrover.core.settings import Settings
 from qrover.deep.settings import DQNSettings, PPOSettings, ReinforceSettings
 from qrover.policy.images import Image
 from qrover.policy.spaces import Box
+from qrover.tabular.settings import TABLE_METHODS, ExploreAndPlan
 
 if TYPE_CHECKING:
     from qrover.envs.simulator import Simulator
@@ -15,7 +16,9 @@ if TYPE_CHECKING:
 
 MOST_ACTIONS = 100_000
 MOST_FEATURES = 1_000_000
-MOST_TABLE_ENTRIES = 100_000_000
+MOST_TABLE_ENTRIES = 20_000_000
+MOST_STATES_PLANNED = 50_000
+MOST_COMBINATIONS = 100_000  # of observations with several parts; beyond it, a network generalises better
 
 
 class Method(NamedTuple):
@@ -35,6 +38,17 @@ class Method(NamedTuple):
         pixels = "preset" in self.settings.names() and Image.of(simulator.observations)
         return self.settings.of({"preset": "pixels"} | keywords if pixels else keywords, name)
 
+    def suits(self, simulator: "Simulator") -> bool:
+        """Whether `train` would pick it unasked."""
+        observations = simulator.observations
+        if self.settings is ExploreAndPlan:
+            return observations.count <= MOST_STATES_PLANNED
+        return (
+            self.observations == "any"
+            or len(observations.sizes) == 1
+            or observations.count <= MOST_COMBINATIONS
+        )
+
     def objection(self, simulator: "Simulator") -> str | None:
         observations, actions = simulator.observations, simulator.actions
         if not actions.count and not self.continuous_actions:
@@ -53,6 +67,10 @@ class Method(NamedTuple):
 
 
 METHODS = {
+    **{
+        name: Method(each, "qrover.tabular.learner:TableLearner", "few")
+        for name, each in TABLE_METHODS.items()
+    },
     "dqn": Method(DQNSettings, "qrover.deep.dqn:DQN", "any"),
     "ppo": Method(PPOSettings, "qrover.deep.actor_critic:PPO", "any", continuous_actions=True),
     "reinforce": Method(
@@ -74,4 +92,5 @@ def choose(name: str | None, simulator: "Simulator", keywords: set[str]) -> str:
         raise InputError(
             f"{name} {METHODS[name].objection(simulator)}, so it cannot learn {simulator.name}.{others}"
         )
+    fitting.sort(key=lambda each: not METHODS[each].suits(simulator))
     return next((each for each in fitting if keywords <= set(METHODS[each].settings.names())), fitting[0])

@@ -26,15 +26,23 @@ INTERPRETED_UP_TO = 20_000
 @overload
 def kernel(function: F, /) -> F: ...
 @overload
-def kernel(*, inline: bool = False) -> Callable[[F], F]: ...
-def kernel(function: Any = None, /, *, inline: bool = False) -> Any:
+def kernel(*, inline: bool = False, allocates: bool = True) -> Callable[[F], F]: ...
+def kernel(function: Any = None, /, *, inline: bool = False, allocates: bool = True) -> Any:
     """Compile a function on its first call. Division follows NumPy: by zero it gives inf or NaN.
 
     The cached code is dropped when a kernel, constant or named tuple that it uses changes, in any file.
+    A kernel that `allocates` no array counts no references, and is merged into the kernels that call it.
     """
     if function is None:
-        return functools.partial(kernel, inline=inline)
-    compiled = numba.njit(function, nogil=True, error_model="numpy", inline="always" if inline else "never")
+        return functools.partial(kernel, inline=inline, allocates=allocates)
+    options: dict[str, Any] = {
+        "nogil": True,
+        "error_model": "numpy",
+        "inline": "always" if inline else "never",
+    }
+    if not allocates:
+        options |= {"_nrt": False, "forceinline": True, "no_cfunc_wrapper": True}
+    compiled = numba.njit(function, **options)
     if is_jitted(compiled):  # it is not under NUMBA_DISABLE_JIT
         with contextlib.suppress(RuntimeError, OSError):  # no folder is writable: compile in each process
             cast(Any, compiled)._cache = _Cache(function)

@@ -74,7 +74,7 @@ class Lanes(ABC):
     @abstractmethod
     def _step(self, actions: Sequence[Any], restart: bool) -> list[Step | None]: ...
 
-    def _flags(self, lane: int, mask: Any, ended: bool = False) -> Flags | None:
+    def flags(self, lane: int, mask: Any, ended: bool = False) -> Flags | None:
         if mask is None or not self.actions.count:
             return None
         if (
@@ -122,7 +122,7 @@ class EnvLanes(Lanes):
 
     def _restart(self, lane: int, seed: int | None = None) -> None:
         self.observations[lane], info = self.envs[lane].reset(seed=seed)
-        self.masks[lane] = self._flags(lane, self._mask_readers[lane](info))
+        self.masks[lane] = self.flags(lane, self._mask_readers[lane](info))
 
     def _step(self, actions: Sequence[Any], restart: bool) -> list[Step | None]:
         return [None if action is None else self._one(i, action, restart) for i, action in enumerate(actions)]
@@ -132,7 +132,7 @@ class EnvLanes(Lanes):
         ended = bool(terminated or truncated)
         mask = self._mask_readers[lane](info)
         if mask is not None:
-            mask = self._flags(lane, mask, ended)
+            mask = self.flags(lane, mask, ended)
         if ended and restart:
             observation = copy.deepcopy(observation)  # the reset may write over it
             self._restart(lane)

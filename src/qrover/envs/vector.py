@@ -52,7 +52,7 @@ class VectorLanes(Lanes):
         masks = self._masks_in(info) or (self._call("action_masks") if self._call else [None] * self.count)
         for lane in lanes:
             self.observations[lane] = shown[lane]
-            self.masks[lane] = self._flags(lane, masks[lane], ended=self._restarting[lane])
+            self.masks[lane] = self.flags(lane, masks[lane], ended=self._restarting[lane])
 
     def _masks_in(self, info: dict[str, Any]) -> list[Any]:
         if "action_mask" not in info:
@@ -75,7 +75,7 @@ class VectorLanes(Lanes):
                 reached[lane] = info["final_obs"][lane]
                 final = final_masks[lane]
                 masks[lane] = (
-                    self._flags(lane, final) if final is not None and np.any(final) else masks_before[lane]
+                    self.flags(lane, final) if final is not None and np.any(final) else masks_before[lane]
                 )
         elif self.mode is AutoresetMode.DISABLED and ended.any():
             self._restarting = np.zeros(self.count, bool)

@@ -23,6 +23,7 @@ LIBRARIES = ("qrover", "numpy", "scipy", "numba", "jax", "optax", "gymnasium", "
 
 # A folder names only a key of this table, so it cannot choose what is imported.
 POLICIES = {
+    "compound_table": "qrover.tabular.spaces:CompoundActionPolicy",
     "table": "qrover.policy.table:TablePolicy",
     "q_network": "qrover.policy.q_network:QNetworkPolicy",
     "actor": "qrover.policy.actor:ActorPolicy",

@@ -120,7 +120,7 @@ class ReplayedQ:
         return estimates(self.entries, self.rate)
 
 
-@kernel
+@kernel(allocates=False)
 def _returns(transitions: Transitions, discount: float, returns: Floats, missing: Floats) -> None:
     later, weight = 0.0, 1.0
     for t in range(len(returns) - 1, -1, -1):
@@ -130,7 +130,7 @@ def _returns(transitions: Transitions, discount: float, returns: Floats, missing
         returns[t], missing[t] = later, weight
 
 
-@kernel
+@kernel(allocates=False)
 def _td(
     entries: Array,
     transitions: Transitions,
@@ -160,7 +160,7 @@ def _td(
             working.target[t], working.error[t], working.value[t] = target, error, entry["q"]
 
 
-@kernel
+@kernel(allocates=False)
 def _pass_back(
     entries: Array, traces: Floats, traced: Indices, count: int, current: int, error: float, decay: float
 ) -> int:
@@ -178,7 +178,7 @@ def _pass_back(
     return kept
 
 
-@kernel
+@kernel(allocates=False)
 def _replay(
     entries: Array,
     state_start: Indices,

@@ -19,6 +19,7 @@ ENTRY = np.dtype(
         ("novelty", "f4"),  # how little tried it is, or what it leads to
         ("barred", "?"),  # by the mask that its state last came with
         ("offered", "?"),  # by any mask
+        ("moves", "?"),  # it has been seen to pay something, or to lead elsewhere
     ],
     align=True,
 )
@@ -35,12 +36,12 @@ def estimates(entries: Array, rate: Rate) -> Floats:
     return entries["mean" if rate.averaged else "q"].copy()
 
 
-@kernel
+@kernel(allocates=False)
 def td_target(reward: float, next_value: float, discount: float, terminated: bool) -> float:
     return reward if terminated else reward + discount * next_value
 
 
-@kernel
+@kernel(allocates=False)
 def step_size(rate: Rate, age: float) -> float:
     if rate.power == 0:
         return rate.first
@@ -50,7 +51,7 @@ def step_size(rate: Rate, age: float) -> float:
     return rate.first * left**rate.power
 
 
-@kernel
+@kernel(allocates=False)
 def move_towards(entry: Any, target: float, rate: Rate) -> None:
     error, age = target - entry["q"], entry["age"]
     entry["q"] += step_size(rate, age) * error
@@ -61,7 +62,7 @@ def move_towards(entry: Any, target: float, rate: Rate) -> None:
     entry["age"] = age + 1
 
 
-@kernel
+@kernel(allocates=False)
 def best_value(entries: Array, first: int, last: int) -> float:
     """The highest Q-value among the allowed entries from `first` up to `last`."""
     best = -math.inf

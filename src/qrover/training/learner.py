@@ -24,6 +24,7 @@ class Learner(ABC):
     max_steps: int  # the budget, unless the user gives one
     trial_steps = 2_000  # the fewest steps between two trials of the policy
     settled = False  # more steps would change nothing that matters
+    converges = False  # its latest policy is the one to keep, and it runs until settled, past any threshold
 
     @functools.cached_property
     def sign(self) -> float:

@@ -1,0 +1,142 @@
+"""A table method as the training loop sees it."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qrover.core.arrays import Arrays, nest, unnest
+from qrover.core.errors import QroverError
+from qrover.core.interrupts import uninterrupted
+from qrover.envs.episodes import Episodes
+from qrover.envs.simulator import Simulator
+from qrover.policy.base import Policy
+from qrover.policy.table import TablePolicy
+from qrover.tabular.film import Film
+from qrover.tabular.settings import QLearning, TableSettings
+from qrover.tabular.settling import Settling
+from qrover.tabular.sources import Sampled, Source, known_model
+from qrover.tabular.stepping import Stepped
+from qrover.tabular.student import Knowledge, student_for
+from qrover.tabular.truth import Truth
+from qrover.training.history import FEWEST_STEPS_A_ROW
+from qrover.training.learner import Learner
+
+
+class Pace(NamedTuple):
+    """In steps. A sampled step is hundreds of times cheaper than a simulator's."""
+
+    chunk: int
+    first_look: int  # at whether learning has settled
+    first_trial: int
+    budget: int
+
+
+SAMPLED, STEPPED = Pace(2_000_000, 200_000, 2_000, 300_000_000), Pace(5_000, 10_000, 10_000, 10_000_000)
+
+
+class TableLearner(Learner):
+    converges = True
+
+    def __init__(self, simulator: Simulator, settings: TableSettings, seed: int, steps: int | None) -> None:
+        self.simulator, self.settings, self._asked = simulator, settings, steps or 0
+        self.discount = settings.discount_for(model=simulator.mdp is not None)
+        mdp = known_model(simulator)
+        self.source: Source = (
+            Sampled(simulator, mdp, self.discount, seed) if mdp else Stepped(simulator, self.discount, seed)
+        )
+        self.student = student_for(self.source.state_start, settings, self.discount, seed, steps, self.sign)
+        self.exact, self.pace = None, STEPPED
+        if isinstance(self.source, Sampled):
+            self.exact, self.pace = Truth(self.source), SAMPLED
+            if (allowed := self.source.allowed()) is not None:
+                self.student.allow(0, allowed)
+        self.max_steps, self._rows = self.pace.budget, len(self.source.action)
+        self.settling = Settling(self.source.state_start, self.pace.first_look)
+        self.film = Film(simulator.mdp)
+        self._known: tuple[int, Knowledge] | None = None
+        self._tallied = 0, 0.0
+
+    @property
+    def settled(self) -> bool:  # type: ignore[override]
+        return self.settling.settled
+
+    @property
+    def trial_steps(self) -> int:  # type: ignore[override]
+        """Trials only draw the curve, so they are kept to a small share of the time."""
+        growth = self.steps // 3 if self.exact else self.steps
+        return max(self.pace.first_trial, growth, self._asked // 32, 8 * self._rows * (self._rows > 10_000))
+
+    @property
+    def episodes(self) -> int:
+        return int(self.source.walk["episodes"][0])
+
+    def advance(self, until: int) -> None:
+        student, replays = self.student, getattr(self.settings, "planning_steps", 0)
+        if self.steps >= self.film.due:
+            self.film.shoot(self.policy(), self.steps, self.episodes)
+        chunk = max(FEWEST_STEPS_A_ROW, self.steps // 20, self._asked // 500, self._rows // 4)
+        chunk = min(chunk, self.pace.chunk, SAMPLED.chunk // (1 + replays))
+        look = math.inf if self._asked else max(self.settling.due, self.steps + 1)
+        until = int(min(until, self.steps + chunk, self.film.due, student.due, look))
+        try:
+            self.source.teach(student, until - self.steps)
+        finally:
+            with uninterrupted():
+                self.steps = student.steps
+                student.review()
+        if self.steps >= look:
+            horizon = min(1 / max(1 - self.discount, 1e-12), self.steps / max(self.episodes, 1))
+            self.settling.look(self._knowledge(), student.visits, self.steps, horizon)
+
+    def policy(self) -> TablePolicy:
+        return self.source.policy(self._knowledge())
+
+    def _knowledge(self) -> Knowledge:
+        if self._known is None or self._known[0] != self.steps:
+            knowledge = self.student.knowledge()
+            if not (knowledge.q < np.inf).all():
+                raise QroverError(
+                    "The values are too large for 64-bit numbers. Give rewards in a larger unit."
+                )
+            self._known = self.steps, knowledge
+        return self._known[1]
+
+    def play(self, policy: Policy, seed: int, count: int, first: int) -> Iterator[Episodes]:
+        assert isinstance(policy, TablePolicy)
+        return self.source.play(policy, seed, count, first)
+
+    def figures(self) -> dict[str, float]:
+        (episodes, returns), self._tallied = self._tallied, self._tally()
+        ended, total = self._tallied[0] - episodes, self._tallied[1] - returns
+        figures = {"episodes": self.episodes, "return": self.sign * total / ended if ended else math.nan}
+        if isinstance(self.settings, QLearning) and self.settings.way == "epsilon":
+            figures["epsilon"] = float(self.student.table.control["epsilon"][0])
+        if self.exact and self.exact.affordable(self.steps):
+            figures |= self.exact.regret(self.student.visits)
+        return figures
+
+    def _tally(self) -> tuple[int, float]:
+        return self.episodes, float(self.source.walk["returns"][0])
+
+    def truth(self, policy: Policy) -> dict[str, float]:
+        assert isinstance(policy, TablePolicy)
+        known = self.exact and self.exact.affordable(self.steps)
+        return self.exact.figures(policy, self.student.visits) if self.exact and known else {}
+
+    def exhibits(self) -> tuple[dict[str, Any], Arrays]:
+        details = {"discount": self.discount, "sampled": self.exact is not None}
+        film = self.film.arrays((self.policy(), self.steps, self.episodes))
+        return (self.simulator.mdp.details if self.simulator.mdp else {}) | details, nest("film", film)
+
+    def state(self) -> Arrays:
+        parts = nest("student", self.student.state()) | nest("settling", self.settling.state())
+        return parts | nest("film", self.film.arrays()) | {"walk": self.source.walk.view(np.uint8)}
+
+    def restore(self, state: Arrays) -> None:
+        self.student.restore(unnest("student", state))
+        self.settling.restore(unnest("settling", state))
+        self.film.restore(unnest("film", state))
+        self.source.walk.view(np.uint8)[:] = state["walk"]
+        self._tallied = self._tally()

@@ -1,0 +1,57 @@
+"""Telling, from the learner's own estimates, when more steps would change nothing that matters."""
+
+import numpy as np
+
+from qrover.core.arrays import Arrays, Floats, Indices
+from qrover.tabular.student import Knowledge
+
+GROWTH = 1.5  # of the steps, from one look to the next
+MOST_DRIFT = 0.01
+MOST_LOSS = 0.003
+MOST_NEW = 0.001
+CALM_LOOKS = 2
+
+
+class Settling:
+    """A look is calm if, since the last one, hardly any new pair was tried, Q-values hardly moved, and the
+    earlier policy now seems hardly worse. All three are shares, so the units of reward do not matter.
+    """
+
+    def __init__(self, state_start: Indices, fewest_steps: int) -> None:
+        self.state_start, self.due, self.calm, self.tried = state_start, fewest_steps, 0, 0
+        self.earlier: Knowledge | None = None
+
+    @property
+    def settled(self) -> bool:
+        return self.calm >= CALM_LOOKS
+
+    def look(self, now: Knowledge, visits: Floats, steps: int, horizon: float) -> None:
+        """`horizon` is how many steps a mistake is repeated over."""
+        tried = int(np.count_nonzero(visits))
+        calm = self.earlier is not None and tried - self.tried <= MOST_NEW * tried
+        if calm and self.earlier:
+            drift, loss = self._changes(self.earlier, now, visits)
+            calm = drift <= MOST_DRIFT and horizon * loss <= MOST_LOSS
+        self.calm = self.calm + 1 if calm else 0
+        self.earlier, self.tried, self.due = now, tried, int(steps * GROWTH)
+
+    def _changes(self, earlier: Knowledge, now: Knowledge, visits: Floats) -> tuple[float, float]:
+        """NaN while no reward has been seen: that is never calm."""
+        rows = np.flatnonzero((visits > 0) & np.isfinite(earlier.q))
+        state, weight = self.state_start.searchsorted(rows, "right") - 1, visits[rows]
+        value = now.q[now.chosen[state]]
+        lost = value - now.q[earlier.chosen[state]]
+        with np.errstate(all="ignore"):
+            drift = (weight * np.abs(now.q[rows] - earlier.q[rows])).sum() / (
+                weight * np.abs(now.q[rows])
+            ).sum()
+            return float(drift), float((weight * lost).sum() / (weight * np.abs(value)).sum())
+
+    def state(self) -> Arrays:
+        return {"looks": np.array([self.due, self.calm, self.tried])} | (
+            self.earlier._asdict() if self.earlier else {}
+        )
+
+    def restore(self, state: Arrays) -> None:
+        self.due, self.calm, self.tried = state["looks"].tolist()
+        self.earlier = Knowledge(state["q"], state["chosen"]) if "q" in state else None

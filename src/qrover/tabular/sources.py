@@ -1,0 +1,124 @@
+"""Where a table's experience comes from: a model that is sampled, or a simulator that is stepped."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from qrover.core.arrays import Array, Flags, Floats, Indices
+from qrover.core.errors import InputError
+from qrover.core.seeds import derive
+from qrover.envs.episodes import Episodes
+from qrover.envs.simulator import Simulator
+from qrover.model.gym_table import table_equals_step
+from qrover.model.mdp import MDP
+from qrover.policy.spaces import Choice
+from qrover.policy.table import TablePolicy
+from qrover.tabular.sampling import EPISODE, STEP, follow, new_walk, practise, running_total, world_of
+from qrover.tabular.spaces import CompoundActionPolicy, labels_of
+from qrover.tabular.student import Knowledge, Student
+from qrover.tabular.table import ENDED
+
+STEPS_A_WAVE = 4_000_000
+
+
+class Source(ABC):
+    """It lays out the table's rows, and names its states and actions as the user does."""
+
+    state_start: Indices
+    action: Indices
+
+    def __init__(self, simulator: Simulator, discount: float, seed: int) -> None:
+        self.simulator, self.discount, self.seed = simulator, discount, seed
+        self.walk = new_walk(derive(seed, "training"))
+        if mdp := simulator.mdp:
+            self.states, self.actions = mdp.states, mdp.actions
+        else:
+            self.states = labels_of(simulator.observations, "state")
+            self.actions = labels_of(simulator.actions, "action")
+
+    @abstractmethod
+    def teach(self, student: Student, steps: int) -> None:
+        """Let the student act and learn for some steps, and tally the episodes in `walk`."""
+
+    @abstractmethod
+    def play(self, policy: TablePolicy, seed: int, count: int, first: int) -> Iterator[Episodes]:
+        """As `envs.episodes.play`, for a policy that `policy` made."""
+
+    def policy(self, knowledge: Knowledge) -> TablePolicy:
+        layout = self.states, self.actions, self.state_start, self.action
+        if mdp := self.simulator.mdp:
+            value, live = mdp.dynamics.terminal_value.copy(), knowledge.chosen >= 0
+            value[live] = knowledge.q[knowledge.chosen[live]]
+            return TablePolicy(*layout, *knowledge, value=value, cost=mdp.cost)
+        if isinstance(space := self.simulator.actions, Choice) and not space.shape:
+            return TablePolicy(*layout, *knowledge)
+        policy = CompoundActionPolicy(*layout, *knowledge)
+        policy.space = space
+        return policy
+
+    def _capped(self, unfinished: Flags, lengths: Indices) -> Flags:
+        cap = self.simulator.max_episode_steps
+        return unfinished & (lengths == cap) & (cap != self.simulator.own_limit)
+
+
+def known_model(simulator: Simulator) -> MDP | None:
+    """The model, if drawing from it is known to be the same as stepping the simulator."""
+    if simulator.mdp or not table_equals_step(env := simulator.env) or env.has_wrapper_attr("action_masks"):
+        return simulator.mdp
+    mdp = MDP.from_env(env)
+    sizes = simulator.observations.count, simulator.actions.count
+    whole = (mdp.states, mdp.actions) == tuple(map(range, sizes)) and len(mdp.dynamics.action) == np.prod(
+        sizes
+    )
+    return mdp if whole and mdp.start is not None else None
+
+
+class Sampled(Source):
+    def __init__(self, simulator: Simulator, mdp: MDP, discount: float, seed: int) -> None:
+        super().__init__(simulator, discount, seed)
+        self.mdp, self.state_start, self.action = mdp, mdp.dynamics.state_start, mdp.dynamics.action
+        self.world = world_of(mdp, discount, simulator.max_episode_steps)
+        if not np.diff(self.state_start)[self.world.starts].any():
+            raise InputError(
+                f"{mdp.name} starts in a terminal state, so nothing can be tried. Change its start."
+            )
+
+    def allowed(self) -> Flags | None:
+        """For each row, where the environment puts a mask in `info`, as Taxi does."""
+        mask = getattr(self.simulator.env.unwrapped, "action_mask", None)
+        return mask and np.concatenate([mask(state) for state in self.states]) > 0
+
+    def teach(self, student: Student, steps: int) -> None:
+        practise(self.world, student.table, self.walk, steps)
+
+    def play(self, policy: TablePolicy, seed: int, count: int, first: int) -> Iterator[Episodes]:
+        chances = np.zeros(len(self.action))
+        chances[policy.chosen[policy.chosen >= 0]] = 1
+        totals, walk, played = running_total(chances), new_walk(seed), np.empty(0, EPISODE)
+        wave = first
+        while len(played) < count:
+            episodes = np.empty(min(wave, count - len(played)), EPISODE)
+            follow(self.world, totals, self.discount, walk, episodes, np.empty(0, STEP))
+            played = np.concatenate([played.view(np.int64), episodes.view(np.int64)]).view(EPISODE)
+            wave = max(1, min(len(played), int(STEPS_A_WAVE / (1 + episodes["length"].mean()))))
+            capped = self._capped(played["last"] != ENDED, played["length"])
+            yield Episodes(
+                played["total"], played["discounted"], played["length"], capped, self._starts(played)
+            )
+
+    def record(self, chances: Floats, episodes: int) -> Iterator[tuple[Array, Flags, int]]:
+        """Whole episodes of a policy, in batches: their steps, which of those end one, and the count so far."""
+        totals, steps, done = running_total(chances), np.empty(STEPS_A_WAVE + self.world.limit, STEP), 0
+        while done < episodes:
+            played = np.empty(min(episodes - done, STEPS_A_WAVE), EPISODE)
+            count = follow(self.world, totals, self.discount, self.walk, played, steps)
+            ends, done = played["length"][:count].cumsum(), done + count
+            ended = np.zeros(ends[-1] + 1, bool)
+            ended[ends] = True
+            yield steps[: ends[-1]], ended[1:], done
+
+    def _starts(self, played: Array) -> list[tuple[Any, None]]:
+        few = played[:8]
+        return [(state, None) for state in self.states.take(few["start"])] if few["length"].all() else []

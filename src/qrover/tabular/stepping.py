@@ -1,0 +1,155 @@
+"""Experience from a simulator that has to be stepped as it is."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from qrover.core.arrays import Flags
+from qrover.core.seeds import derive
+from qrover.envs.episodes import Episodes, play
+from qrover.envs.lanes import EnvLanes, checked_reward, mask_reader, simulator_error
+from qrover.envs.simulator import Simulator
+from qrover.policy.table import TablePolicy
+from qrover.tabular.sources import Source
+from qrover.tabular.spaces import Positions
+from qrover.tabular.student import Student
+from qrover.tabular.table import ENDED, react
+
+
+class Stepped(Source):
+    """The table has a row for every observation and action, in that order."""
+
+    def __init__(self, simulator: Simulator, discount: float, seed: int) -> None:
+        super().__init__(simulator, discount, seed)
+        self.width, self.positions = len(self.actions), Positions(self.states)
+        self.state_start = np.arange(len(self.states) + 1) * self.width
+        self.action = np.tile(np.arange(self.width, dtype=np.int32), len(self.states))
+        self.lanes, self._resets = simulator.lanes("training", 1), -1
+        self._masks: dict[int, bytes] = {}  # the latest of each state, as the simulator gave it
+        self._rows: list[int] = []  # that each lane takes next
+        self._totals: list[float] = []
+
+    def teach(self, student: Student, steps: int) -> None:
+        lanes, resets, self._resets = self.lanes, self._resets, -1  # after an error, episodes start anew
+        if lanes.resets != resets:
+            lanes.reset(derive(self.seed, "training", student.steps))
+        with self._blaming_the_simulator():
+            if lanes.resets != resets:
+                self._totals = [0.0] * lanes.count
+                self._rows = [self._first_row(student, lane) for lane in range(lanes.count)]
+            if isinstance(lanes, EnvLanes):
+                self._teach_one(student, steps, lanes)
+        if not isinstance(lanes, EnvLanes):
+            self._teach_many(student, student.steps + steps)
+        self._resets = lanes.resets
+
+    def _teach_one(self, student: Student, steps: int, lanes: EnvLanes) -> None:
+        """What `_teach_many` does, without `Lanes.step`, which costs half as much as a small simulator."""
+        env, table, width, actions = lanes.envs[0], student.table, self.width, self.simulator.actions.values
+        step, position, read_mask, finite = env.step, self.positions.of, mask_reader(env), math.isfinite
+        row, total = self._rows[0], self._totals[0]
+        for _ in range(steps):
+            observation, reward, terminated, truncated, info = step(actions[row % width])
+            reward = (
+                float(reward) if type(reward) in (float, int) and finite(reward) else checked_reward(reward)
+            )
+            total += reward
+            state = next_state = ENDED if terminated else position(observation)
+            if not terminated and (mask := read_mask(info)) is not None:
+                self._note_mask(student, state, mask, truncated)
+            if terminated or truncated:
+                react(table, row, reward, next_state, ENDED)
+                self._tally(total)
+                observation, info = env.reset()
+                row, total, state = -1, 0.0, position(observation)
+                if (mask := read_mask(info)) is not None:
+                    self._note_mask(student, state, mask, False)
+            row = react(table, row, reward, next_state, state)
+        self._rows[0], self._totals[0] = row, total
+
+    def _teach_many(self, student: Student, until: int) -> None:
+        lanes, actions = self.lanes, self.simulator.actions.values
+        while student.steps < until:
+            for lane, step in enumerate(lanes.step([actions[row % self.width] for row in self._rows])):
+                if step is not None:
+                    reached = ENDED if step.terminated else self._arrive(student, step.observation, step.mask)
+                    if student.steps < until:
+                        react(student.table, self._rows[lane], step.reward, reached, ENDED)
+                    self._totals[lane] += step.reward
+                    if step.ended:
+                        self._tally(self._totals[lane])
+                        self._totals[lane] = 0.0
+                self._rows[lane] = self._first_row(student, lane, step is not None and step.terminated)
+
+    def _first_row(self, student: Student, lane: int, maybe_final: bool = False) -> int:
+        """A lane that is about to restart still shows its last observation, which may be outside the space."""
+        observation, mask = self.lanes.observations[lane], self.lanes.masks[lane]
+        if maybe_final and observation not in self.states:
+            return 0
+        return react(student.table, -1, 0.0, ENDED, self._arrive(student, observation, mask))
+
+    def _arrive(self, student: Student, observation: Any, mask: Flags | None) -> int:
+        state = self.positions.of(observation)
+        if mask is not None:
+            student.allow(state * self.width, mask)
+        return state
+
+    def _note_mask(self, student: Student, state: int, mask: Any, ended: bool) -> None:
+        key = mask.tobytes() if isinstance(mask, np.ndarray) else repr(mask).encode()
+        if self._masks.get(state) != key and (flags := self.lanes.flags(0, mask, ended)) is not None:
+            if flags is not self.lanes.masks[0]:  # or it was empty, at a time limit
+                student.allow(state * self.width, flags)
+                self._masks[state] = key
+
+    def _tally(self, total: float) -> None:
+        self.walk["episodes"][0] += 1
+        self.walk["returns"][0] += total
+
+    def play(self, policy: TablePolicy, seed: int, count: int, first: int) -> Iterator[Episodes]:
+        lanes = self.simulator.lanes("evaluation", 1)
+        if not isinstance(lanes, EnvLanes):
+            yield from play(self.simulator, policy, seed, count, self.discount, first)
+            return
+        chosen, played, starts, steps = policy.action[policy.chosen].tolist(), [], [], 0
+        for number in range(count):
+            lanes.reset(seed + number)
+            with self._blaming_the_simulator():
+                state = self.positions.of(lanes.observations[0])
+                starts += [(self.states[state], lanes.masks[0])] * (number < 8)
+                played.append(self._episode(lanes, policy, chosen, state))
+            steps += played[-1][2]
+            if number + 1 in (first, count) or steps >= 2_000:
+                returns, discounted, lengths, unfinished = map(np.array, zip(*played, strict=True))
+                yield Episodes(returns, discounted, lengths, self._capped(unfinished, lengths), starts)
+                steps = -len(played)  # so that copying them all stays a small share
+
+    def _episode(
+        self, lanes: EnvLanes, policy: TablePolicy, chosen: list[int], state: int
+    ) -> tuple[float, float, int, bool]:
+        env, actions, mask = lanes.envs[0], self.simulator.actions.values, lanes.masks[0]
+        read_mask, total, discounted, length = mask_reader(env), 0.0, 0.0, 0
+        while True:
+            action = chosen[state]
+            if mask is not None and not (flags := lanes.flags(0, mask))[action]:
+                allowed = np.flatnonzero(flags)
+                action = allowed[policy.q[state * self.width + allowed].argmax()]
+            observation, reward, terminated, truncated, info = env.step(actions[action])
+            reward = checked_reward(reward)
+            total, discounted, length = (
+                total + reward,
+                discounted + self.discount**length * reward,
+                length + 1,
+            )
+            if terminated or truncated:
+                return total, discounted, length, not terminated
+            state, mask = self.positions.of(observation), read_mask(info)
+
+    @contextlib.contextmanager
+    def _blaming_the_simulator(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise simulator_error(self.simulator.name, error) from error

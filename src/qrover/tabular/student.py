@@ -1,0 +1,222 @@
+"""What a method knows, whatever its experience comes from."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from qrover.core.arrays import Arrays, Flags, Floats, Indices, nest, unnest
+from qrover.core.errors import InputError
+from qrover.core.seeds import derive
+from qrover.model.dynamics import Dynamics
+from qrover.policy.table import best_rows
+from qrover.tabular import table as kernels
+from qrover.tabular.counts import ALMOST_ONE, Counts, best_plan
+from qrover.tabular.rules import estimates, new_entries
+from qrover.tabular.settings import Dyna, ModelBased, QLearning, TableSettings
+from qrover.tabular.table import CONTROL, TRANSITION, Table
+
+MEMORY = 2**19  # transitions
+EPSILON_STEPS = 100_000
+DOUBT = 0.1  # of the logarithm of the steps
+_RULES = {"sarsa": kernels.SARSA, "expected_sarsa": kernels.EXPECTED_SARSA, "double_q": kernels.DOUBLE_Q}
+_WAYS = {
+    "novelty": kernels.NOVELTY,
+    "epsilon": kernels.EPSILON,
+    "softmax": kernels.SOFTMAX,
+    "bonus": kernels.BONUS,
+}
+
+
+class Knowledge(NamedTuple):
+    q: Floats  # for each row; -inf where no mask has allowed it
+    chosen: Indices  # the row of each state, or -1 where it has none; a tried one where any has been
+
+
+class Student:
+    """Kernels teach its `table`. Whoever calls them calls `review` by step `due`, and before `knowledge`."""
+
+    due: float = math.inf
+
+    def __init__(self, state_start: Indices, discount: float, seed: int, memory: int, twins: bool = False):
+        self.discount, self.initial_value = discount, 0.0
+        entries, control = new_entries(int(state_start[-1])), np.zeros(1, CONTROL)
+        self.table = Table(
+            state_start, entries, new_entries(len(entries) * twins), np.zeros(memory, TRANSITION), control
+        )
+        self.set(random=derive(seed, "table") << 32, discount=discount, promised=-1, known_from=1)
+
+    @property
+    def steps(self) -> int:
+        return int(self.table.control["steps"][0])
+
+    @property
+    def visits(self) -> Floats:
+        return self.table.entries["visits"]
+
+    def set(self, **fields: float) -> None:
+        for name, value in fields.items():
+            self.table.control[name] = value
+
+    def allow(self, first: int, mask: Flags) -> None:
+        """Note the mask of the rows from `first`."""
+        entries = self.table.entries[first : first + len(mask)]
+        entries["barred"] = ~mask
+        entries["offered"] |= mask
+
+    def grow(self, state_start: Indices) -> None:
+        """Add states at the end."""
+        table, more = (
+            self.table,
+            new_entries(int(state_start[-1]) - len(self.table.entries), self.initial_value),
+        )
+        entries, twins = (np.append(x, more).astype(x.dtype) if len(x) else x for x in table[1:3])
+        self.table = table._replace(state_start=state_start, entries=entries, twins=twins)
+
+    def review(self) -> None:
+        """Do what is too slow to do at every step."""
+
+    def knowledge(self) -> Knowledge:
+        """The estimates as they stand. Asking changes nothing."""
+        entries, (q, preference) = self.table.entries, self._estimates()
+        q[entries["barred"] & ~entries["offered"]] = -np.inf
+        untried = np.where(np.isneginf(q), -np.inf, -np.finfo(float).max)
+        return Knowledge(q, best_rows(self.table.state_start, np.where(self.visits > 0, preference, untried)))
+
+    def _estimates(self) -> tuple[Floats, Floats]:
+        """For each row, its Q-value and how much it is preferred."""
+        raise NotImplementedError
+
+    def state(self) -> Arrays:
+        arrays = self.table._replace(memory=self.table.memory[: self.steps])._asdict()
+        return {name: array.view(np.uint8) for name, array in arrays.items()}
+
+    def restore(self, state: Arrays) -> None:
+        if not np.array_equal(state["state_start"], self.table.state_start.view(np.uint8)):
+            raise InputError("the problem's states or actions have changed since the run began")
+        for name in Table._fields[1:]:
+            getattr(self.table, name).view(np.uint8)[: len(state[name])] = state[name]
+
+
+class TemporalDifferences(Student):
+    """Q-learning and its relatives, which learn at every step."""
+
+    def __init__(
+        self,
+        state_start: Indices,
+        settings: QLearning,
+        discount: float,
+        seed: int,
+        steps: int | None,
+        sign: float,
+    ) -> None:
+        replays = settings.planning_steps if isinstance(settings, Dyna) else 0
+        super().__init__(state_start, discount, seed, MEMORY * bool(replays), settings.method == "double_q")
+        self.rate = rate = settings.rate(discount)
+        self.set(first_rate=rate.first, power=rate.power, delay=rate.delay, averaged=rate.averaged)
+        self.set(rule=_RULES.get(settings.method, kernels.Q_LEARNING), planning_steps=replays)
+        self.set(
+            exploration=_WAYS[settings.way], temperature=settings.temperature or 0, bonus=settings.bonus or 0
+        )
+        first, last = settings.epsilon_range
+        length = settings.epsilon_steps or (steps / 2 if steps else EPSILON_STEPS)
+        self.set(epsilon=first, epsilon_end=last, epsilon_factor=1, epsilon_slope=(first - last) / length)
+        if settings.epsilon_decay == "exponential":
+            self.set(epsilon_factor=0.01 ** (1 / length), epsilon_slope=0)
+        if settings.initial_value:
+            self.initial_value = sign * settings.initial_value
+            for entries in (self.table.entries, self.table.twins):
+                entries["q"] = entries["mean"] = self.initial_value
+
+    def _estimates(self) -> tuple[Floats, Floats]:
+        q = estimates(self.table.entries, self.rate)
+        if len(self.table.twins):
+            q = (q + estimates(self.table.twins, self.rate)) / 2
+        return q, q
+
+
+class Planner(Student):
+    """Counts what follows each action, and from time to time solves the counted model to act on it."""
+
+    def __init__(self, state_start: Indices, discount: float, seed: int, optimism: float | None) -> None:
+        super().__init__(state_start, discount, seed, MEMORY)
+        self.set(rule=kernels.PLANNED, exploration=kernels.NOVELTY if optimism is None else kernels.OPTIMISM)
+        self.optimism, self.counts = optimism, Counts()
+        self.due, self._counted, self._plan_due, self._known = 1, 0, 1, 0
+        self._values = self._hopeful_values = np.zeros(1)
+
+    def review(self) -> None:
+        table, steps = self.table, self.steps
+        first = self._counted % MEMORY
+        self.counts.add(table.memory[first : first + steps - self._counted], len(table.entries))
+        self._counted = steps
+        if steps >= self._plan_due:
+            self._plan_due = steps + self._replan()
+        self.due = min(self._plan_due, (steps // MEMORY + 1) * MEMORY)
+
+    def _replan(self) -> int:
+        """Gives the steps until the next plan: few while new ground is being covered."""
+        table, tried = self.table, self.visits > 0
+        found = best_plan(self._model(tried), self.discount, self._values)
+        self._values, effort = found.values, (len(self.counts.pairs) + len(tried) // 8) // 4
+        if not self.optimism:
+            table.entries["q"][tried] = found.q
+            return max(100, effort, self.steps // 2)
+        doubt = self.optimism * DOUBT * math.log(self.steps + 1)
+        self.set(known_from=math.ceil(doubt / DOUBT))
+        unknown = (self.visits < table.control["known_from"]) & ~table.entries["barred"]
+        sizes = np.diff(table.state_start)
+        frontier = np.diff(np.append(0, unknown.cumsum())[table.state_start]) > 0
+        kept = tried & ~frontier.repeat(sizes)
+        model = self.counts.hopeful_model(table.state_start, kept, found.values, self.discount, doubt)
+        hopeful = best_plan(model, min(self.discount, ALMOST_ONE), self._hopeful_values)
+        table.entries["q"][tried], table.entries["q"][kept] = found.q, hopeful.q
+        self._hopeful_values, known, self._known = (
+            hopeful.values,
+            self._known,
+            max(self._known, int(kept.sum())),
+        )
+        return max(10, effort, self.steps // (100 if self._known > known else 10))
+
+    def _model(self, tried: Flags) -> Dynamics:
+        """A state that was reached but never acted in is worth no more than any other."""
+        return self.counts.model(self.table.state_start, tried, min(float(self._values.min()), 0.0))
+
+    def _estimates(self) -> tuple[Floats, Floats]:
+        tried = self.visits > 0
+        q, preference = np.zeros((2, len(tried)))
+        if tried.any():
+            found = best_plan(self._model(tried), self.discount, self._values)
+            q[tried] = found.q
+            preference[np.flatnonzero(tried)[found.rows[found.rows >= 0]]] = (
+                1  # at discount 1, not any best q
+            )
+        return q, preference
+
+    def state(self) -> Arrays:
+        plans = {"values": self._values, "hopeful_values": self._hopeful_values}
+        schedule = np.array([self._plan_due, self._known])
+        own = {"memory": np.empty(0, np.uint8), "schedule": schedule, **plans}
+        return super().state() | own | nest("counts", self.counts.state())
+
+    def restore(self, state: Arrays) -> None:
+        super().restore(state)
+        self.counts.restore(unnest("counts", state))
+        self._values, self._hopeful_values = state["values"], state["hopeful_values"]
+        self._counted, (self._plan_due, self._known) = self.steps, state["schedule"].tolist()
+        self.review()
+
+
+def student_for(
+    state_start: Indices,
+    settings: TableSettings,
+    discount: float,
+    seed: int,
+    steps: int | None,
+    sign: float = 1,
+) -> Student:
+    if isinstance(settings, QLearning):
+        return TemporalDifferences(state_start, settings, discount, seed, steps, sign)
+    return Planner(
+        state_start, discount, seed, settings.optimism if isinstance(settings, ModelBased) else None
+    )

@@ -1,0 +1,206 @@
+"""A learner's arrays, and the two things that it does with them: choose an action, and learn from the result.
+
+Compiled sampling, stepped simulators and the agent all call these kernels.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qrover.core.arrays import Array, Indices
+from qrover.core.jit import kernel
+from qrover.tabular.rates import Rate
+from qrover.tabular.rules import best_value, move_towards, td_target
+
+Q_LEARNING, SARSA, EXPECTED_SARSA, DOUBLE_Q, PLANNED = range(5)  # how values are learned
+GREEDY, EPSILON, SOFTMAX, BONUS, NOVELTY, OPTIMISM, RANDOM = range(7)  # how actions are chosen
+
+ROAMING_SHARE = 0.5
+LONGEST_SPELL = 10_000
+NOVELTY_DISCOUNT, NOVELTY_RATE = 0.99, 0.3
+LEAK = 0.3
+
+_WHOLE = ("rule", "exploration", "planning_steps", "steps", "promised", "spell")
+_REAL = ("discount", "first_rate", "power", "delay", "temperature", "bonus", "known_from")
+_EPSILON = ("epsilon", "epsilon_end", "epsilon_factor", "epsilon_slope")
+CONTROL = np.dtype(
+    [("random", "u8")]
+    + [(name, "i8") for name in _WHOLE]
+    + [(name, "f8") for name in _REAL + _EPSILON]
+    + [(name, "?") for name in ("averaged", "roaming", "leaking")],
+    align=True,
+)
+TRANSITION = np.dtype([("row", "i8"), ("next_state", "i8"), ("reward", "f8")])
+ENDED = -1  # the next state of a transition that terminated
+
+
+class Table(NamedTuple):
+    state_start: Indices  # int64, states + 1: the rows of a state, one for each of its actions
+    entries: Array  # for each row
+    twins: Array  # double Q-learning's second table; otherwise empty
+    memory: Array  # a ring of the latest transitions, for methods that plan; otherwise empty
+    control: Array  # one record: the settings, and all else that changes from step to step
+
+
+@kernel(allocates=False)
+def uniform(stream: Any) -> float:
+    """SplitMix64 on a record's `random`. Passing a NumPy generator in would cost more than a step."""
+    stream["random"] += np.uint64(0x9E3779B97F4A7C15)
+    bits = stream["random"]
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return float(np.int64(bits >> np.uint64(11))) * 2.0**-53
+
+
+@kernel(allocates=False)
+def choose(table: Table, state: int) -> int:
+    """The row to take. SARSA takes the one that its last update counted on."""
+    control, first, last = table.control[0], table.state_start[state], table.state_start[state + 1]
+    promised, control["promised"] = control["promised"], -1
+    if first <= promised < last and not table.entries[promised]["barred"]:
+        return promised
+    way = _way(control)
+    best, highest, ties = first, -math.inf, 0
+    for row in range(first, last):
+        if not table.entries[row]["barred"]:
+            score = _score(table, row, way)
+            if score == highest:
+                ties += 1
+                best = row if uniform(control) * ties < 1 else best
+            else:
+                best, ties = (row, 1) if score > highest else (best, ties)
+                highest = max(highest, score)
+    return best
+
+
+@kernel(allocates=False)
+def _way(control: Any) -> int:
+    """How to choose at this step.
+
+    Novelty alternates spells of roaming and of greed. Lengths of every order of magnitude get an equal share
+    of the time, so it both strays one step from the best path and travels far from it.
+    """
+    if control["exploration"] == EPSILON:
+        return RANDOM if uniform(control) < control["epsilon"] else GREEDY
+    if control["exploration"] != NOVELTY:
+        return control["exploration"]
+    if control["spell"] <= 0:
+        control["roaming"] = uniform(control) < ROAMING_SHARE
+        control["spell"] = int(1 / (uniform(control) + 1 / LONGEST_SPELL))
+    control["spell"] -= 1
+    return NOVELTY if control["roaming"] else GREEDY
+
+
+@kernel(allocates=False)
+def _score(table: Table, row: int, way: int) -> float:
+    entry, control = table.entries[row], table.control[0]
+    q = (entry["q"] + table.twins[row]["q"]) / 2 if len(table.twins) else entry["q"]
+    if way == GREEDY:
+        return q
+    if way == NOVELTY:
+        return entry["novelty"]
+    if way == RANDOM:
+        return uniform(control)
+    if way == SOFTMAX:  # with Gumbel noise, each action comes top with its softmax chance
+        return q / control["temperature"] - math.log(-math.log(uniform(control)))
+    if entry["visits"] < control["known_from"]:
+        return 1e300 / (1 + entry["visits"])
+    return q + control["bonus"] / math.sqrt(entry["visits"])
+
+
+@kernel(allocates=False)
+def learn(table: Table, row: int, reward: float, next_state: int) -> None:
+    """Learn from one real transition. `next_state` is ENDED if it terminated; a time limit is no ending."""
+    control = table.control[0]
+    table.entries[row]["visits"] += 1
+    if control["exploration"] == NOVELTY:
+        _wear_novelty(table, row, next_state)
+    if len(table.memory):
+        slot = table.memory[control["steps"] % len(table.memory)]
+        slot["row"], slot["next_state"], slot["reward"] = row, next_state, reward
+    control["steps"] += 1
+    if control["epsilon"] != control["epsilon_end"]:
+        above = (control["epsilon"] - control["epsilon_end"]) * control["epsilon_factor"]
+        control["epsilon"] = control["epsilon_end"] + max(above - control["epsilon_slope"], 0.0)
+    if control["rule"] == PLANNED:
+        return
+    for replay in range(control["planning_steps"] + 1):
+        if replay:  # Dyna: a remembered transition is a draw from the counted model
+            past = table.memory[int(uniform(control) * min(control["steps"], len(table.memory)))]
+            row, reward, next_state = past["row"], past["reward"], past["next_state"]
+        _update(table, row, reward, next_state)
+
+
+@kernel(allocates=False)
+def _wear_novelty(table: Table, row: int, next_state: int) -> None:
+    """A row is as novel as it is untried, or as the rows that it leads to. Rewards play no part."""
+    entry, ahead = table.entries[row], 0.0
+    if next_state != ENDED:
+        for other in range(table.state_start[next_state], table.state_start[next_state + 1]):
+            ahead = max(ahead, 0.0 if table.entries[other]["barred"] else table.entries[other]["novelty"])
+    target = max(1 / (1 + entry["visits"]), NOVELTY_DISCOUNT * ahead)
+    entry["novelty"] += NOVELTY_RATE * (target - entry["novelty"])
+
+
+@kernel(allocates=False)
+def _update(table: Table, row: int, reward: float, next_state: int) -> None:
+    control, own, other = table.control[0], table.entries, table.twins
+    if control["rule"] == DOUBLE_Q and uniform(control) < 0.5:
+        own, other = other, own
+    ahead = 0.0
+    if next_state != ENDED:
+        first, last = table.state_start[next_state], table.state_start[next_state + 1]
+        if control["rule"] == Q_LEARNING:
+            ahead = best_value(own, first, last)
+        elif control["rule"] == DOUBLE_Q:
+            ahead = other[_best_row(table, own, first, last)]["q"]
+        elif control["rule"] == EXPECTED_SARSA and control["exploration"] <= SOFTMAX:
+            ahead = _expected_value(table, first, last)
+        else:
+            control["promised"] = choose(table, next_state)
+            ahead = own[control["promised"]]["q"]
+        if control["discount"] == 1 and control["averaged"] and reward == 0 and ahead > 0:
+            control["leaking"] |= first <= row < last
+            ahead *= 1 - _leak(control, own[row]["age"])
+    rate = Rate(control["first_rate"], control["power"], control["delay"], control["averaged"])
+    move_towards(own[row], td_target(reward, ahead, control["discount"], next_state == ENDED), rate)
+
+
+@kernel(allocates=False)
+def _leak(control: Any, age: float) -> float:
+    """At discount 1 a free loop would keep any overestimate for ever, and look as good as finishing.
+
+    Once one is seen, free steps are discounted by an amount that vanishes as the noise does.
+    """
+    return LEAK / math.sqrt(control["delay"] + age) if control["leaking"] else 0.0
+
+
+@kernel(allocates=False)
+def _best_row(table: Table, values: Array, first: int, last: int) -> int:
+    best, highest = first, -math.inf
+    for row in range(first, last):
+        if not table.entries[row]["barred"] and values[row]["q"] > highest:
+            best, highest = row, values[row]["q"]
+    return best
+
+
+@kernel(allocates=False)
+def _expected_value(table: Table, first: int, last: int) -> float:
+    """The mean Q-value under ε-greedy or softmax."""
+    control, best = table.control[0], best_value(table.entries, first, last)
+    soft, total, weights = control["exploration"] == SOFTMAX, 0.0, 0.0
+    for row in range(first, last):
+        if not table.entries[row]["barred"]:
+            q = table.entries[row]["q"]
+            weight = math.exp((q - best) / control["temperature"]) if soft else 1.0
+            total, weights = total + weight * q, weights + weight
+    return total / weights if soft else best + control["epsilon"] * (total / weights - best)
+
+
+@kernel(allocates=False)
+def react(table: Table, row: int, reward: float, next_state: int, state: int) -> int:
+    """`learn`, unless `row` is -1, and then `choose` in `state`, unless that is ENDED: one call from Python."""
+    if row >= 0:
+        learn(table, row, reward, next_state)
+    return -1 if state == ENDED else choose(table, state)
