@@ -26,6 +26,7 @@ from .planning.solve import solve as solve
 from .planning.solve import value_iteration as value_iteration
 from .planning.steps import Unbounded as Unbounded
 from .policy.base import Policy as Policy
+from .policy.linear import LinearPolicy as LinearPolicy
 from .policy.table import TablePolicy as TablePolicy
 from .training.run import Run as Run
 

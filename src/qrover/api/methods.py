@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from qrover.core.errors import InputError, did_you_mean
 from qrover.core.settings import Settings
 from qrover.deep.settings import DQNSettings, PPOSettings, ReinforceSettings
+from qrover.linear.settings import CrossEntropySettings, LinearQSettings
+from qrover.policy.basis import offered_features
 from qrover.policy.images import Image
 from qrover.policy.spaces import Box
 from qrover.tabular.settings import TABLE_METHODS, ExploreAndPlan
@@ -26,6 +28,7 @@ class Method(NamedTuple):
     learner: str  # imported on use: it brings in JAX or Numba
     observations: Literal["few", "any"]
     continuous_actions: bool = False
+    takes_features: bool = False  # a feature function, as `features=`
 
     def learner_class(self) -> "type[Learner]":
         return pkgutil.resolve_name(self.learner)
@@ -41,6 +44,8 @@ class Method(NamedTuple):
     def suits(self, simulator: "Simulator") -> bool:
         """Whether `train` would pick it unasked."""
         observations = simulator.observations
+        if offered_features(observations):
+            return self.settings is CrossEntropySettings
         if self.settings is ExploreAndPlan:
             return observations.count <= MOST_STATES_PLANNED
         return (
@@ -76,6 +81,10 @@ METHODS = {
     "reinforce": Method(
         ReinforceSettings, "qrover.deep.actor_critic:Reinforce", "any", continuous_actions=True
     ),
+    "linear_q": Method(LinearQSettings, "qrover.linear.q_learning:LinearQ", "any", takes_features=True),
+    "cross_entropy": Method(
+        CrossEntropySettings, "qrover.linear.cross_entropy:CrossEntropy", "any", takes_features=True
+    ),
 }
 
 
@@ -84,6 +93,12 @@ def choose(name: str | None, simulator: "Simulator", keywords: set[str]) -> str:
     if name not in (None, "auto", *METHODS):
         raise InputError(f"There is no method {name!r}. {did_you_mean(name, METHODS, 20)}")
     fitting = [each for each, method in METHODS.items() if not method.objection(simulator)]
+    if "features" in keywords:
+        linear, keywords = [each for each in METHODS if METHODS[each].takes_features], keywords - {"features"}
+        if name in METHODS and name not in linear:
+            raise InputError(f"{name} takes no feature function. These do: {', '.join(linear)}.")
+        fitting = [each for each in fitting if each in linear]
+        name = name if fitting or name in METHODS else linear[0]
     if name in fitting:
         return str(name)
     if name in METHODS or not fitting:

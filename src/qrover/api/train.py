@@ -1,8 +1,9 @@
 """`train`: from a simulator to a scored agent."""
 
 import contextlib
+import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from qrover.core.errors import InputError, did_you_mean
 from qrover.core.progress import Callback, watching
 from qrover.envs.settings import spelled
 from qrover.envs.simulator import Simulator
+from qrover.policy.base import Policy
+from qrover.policy.linear import LinearPolicy
 from qrover.runs.folder import RunFolder
 from qrover.runs.format import CHECKPOINT
 from qrover.runs.reading import checking, read_checkpoint, read_record
@@ -29,6 +32,7 @@ def train(
     method: str | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     vary: Mapping[str, Any] | None = None,
+    features: Callable[..., Any] | None = None,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
     overwrite: bool = False,
@@ -43,6 +47,7 @@ def train(
     that many. `settings` are the flags of `qrover train --help`, with underscores.
 
     `vary` draws the simulator's keywords afresh for each episode, from `(low, high)` or a list of choices.
+    `features`, a function of (state) or (state, action), is what `linear_q` and `cross_entropy` learn from.
     With `out`, checkpoints and the result are saved there, and `resume=True` goes on from them.
     """
     if resume and (out is None or overwrite):
@@ -58,18 +63,27 @@ def train(
     with contextlib.ExitStack() as stack:
         folder = None if out is None else stack.enter_context(RunFolder.claim(out, overwrite or resume))
         earlier = _earlier_run(folder.path) if resume and folder and folder.holds_run else None
-        loop = _start(stack, problem, _continued(earlier, keywords) if earlier else keywords, folder)
+        if earlier:
+            earlier, keywords = _given_features(earlier, features), _continued(earlier, keywords)
+        loop = _start(stack, problem, keywords, features, folder)
         if earlier and folder:
             if _is_done(earlier, loop):
                 return earlier
             _resume(loop, earlier, folder.path)
+            kept = loop.selection.shortlist
+            kept[:] = [each._replace(policy=_able(each.policy, features)) for each in kept]
         return loop.run(stack.enter_context(watching(callback, progress)))
 
 
 def _start(
-    stack: contextlib.ExitStack, problem: Any, keywords: dict[str, Any], folder: RunFolder | None
+    stack: contextlib.ExitStack,
+    problem: Any,
+    keywords: dict[str, Any],
+    features: Any,
+    folder: RunFolder | None,
 ) -> Loop:
-    own = dict(keywords)
+    own = {name: value for name, value in keywords.items() if name != "features"}
+    code = {} if features is None else {"features": features}
     method, env_kwargs, vary = own.pop("method", None), own.pop("env_kwargs", {}), own.pop("vary", {})
     common = Training.of({name: own.pop(name) for name in Training.names() if name in own}, "train")
     known = {name for each in METHODS.values() for name in each.settings.names()}
@@ -78,15 +92,16 @@ def _start(
         raise InputError(f"train has no setting {name!r}. {hint}")
     simulator = Simulator(*resolve(problem, env_kwargs), common.max_episode_steps, common.varying(vary))
     stack.enter_context(simulator)
-    method = choose(method, simulator, set(own))
+    method = choose(method, simulator, {*own, *code})
     settings = METHODS[method].settings_for(simulator, own, method)
-    learner = METHODS[method].learner_class()(simulator, settings, common.seed, common.steps)
+    learner = METHODS[method].learner_class()(simulator, settings, common.seed, common.steps, **code)
     recorded = {
         "method": method,
         "env_kwargs": env_kwargs,
         "vary": vary,
         **common.as_dict(),
         **settings.as_dict(),
+        **dict.fromkeys(code, True),  # only that there was a function: a folder never names code
     }
     return Loop(learner, common, jsonable(recorded), folder)
 
@@ -96,6 +111,20 @@ def _earlier_run(folder: Path) -> Run:
     if record.kind != "train":
         raise InputError(f"{folder} holds the result of {record.kind}, not of train. Choose another folder.")
     return Run.from_record(record)
+
+
+def _given_features(earlier: Run, features: Any) -> Run:
+    if earlier.settings.get("features") and features is None:
+        raise InputError(
+            "The run has a feature function, and code is never saved. Give it again as features=."
+        )
+    if features is not None and not earlier.settings.get("features"):
+        raise InputError("The run has no feature function, so it cannot resume with one. Leave that out.")
+    return dataclasses.replace(earlier, policy=_able(earlier.policy, features))
+
+
+def _able(saved: Policy, features: Any) -> Policy:
+    return saved.with_features(features) if features and isinstance(saved, LinearPolicy) else saved
 
 
 def _continued(earlier: Run, keywords: dict[str, Any]) -> dict[str, Any]:

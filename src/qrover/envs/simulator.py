@@ -54,7 +54,8 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
         spec = _spec(self.env)
         self.threshold: float | None = spec and spec.reward_threshold
         self.own_limit: int | None = _time_limit(self.env)
-        self.max_episode_steps: int = max_episode_steps or self.own_limit or EPISODE_CAP
+        cap = self.env.metadata.get("episode_cap", EPISODE_CAP)
+        self.max_episode_steps: int = max_episode_steps or self.own_limit or cap
         if self.own_limit and self.own_limit < self.max_episode_steps:
             self.max_episode_steps = self.own_limit
         self._stop_rendering(self.env)

@@ -5,7 +5,7 @@ import inspect
 import os
 import typing
 from collections.abc import Callable
-from typing import Annotated, Any, NamedTuple, ParamSpec
+from typing import Annotated, Any, NamedTuple, ParamSpec, TypeVar
 
 from qrover.core.errors import InputError, did_you_mean
 from qrover.core.settings import Declared
@@ -14,6 +14,7 @@ if typing.TYPE_CHECKING:
     from qrover.model.mdp import MDP
 
 P = ParamSpec("P")
+T = TypeVar("T")
 MAX_TRANSITIONS = 200_000_000
 
 
@@ -21,10 +22,11 @@ class Problem(NamedTuple):
     name: str
     summary: str
     parameters: tuple[Declared, ...]
-    build: Callable[..., "MDP"]
+    build: Callable[..., Any]  # gives an MDP or, among the SIMULATORS, a Gymnasium environment
 
 
 PROBLEMS: dict[str, Problem] = {}
+SIMULATORS: dict[str, Problem] = {}
 
 
 def about(help: str, **bounds: float) -> tuple[str, dict[str, float]]:
@@ -43,24 +45,39 @@ def check_scale(transitions: int) -> None:
 
 def builtin(function: Callable[P, "MDP"]) -> Callable[P, "MDP"]:
     """List a problem under its dashed name, check its arguments, and record them in the model."""
+
+    def record(mdp: "MDP", name: str, values: dict[str, Any]) -> None:
+        mdp.name = name
+        mdp.details |= {"builtin": name, "parameters": values}
+
+    return _listed(PROBLEMS, function, record)
+
+
+def builtin_simulator(function: Callable[P, T]) -> Callable[P, T]:
+    """List a problem that is too large for a model, and check its arguments."""
+    return _listed(SIMULATORS, function, lambda env, name, values: None)
+
+
+def _listed(
+    listing: dict[str, Problem], function: Callable[P, T], record: Callable[[T, str, dict[str, Any]], None]
+) -> Callable[P, T]:
     name, signature = function.__name__.replace("_", "-"), inspect.signature(function)
     declared = {each.name: _declare(each) for each in signature.parameters.values()}
 
     @functools.wraps(function)
-    def build(*args: Any, **keywords: Any) -> "MDP":
+    def build(*args: Any, **keywords: Any) -> T:
         for unknown in keywords.keys() - declared.keys():
             hint = did_you_mean(unknown, declared) if declared else "It has none."
             raise InputError(f"{name} has no parameter {unknown!r}. {hint}")
         given = signature.bind(*args, **keywords).arguments
         given = {key: os.fspath(x) if isinstance(x, os.PathLike) else x for key, x in given.items()}
         values = {key: each.check(given.get(key, each.default)) for key, each in declared.items()}
-        mdp = function(**values)  # type: ignore[call-arg]
-        mdp.name = name
-        mdp.details |= {"builtin": name, "parameters": values}
-        return mdp
+        made = function(**values)  # type: ignore[call-arg]
+        record(made, name, values)
+        return made
 
     summary = (function.__doc__ or "").split("\n")[0]
-    PROBLEMS[name] = Problem(name, summary, tuple(declared.values()), build)
+    listing[name] = Problem(name, summary, tuple(declared.values()), build)
     return build
 
 

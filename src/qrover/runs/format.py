@@ -28,6 +28,7 @@ POLICIES = {
     "q_network": "qrover.policy.q_network:QNetworkPolicy",
     "actor": "qrover.policy.actor:ActorPolicy",
     "continuous": "qrover.policy.actor:ContinuousPolicy",
+    "linear": "qrover.policy.linear:LinearPolicy",
 }
 
 

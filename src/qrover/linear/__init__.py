@@ -1,0 +1,1 @@
+"""Learners whose policy is linear in features: Q-learning, and cross-entropy search."""

@@ -1,0 +1,94 @@
+"""Choosing the features for a simulator, and measuring them under random play."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from qrover.core.arrays import Flags
+from qrover.core.errors import InputError
+from qrover.core.seeds import derive, stream
+from qrover.envs.simulator import Simulator
+from qrover.policy.basis import Computed, Offered, as_given, numbers_from, takes_action
+from qrover.policy.scoring import greedy
+from qrover.policy.spaces import Box
+from qrover.policy.tiles import Tiles, measurements
+
+SURVEY_STEPS = 500
+TILINGS = 16
+MOST_TILED = 32  # measurements
+NO_BOUND = 1e6  # simulators often declare a huge number where they mean none
+DEVIATIONS_TILED = 3.0  # on each side of the mean, where a measurement has no bound
+
+
+class Survey:
+    """What a simulator shows while its actions are drawn at random. No step is taken until one is needed."""
+
+    def __init__(self, simulator: Simulator, seed: int) -> None:
+        self.simulator, self.seed = simulator, seed
+
+    @functools.cached_property
+    def first(self) -> tuple[Any, Flags | None]:
+        return self._walk(1)[0]
+
+    @functools.cached_property
+    def seen(self) -> list[tuple[Any, Flags | None]]:
+        """Observations, each with its mask."""
+        return self._walk(SURVEY_STEPS)
+
+    def _walk(self, length: int) -> list[tuple[Any, Flags | None]]:
+        lanes, rng = self.simulator.lanes("training", 1), stream(self.seed, "survey actions")
+        actions = self.simulator.actions.values
+        lanes.reset(derive(self.seed, "survey"), 1)
+        seen = [copy.deepcopy((lanes.observations[0], lanes.masks[0]))]
+        while len(seen) < length:
+            lanes.step([actions[greedy(rng.random(len(actions)), lanes.masks[0])]])
+            seen.append(copy.deepcopy((lanes.observations[0], lanes.masks[0])))
+        return seen
+
+
+def computed(function: Callable[..., Any], survey: Survey) -> Computed:
+    """The function is tried on a first state, to learn the shape of what it gives."""
+    simulator, by_action = survey.simulator, takes_action(function)
+    name = getattr(function, "__name__", "features").replace("<lambda>", "features")
+    observation, mask = survey.first
+    (state,), actions = as_given([observation], simulator.actions, simulator.mdp)
+    action = actions[0 if mask is None else int(mask.argmax())]
+    shape = numbers_from(name, function(state, action) if by_action else function(state)).shape
+    if not shape[-1] or shape[:-1] not in ((), () if by_action else (len(actions),)):
+        rows = "" if by_action else f", or a row of them for each of the {len(actions)} actions"
+        raise InputError(f"{name} must return a list of numbers{rows}, not an array of shape {shape}.")
+    spaces = simulator.observations, simulator.actions
+    return Computed(*spaces, name, list(shape), by_action, function, simulator.mdp)
+
+
+def offered(simulator: Simulator) -> Offered:
+    names = getattr(simulator.env.unwrapped, "feature_names", ())
+    return Offered(simulator.observations, simulator.actions, list(map(str, names)))
+
+
+def tiled(survey: Survey, tilings: int | None, tiles: int | None) -> Tiles:
+    """Tiles span each measurement's declared range or, lacking one, what random play reaches."""
+    observations = survey.simulator.observations
+    boxes = [leaf for leaf in observations.leaves if isinstance(leaf, Box)]
+    if not boxes:
+        return Tiles(observations, survey.simulator.actions, 1, 1, [], [])
+    if (count := sum(box.width for box in boxes)) > MOST_TILED:
+        raise InputError(
+            f"Tile coding takes at most {MOST_TILED} measurements, and {survey.simulator.name} has "
+            f"{count:,}. Give linear_q a feature function (features=), or use dqn or ppo."
+        )
+    low, high = np.hstack([[np.resize(box.low, box.width), np.resize(box.high, box.width)] for box in boxes])
+    if max(-low.min(), high.max()) >= NO_BOUND:
+        rows = observations.encode([observation for observation, _ in survey.seen])
+        rows = rows[:, measurements(observations)].astype(float)
+        reach = DEVIATIONS_TILED * np.where(rows.std(0) > 0, rows.std(0), 1.0)
+        low = np.where(low > -NO_BOUND, low, rows.mean(0) - reach)
+        high = np.where(high < NO_BOUND, high, rows.mean(0) + reach)
+    high = np.where(high > low, high, low + 1)
+    tiles = tiles or (8 if count <= 2 else 5 if count <= 4 else 3)
+    return Tiles(
+        observations, survey.simulator.actions, tilings or TILINGS, tiles, low.tolist(), high.tolist()
+    )

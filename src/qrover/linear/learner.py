@@ -1,0 +1,92 @@
+"""What the linear learners share."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from qrover.core.arrays import Arrays, Flags, Floats, nest, unnest
+from qrover.core.errors import InputError
+from qrover.envs.episodes import Episodes
+from qrover.envs.simulator import Simulator
+from qrover.linear import features as choices
+from qrover.linear.playing import play
+from qrover.policy.base import Policy
+from qrover.policy.basis import Active, Basis, Computed, offered_features
+from qrover.policy.linear import LinearPolicy
+from qrover.policy.table import TablePolicy
+from qrover.runs.format import pack_policy, unpack_policy
+from qrover.training.learner import Learner
+
+STATES_A_BLOCK = 256
+
+
+class LinearLearner(Learner):
+    """The features are the user's function, or else those that the simulator offers, or else a default."""
+
+    weights: Floats
+
+    def __init__(self, simulator: Simulator, seed: int, features: Callable[..., Any] | None) -> None:
+        self.simulator, self.seed = simulator, seed
+        self.survey = choices.Survey(simulator, seed)
+        self.basis: Basis
+        if features is not None:
+            self.basis = choices.computed(features, self.survey)
+        elif offered_features(simulator.observations):
+            self.basis = choices.offered(simulator)
+        else:
+            self.basis = self._default_basis()
+        # A model's policy is a table, so only the latest can be shown beside its weights.
+        self.converges = simulator.mdp is not None
+
+    @abstractmethod
+    def _default_basis(self) -> Basis: ...
+
+    def _check_size(self, method: str, most: int) -> None:
+        if self.basis.size > most:
+            raise InputError(
+                f"{method} takes at most {most:,} weights, and {self.simulator.name} needs "
+                f"{self.basis.size:,}. Give it fewer features (features=), or use dqn or ppo."
+            )
+
+    def _active(self, states: list[Any], mask: Flags | None) -> Active:
+        try:
+            return self.basis.active(states, mask)
+        except InputError as error:
+            if isinstance(self.basis, Computed):
+                raise
+            raise InputError(f"{self.simulator.name} gave a bad observation. {error}") from None
+
+    def policy(self) -> Policy:
+        if (mdp := self.simulator.mdp) is None:
+            return LinearPolicy(self.basis, self.weights)
+        start, action = mdp.dynamics.state_start, mdp.dynamics.action
+        live, q = np.flatnonzero(np.diff(start)), []
+        for block in np.array_split(live, len(live) // STATES_A_BLOCK + 1):
+            allowed = np.zeros((len(block), len(mdp.actions)), bool)
+            owner = np.repeat(np.arange(len(block)), start[block + 1] - start[block])
+            allowed[owner, action[start[block[0]] : start[block[-1] + 1]]] = True
+            q.append(self._active(block.tolist(), allowed).scores(self.weights)[allowed])
+        return self._table(TablePolicy(mdp.states, mdp.actions, start, action, np.hstack(q), cost=mdp.cost))
+
+    def _table(self, policy: TablePolicy) -> TablePolicy:
+        return policy
+
+    def play(self, policy: Policy, seed: int, count: int, first: int) -> Iterator[Episodes]:
+        return play(self.simulator, policy, seed, count, self.discount, first)
+
+    def exhibits(self) -> tuple[dict[str, Any], Arrays]:
+        return {}, {"weights": self.sign * self.weights} if self.simulator.mdp else {}
+
+    def state(self) -> Arrays:
+        return nest("policy", pack_policy(LinearPolicy(self.basis, self.weights)))
+
+    def restore(self, state: Arrays) -> None:
+        saved = unpack_policy(unnest("policy", state))
+        assert isinstance(saved, LinearPolicy)
+        if (saved.basis.kind, saved.basis.size) != (self.basis.kind, self.basis.size):
+            raise InputError("the features have changed since the run began")
+        self.weights = saved.weights
+        if not isinstance(saved.basis, Computed):  # the ranges of tiles were measured, and may not repeat
+            self.basis = saved.basis

@@ -1,0 +1,79 @@
+"""Whole episodes of linear policies: in a simulator's own compiled code, where it has some."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from qrover.core.arrays import Floats
+from qrover.core.errors import InputError
+from qrover.envs import episodes
+from qrover.envs.episodes import WIDEST_WAVE, Episodes
+from qrover.envs.lanes import simulator_error
+from qrover.envs.simulator import Simulator
+from qrover.policy.basis import Basis, Offered, offered_features
+from qrover.policy.linear import LinearPolicy
+
+# From weights, a seed and the most steps to the rewards of an episode, and whether it ended by itself.
+Compiled = Callable[[Floats, int, int], tuple[Any, bool]]
+
+_HARMLESS = (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
+
+
+def compiled(simulator: Simulator, basis: Basis) -> Compiled | None:
+    """The simulator's `play_linear`, unless a wrapper or a subclass may have changed the game."""
+    env = simulator.env
+    while type(env) in _HARMLESS:
+        env = env.env
+    if not isinstance(basis, Offered) or isinstance(env, gym.Wrapper) or simulator.variation:
+        return None
+    if getattr(offered_features(simulator.observations), "shape", None) != (basis.actions.count, basis.size):
+        return None
+    for owner in type(env).__mro__:
+        if "play_linear" in vars(owner):
+            return env.play_linear
+        if {"step", "reset"} & vars(owner).keys():
+            break
+    return None
+
+
+def play_compiled(
+    simulator: Simulator, game: Compiled, weights: Sequence[Floats], seeds: Sequence[int], discount: float
+) -> Episodes:
+    """An episode for each row of weights, on all cores. The result does not depend on their number."""
+    from qrover.core.jit import cores
+
+    cap = simulator.max_episode_steps
+
+    def one(own: Floats, seed: int) -> tuple[float, float, int, bool]:
+        try:
+            rewards, ended = game(own, int(seed), cap)
+            rewards = np.asarray(rewards, float)
+        except Exception as error:
+            raise simulator_error(simulator.name, error) from error
+        if not (np.isfinite(total := rewards.sum()) and rewards.ndim == 1 and 1 <= len(rewards) <= cap):
+            raise InputError(f"{simulator.name}: play_linear must give a finite reward for each step taken.")
+        discounted = total if discount == 1 else (rewards * discount ** np.arange(len(rewards))).sum()
+        return total, discounted, len(rewards), not ended and cap != simulator.own_limit
+
+    with ThreadPoolExecutor(cores()) as pool:
+        columns = zip(*pool.map(one, weights, seeds), strict=True)
+    return Episodes._make([*map(np.array, columns), []])
+
+
+def play(
+    simulator: Simulator, policy: Any, seed: int, count: int, discount: float = 1.0, first: int = WIDEST_WAVE
+) -> Iterator[Episodes]:
+    """As `envs.episodes.play`, with the same result."""
+    game = compiled(simulator, policy.basis) if isinstance(policy, LinearPolicy) else None
+    if game is None:
+        yield from episodes.play(simulator, policy, seed, count, discount, first)
+        return
+    so_far, done = None, 0
+    while done < count:
+        seeds = range(seed + done, seed + min(count, done + min(max(first, done), WIDEST_WAVE)))
+        wave = play_compiled(simulator, game, [policy.weights] * len(seeds), seeds, discount)
+        so_far, done = wave if so_far is None else so_far.joined(wave), done + len(seeds)
+        yield so_far

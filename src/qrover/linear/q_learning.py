@@ -1,0 +1,192 @@
+"""Q(λ) with linear features: act for a few steps, then correct the weights from the last step back."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qrover.core.arrays import Arrays, Flags, Floats, Indices
+from qrover.core.errors import InputError, QroverError
+from qrover.core.interrupts import uninterrupted
+from qrover.core.jit import kernel
+from qrover.core.seeds import derive, restore_stream, stream, stream_state
+from qrover.envs.lanes import Step
+from qrover.envs.simulator import Simulator
+from qrover.linear.features import tiled
+from qrover.linear.learner import LinearLearner
+from qrover.linear.settings import LinearQSettings
+from qrover.policy.basis import Active, Basis
+from qrover.policy.scoring import greedy
+from qrover.policy.tiles import Tiles
+
+ROUNDS = 16  # between two corrections
+STEPS_A_CALL = 512
+MOST_WEIGHTS = 10_000_000
+HALF_RATE_USES = 3_000.0  # a weight's rate has halved after so many full uses
+DIVERGED = 1e30
+
+
+class Stretch(NamedTuple):
+    """Transitions, indexed by round and then by lane."""
+
+    index: Indices  # the features of the action taken
+    value: Floats
+    reward: Floats
+    next_value: Floats  # of the best action; 0 after a termination
+    onward: Flags  # the next round goes on with this episode, by the best action
+    live: Flags  # false where the lane made no transition
+
+
+class Usage(NamedTuple):
+    """What sets the size of a step, so that features may come in any units."""
+
+    largest: Floats  # magnitude of each feature so far
+    uses: Floats  # the sum of its squares, in units of `largest`
+    typical: Floats  # one number: the running mean of the squared length of an action's features
+
+
+@kernel(allocates=False)
+def correct(weights: Floats, usage: Usage, index: Indices, value: Floats, target: float, rate: float) -> None:
+    """Move one Q-value towards its target, by at most `rate` of the way."""
+    q = length = 0.0
+    for i in range(len(index)):
+        if value[i]:
+            usage.largest[index[i]] = max(usage.largest[index[i]], abs(value[i]))
+            q += weights[index[i]] * value[i]
+            length += (value[i] / usage.largest[index[i]]) ** 2
+    usage.typical[0] += 0.01 * (length - usage.typical[0])
+    step = rate * (target - q) / max(length, usage.typical[0])
+    for i in range(len(index)):
+        if value[i]:
+            k, scaled = index[i], value[i] / usage.largest[index[i]]
+            weights[k] += step * scaled / usage.largest[k] / math.sqrt(1 + 3 * usage.uses[k] / HALF_RATE_USES)
+            usage.uses[k] += scaled**2
+
+
+@kernel(allocates=False)
+def learn(weights: Floats, usage: Usage, seen: Stretch, discount: float, decay: float, rate: float) -> None:
+    """Watkins's λ-return: it follows the rewards for as long as the best action was taken."""
+    for lane in range(seen.live.shape[1]):
+        target = 0.0
+        for t in range(len(seen.live) - 1, -1, -1):
+            if seen.live[t, lane]:
+                later = seen.next_value[t, lane]
+                if seen.onward[t, lane]:
+                    later += decay * (target - later)
+                target = seen.reward[t, lane] + discount * later
+                correct(weights, usage, seen.index[t, lane], seen.value[t, lane], target, rate)
+
+
+class LinearQ(LinearLearner):
+    max_steps = 500_000
+
+    def __init__(
+        self,
+        simulator: Simulator,
+        settings: LinearQSettings,
+        seed: int,
+        steps: int | None,
+        features: Callable[..., Any] | None = None,
+    ) -> None:
+        self.settings, self.discount = settings, settings.discount
+        super().__init__(simulator, seed, features)
+        if (settings.tiles or settings.tilings) and not isinstance(self.basis, Tiles):
+            raise InputError(
+                "tiles and tilings set up tile coding, but this run has features. Leave them out."
+            )
+        self._check_size("linear_q", MOST_WEIGHTS)
+        self.weights = np.zeros(self.basis.size)
+        self.usage = Usage(np.zeros(self.basis.size), np.zeros(self.basis.size), np.zeros(1))
+        self.rng, self.lanes = stream(seed, "linear_q"), simulator.lanes("training", settings.envs)
+        self.episodes, self._resets = 0, -1
+        self._returns: list[float] = []
+
+    def _default_basis(self) -> Basis:
+        return tiled(self.survey, self.settings.tilings, self.settings.tiles)
+
+    @property
+    def epsilon(self) -> float:
+        start, left = self.settings.epsilon, max(0.0, 1 - self.steps / self.settings.epsilon_steps)
+        end = min(start, self.settings.epsilon_end)
+        return end + (start - end) * left
+
+    def advance(self, until: int) -> None:
+        settings, goal = self.settings, min(until, self.steps + STEPS_A_CALL)
+        if self._resets != self.lanes.resets:  # at the start, or after a trial has borrowed the lanes
+            self.lanes.reset(derive(self.seed, "training", self.steps))
+            self._resets, self._totals = self.lanes.resets, [0.0] * self.lanes.count
+        while self.steps < goal:
+            seen = self._collect(until - self.steps)
+            with uninterrupted():
+                learn(
+                    self.weights,
+                    self.usage,
+                    seen,
+                    self.discount,
+                    settings.trace_decay,
+                    settings.learning_rate,
+                )
+                self.steps += int(seen.live.sum())
+
+    def _collect(self, most: int) -> Stretch:
+        lanes, values, rounds = self.lanes, self.simulator.actions.values, []
+        active, q = self._look(lanes.observations, lanes.masks)
+        best = q.max(-1)
+        while most and len(rounds) < ROUNDS:
+            chosen = self._choose(q)
+            steps = lanes.step([values[action] for action in chosen[:most].tolist()])
+            steps += [None] * (lanes.count - len(steps))
+            taken, explored = active.of_actions(chosen), q[np.arange(len(q)), chosen] < best
+            outcomes = [self._outcome(lane, step) for lane, step in enumerate(steps)]
+            active, q = self._look(lanes.observations, lanes.masks)
+            best = q.max(-1)
+            rounds.append((*taken, explored, outcomes, best))
+            most -= len(steps) - steps.count(None)
+        index, value, explored, outcome, following = map(np.array, zip(*rounds, strict=True))
+        if not (np.abs(following) < DIVERGED).all():
+            raise QroverError(
+                f"Learning diverged by step {self.steps:,}, as Q-learning can with features. "
+                "Try a lower discount, a trace_decay of 1, or cross_entropy."
+            )
+        reward, last_value, ended, live = np.moveaxis(outcome, -1, 0).copy()
+        onward = np.zeros(live.shape, bool)
+        onward[:-1] = (ended[:-1] == 0) & (live[1:] > 0) & ~explored[1:]
+        return Stretch(index, value, reward, np.where(ended, last_value, following), onward, live > 0)
+
+    def _look(self, observations: list[Any], masks: list[Flags | None]) -> tuple[Active, Floats]:
+        active = self._active(observations, self.lanes.stack(masks))
+        return active, active.scores(self.weights)
+
+    def _choose(self, q: Floats) -> Indices:
+        """ε-greedy among the allowed actions, with ties broken at random."""
+        draws = self.rng.random((len(q), q.shape[1] + 1))
+        good_enough = np.where(draws[:, :1] < self.epsilon, -DIVERGED, q.max(-1, keepdims=True))
+        return greedy(draws[:, 1:], q >= good_enough)
+
+    def _outcome(self, lane: int, step: Step | None) -> tuple[float, float, bool, bool]:
+        """The reward, what the last state of an episode is worth, and the flags ended and live."""
+        if step is None:
+            return 0.0, 0.0, False, False
+        self._totals[lane] += step.reward
+        if not step.ended:
+            return step.reward, 0.0, False, True
+        self._returns.append(self._totals[lane])
+        self._totals[lane], self.episodes = 0.0, self.episodes + 1
+        last_value = 0.0 if step.terminated else self._look([step.observation], [step.mask])[1].max()
+        return step.reward, last_value, True, True
+
+    def figures(self) -> dict[str, float]:
+        returns, self._returns = self._returns, []
+        mean = self.sign * float(np.mean(returns)) if returns else math.nan
+        return {"episodes": self.episodes, "return": mean, "epsilon": self.epsilon}
+
+    def state(self) -> Arrays:
+        own = {"episodes": np.array(self.episodes), "rng": stream_state(self.rng)}
+        return super().state() | self.usage._asdict() | own
+
+    def restore(self, state: Arrays) -> None:
+        super().restore(state)
+        self.usage = Usage._make(state[name].copy() for name in Usage._fields)
+        self.episodes = int(state["episodes"])
+        restore_stream(self.rng, state["rng"])

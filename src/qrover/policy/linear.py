@@ -1,0 +1,66 @@
+"""The policy that takes the action with the highest weighted sum of features."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+
+from qrover.core.arrays import Array, Floats
+from qrover.core.errors import InputError
+from qrover.policy.base import Stored
+from qrover.policy.basis import Basis, Computed, Offered, Plain, takes_action
+from qrover.policy.scoring import ScoringPolicy
+from qrover.policy.spaces import Values, space_from_json
+from qrover.policy.tiles import Tiles
+
+BASES: dict[str, type[Basis]] = {each.kind: each for each in (Plain, Tiles, Offered, Computed)}
+
+
+class LinearPolicy(ScoringPolicy):
+    """`q_values` are Q-values after `linear_q`; after `cross_entropy` they only rank the actions."""
+
+    kind = "linear"
+
+    def __init__(self, basis: Basis, weights: Floats) -> None:
+        self.basis, self.weights = basis, np.array(weights, float)
+        self.observations, self.actions = basis.observations, basis.actions
+        if self.weights.shape != (basis.size,):
+            raise InputError(f"The features take {basis.size:,} weights, not {self.weights.size:,}.")
+
+    def with_features(self, function: Callable[..., Any]) -> Self:
+        """This policy with its feature function, which a run folder does not hold."""
+        basis = self.basis
+        if not isinstance(basis, Computed):
+            raise InputError("This policy was trained without a feature function, so it takes none.")
+        if takes_action(function) != basis.by_action:
+            arguments = "(state, action)" if basis.by_action else "(state)"
+            raise InputError(f"The policy was trained on {basis.name}{arguments}. Give that function.")
+        return type(self)(dataclasses.replace(basis, function=function), self.weights)
+
+    def scores(self, features: Values) -> Floats:
+        """Takes observations as they are, since a basis does its own encoding."""
+        return self.basis.active(features, None).scores(self.weights)
+
+    def q_values(self, state: Any) -> Array:
+        return self.scores([state])[0]
+
+    def batch(self, states: Values, mask: Any = None) -> Values:
+        active = self.basis.active(states, self._flags(mask, len(states)))
+        if active.allowed is not None and not active.allowed.any(-1).all():
+            raise InputError("The mask allows no action.")
+        return self._named(active.scores(self.weights).argmax(-1))
+
+    def to_stored(self) -> Stored:
+        spaces = {"observations": self.observations.to_json(), "actions": self.actions.to_json()}
+        spec = {**spaces, "basis": self.basis.kind, "fields": self.basis.to_json()}
+        return Stored(spec, {"weights": self.weights})
+
+    @classmethod
+    def from_stored(cls, stored: Stored) -> Self:
+        spec, arrays = stored
+        spaces = space_from_json(spec["observations"]), space_from_json(spec["actions"])
+        return cls(BASES[spec["basis"]](*spaces, **spec["fields"]), arrays["weights"])
+
+    def __repr__(self) -> str:
+        return f"<LinearPolicy: {self.basis.size:,} weights on {self.basis.kind} features>"

@@ -1,0 +1,109 @@
+"""Tetris as a Gymnasium environment."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from qrover.core.arrays import Array, Floats, Indices
+from qrover.core.errors import InputError
+from qrover.problems import tetris_engine as engine
+from qrover.problems.tetris_rules import ACTIONS, FEATURES, PIECES, TALLEST, WIDTH
+
+Observation = dict[str, Any]
+
+DEALT_AT_ONCE = 2048
+CELL_PIXELS = 16
+COLOURS = np.array([[24, 26, 34], [96, 165, 250]], np.uint8)  # empty and filled
+
+
+class Tetris(gym.Env[Observation, int]):
+    """Seven equally likely pieces, no preview, and a reward of 1 for each line cleared.
+
+    Action `10 * rotation + column` turns the piece clockwise and drops it straight, with its leftmost cell
+    in that column, or as far right as it can go. A piece that lands over the top ends the game before any
+    line clears. The mask flags each distinct placement that fits or, when none does, every action.
+    """
+
+    # A good game on a tall board would take hours, so games are cut, but far beyond the usual cap.
+    metadata = {"render_modes": ["ansi", "rgb_array"], "render_fps": 10, "episode_cap": 1_000_000}  # noqa: RUF012
+    feature_names = FEATURES
+
+    def __init__(self, height: int = 10, render_mode: str | None = None) -> None:
+        if not (isinstance(height, int | np.integer) and 4 <= height <= TALLEST):
+            raise InputError(f"height must be a whole number from 4 to {TALLEST}, not {height!r}.")
+        self.height, self.render_mode = int(height), render_mode
+        self.action_space = spaces.Discrete(ACTIONS)  # type: ignore[assignment]
+        self.observation_space = spaces.Dict(
+            board=spaces.MultiBinary((self.height, WIDTH)),
+            piece=spaces.Discrete(len(PIECES)),
+            action_mask=spaces.MultiBinary(ACTIONS),
+            action_features=spaces.Box(0, engine.COUNT, (ACTIONS, len(FEATURES))),
+        )
+        self._board = engine.new_board(self.height)
+        self._rows = np.arange(self.height)[::-1, None]
+        self._coming: list[int] = []
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Observation, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._board, self._coming = engine.new_board(self.height), []
+        return self._next_piece()
+
+    def step(self, action: int) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
+        if not self._coming:
+            raise gym.error.ResetNeeded("call reset before step.")
+        if not (hasattr(action, "__index__") and 0 <= action < ACTIONS):
+            raise InputError(f"an action is a whole number from 0 to {ACTIONS - 1}, not {action!r}.")
+        piece = self._coming[-1]
+        widths = engine.SHAPES[piece]["width"].tolist()
+        rotation = int(action) // WIDTH % (len(widths) - widths.count(0))
+        lines = engine.place(self._board, piece, rotation, min(int(action) % WIDTH, WIDTH - widths[rotation]))
+        self._coming.pop()
+        observation, info = self._next_piece()
+        return observation, float(max(lines, 0)), lines < 0, False, info
+
+    def play_linear(self, weights: Floats, seed: int, max_steps: int) -> tuple[Array, bool]:
+        """The rewards of the game that `reset(seed=seed)` starts, and whether it ended within `max_steps`.
+
+        Each action has the highest `action_features @ weights` of those allowed. Threads may call this.
+        """
+        if np.shape(weights) != (len(FEATURES),) or not np.isfinite(weights).all():
+            raise InputError(f"Tetris takes {len(FEATURES)} finite weights, one for each feature.")
+        board, rng, rewards = engine.new_board(self.height), np.random.default_rng(seed), []
+        for done in range(0, max_steps, DEALT_AT_ONCE):
+            pieces = _deal(rng)[: max_steps - done]
+            lines = np.zeros(len(pieces), np.uint8)
+            fitted = engine.play(board, np.array(weights, float), pieces, lines)
+            rewards.append(lines[: fitted + 1])
+            if fitted < len(pieces):
+                return np.concatenate(rewards), True
+        return np.concatenate(rewards), False
+
+    def render(self) -> Any:
+        cells = self._cells()
+        if self.render_mode == "ansi":
+            return "\n".join("".join(".#"[cell] for cell in row) for row in cells)
+        return COLOURS[cells].repeat(CELL_PIXELS, 0).repeat(CELL_PIXELS, 1) if self.render_mode else None
+
+    def _cells(self) -> Array:
+        """From the top row down."""
+        return (self._board.columns[1 : WIDTH + 1] >> self._rows & 1).astype(np.int8)
+
+    def _next_piece(self) -> tuple[Observation, dict[str, Any]]:
+        self._coming = self._coming or _deal(self.np_random)[::-1].tolist()
+        board, piece = self._board, self._coming[-1]
+        engine.describe(board, piece)
+        mask = (board.fits if board.fits.any() else ~board.fits).astype(np.int8)
+        observation = {"board": self._cells(), "piece": np.int64(piece), "action_mask": mask}
+        observation["action_features"] = board.features * board.fits[:, None]
+        return observation, {"action_mask": mask.copy()}
+
+
+def _deal(rng: np.random.Generator) -> Indices:
+    return rng.integers(len(PIECES), size=DEALT_AT_ONCE)
+
+
+gym.register("qrover/Tetris-v0", f"{__name__}:Tetris")
