@@ -1,6 +1,8 @@
 """What the commands that take a simulator share."""
 
 import argparse
+import contextlib
+import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -43,6 +45,17 @@ def allow_local_module(problem: str) -> None:
     """Let `module:Env-v0` find a module in the current folder, as `python -m` would."""
     if ":" in problem:
         sys.path.append(str(Path.cwd()))
+
+
+def keep_compiled_programs() -> None:
+    """Have JAX reuse what earlier commands compiled. The setting is global, so the library leaves it alone."""
+    import platformdirs
+
+    folder = platformdirs.user_cache_path("qrover") / "jax"
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folder))
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
 
 
 def recorded_problem(record: "Record", folder: str) -> str:

@@ -7,8 +7,14 @@ from pathlib import Path
 from qrover.api.methods import METHODS
 from qrover.cli.flags import add_out, add_settings, given_settings
 from qrover.cli.output import print_record
-from qrover.cli.simulators import add_simulator_flags, allow_local_module, recorded_problem
+from qrover.cli.simulators import (
+    add_simulator_flags,
+    allow_local_module,
+    keep_compiled_programs,
+    recorded_problem,
+)
 from qrover.core.errors import InputError, Interrupted
+from qrover.envs.settings import Working
 from qrover.training.settings import Training
 
 EXAMPLES = [
@@ -28,7 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_simulator_flags(parser)
     add_out(parser, "the run folder (default: a new one under runs/)")
     parser.add_argument("--resume", action="store_true", help="go on from the last checkpoint in --out")
+    parser.add_argument(
+        "--tensorboard", metavar="FOLDER", help="also write the history here, for TensorBoard"
+    )
     add_settings(parser, "every method", Training)
+    add_settings(parser, "slow simulators", Working)
     for settings in dict.fromkeys(method.settings for method in METHODS.values()):
         add_settings(
             parser, ", ".join(name for name in METHODS if METHODS[name].settings is settings), settings
@@ -41,6 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     problem = arguments.problem or _problem_to_resume(arguments)
     allow_local_module(problem)
+    keep_compiled_programs()
     out = arguments.out or (None if arguments.resume else unused_folder(problem))
     try:
         result = train(
@@ -51,6 +62,7 @@ def run(arguments: argparse.Namespace) -> None:
             out=out,
             resume=arguments.resume,
             overwrite=arguments.overwrite,
+            tensorboard=arguments.tensorboard,
             progress=not arguments.quiet,
             **given_settings(arguments),
         )

@@ -72,7 +72,7 @@ class DQN(NetworkLearner):
         q = self.network(self._acting, standardise(features, self._scaling))
         chosen = best = greedy(q, mask)
         explore = self.rng.random(len(best)) < self.epsilon
-        if explore.any():
+        if np.count_nonzero(explore):
             chosen = np.where(explore, greedy(self.rng.random(q.shape), mask), best)
         self._explored.append(chosen != best)
         values = self.simulator.actions.values

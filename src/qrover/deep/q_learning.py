@@ -1,5 +1,6 @@
 """The Q-learning update of a network, as pure JAX functions."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -31,6 +32,13 @@ class Weights(NamedTuple):
     online: Any
     target: Any
     optimiser: Any
+
+
+def compiled(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A rule's method, compiled once for each rule."""
+    # Sharing one small loop among CPU threads made the updates of wide layers 30 times slower.
+    options = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+    return jax.jit(method, static_argnums=0, compiler_options=options)
 
 
 def td_target(reward: Any, discount: Any, next_q: Any, choosing_q: Any, next_mask: Any) -> jax.Array:
@@ -106,4 +114,4 @@ class QLearning:
         return jax.lax.scan(lambda w, batch: self.update(w, batch, scaling, Rates(*rates)), weights, batches)
 
 
-updates = jax.jit(QLearning.updates, static_argnums=0)
+updates = compiled(QLearning.updates)

@@ -18,8 +18,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "tau": 0.01,
         "n_step": 1,
         "envs": 1,
-        "train_every": 4,
-        "updates": 1,
+        "train_every": 64,  # one update for every 4 steps, sent to JAX 16 at a time
+        "updates": 16,
         "warmup_steps": 64,
         "epsilon": 1.0,
         "epsilon_end": 0.01,
@@ -31,7 +31,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "noise_weighting": False,
         "scale_observations": False,
         "scale_rewards": False,
-        "overlap": False,
         "use_target_policy": False,
     },
     "pixels": {

@@ -64,13 +64,11 @@ class Image:
         return stacked.reshape(len(rows), *self.shape[1:3], self.shape[0] * self.shape[3])
 
 
-def convolve(frames: Any, kernel: Any, stride: int) -> Any:
-    """Without padding. The array API has no convolution, so each library uses its own."""
-    if isinstance(frames, np.ndarray):
-        windows = np.lib.stride_tricks.sliding_window_view(frames, kernel.shape[:3], axis=(1, 2, 3))
-        return np.tensordot(windows[:, ::stride, ::stride, 0], kernel, 3)
-    from jax import lax
-
-    return lax.conv_general_dilated(
-        frames, kernel, (stride, stride), "VALID", None, None, ("NHWC", "HWIO", "NHWC")
-    )
+def convolve(frames: Any, kernel: Any, stride: int, xp: Any) -> Any:
+    """Without padding, as one product of patches. Inside a loop, XLA's own is several times slower on a CPU."""
+    size, filters = len(kernel), kernel.shape[-1]
+    height, width = (side - size + 1 for side in frames.shape[1:3])
+    rows = xp.concatenate([frames[:, :, x : x + width : stride] for x in range(size)], axis=-1)
+    patches = xp.concatenate([rows[:, y : y + height : stride] for y in range(size)], axis=-1)
+    products = patches.reshape(-1, patches.shape[-1]).dot(kernel.reshape(-1, filters))
+    return products.reshape(*patches.shape[:3], filters)

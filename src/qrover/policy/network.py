@@ -47,6 +47,10 @@ class Network:
             shapes |= {f"weight{layer}": (fan_in, fan_out), f"bias{layer}": (fan_out,)}
         return shapes
 
+    @functools.cached_property
+    def _dense(self) -> list[tuple[str, str]]:
+        return [(f"weight{layer}", f"bias{layer}") for layer in range(len(self.hidden) + 1)]
+
     @property
     def size(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
@@ -81,15 +85,16 @@ class Network:
             x = self.image.frames(x)
             for layer, (_, _, stride) in enumerate(self.image.layers):
                 x = xp.maximum(
-                    convolve(x, weights[f"kernel{layer}"], stride) + weights[f"offset{layer}"], 0.0
+                    convolve(x, weights[f"kernel{layer}"], stride, xp) + weights[f"offset{layer}"], 0.0
                 )
             x = x.reshape(len(x), self.image.features)
-        for layer in range(len(self.hidden)):
-            x = x @ weights[f"weight{layer}"] + weights[f"bias{layer}"]
+        *hidden, (last_weight, last_bias) = self._dense
+        for weight, bias in hidden:
+            x = x.dot(weights[weight]) + weights[bias]
             if self.layer_norm:
                 x = x * (NORM_EPSILON + (x * x).sum(-1, keepdims=True) / x.shape[-1]) ** -0.5
             x = xp.maximum(x, 0.0)
-        x = x @ weights[f"weight{len(self.hidden)}"] + weights[f"bias{len(self.hidden)}"]
+        x = x.dot(weights[last_weight]) + weights[last_bias]
         outputs, side = x[..., : self.outputs], x[..., self.outputs + self.dueling :]
         if self.dueling:
             value = x[..., self.outputs : self.outputs + 1]

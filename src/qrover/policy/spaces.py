@@ -124,7 +124,7 @@ class Box(Space):
 
     def encode(self, values: Values) -> Array:
         rows = _rows(values, self.shape, self.dtype)
-        if self.dtype is np.float32 and not np.isfinite(rows).all():
+        if self.dtype is np.float32 and np.count_nonzero(np.isfinite(rows)) < rows.size:
             row, column = np.argwhere(~np.isfinite(rows))[0]
             raise InputError(
                 f"Entry {column} of the observation is {rows[row, column]}, not a finite number."

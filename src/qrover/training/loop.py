@@ -1,6 +1,7 @@
 """The outer loop: progress, trials, stopping, Ctrl-C and checkpoints attach here, for every method."""
 
 import contextlib
+import dataclasses
 import math
 import time
 from typing import Any
@@ -10,6 +11,7 @@ from qrover.core.errors import Interrupted, QroverError, StopTraining
 from qrover.core.estimate import Estimate
 from qrover.core.progress import Callback, Progress
 from qrover.runs.folder import RunFolder
+from qrover.training.film import Camera
 from qrover.training.history import History
 from qrover.training.learner import Learner
 from qrover.training.run import Run, Stopped
@@ -28,9 +30,12 @@ class Loop:
         self, learner: Learner, settings: Training, recorded: dict[str, Any], folder: RunFolder | None
     ) -> None:
         self.learner, self.settings, self.recorded, self.folder = learner, settings, recorded, folder
-        self.target = learner.simulator.threshold if settings.target is None else settings.target
+        threshold = None if learner.converges else learner.simulator.threshold
+        self.target = threshold if settings.target is None else settings.target
         self.selection = Selection(learner, settings.seed, None if settings.steps else self.target)
         self.history = History()
+        self.origin: dict[str, Any] = {}  # what the user typed, for the report's command
+        self._announced = (0, 0)
         self.budget = settings.steps or settings.max_steps or learner.max_steps
         self._earlier_seconds, self._earlier_steps = 0.0, 0
         self._started = time.monotonic()
@@ -41,6 +46,7 @@ class Loop:
         self.learner.steps = self._earlier_steps = earlier.steps
         self.selection.restore(unnest("selection", checkpoint))
         self.history = History(earlier.columns)
+        self._new_row()
         self._earlier_seconds = earlier.seconds
 
     def run(self, notify: Callback) -> Run:
@@ -58,6 +64,7 @@ class Loop:
             raise
         if self.folder:
             self.folder.write(run.to_record(), run.tables(), self._state())
+            run.illustrate(self.folder)
         return run
 
     def _train(self, notify: Callback) -> Stopped:
@@ -65,7 +72,9 @@ class Loop:
         selection.deadline = self._started + (self.settings.time_limit or math.inf)
         while not (stopped := self._reason_to_stop()):
             learner.advance(self.budget)
-            trial_due = selection.due <= learner.steps < self.budget
+            trial_due = learner.steps < self.budget and selection.is_due(
+                history.latest.get("return", math.nan)
+            )
             if trial_due or learner.steps >= history.due:
                 history.add(learner.steps, learner.figures())
             if trial_due:
@@ -74,7 +83,7 @@ class Loop:
                 self._checkpoint()
             shown = {name: history.latest[name] for name in _SHOWN if name in history.latest}
             try:
-                notify(Progress("training", learner.steps, self.budget, shown, learner))
+                notify(Progress("training", learner.steps, self.budget, shown, learner, self._new_row()))
             except StopTraining:
                 return "callback"
         return stopped
@@ -100,16 +109,26 @@ class Loop:
         selection.deadline = time.monotonic() + grace / 2
         for episodes in selection.waves(best.policy, "score", count):
             with contextlib.suppress(StopTraining):
-                notify(Progress("scoring", len(episodes.returns), count))
+                notify(Progress("scoring", len(episodes.returns), count, row=self._new_row()))
         score = Estimate.of(learner.sign * episodes.returns)
         stopped = "target" if selection.confirmed else stopped
-        return self._result(best, score, int(episodes.capped.sum()), stopped, seconds)
+        run = self._result(best, score, int(episodes.capped.sum()), stopped, seconds)
+        if not self.settings.film:
+            return run
+        camera = Camera.of(learner.simulator, best.policy, self.settings.seed, float(episodes.lengths.mean()))
+        return dataclasses.replace(run, camera=camera)
+
+    def _new_row(self) -> dict[str, float]:
+        """The history's last row, if it has not been passed on as it now is."""
+        row = self.history.rows[-1] if self.history.rows else {}
+        earlier, self._announced = self._announced, (self.history.last, len(row))
+        return {} if earlier == self._announced else {name: x for name, x in row.items() if x == x}
 
     def _checkpoint(self) -> Run:
         started = time.monotonic()
         run = self._result(self.selection.leader(), None, 0, "unfinished", self._seconds())
         if self.folder:
-            self.folder.write(run.to_record(), checkpoint=self._state())
+            self.folder.write(run.to_record(), checkpoint=self._state(), report=False)
         now = time.monotonic()
         self._checkpoint_due = now + max(self.settings.checkpoint_seconds, (now - started) / CHECKPOINT_SHARE)
         return run
@@ -138,6 +157,6 @@ class Loop:
             capped=capped,
             cost=self.learner.sign < 0,
             columns=self.history.columns(),
-            details={"id": simulator.id, "cap": simulator.max_episode_steps} | details,
+            details={"id": simulator.id, "cap": simulator.max_episode_steps} | self.origin | details,
             arrays=arrays,
         )

@@ -16,7 +16,7 @@ from qrover.runs.format import pack_policy, unpack_policy
 from qrover.training.learner import Learner
 
 FIRST_WAVE = 4
-TRIAL_SHARE = 0.25  # steps spent on trials, for each step of training
+TRIAL_SHARE = 0.2  # steps spent on trials, for each step of training
 SHORTLIST = 3
 PLAYOFF_EPISODES = 16
 # A run looks at its target many times, so each look must be far surer than 95%.
@@ -41,15 +41,25 @@ class Selection:
         self.shortlist: list[Candidate] = []
         self.confirmed: Candidate | None = None
         self.exact = False
-        self.last, self.due = 0, learner.trial_steps
+        self.last = self.spent = 0  # the step of the last trial, and the steps that it took
         self.deadline = math.inf
+
+    def is_due(self, training_return: float) -> bool:
+        """Trials take a small share of the steps, but come sooner once training episodes reach the target."""
+        learner, fewest = self.learner, self.learner.trial_steps
+        if self.target is not None and learner.sign * training_return >= self.target:
+            wait = min(max(self.last / 20, self.spent), self.last / 3)
+        else:
+            wait = min(max(self.last / 10, self.spent / TRIAL_SHARE), max(self.last, 5 * fewest))
+            fewest *= 1 if self.target is None else 5
+        return learner.steps - self.last >= max(fewest, wait)
 
     def trial(self) -> dict[str, float]:
         """Try the learner's policy, and give the figures for the history."""
         learner = self.learner
         policy, steps = learner.policy(), learner.steps
         figures = learner.truth(policy)
-        self.exact, spent, met = "value" in figures, 0, False
+        self.exact, spent, met = "value" in figures and not learner.converges, 0, False
         if self.exact:
             score = learner.sign * figures["value"]
             met = self.target is not None and score >= self.target
@@ -58,10 +68,11 @@ class Selection:
             score, spent = float(episodes.returns.mean()), int(episodes.lengths.sum())
             figures |= self._figures(policy, episodes)
         candidate = Candidate(score, steps, policy)
-        self.shortlist = sorted([*self.shortlist, candidate], key=_rank)[-1 if self.exact else -SHORTLIST :]
+        if not learner.converges:
+            ranked = sorted([*self.shortlist, candidate], key=_rank)
+            self.shortlist = ranked[-1 if self.exact else -SHORTLIST :]
         self.confirmed = candidate if met else None
-        wait = min(max(steps / 10, spent / TRIAL_SHARE), steps / 3)
-        self.last, self.due = steps, steps + int(max(learner.trial_steps, wait))
+        self.last, self.spent = steps, spent
         return figures
 
     def leader(self) -> Candidate:
@@ -136,14 +147,14 @@ class Selection:
         return {name: float(figure) for name, figure in figures.items()}
 
     def state(self) -> Arrays:
-        state = {"schedule": np.array([self.last, self.due, self.exact])}
+        state = {"schedule": np.array([self.last, self.spent, self.exact])}
         state["shortlist"] = np.array([[each.score, each.steps] for each in self.shortlist])
         for place, each in enumerate(self.shortlist):
             state |= nest(str(place), pack_policy(each.policy))
         return state
 
     def restore(self, state: Arrays) -> None:
-        self.last, self.due, self.exact = state["schedule"].tolist()
+        self.last, self.spent, self.exact = state["schedule"].tolist()
         self.shortlist = [
             Candidate(score, int(steps), unpack_policy(unnest(str(place), state)))
             for place, (score, steps) in enumerate(state["shortlist"].tolist())

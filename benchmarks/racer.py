@@ -1,0 +1,94 @@
+"""One learner, in a process of its own, racing to a solved policy. It prints its result as JSON.
+
+    python -m benchmarks.racer LIBRARY RECIPE ENV SEED SECONDS
+
+The clock runs from the launch of the process, and stands still while the referee plays.
+"""
+
+import contextlib
+import json
+import math
+import os
+import sys
+import time
+
+from benchmarks.recipes import THRESHOLDS, peer
+
+
+class Over(Exception):
+    pass
+
+
+def mean_return(act, name, threshold, seed, **keywords):
+    """Over 100 episodes of Gymnasium's own simulator. A policy that is far off is dismissed after fewer."""
+    import gymnasium as gym
+    import numpy as np
+
+    envs, returns = [gym.make(name, **keywords) for _ in range(10)], []
+    for width in (2, 8, *[10] * 9):
+        seen = np.array([env.reset(seed=seed + len(returns) + i)[0] for i, env in enumerate(envs)])
+        totals, playing = [0.0] * width, set(range(width))
+        while playing:
+            actions = act(seen)
+            for i in list(playing):
+                seen[i], reward, terminated, truncated, _ = envs[i].step(actions[i])
+                totals[i] += reward
+                if terminated or truncated:
+                    playing.remove(i)
+        returns += totals
+        if np.mean(returns) < threshold - abs(threshold) * (0.8 / math.sqrt(len(returns))):
+            break
+    return float(np.mean(returns))
+
+
+class Referee:
+    def __init__(self, name, seconds):
+        self.name, self.limit = name, seconds
+        self.started, self.due = float(os.environ.get("BENCHMARK_START", time.time())), 2_000
+        self.result = {"seconds": math.inf, "steps": 0}
+
+    def look(self, steps, snapshot):
+        """`snapshot()` gives a function from a batch of observations to actions."""
+        if steps < self.due:
+            return
+        act = snapshot()
+        paused = time.time()
+        self.due, self.result["steps"] = steps + max(2_000, steps // 12), steps
+        if paused - self.started > self.limit:
+            raise Over
+        if mean_return(act, self.name, THRESHOLDS[self.name], 10**9 + steps) >= THRESHOLDS[self.name]:
+            self.result["seconds"] = paused - self.started
+            raise Over
+        self.started += time.time() - paused
+
+
+def race(library, recipe, name, seed, referee):
+    if library == "qrover":
+        import qrover as qr
+
+        def look(event):
+            if event.task == "training":
+                referee.look(event.done, lambda: event.current.policy().batch)
+
+        run = qr.train(name, method=recipe, seed=seed, target=THRESHOLDS[name], callback=look)
+        referee.due = 0
+        return referee.look(run.steps, lambda: run.policy.batch)
+    model, steps = peer(library, recipe, name, seed)
+
+    def on_step(*_):
+        referee.look(model.num_timesteps, lambda: lambda seen: model.predict(seen, deterministic=True)[0])
+        return True
+
+    return model.learn(steps, callback=on_step)
+
+
+def main():
+    library, recipe, name, seed, seconds = sys.argv[1:]
+    referee = Referee(name, float(seconds))
+    with contextlib.suppress(Over):
+        race(library, recipe, name, int(seed), referee)
+    print(json.dumps(referee.result))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""The peers' settings. Those named zoo are RL Baselines3 Zoo's."""
+
+import importlib
+
+PIXELS = "benchmarks.minatar_breakout:Breakout-v0"
+THRESHOLDS = {
+    "LunarLander-v3": 200,
+    "LunarLanderContinuous-v3": 200,
+    "CartPole-v1": 475,
+    "Acrobot-v1": -100,
+    "MountainCar-v0": -110,
+    "Pendulum-v1": -200,
+}
+
+_DQN = (
+    "steps envs net_arch learning_rate batch_size buffer_size learning_starts gamma "
+    "target_update_interval train_freq gradient_steps exploration_fraction exploration_final_eps"
+)
+_PPO = "steps envs learning_rate n_steps batch_size n_epochs gamma gae_lambda ent_coef"
+
+
+def _recipe(names, *values, **more):
+    return dict(zip(names.split(), values, strict=True), **more)
+
+
+_LANDER_PPO = _recipe(_PPO, 10**6, 16, 3e-4, 1024, 64, 4, 0.999, 0.98, 0.01)
+RECIPES = {
+    ("dqn-tuned", "LunarLander-v3"): _recipe(
+        _DQN, 300_000, 8, [64, 64], 1e-3, 128, 200_000, 1000, 0.99, 256, 16, 32, 0.05, 0.02, n_steps=3
+    ),
+    ("dqn-textbook", "LunarLander-v3"): _recipe(
+        _DQN, 10**6, 1, [64, 64], 1e-3, 64, 100_000, 64, 0.985, 4, 4, 1, 0.1, 0.01, tau=0.01
+    ),
+    ("dqn-pixels", PIXELS): _recipe(
+        _DQN, 10**6, 16, [128], 1e-3, 32, 200_000, 1000, 0.99, 256, 8, 32, 0.03, 0.06
+    ),
+    ("dqn-zoo", "CartPole-v1"): _recipe(
+        _DQN, 50_000, 1, [256, 256], 2.3e-3, 64, 100_000, 1000, 0.99, 10, 256, 128, 0.16, 0.04
+    ),
+    ("dqn-zoo", "Acrobot-v1"): _recipe(
+        _DQN, 100_000, 1, [256, 256], 6.3e-4, 128, 50_000, 0, 0.99, 250, 4, 4, 0.12, 0.1
+    ),
+    ("dqn-zoo", "MountainCar-v0"): _recipe(
+        _DQN, 120_000, 1, [256, 256], 4e-3, 128, 10_000, 1000, 0.98, 600, 16, 8, 0.2, 0.07
+    ),
+    ("ppo-zoo", "LunarLander-v3"): _LANDER_PPO,
+    ("ppo-zoo", "LunarLanderContinuous-v3"): _LANDER_PPO,
+    ("ppo-zoo", "CartPole-v1"): _recipe(
+        _PPO,
+        100_000,
+        8,
+        lambda left: 1e-3 * left,
+        32,
+        256,
+        20,
+        0.98,
+        0.8,
+        0.0,
+        clip_range=lambda left: 0.2 * left,
+    ),
+    ("ppo-zoo", "Pendulum-v1"): _recipe(
+        _PPO, 100_000, 4, 1e-3, 1024, 64, 10, 0.9, 0.95, 0.0, use_sde=True, sde_sample_freq=4
+    ),
+}
+
+
+def peer(library, recipe, name, seed, burst=None):
+    """An untrained model of `sb3` or `sbx`, and the steps that its schedules run over."""
+    import gymnasium as gym
+    from stable_baselines3.common.env_util import make_vec_env
+
+    settings = dict(RECIPES[recipe, name])
+    steps, envs = settings.pop("steps"), settings.pop("envs")
+    if "net_arch" in settings:
+        settings["policy_kwargs"] = {"net_arch": settings.pop("net_arch")}
+    if burst:
+        settings |= {"train_freq": 4 * burst // envs, "gradient_steps": burst}
+    if name == PIXELS:
+        from benchmarks.minatar_breakout import sb3_network
+
+        settings["policy_kwargs"]["features_extractor_class"] = sb3_network()
+    if library == "sbx":
+        settings.pop("use_sde", None)  # SBX has no state-dependent exploration
+    elif name != PIXELS:
+        importlib.import_module("torch").set_num_threads(1)  # faster than two for networks this small
+    module = importlib.import_module({"sb3": "stable_baselines3", "sbx": "sbx"}[library])
+    vector = make_vec_env(lambda: gym.make(name), envs, seed)  # an id would bring a slow render mode
+    return getattr(module, recipe[:3].upper())("MlpPolicy", vector, seed=seed, **settings), steps

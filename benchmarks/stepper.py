@@ -1,0 +1,46 @@
+"""Steps a second of one learner on fixed settings, once it has started and compiled. Prints JSON.
+
+    python -m benchmarks.stepper LIBRARY textbook|pixels STEPS BURST
+
+Either case makes one update for every 4 steps, BURST updates at a time.
+"""
+
+import json
+import sys
+import time
+
+from benchmarks.recipes import PIXELS, peer
+
+WARM = 1_536  # steps
+SIMULATORS = {"textbook": "LunarLander-v3", "pixels": PIXELS}
+
+
+def main():
+    library, case, steps, burst = sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4])
+    moments = []
+
+    def note(done):
+        if done >= WARM:
+            moments.append((done, time.perf_counter()))
+        return done < WARM + steps
+
+    if library == "qrover":
+        import qrover as qr
+
+        def watch(event):
+            if event.task == "training" and not note(event.done):
+                raise qr.StopTraining
+
+        settings = {"train_every": 4 * burst, "updates": burst, "overlap": burst > 1}
+        if case == "pixels":  # nothing that the peer's network lacks
+            settings |= {"layer_norm": False, "dueling": False, "noise_weighting": False, "batch_size": 32}
+        qr.train(SIMULATORS[case], preset=case, callback=watch, episodes=2, **settings)
+    else:
+        model, total = peer(library, f"dqn-{case}", SIMULATORS[case], 0, burst)
+        model.learn(total, callback=lambda *_: note(model.num_timesteps))
+    (first, started), (last, ended) = moments[0], moments[-1]
+    print(json.dumps({"rate": (last - first) / (ended - started)}))
+
+
+if __name__ == "__main__":
+    main()
