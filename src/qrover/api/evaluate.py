@@ -10,7 +10,7 @@ from qrover.core.progress import Callback, Progress, watching
 from qrover.core.seeds import derive
 from qrover.core.settings import setting
 from qrover.envs.score import Score, bands
-from qrover.envs.settings import SimulatorSettings
+from qrover.envs.settings import SimulatorSettings, Working
 from qrover.model.mdp import MDP
 from qrover.runs.result import Result
 
@@ -18,7 +18,7 @@ VARIED_EPISODES = 300
 
 
 @dataclass(frozen=True, kw_only=True)
-class Playing(SimulatorSettings):
+class Playing(Working, SimulatorSettings):
     episodes: int = setting(100, "episodes to play; 300 with vary", at_least=1, at_most=10**9)
     discount: float = setting(
         1.0, "what a reward is worth for each step that it is away", at_least=0, at_most=1
@@ -61,6 +61,7 @@ def _simulate(
     from qrover.linear.playing import play
 
     with Simulator(problem, env_kwargs, settings.max_episode_steps, vary) as simulator:
+        simulator.hire(settings)
         seed = derive(settings.seed, "evaluate")
         for episodes in play(simulator, policy, seed, settings.episodes, settings.discount):
             notify(Progress("evaluating", len(episodes.returns), settings.episodes))

@@ -12,7 +12,7 @@ from qrover.api.problem import resolve
 from qrover.core.documents import jsonable
 from qrover.core.errors import InputError, did_you_mean
 from qrover.core.progress import Callback, watching
-from qrover.envs.settings import spelled
+from qrover.envs.settings import Working, spelled
 from qrover.envs.simulator import Simulator
 from qrover.policy.base import Policy
 from qrover.policy.linear import LinearPolicy
@@ -22,6 +22,7 @@ from qrover.runs.reading import checking, read_checkpoint, read_record
 from qrover.training.loop import Loop
 from qrover.training.run import Run
 from qrover.training.settings import Stopping, Training
+from qrover.training.tensorboard import logging_to
 
 _MAPPINGS = ("env_kwargs", "vary")
 
@@ -33,9 +34,12 @@ def train(
     env_kwargs: Mapping[str, Any] | None = None,
     vary: Mapping[str, Any] | None = None,
     features: Callable[..., Any] | None = None,
+    workers: int = 0,
+    ray: str | None = None,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
     overwrite: bool = False,
+    tensorboard: str | os.PathLike[str] | None = None,
     callback: Callback | None = None,
     progress: bool = False,
     **settings: Any,
@@ -48,7 +52,9 @@ def train(
 
     `vary` draws the simulator's keywords afresh for each episode, from `(low, high)` or a list of choices.
     `features`, a function of (state) or (state, action), is what `linear_q` and `cross_entropy` learn from.
+    `workers` steps copies of a slow simulator in that many processes, here or on the Ray cluster at `ray`.
     With `out`, checkpoints and the result are saved there, and `resume=True` goes on from them.
+    `tensorboard` names a folder for event files; for another tracker, `callback` finds each `Progress.row`.
     """
     if resume and (out is None or overwrite):
         raise InputError("To resume, give the run's folder as --out (out=), and leave out --overwrite.")
@@ -63,37 +69,46 @@ def train(
     with contextlib.ExitStack() as stack:
         folder = None if out is None else stack.enter_context(RunFolder.claim(out, overwrite or resume))
         earlier = _earlier_run(folder.path) if resume and folder and folder.holds_run else None
+        typed = [*keywords, *(earlier.details.get("given", earlier.settings) if earlier else ())]
         if earlier:
             earlier, keywords = _given_features(earlier, features), _continued(earlier, keywords)
-        loop = _start(stack, problem, keywords, features, folder)
+        loop = start(stack, problem, keywords, features, folder, Working(workers=workers, ray=ray))
+        named = os.fspath(problem) if isinstance(problem, str | os.PathLike) else None
+        loop.origin = {"named": named, "given": sorted({*typed, "seed", "features"})}
         if earlier and folder:
             if _is_done(earlier, loop):
                 return earlier
             _resume(loop, earlier, folder.path)
             kept = loop.selection.shortlist
             kept[:] = [each._replace(policy=_able(each.policy, features)) for each in kept]
+        if tensorboard is not None:
+            callback = stack.enter_context(logging_to(tensorboard, callback))
         return loop.run(stack.enter_context(watching(callback, progress)))
 
 
-def _start(
+def start(
     stack: contextlib.ExitStack,
     problem: Any,
     keywords: dict[str, Any],
     features: Any,
     folder: RunFolder | None,
+    working: Working,
 ) -> Loop:
-    own = {name: value for name, value in keywords.items() if name != "features"}
+    """A loop that is ready to run. `stack` closes its simulator."""
     code = {} if features is None else {"features": features}
-    method, env_kwargs, vary = own.pop("method", None), own.pop("env_kwargs", {}), own.pop("vary", {})
-    common = Training.of({name: own.pop(name) for name in Training.names() if name in own}, "train")
-    known = {name for each in METHODS.values() for name in each.settings.names()}
-    for name in own.keys() - known:
-        hint = did_you_mean(name, [*known, *Training.names()], 0) or "A simulator's own go in env_kwargs."
-        raise InputError(f"train has no setting {name!r}. {hint}")
+    method, env_kwargs, vary = (
+        keywords.get("method"),
+        keywords.get("env_kwargs", {}),
+        keywords.get("vary", {}),
+    )
+    common, own = sort_settings(keywords, "train")
     simulator = Simulator(*resolve(problem, env_kwargs), common.max_episode_steps, common.varying(vary))
     stack.enter_context(simulator)
     method = choose(method, simulator, {*own, *code})
     settings = METHODS[method].settings_for(simulator, own, method)
+    simulator.hire(working)
+    if "envs" not in own and getattr(settings, "envs", simulator.workers) < simulator.workers:
+        settings = METHODS[method].settings_for(simulator, own | {"envs": simulator.workers}, method)
     learner = METHODS[method].learner_class()(simulator, settings, common.seed, common.steps, **code)
     recorded = {
         "method": method,
@@ -104,6 +119,17 @@ def _start(
         **dict.fromkeys(code, True),  # only that there was a function: a folder never names code
     }
     return Loop(learner, common, jsonable(recorded), folder)
+
+
+def sort_settings(keywords: Mapping[str, Any], owner: str) -> tuple[Training, dict[str, Any]]:
+    """The settings that every method shares, checked, and those that are left for the method."""
+    own = {name: x for name, x in keywords.items() if name not in ("method", "features", *_MAPPINGS)}
+    common = Training.of({name: own.pop(name) for name in Training.names() if name in own}, owner)
+    known = {name for each in METHODS.values() for name in each.settings.names()}
+    for name in own.keys() - known:
+        hint = did_you_mean(name, [*known, *Training.names()], 0) or "A simulator's own go in env_kwargs."
+        raise InputError(f"{owner} has no setting {name!r}. {hint}")
+    return common, own
 
 
 def _earlier_run(folder: Path) -> Run:

@@ -66,24 +66,23 @@ def _wave(
     lanes.reset(seed, width)
     starts = copy.deepcopy(list(zip(lanes.observations[:width], lanes.masks[:width], strict=True)))
     returns, discounted, lengths, terminated = [0.0] * width, [0.0] * width, [0] * width, [False] * width
-    playing, weight = list(range(width)), 1.0
-    for length in range(1, simulator.max_episode_steps + 1):
+    playing, cap = list(range(width)), simulator.max_episode_steps
+    while playing:
         actions: list[Any] = [None] * width
         chosen = act([lanes.observations[i] for i in playing], lanes.stack([lanes.masks[i] for i in playing]))
         for lane, action in zip(playing, chosen, strict=True):
             actions[lane] = action
-        playing = []
-        for lane, step in enumerate(lanes.step(actions, restart=False)):
-            if step is not None:
+        stepped, asked, playing = lanes.step(actions, restart=False), playing, []
+        for lane in asked:
+            if (step := stepped[lane]) is not None:
                 returns[lane] += step.reward
-                discounted[lane] += weight * step.reward
-                lengths[lane], terminated[lane] = length, step.terminated
-                if not step.ended:
+                discounted[lane] += discount ** lengths[lane] * step.reward
+                lengths[lane], terminated[lane] = lengths[lane] + 1, step.terminated
+                if not step.ended and lengths[lane] < cap:
                     playing.append(lane)
-        weight *= discount
-        if not playing:
-            break
-    cap = simulator.max_episode_steps
+            elif lane in lanes.broken:  # part of an episode is no score, so it is played from its new start
+                returns[lane], discounted[lane], lengths[lane] = 0.0, 0.0, 0
+                playing.append(lane)
     capped = (np.array(lengths) == cap) & ~np.array(terminated) & (cap != simulator.own_limit)
     return Episodes(np.array(returns), np.array(discounted), np.array(lengths), capped, starts)
 

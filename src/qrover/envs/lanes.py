@@ -28,9 +28,10 @@ class Step(NamedTuple):
 
 def simulator_error(name: str, error: Exception) -> QroverError:
     if isinstance(error, QroverError):
-        return type(error)(f"{name}: {error}")
+        return type(error)(str(error) if str(error).startswith(name) else f"{name}: {error}")
     frame = traceback.extract_tb(error.__traceback__)[-1]
-    place = f"{Path(frame.filename).name}, line {frame.lineno}"
+    file = frame.name if frame.filename.startswith("<") else Path(frame.filename).name  # sent to a worker
+    place = f"{file}, line {frame.lineno}"
     return SimulatorError(f"{name} raised {type(error).__name__} ({place}): {error}")
 
 
@@ -42,6 +43,7 @@ class Lanes(ABC):
         self.observations: list[Any] = [None] * count
         self.masks: list[Flags | None] = [None] * count
         self.resets = 0  # lets a learner notice that an evaluation has borrowed its lanes
+        self.broken: Sequence[int] = ()  # lanes that lost their episode in the last step, and began another
 
     def reset(self, seed: int, count: int | None = None) -> None:
         """Start new episodes in the first `count` lanes, or in all. Lane i is seeded with `seed + i`."""

@@ -101,6 +101,8 @@ class Collector:
         """Note each lane's outcome, and give the features and masks that the lanes reached."""
         lanes, totals = self.lanes, self._totals
         reached, masks, any_ended = lanes.observations.copy(), lanes.masks.copy(), False
+        for lane in lanes.broken:
+            totals[lane] = 0.0
         for lane, step in enumerate(stepped):
             if step is None:
                 outcomes += (0.0, False, True, False)

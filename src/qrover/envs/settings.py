@@ -7,6 +7,8 @@ from typing import Any
 from qrover.core.errors import InputError
 from qrover.core.settings import Settings, setting
 
+MOST_WORKERS = 4096
+
 
 @dataclass(frozen=True, kw_only=True)
 class SimulatorSettings(Settings):
@@ -21,6 +23,21 @@ class SimulatorSettings(Settings):
         """`vary`, with these settings' fixed disturbances."""
         fixed = {"sensor_noise": self.sensor_noise, "action_delay": self.action_delay}
         return {name: amount for name, amount in fixed.items() if amount} | spelled(vary)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Working(Settings):
+    """Where a simulator is stepped. No run folder records it, so resuming contacts no cluster unasked."""
+
+    workers: int = setting(
+        0, "step a slow simulator in this many processes at once", at_least=0, at_most=MOST_WORKERS
+    )
+    ray: str | None = setting(None, "put the workers on the Ray cluster at this HOST:PORT, or auto")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.ray is not None and not self.workers:
+            raise InputError("Say how many copies to step on Ray, as in --workers 16 (workers=16).")
 
 
 def spelled(vary: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any, Self
 
 import gymnasium as gym
@@ -12,9 +13,12 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 from qrover.core.errors import InputError
 from qrover.envs.lanes import EnvLanes, Lanes, simulator_error
 from qrover.envs.making import make
+from qrover.envs.parcel import Parcel
+from qrover.envs.settings import Working
 from qrover.envs.spaces import translate
 from qrover.envs.variation import Variation, Varied, switch_for, usual_keywords
 from qrover.envs.vector import VectorLanes, final_observations_kept, wrapped_inside
+from qrover.envs.workers import Crew, WorkerLanes
 from qrover.model.mdp import MDP
 
 Env = gym.Env[Any, Any]
@@ -26,7 +30,8 @@ _PLAIN_WRAPPERS = (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrap
 class Simulator(contextlib.AbstractContextManager["Simulator"]):
     """An id, an env, a function that makes one, a VectorEnv or an MDP.
 
-    An env that the user made is never copied or closed: training and evaluation take turns with it.
+    An env that the user made is never closed, and copied only for workers: otherwise training and
+    evaluation take turns with it.
     """
 
     def __init__(
@@ -44,6 +49,7 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
         self._cleanup = contextlib.ExitStack()
         self._lanes: dict[str, Lanes] = {}
         self._unused = True
+        self._crew: Crew | None = None
         self.variation: Variation | None = None
         self.name = self.id or getattr(problem, "__name__", "the simulator")
         self.env = problem if self._made else self._make()
@@ -70,10 +76,27 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
 
     def lanes(self, purpose: str, count: int) -> Lanes:
         """`count` lanes kept for one purpose or, where copies cannot be made, the only ones there are."""
+        if self._crew:
+            if purpose not in self._lanes or self._lanes[purpose].count < count:
+                self._lanes[purpose] = WorkerLanes(self.name, self.actions, count, self._crew, purpose)
+            return self._lanes[purpose]
         key = purpose if self._copyable else ""
         if key not in self._lanes or (self._copyable and self._lanes[key].count < count):
             self._lanes[key] = self._open(self._lanes.get(key), count if self._copyable else 1)
         return self._lanes[key]
+
+    @property
+    def workers(self) -> int:
+        return self._crew.size if self._crew else 0
+
+    def hire(self, working: Working) -> None:
+        """From now on, open lanes in worker processes, if any are asked for."""
+        if not working.workers:
+            return
+        if isinstance(self.env, VectorEnv) or not (self._made or self._copyable):
+            raise InputError(f"With workers, give a function that makes one new environment of {self.name}.")
+        reopen = functools.partial(_reopen, self.keywords, self.max_episode_steps, self.variation)
+        self._crew = self._cleanup.enter_context(Crew(Parcel.of(self._problem, reopen, self.name), working))
 
     def drawing_env(self) -> Env | None:
         """A new copy that renders to arrays, where one can be made. The caller closes it."""
@@ -132,8 +155,11 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
             if switch := switch_for(name, variation.spreads[name], self._build, off):
                 warnings.warn(f"{name} does nothing without {switch}=True, so that is set.", stacklevel=5)
                 self.keywords[switch] = True
+        self._adopt(variation)
+
+    def _adopt(self, variation: Variation) -> None:
         self.variation = variation
-        if isinstance(inner, SyncVectorEnv):
+        if isinstance(inner := self.env.unwrapped, SyncVectorEnv):
             self._cleanup.enter_context(wrapped_inside(inner, lambda env: Varied(env, variation, None)))
         else:
             self.env = self._make() if self._copyable else Varied(self.env, variation, None)
@@ -146,6 +172,16 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
             if type(copy).__module__.startswith("gymnasium.envs.") and copy.render_mode:
                 self._cleanup.callback(setattr, copy, "render_mode", copy.render_mode)
                 copy.render_mode = None
+
+
+def _reopen(keywords: dict[str, Any], cap: int, variation: Variation | None, problem: Any) -> Simulator:
+    """The same simulator in a worker, where each lane gets its own copy of an env that the user made."""
+    if isinstance(problem, gym.Env):
+        problem = functools.partial(deepcopy, problem)
+    simulator = Simulator(problem, keywords, cap)
+    if variation:
+        simulator._adopt(variation)
+    return simulator
 
 
 def _check(problem: Any, keywords: dict[str, Any]) -> None:

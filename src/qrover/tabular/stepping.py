@@ -27,7 +27,7 @@ class Stepped(Source):
         self.width, self.positions = len(self.actions), Positions(self.states)
         self.state_start = np.arange(len(self.states) + 1) * self.width
         self.action = np.tile(np.arange(self.width, dtype=np.int32), len(self.states))
-        self.lanes, self._resets = simulator.lanes("training", 1), -1
+        self.lanes, self._resets = simulator.lanes("training", simulator.workers or 1), -1
         self._masks: dict[int, bytes] = {}  # the latest of each state, as the simulator gave it
         self._rows: list[int] = []  # that each lane takes next
         self._totals: list[float] = []
@@ -82,6 +82,8 @@ class Stepped(Source):
                     if step.ended:
                         self._tally(self._totals[lane])
                         self._totals[lane] = 0.0
+                elif lane in lanes.broken:
+                    self._totals[lane] = 0.0
                 self._rows[lane] = self._first_row(student, lane, step is not None and step.terminated)
 
     def _first_row(self, student: Student, lane: int, maybe_final: bool = False) -> int:
