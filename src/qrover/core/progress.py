@@ -10,13 +10,17 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Progress:
-    """Where a long job stands. `current` is the work in hand, such as a sweep or a policy."""
+    """Where a long job stands. `current` is the work in hand, such as a sweep or a policy.
+
+    In training, `row` is the whole row that the history has just gained, and is empty between rows.
+    """
 
     task: str
     done: float
     total: float | None = None
     figures: Mapping[str, float] = field(default_factory=dict)
     current: Any = None
+    row: Mapping[str, float] = field(default_factory=dict)
 
 
 Callback = Callable[[Progress], object]

@@ -105,5 +105,9 @@ class Settings:
                 raise InputError(f"{owner} has no setting {name!r}. {did_you_mean(name, cls.names(), 40)}")
         return cls(**keywords)
 
+    def changed(self) -> list[str]:
+        """The names of the settings that are not at their defaults."""
+        return [field.name for field in declared(type(self)) if getattr(self, field.name) != field.default]
+
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

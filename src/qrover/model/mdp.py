@@ -140,7 +140,10 @@ class MDP:
 
         names = table.Columns(state, action, next_state, probability, reward, cost, terminated)
         read = table.read(source, names, sheet=sheet, encoding=encoding, decimal=decimal)
-        return cls(table.table_draft(read, names, terminal, start), start, read.name)
+        keywords = names._asdict() | {"terminal": terminal, "start": start}
+        keywords |= {"sheet": sheet, "encoding": encoding, "decimal": decimal}
+        details = table.origin(source, keywords)
+        return cls(table.table_draft(read, names, terminal, start), start, read.name, details)
 
     @classmethod
     def from_function(

@@ -1,6 +1,7 @@
 """Models as tables, with a row for each outcome: in and out."""
 
 import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -47,6 +48,14 @@ class Columns(NamedTuple):
 
 def read(source: Any, names: Columns, **options: Any) -> Table:
     return read_table(source, [name for role in names._fields for name in names.of(role)], **options)
+
+
+def origin(source: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Details from which a report can write the command that reads this file again, if one can."""
+    given = {name: value for name, value in keywords.items() if value is not None}
+    words = [x for value in given.values() for x in (value if isinstance(value, list) else [value])]
+    typable = all(isinstance(word, str | int) for word in words) and not isinstance(given.get("start"), list)
+    return {"table": True, "parameters": given} if typable and isinstance(source, str | os.PathLike) else {}
 
 
 def table_draft(table: Table, names: Columns, terminal: Any, start: Any) -> Draft:

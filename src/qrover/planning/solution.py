@@ -125,7 +125,7 @@ class Solution(Result):
             "error_bound": self.error_bound if self.error_bound < math.inf else None,
             "sweeps": self.sweeps,
         }
-        parts = self.policy, self.history, self.details, self.arrays
+        parts = self.policy, self.history, self.details | {"given": self.settings.changed()}, self.arrays
         return Record("solve", self.problem, self.settings.as_dict(), result, self._answer(), *parts)
 
     @classmethod

@@ -123,11 +123,14 @@ def crawler() -> MDP:
     mdp = MDP.from_function(
         lambda state: [move for move in CRAWLER_MOVES if moved(state, move) in notches],
         outcomes,
-        (4, 6),
+        start := (4, 6),
         states=notches,
     )
     shape = {"body": [80, 40], "arm": 60, "hand": 40, "arm_angles": ARM_ANGLES, "hand_angles": HAND_ANGLES}
-    mdp.details |= {"state_columns": ["arm", "hand"], "crawler": shape}
+    mdp.details |= {
+        "state_columns": ["arm", "hand"],
+        "crawler": shape | {"start": start, "moves": CRAWLER_MOVES},
+    }
     return mdp
 
 

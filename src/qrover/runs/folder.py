@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -12,16 +12,16 @@ from qrover.core.arrays import Arrays
 from qrover.core.errors import InputError, QroverError
 from qrover.core.interrupts import uninterrupted
 from qrover.record import Record
-from qrover.runs import commit, format
+from qrover.runs import commit, format, views
 from qrover.runs.commit import MANIFEST
 from qrover.runs.reading import read_manifest
-from qrover.runs.views import views
+from qrover.runs.views import REPORT
 
 if TYPE_CHECKING:
     import polars as pl
 
 _LOCK = ".lock"
-_USUAL_NAMES = (format.POLICY, format.DATA, format.CHECKPOINT, "policy.csv", "history.csv", "report.html")
+_USUAL_NAMES = (format.POLICY, format.DATA, format.CHECKPOINT, "policy.csv", "history.csv", REPORT)
 
 
 class RunFolder:
@@ -68,14 +68,32 @@ class RunFolder:
         record: Record,
         tables: Mapping[str, "pl.DataFrame"] | None = None,
         checkpoint: Arrays | None = None,
+        report: bool = True,
     ) -> None:
         """Replace the folder's run with this one, all at once or not at all."""
-        shown = views(record, tables or {})
-        files = shown | format.encode(record, checkpoint, list(shown))
+        shown = views.views(record, tables or {})
+        files = (
+            shown | format.encode(record, checkpoint, list(shown)) | (views.report(record) if report else {})
+        )
         self._refuse_to_replace(tuple(files))
+        self._commit(files, self._own_files() - set(files))
+
+    def amend(self, record: Record) -> None:
+        """Give the run that was just written more details and arrays, and a report of them, if there is room."""
+        if page := views.report(record):
+            with contextlib.suppress(QroverError):
+                self._commit(page | format.amend(read_manifest(self.path), record))
+
+    def replace_report(self, page: bytes) -> None:
+        self._commit({REPORT: page})
+
+    def _commit(self, files: Mapping[str, bytes], obsolete: Set[str] = frozenset()) -> None:
         try:
             with uninterrupted():
-                commit.commit(self.path, files, self._own_files() - set(files))
+                commit.settle(self.path)
+                if REPORT in obsolete:  # first, so that it is never found beside a newer run
+                    (self.path / REPORT).unlink(missing_ok=True)
+                commit.commit(self.path, files, obsolete)
                 self._replacing = True
         except OSError as error:
             kept = " What was saved there before is intact." if self.holds_run else ""
@@ -99,7 +117,7 @@ class RunFolder:
             manifest = read_manifest(self.path)
         except InputError:
             return set()
-        names = [*manifest["files"], *manifest["views"], "report.html"]
+        names = [*manifest["files"], *manifest["views"], REPORT]
         return {name for name in names if re.fullmatch(r"\w+\.(csv|html|safetensors)", name)}
 
 

@@ -59,14 +59,9 @@ def unpack_json(array: Any) -> Any:
 
 def encode(record: Record, checkpoint: Arrays | None, views: list[str]) -> dict[str, bytes]:
     """`views` names the files for people that go with these. They are never read back, so never checked."""
-    sets = {DATA: nest("history", record.history) | nest("arrays", record.arrays), CHECKPOINT: checkpoint}
+    sets = {DATA: _data(record), CHECKPOINT: checkpoint}
     sets[POLICY] = None if record.policy is None else pack_policy(record.policy)
-    # safetensors writes an array's memory as it lies, whatever its strides.
-    files = {
-        name: safetensors.numpy.save({key: np.require(x, requirements="C") for key, x in arrays.items()})
-        for name, arrays in sets.items()
-        if arrays is not None
-    }
+    files = {name: _tensors(arrays) for name, arrays in sets.items() if arrays is not None}
     fields = ("kind", "problem", "answer", "result", "settings", "details")
     manifest = jsonable(
         {
@@ -78,7 +73,14 @@ def encode(record: Record, checkpoint: Arrays | None, views: list[str]) -> dict[
             "views": views,
         }
     )
-    return files | {MANIFEST: json.dumps(manifest | {"crc32": _checksum(manifest)}, indent=2).encode()}
+    return files | {MANIFEST: _sealed(manifest)}
+
+
+def amend(manifest: dict[str, Any], record: Record) -> dict[str, bytes]:
+    """The files that change when a saved record gains details and arrays."""
+    data = _tensors(_data(record))
+    files = manifest["files"] | {DATA: _fingerprint(data)}
+    return {DATA: data, MANIFEST: _sealed(manifest | {"details": jsonable(record.details), "files": files})}
 
 
 def decode_manifest(content: bytes) -> dict[str, Any]:
@@ -102,6 +104,19 @@ def to_record(manifest: dict[str, Any], data: Arrays, policy: Policy | None) -> 
     fields = {name: manifest[name] for name in ("kind", "problem", "settings", "result", "answer", "details")}
     history = {name: data[f"history/{name}"] for name in manifest["history"]}
     return Record(**fields, policy=policy, history=history, arrays=unnest("arrays", data))
+
+
+def _data(record: Record) -> Arrays:
+    return nest("history", record.history) | nest("arrays", record.arrays)
+
+
+def _tensors(arrays: Arrays) -> bytes:
+    """safetensors writes an array's memory as it lies, whatever its strides."""
+    return safetensors.numpy.save({key: np.require(x, requirements="C") for key, x in arrays.items()})
+
+
+def _sealed(manifest: dict[str, Any]) -> bytes:
+    return json.dumps(manifest | {"crc32": _checksum(manifest)}, indent=2).encode()
 
 
 def _fingerprint(content: bytes) -> dict[str, int]:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import logging
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,7 @@ from qrover.record import Record
 if TYPE_CHECKING:
     import polars as pl
 
+REPORT = "report.html"
 # Text that a spreadsheet would run as a formula; a number with a sign is not.
 _FORMULA, _NUMBER = r"^\s*[=+\-@]|^[\t\r]", r"^[+\-]\d+(\.\d+)?$"
 
@@ -18,6 +20,18 @@ _FORMULA, _NUMBER = r"^\s*[=+\-@]|^[\t\r]", r"^[+\-]\d+(\.\d+)?$"
 def views(record: Record, tables: Mapping[str, "pl.DataFrame"]) -> dict[str, bytes]:
     files = {f"{name}.csv": spreadsheet_csv(table) for name, table in tables.items()}
     return files | {"history.csv": _history_csv(record.history)}
+
+
+def report(record: Record) -> dict[str, bytes]:
+    """The page, or nothing: a report that fails never costs the run."""
+    try:
+        from qrover.report.pages import page_of
+
+        return {REPORT: page_of(record).html().encode()}
+    except Exception as error:
+        # Not a warning, which a filter could turn into an error.
+        logging.getLogger("qrover").warning("The run is saved without its report, which failed: %r", error)
+        return {}
 
 
 def spreadsheet_csv(table: "pl.DataFrame") -> bytes:

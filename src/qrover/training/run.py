@@ -1,6 +1,6 @@
 """The result of `train`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from qrover.core.arrays import Arrays
@@ -12,6 +12,8 @@ from qrover.runs.result import Result
 
 if TYPE_CHECKING:
     import polars as pl
+
+    from qrover.training.film import Camera
 
 Stopped = Literal["target", "budget", "steps", "time_limit", "settled", "callback", "unfinished"]
 _FIGURES = ("steps", "policy_steps", "seconds", "stopped", "target", "capped", "cost")
@@ -35,6 +37,7 @@ class Run(Result):
     columns: Arrays
     details: dict[str, Any] = field(default_factory=dict)
     arrays: Arrays = field(default_factory=dict)
+    camera: "Camera | None" = None
 
     @property
     def history(self) -> "pl.DataFrame":
@@ -64,6 +67,12 @@ class Run(Result):
         }
         contents |= {name: record.result[name] for name in _FIGURES}
         return cls(record.problem, record.settings, record.policy, score, **contents)
+
+    def illustrated(self) -> Record | None:
+        if self.camera is None:
+            return None
+        details, arrays = self.camera.film
+        return replace(self, details=self.details | details, arrays=self.arrays | arrays).to_record()
 
     def tables(self) -> dict[str, "pl.DataFrame"]:
         return {"policy": self.policy.to_frame()} if isinstance(self.policy, TablePolicy) else {}

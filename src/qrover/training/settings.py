@@ -20,6 +20,7 @@ class Stopping(Settings):
     time_limit: float | None = setting(None, "stop training after this many seconds", above=0)
     episodes: int = setting(100, "fresh episodes in the final score", at_least=2, at_most=10**9)
     checkpoint_seconds: float = setting(2.0, "the least time between checkpoints", above=0)
+    film: bool = setting(True, "put a film of the agent in the report, where the simulator can draw")
 
 
 @dataclass(frozen=True, kw_only=True)

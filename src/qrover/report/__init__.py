@@ -1,0 +1,1 @@
+"""Pages and figures, drawn from a record alone."""

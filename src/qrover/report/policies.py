@@ -1,0 +1,87 @@
+"""A table policy as a table, and as maps."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from qrover.core.arrays import Floats, Indices
+from qrover.core.labels import Labels
+from qrover.core.plain import as_text
+from qrover.policy.table import TablePolicy, best_rows
+from qrover.report.blocks import Figure
+from qrover.report.numbers import spread
+from qrover.report.states import Layout
+from qrover.report.table import MOST_ROWS, Column, Table
+
+MOST_COMPARED_ROWS = 5_000_000
+
+
+def policy_table(policy: TablePolicy, details: Mapping[str, Any], note: str = "", tie: float = 0.0) -> Table:
+    """`tie` is the largest difference between two values that means nothing."""
+    widest = int(np.diff(policy.state_start).max(initial=1))
+    shown = spread(len(policy.states), max(1, min(MOST_ROWS, MOST_COMPARED_ROWS // max(widest, 1))))
+    second, gap = runners_up(policy, shown)
+    columns = [
+        *state_columns(policy.states, shown, details),
+        action_column("action", policy, policy.chosen[shown], "(end)"),
+        Column.of_numbers(value_name(policy), policy.state_values()[shown]),
+        action_column("next best", policy, second),
+        Column.of_numbers("worse by", np.where(np.abs(gap) <= tie, 0, gap), 4),
+    ]
+    note += " “Worse by” is what it loses to take the next-best action once, and follow the policy after."
+    return Table("Policy", note + sampling(len(shown), len(policy.states)), columns=columns)
+
+
+def policy_maps(policy: TablePolicy, details: Mapping[str, Any]) -> list[Figure]:
+    if (layout := Layout.of(policy.states, details)) is None or not len(policy.action):
+        return []
+    name = value_name(policy)
+    return [
+        layout.figure(f"{name.capitalize()} of each state", name, policy.state_values()),
+        layout.actions("Action in each state", policy.actions, actions_at(policy, policy.chosen)),
+    ]
+
+
+def runners_up(policy: TablePolicy, states: Indices) -> tuple[Indices, Floats]:
+    """The best row of each state but the chosen one, or -1, and how much worse it is, or NaN."""
+    first, chosen = policy.state_start[states], policy.chosen[states]
+    sizes = np.maximum(policy.state_start[states + 1] - first - 1, 0) * (chosen >= 0)
+    starts, owner = np.append(0, sizes.cumsum()), np.repeat(np.arange(len(states)), sizes)
+    rows = np.arange(len(owner)) + (first - starts[:-1])[owner]
+    rows += rows >= chosen[owner]
+    second = np.append(rows, -1)[best_rows(starts, policy.q[rows])]
+    gap, found = np.full(len(states), np.nan), second >= 0
+    with np.errstate(invalid="ignore"):
+        gap[found] = policy.q[chosen[found]] - policy.q[second[found]]
+    return second, gap
+
+
+def actions_at(policy: TablePolicy, rows: Indices) -> Indices:
+    """The position of each row's action, or -1 for the row -1."""
+    return np.where(rows >= 0, policy.action[rows], -1) if len(policy.action) else rows
+
+
+def action_column(name: str, policy: TablePolicy, rows: Indices, missing: str = "") -> Column:
+    used, codes = np.unique(actions_at(policy, rows), return_inverse=True)
+    names = [as_text(policy.actions[action]) if action >= 0 else missing for action in used.tolist()]
+    return Column(name, [names[code] for code in codes.tolist()])
+
+
+def state_columns(states: Labels, shown: Indices, details: Mapping[str, Any]) -> list[Column]:
+    """A column for each of the user's own, where they have names."""
+    labels = states.take(shown)
+    names: Sequence[str] = details.get("state_columns") or states.columns or ["state"]
+    if len(names) > 1 and all(isinstance(x, tuple) and len(x) == len(names) for x in labels):
+        return [Column(name, [as_text(label[j]) for label in labels]) for j, name in enumerate(names)]
+    return [Column(names[0] if len(names) == 1 else "state", list(map(as_text, labels)))]
+
+
+def sampling(shown: int, total: int) -> str:
+    if shown == total:
+        return ""
+    return f" The table holds {shown:,} evenly spaced states of the {total:,}; policy.csv has them all."
+
+
+def value_name(policy: TablePolicy) -> str:
+    return "cost" if policy.cost else "value"

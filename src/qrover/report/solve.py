@@ -1,0 +1,83 @@
+"""The page of a solved model."""
+
+from typing import Any
+
+import numpy as np
+
+from qrover.policy.table import TablePolicy
+from qrover.record import Record
+from qrover.report.charts import Chart, Series
+from qrover.report.command import assignments, call, command, given, opened_with, repeated, typable
+from qrover.report.numbers import counted, number
+from qrover.report.page import Fact, Page
+from qrover.report.policies import policy_maps, policy_table, value_name
+from qrover.report.replays import replays
+
+
+def page(record: Record) -> Page:
+    policy, result = record.policy, record.result
+    assert isinstance(policy, TablePolicy)
+    note = "These are the actions for the first step; policy_by_step.csv has them all." * (
+        result["criterion"] == "horizon"
+    )
+    table = policy_table(policy, record.details, note, tie=2 * (result["error_bound"] or 0) + 1e-13)
+    maps, players = policy_maps(policy, record.details), replays(record)
+    replaced = any(player.script == "grid" for player in players)
+    blocks = [*players, *([] if replaced else maps), table, _bound(record), _changes(record)]
+    title, spares = f"{record.problem}: the best policy", maps if replaced else []
+    return Page(
+        title, record.answer, _facts(record, policy), blocks, _command(record), record.settings, spares
+    )
+
+
+def _facts(record: Record, policy: TablePolicy) -> list[Fact]:
+    result, name = record.result, value_name(policy).capitalize()
+    each = "a step, in the long run" if result["criterion"] == "average" else ""
+    if result["start_value"] is not None:
+        worth = Fact(f"{name} from the start", number(result["start_value"], 6), each)
+    else:
+        values = policy.state_values()
+        ends = dict.fromkeys([number(values.min()), number(values.max())])
+        worth = Fact(name, " to ".join(ends), each or "by state")
+    bound = "not proven" if result["error_bound"] is None else number(result["error_bound"], 2)
+    method = record.settings["method"].replace("_", " ")
+    return [
+        worth,
+        Fact("Error bound", bound, "the most that any value is off"),
+        Fact("States", f"{result['states']:,}", counted(result["actions"], "action")),
+        Fact("Sweeps", f"{result['sweeps']:,}", "" if method == "auto" else method),
+    ]
+
+
+def _bound(record: Record) -> Chart | None:
+    history = record.history
+    series = [
+        Series("proven error bound", history["sweep"], history["error_bound"], style="dotted line"),
+        Series("largest change of a value", history["sweep"], history["change"], style="dashed"),
+    ]
+    note = "A small change alone proves nothing, so the sweeps go on until the bound meets the tolerance."
+    if record.result["criterion"] == "horizon":
+        note = "Each sweep adds one step to the horizon, so the only error is from rounding."
+    return Chart("Error bound by sweep", note, series=series, x="sweep", log_y=True)
+
+
+def _changes(record: Record) -> Chart | None:
+    sweep, changed = record.history["sweep"][1:], record.history["changed_actions"][1:]
+    if len(sweep) < 2:
+        return None
+    last = sweep[np.flatnonzero(changed)[-1]] if changed.any() else 1
+    series = [Series("states", sweep, changed, style="dotted line")]
+    note = f"The last change of an action was in sweep {last:,}."
+    return Chart("Actions changed by each sweep", note, series=series, x="sweep", y="states")
+
+
+def _command(record: Record) -> str:
+    settings, details = given(record), record.details
+    parameters: dict[str, Any] | None = details.get("parameters")
+    if parameters is None or not typable(parameters):
+        return call("solve", "mdp", settings)
+    if "table" in details:
+        more = [word for name, value in parameters.items() for word in repeated(name, value)]
+    else:
+        more = repeated("set", assignments(opened_with(record)))
+    return command("solve", [details.get("builtin", record.problem)], settings, more)

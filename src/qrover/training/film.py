@@ -1,0 +1,149 @@
+"""A film of one episode, drawn by a new copy of the simulator."""
+
+import contextlib
+import functools
+import io
+import math
+import os
+import sys
+import time
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from qrover.core.arrays import Array, Arrays, nest
+from qrover.core.seeds import derive, stream
+from qrover.envs.episodes import player
+from qrover.envs.lanes import EnvLanes
+from qrover.envs.simulator import Env, Simulator
+from qrover.policy.base import Policy
+
+FRAMES = 72
+SECONDS = 0.3  # a simulator that draws slowly gets fewer frames
+MOST_SECONDS = 0.7  # and then the episode is cut short
+MOST_STEPS, MOST_BYTES, LONGEST_SIDE = 2_000, 3_000_000, 800
+_HEADLESS = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}
+
+
+@dataclass(frozen=True)
+class Camera:
+    """All that filming needs, so that a run which is never saved or shown pays nothing for it."""
+
+    id: str
+    keywords: dict[str, Any]
+    max_episode_steps: int
+    policy: Policy
+    seed: int
+    usual_length: float
+
+    @classmethod
+    def of(cls, simulator: Simulator, policy: Policy, seed: int, usual_length: float) -> Self | None:
+        """None unless the simulator has an id: nothing else makes a faithful copy that draws."""
+        if simulator.id is None or "rgb_array" not in simulator.env.metadata.get("render_modes", ()):
+            return None
+        return cls(simulator.id, simulator.keywords, simulator.max_episode_steps, policy, seed, usual_length)
+
+    @functools.cached_property
+    def film(self) -> tuple[dict[str, Any], Arrays]:
+        """A record's details and arrays. A failure is noted in the details, and never raised."""
+        try:
+            with (
+                _headless() as may_close,
+                Simulator(self.id, self.keywords, self.max_episode_steps) as simulator,
+            ):
+                if (env := simulator.drawing_env()) is None:
+                    return {}, {}
+                with contextlib.closing(env) if may_close else contextlib.nullcontext():
+                    reel, whole = self._shoot(simulator, env)
+            fps = float(env.metadata.get("render_fps") or 30)
+            return {"film": {"fps": fps, "whole": whole}}, nest("pictures", reel.arrays())
+        except Exception as error:
+            return {"film": {"failure": f"{type(error).__name__}: {error}"[:300]}}, {}
+
+    def _shoot(self, simulator: Simulator, env: Env) -> tuple["Reel", bool]:
+        lanes, reel = EnvLanes(simulator.name, simulator.actions, [env]), Reel()
+        act = player(self.policy, simulator, stream(self.seed, "film"))
+        lanes.reset(derive(self.seed, "film"))
+        reel.add(env.render(), 0, 0.0)  # the first is slow, as it loads the drawing library
+        started, total, due, drawing = time.monotonic(), 0.0, 1, 0.0
+        for number in range(1, MOST_STEPS + 1):
+            (step,) = lanes.step(act(lanes.observations, lanes.stack(lanes.masks)), restart=False)
+            assert step is not None
+            total, now = total + step.reward, time.monotonic()
+            whole = step.ended or number == simulator.max_episode_steps
+            last = whole or number == MOST_STEPS or now > started + MOST_SECONDS or reel.size > MOST_BYTES
+            if last or number >= due:
+                reel.add(env.render(), number, total)
+                drawing += time.monotonic() - now
+                frames = min(FRAMES, SECONDS * (len(reel) - 1) / max(drawing, 1e-9))
+                due = number + max(1, round(min(max(self.usual_length, number), MOST_STEPS) / frames))
+            if last:
+                break
+        return reel, whole
+
+
+class Reel:
+    """Each frame is a PNG of the part that changed, which takes a tenth of the time of a whole picture."""
+
+    def __init__(self) -> None:
+        self._content = io.BytesIO()
+        self._patches: list[tuple[int, int, int, int]] = []  # step, x, y, bytes
+        self._returns: list[float] = []
+        self._last: Array | None = None
+
+    def __len__(self) -> int:
+        return len(self._patches)
+
+    @property
+    def size(self) -> int:
+        return self._content.tell()
+
+    def add(self, picture: Any, step: int, total: float) -> None:
+        from PIL import Image
+
+        if np.ndim(picture) not in (2, 3):
+            raise ValueError("render() gave no picture")
+        every = math.ceil(max(np.shape(picture)[:2]) / LONGEST_SIDE)
+        picture = np.array(np.asarray(picture)[::every, ::every], np.uint8, order="C")
+        rows, columns = self._changed(picture)
+        before, self._last = self.size, picture
+        Image.fromarray(picture[rows, columns]).convert("RGB").save(self._content, "PNG", compress_level=3)
+        self._patches.append((step, columns.start, rows.start, self.size - before))
+        self._returns.append(total)
+
+    def arrays(self) -> Arrays:
+        content = np.frombuffer(self._content.getvalue(), np.uint8)
+        return {"bytes": content, "patches": np.array(self._patches), "returns": np.array(self._returns)}
+
+    def _changed(self, picture: Array) -> tuple[slice, slice]:
+        if self._last is None or self._last.shape != picture.shape:
+            return slice(0, None), slice(0, None)
+        changed = (picture != self._last).reshape(len(picture), -1)
+        rows = np.flatnonzero(changed.any(1)).tolist() or [0]
+        columns = (np.flatnonzero(changed.any(0)) // picture[0, 0].size).tolist() or [0]
+        return slice(rows[0], rows[-1] + 1), slice(columns[0], columns[-1] + 1)
+
+
+@contextlib.contextmanager
+def _headless() -> Iterator[bool]:
+    """No window, sound or printing. Says whether the env may be closed: that would quit the user's pygame too."""
+    unused, before = not _has_display(), {name: os.environ.get(name) for name in _HEADLESS}
+    os.environ.update(_HEADLESS)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+            yield unused
+    finally:
+        if unused and _has_display():  # or the user's next window would be a dummy
+            sys.modules["pygame"].display.quit()
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+def _has_display() -> bool:
+    return "pygame" in sys.modules and sys.modules["pygame"].display.get_init()
