@@ -51,14 +51,19 @@ class CrossEntropy(LinearLearner):
         return Plain(self.simulator.observations, self.simulator.actions)
 
     def _moments(self) -> Floats:
-        """Of the differences between the features of a state's actions: nothing else sways a choice."""
-        moments = np.zeros((self.basis.size, self.basis.size))
+        """Of the differences between the features of a state's actions: nothing else sways a choice.
+
+        A feature is sized by the states in which it differs, so one that random play seldom meets does not
+        look tiny.
+        """
+        moments, occasions = np.zeros((self.basis.size, self.basis.size)), np.zeros(self.basis.size)
         for observation, mask in self.survey.seen:
             rows = self._active([observation], None if mask is None else mask[None]).dense(self.basis.size)
             rows -= rows[0].copy()  # a feature that is the same for all actions leaves no rounding error
             rows -= rows.mean(0)
             moments += rows.T @ rows / len(rows)
-        return moments / len(self.survey.seen)
+            occasions += rows.any(0)
+        return moments / np.sqrt(np.outer(occasions, occasions).clip(1))
 
     def _begin(self, generation: int, gaussian: Gaussian) -> None:
         """A generation follows from the seed and its number, so a checkpoint needs only its returns."""

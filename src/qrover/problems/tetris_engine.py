@@ -14,20 +14,23 @@ from qrover.core.jit import kernel
 from qrover.problems.tetris_rules import ACTIONS, FEATURES, PIECES, ROTATIONS, TALLEST, WIDTH
 
 FEATURE_COUNT, PIECE_COUNT = len(FEATURES), len(PIECES)
-SLOTS = WIDTH + 3  # a wall, the columns, a wall and one more that it can look at
+# The columns lie in the slots from LEFT up to RIGHT. Two full ones on each side are the walls.
+LEFT, RIGHT, SLOTS = 2, WIDTH + 2, WIDTH + 4
 
 # Counts share one integer, so that one addition sums them all. These are their lowest bits.
 ROW_TRANSITIONS, COLUMN_TRANSITIONS, HOLES, WELLS, HOLE_DEPTH = 0, 12, 24, 36, 48
 COUNT = 0xFFF
-# Marks are sets, joined by OR: rows with a hole, rows with an empty cell, and steps from -3 to 3 in height.
-OPEN_ROWS, LEVEL = TALLEST, 2 * TALLEST + 3
+# Marks are sets, joined by OR: rows with a hole, rows with an empty cell, and steps from -2 to 2 in height.
+OPEN_ROWS, STEPS = TALLEST, 2 * TALLEST
+STEP_MARKS = np.zeros((SLOTS, 2 * TALLEST + 1), np.int64)  # by slot, and TALLEST + the step up to it
+STEP_MARKS[LEFT + 1 : RIGHT, TALLEST - 2 : TALLEST + 3] = 1 << STEPS + np.arange(5)
 
 SHAPE = np.dtype(
     [("width", "i8"), ("height", "i8"), ("cells", "i8", 4), ("bottom", "i8", 4)],  # the last two by column
 )
 # All that can be told from one integer's bits.
 FACTS = np.dtype(
-    [("counts", "i8"), ("marks", "i8"), ("wells", "i2"), ("top", "i1"), ("filled", "i1")], align=True
+    [("counts", "i8"), ("marks", "i8"), ("wells", "i8"), ("top", "i4"), ("filled", "i4")], align=True
 )
 
 
@@ -52,8 +55,8 @@ SHAPES = _shapes()
 
 @functools.cache
 def _facts(height: int) -> Array:
-    facts = np.zeros(1 << height, FACTS)
-    bits, wall = np.arange(len(facts)), len(facts) - 1
+    facts = np.zeros(max(1 << height, 32), FACTS)  # it also counts the five marks of steps
+    bits, wall = np.arange(len(facts)), (1 << height) - 1
     top = np.frexp(bits)[1].astype(np.int64)
     holes, run = ((1 << top) - 1) & ~bits, bits
     depth = np.zeros(len(facts), np.int64)
@@ -64,6 +67,7 @@ def _facts(height: int) -> Array:
     changes = np.bitwise_count(bits ^ (bits << 1 | 1)).astype(np.int64)  # the floor is filled, the sky is not
     hole_count = np.bitwise_count(holes).astype(np.int64)
     facts["counts"] = changes << COLUMN_TRANSITIONS | hole_count << HOLES | depth << HOLE_DEPTH
+    facts["wells"] <<= WELLS
     facts["marks"] = holes | (wall & ~bits) << OPEN_ROWS
     facts["top"], facts["filled"] = top, np.bitwise_count(bits)
     return facts
@@ -73,42 +77,44 @@ class Board(NamedTuple):
     height: int
     facts: Array
     shapes: Array
-    columns: Indices  # between the walls, from 1 to WIDTH
+    columns: Indices  # by slot
     trial: Indices  # the columns with a piece tried in them
     before: Indices  # counts and marks of all slots left of each
     after: Indices  # and of each slot and all right of it
-    features: Floats  # of each action; stale where it does not fit
+    features: Floats  # by feature and action; stale where the action does not fit
     fits: Flags
+    scores: Floats
 
 
 def new_board(height: int) -> Board:
     columns = np.full(SLOTS, (1 << height) - 1)
-    columns[1 : WIDTH + 1] = 0
-    before, after = np.zeros((2, SLOTS, 2), np.int64)
-    features, fits = np.zeros((ACTIONS, FEATURE_COUNT), np.float32), np.zeros(ACTIONS, bool)
-    return Board(height, _facts(height), SHAPES, columns, columns.copy(), before, after, features, fits)
+    columns[LEFT:RIGHT] = 0
+    totals = np.zeros((2, SLOTS, 2), np.int64)
+    by_action = np.zeros((FEATURE_COUNT, ACTIONS)), np.zeros(ACTIONS, bool), np.zeros(ACTIONS)
+    return Board(height, _facts(height), SHAPES, columns, columns.copy(), totals[0], totals[1], *by_action)
 
 
+# Indices are unsigned wherever it is hot, which spares Numba its check for negative ones.
 @kernel(allocates=False)
-def _survey(facts: Array, columns: Indices, first: int, last: int) -> tuple[int, int]:
-    """The counts and marks of the slots from `first` up to `last`. The right wall adds row transitions."""
+def _survey(facts: Array, columns: Indices, first: int, count: int) -> tuple[int, int]:
+    """The counts and marks of some slots. Row transitions and steps are those on a slot's left side."""
     counts = marks = 0
     left, here = columns[np.uint64(first - 1)], columns[np.uint64(first)]
-    for slot in range(first, last):
-        right, own = columns[np.uint64(slot + 1)], facts[np.uint64(here)]
+    for i in range(count):
+        right, own = columns[np.uint64(first + i + 1)], facts[np.uint64(here)]
         counts += facts[np.uint64(left ^ here)]["filled"] + own["counts"]
-        counts += np.int64(facts[np.uint64(left & right & ~here)]["wells"]) << WELLS
-        step = min(max(own["top"] - facts[np.uint64(left)]["top"], -3), 3)
-        marks |= own["marks"] | np.int64(1 < slot <= WIDTH) << (LEVEL + step)
+        counts += facts[np.uint64(left & right & ~here)]["wells"]
+        step = own["top"] - facts[np.uint64(left)]["top"]
+        marks |= own["marks"] | STEP_MARKS[np.uint64(first + i), np.uint64(step + TALLEST)]
         left, here = here, right
     return counts, marks
 
 
 @kernel(allocates=False)
-def _drop(facts: Array, columns: Indices, shape: Array, slot: int) -> int:
+def _drop(facts: Array, columns: Indices, shape: Array, width: int, slot: int) -> int:
     """The row on which the piece's lowest cell comes to rest."""
     row = 0
-    for i in range(shape["width"]):
+    for i in range(width):
         row = max(row, facts[np.uint64(columns[np.uint64(slot + i)])]["top"] - shape["bottom"][i])
     return row
 
@@ -117,7 +123,7 @@ def _drop(facts: Array, columns: Indices, shape: Array, slot: int) -> int:
 def _clear(columns: Indices, full: int) -> None:
     while full:
         below = (full & -full) - 1
-        for slot in range(1, WIDTH + 1):
+        for slot in range(LEFT, RIGHT):
             columns[slot] = columns[slot] & below | columns[slot] >> 1 & ~below
         full = (full & (full - 1)) >> 1
 
@@ -125,32 +131,32 @@ def _clear(columns: Indices, full: int) -> None:
 @kernel(allocates=False)
 def _total_up(board: Board) -> None:
     before, after = board.before, board.after
-    for slot in range(1, WIDTH + 2):
-        after[slot, 0], after[slot, 1] = counts, marks = _survey(board.facts, board.columns, slot, slot + 1)
+    for slot in range(1, RIGHT + 1):
+        after[slot, 0], after[slot, 1] = counts, marks = _survey(board.facts, board.columns, slot, 1)
         before[slot + 1, 0], before[slot + 1, 1] = before[slot, 0] + counts, before[slot, 1] | marks
         board.trial[slot] = board.columns[slot]
-    for slot in range(WIDTH, 0, -1):
+    for slot in range(RIGHT - 1, 0, -1):
         after[slot, 0] += after[slot + 1, 0]
         after[slot, 1] |= after[slot + 1, 1]
 
 
-@kernel(inline=True, allocates=False)
-def _try(board: Board, shape: Array, slot: int, row: int) -> tuple[int, int, int]:
+@kernel(allocates=False)
+def _try(board: Board, shape: Array, width: int, slot: int, row: int) -> tuple[int, int, int]:
     """The counts, marks and eroded cells of the board that a placement leaves."""
-    facts, trial, columns, width = board.facts, board.trial, board.columns, shape["width"]
+    facts, trial, columns = board.facts, board.trial, board.columns
     for i in range(width):
-        trial[np.uint64(slot + i)] |= shape["cells"][i] << row
-    first, last = np.uint64(max(slot - 1, 1)), np.uint64(slot + width + 1)
-    counts, marks = _survey(facts, trial, np.int64(first), np.int64(last))
+        trial[np.uint64(slot + i)] = columns[np.uint64(slot + i)] | shape["cells"][i] << row
+    first, last = np.uint64(slot - 1), np.uint64(slot + width + 1)
+    counts, marks = _survey(facts, trial, slot - 1, width + 2)
     counts += board.before[first, 0] + board.after[last, 0]
     marks |= board.before[first, 1] | board.after[last, 1]
-    full, eroded = columns[0] & ~(marks >> OPEN_ROWS), 0
+    full, eroded = np.uint64(columns[0] & ~(marks >> OPEN_ROWS)), 0
     if full:
         for i in range(width):
-            eroded += facts[full]["filled"] * facts[shape["cells"][i] << row & full]["filled"]
-        _clear(trial, full)
-        counts, marks = _survey(facts, trial, 1, WIDTH + 2)
-        for i in range(1, WIDTH + 1):
+            eroded += facts[full]["filled"] * facts[shape["cells"][i] << row & np.int64(full)]["filled"]
+        _clear(trial, np.int64(full))
+        counts, marks = _survey(facts, trial, 1, RIGHT)
+        for i in range(LEFT, RIGHT):
             trial[i] = columns[i]
     for i in range(width):
         trial[np.uint64(slot + i)] = columns[np.uint64(slot + i)]
@@ -158,61 +164,79 @@ def _try(board: Board, shape: Array, slot: int, row: int) -> tuple[int, int, int
 
 
 @kernel(allocates=False)
+def _describe_rotation(board: Board, shape: Array, width: int, first_action: int) -> None:
+    facts, features, wall = board.facts, board.features, board.columns[0]
+    for column in range(WIDTH + 1 - width):
+        row = _drop(facts, board.columns, shape, width, LEFT + column)
+        if row + shape["height"] <= board.height:
+            counts, marks, eroded = _try(board, shape, width, LEFT + column, row)
+            action, steps = np.uint64(first_action + column), marks >> STEPS
+            board.fits[action] = True
+            features[0, action] = row + (shape["height"] - 1) * 0.5
+            features[1, action] = eroded
+            features[2, action] = counts >> ROW_TRANSITIONS & COUNT
+            features[3, action] = (counts >> COLUMN_TRANSITIONS & COUNT) - 2  # each wall has one
+            features[4, action] = counts >> HOLES & COUNT
+            features[5, action] = counts >> WELLS & COUNT
+            features[6, action] = counts >> HOLE_DEPTH
+            features[7, action] = facts[np.uint64(marks & wall)]["filled"]
+            features[8, action] = facts[np.uint64(steps)]["filled"]
+
+
+@kernel(allocates=False)
 def describe(board: Board, piece: int) -> None:
     """Fill in `fits` and `features` for a piece."""
-    facts, features, wall = board.facts, board.features, board.columns[0]
     _total_up(board)
     for action in range(ACTIONS):
         board.fits[action] = False
     for rotation in range(ROTATIONS):
-        shape = board.shapes[piece, rotation]
-        for slot in range(1, WIDTH + 2 - shape["width"] if shape["width"] else 0):
-            row = _drop(facts, board.columns, shape, slot)
-            if row + shape["height"] > board.height:
-                continue
-            counts, marks, eroded = _try(board, shape, slot, row)
-            action, steps = np.uint64(rotation * WIDTH + slot - 1), marks >> (LEVEL - 2)
-            board.fits[action] = True
-            features[action, 0] = row + (shape["height"] - 1) * 0.5
-            features[action, 1] = eroded
-            features[action, 2] = counts >> ROW_TRANSITIONS & COUNT
-            features[action, 3] = (counts >> COLUMN_TRANSITIONS & COUNT) - 1  # the wall has one
-            features[action, 4] = counts >> HOLES & COUNT
-            features[action, 5] = counts >> WELLS & COUNT
-            features[action, 6] = counts >> HOLE_DEPTH
-            features[action, 7] = facts[np.uint64(marks & wall)]["filled"]
-            features[action, 8] = facts[np.uint64(steps & 15)]["filled"] + (steps >> 4 & 1)
+        shape, first_action = board.shapes[piece, rotation], rotation * WIDTH
+        # With a constant width, the loops over a piece's columns are unrolled.
+        if shape["width"] == 2:
+            _describe_rotation(board, shape, np.int64(2), first_action)
+        elif shape["width"] == 3:
+            _describe_rotation(board, shape, np.int64(3), first_action)
+        elif shape["width"]:
+            _describe_rotation(board, shape, shape["width"], first_action)
 
 
 @kernel(allocates=False)
 def place(board: Board, piece: int, rotation: int, column: int) -> int:
     """Drop a piece, and give the lines that it clears; or -1, with no change, if it lands over the top."""
-    columns, shape, slot = board.columns, board.shapes[piece, rotation], column + 1
-    row = _drop(board.facts, columns, shape, slot)
+    columns, shape = board.columns, board.shapes[piece, rotation]
+    row = _drop(board.facts, columns, shape, shape["width"], LEFT + column)
     if row + shape["height"] > board.height:
         return -1
     for i in range(shape["width"]):
-        columns[slot + i] |= shape["cells"][i] << row
+        columns[LEFT + column + i] |= shape["cells"][i] << row
     full = columns[0]
-    for slot in range(1, WIDTH + 1):
+    for slot in range(LEFT, RIGHT):
         full &= columns[slot]
     _clear(columns, full)
     return board.facts[full]["filled"]
 
 
 @kernel(allocates=False)
+def _best(board: Board, weights: Floats) -> int:
+    """The first action with the highest weighted sum of features, or -1 if none fits."""
+    for action in range(ACTIONS):
+        score = 0.0
+        for feature in range(FEATURE_COUNT):
+            score += weights[feature] * board.features[feature, action]
+        board.scores[action] = score if board.fits[action] else -np.inf
+    best, highest = -1, -np.inf
+    for action in range(ACTIONS):
+        best = action if board.scores[action] > highest else best
+        highest = max(highest, board.scores[action])
+    return best
+
+
+@kernel(allocates=False)
 def play(board: Board, weights: Floats, pieces: Indices, lines: Indices) -> int:
-    """Place each piece by the highest weighted sum of features, noting its lines. Gives how many fitted."""
+    """Place each piece by the weights, noting the lines that it clears. Gives how many pieces fitted."""
     for turn in range(len(pieces)):
         describe(board, pieces[turn])
-        best, highest = -1, -np.inf
-        for action in range(ACTIONS):
-            if board.fits[action]:
-                score = 0.0
-                for feature in range(FEATURE_COUNT):
-                    score += weights[feature] * board.features[action, feature]
-                if score > highest:
-                    best, highest = action, score
+        best = _best(board, weights)
         if best < 0:
             return turn
         lines[turn] = place(board, pieces[turn], best // WIDTH, best % WIDTH)

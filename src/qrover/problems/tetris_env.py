@@ -90,7 +90,7 @@ class Tetris(gym.Env[Observation, int]):
 
     def _cells(self) -> Array:
         """From the top row down."""
-        return (self._board.columns[1 : WIDTH + 1] >> self._rows & 1).astype(np.int8)
+        return (self._board.columns[engine.LEFT : engine.RIGHT] >> self._rows & 1).astype(np.int8)
 
     def _next_piece(self) -> tuple[Observation, dict[str, Any]]:
         self._coming = self._coming or _deal(self.np_random)[::-1].tolist()
@@ -98,7 +98,7 @@ class Tetris(gym.Env[Observation, int]):
         engine.describe(board, piece)
         mask = (board.fits if board.fits.any() else ~board.fits).astype(np.int8)
         observation = {"board": self._cells(), "piece": np.int64(piece), "action_mask": mask}
-        observation["action_features"] = board.features * board.fits[:, None]
+        observation["action_features"] = (board.features * board.fits).T.astype(np.float32, order="C")
         return observation, {"action_mask": mask.copy()}
 
 
