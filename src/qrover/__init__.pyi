@@ -11,7 +11,11 @@ from .core.errors import StopTraining as StopTraining
 from .core.estimate import Estimate as Estimate
 from .core.labels import Labels as Labels
 from .core.progress import Progress as Progress
+from .logs.log import Log as Log
 from .model.mdp import MDP as MDP
+from .offline.fit import fit as fit
+from .offline.model import estimate_model as estimate_model
+from .offline.result import Fit as Fit
 from .planning.evaluation import PolicyValues as PolicyValues
 from .planning.evaluation import discounted_return as discounted_return
 from .planning.evaluation import discounted_returns as discounted_returns

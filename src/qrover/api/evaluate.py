@@ -11,6 +11,7 @@ from qrover.core.seeds import derive
 from qrover.core.settings import setting
 from qrover.envs.score import Score, bands
 from qrover.envs.settings import SimulatorSettings, Working
+from qrover.logs.log import Log
 from qrover.model.mdp import MDP
 from qrover.runs.result import Result
 
@@ -43,6 +44,11 @@ def evaluate(
     `.across` has the score in each part of each range.
     """
     policy = policy.to_record().policy if isinstance(policy, Result) else policy
+    if isinstance(problem, Log):
+        from qrover.offline.evaluation import evaluate_on_log
+
+        given = {name: value for name, value in settings.items() if value is not None}
+        return evaluate_on_log(policy, problem, callback=callback, progress=progress, **given)
     problem, env_kwargs = resolve(problem, env_kwargs)
     settings = {name: value for name, value in settings.items() if value is not None}
     if isinstance(problem, MDP) and "episodes" not in settings and not vary:

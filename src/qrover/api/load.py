@@ -12,6 +12,7 @@ from qrover.runs.reading import checking, read_record
 # A folder names only a key of this table, so it cannot choose what is imported.
 RESULTS = {
     "solve": "qrover.planning.solution:Solution",
+    "fit": "qrover.offline.result:Fit",
     "train": "qrover.training.run:Run",
 }
 

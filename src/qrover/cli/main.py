@@ -17,6 +17,7 @@ from qrover.core.errors import InputError, QroverError, did_you_mean
 COMMANDS = {
     "solve": "solve a known model exactly",
     "problems": "list the built-in problems",
+    "fit": "find a better policy in a log of past decisions",
     "train": "train an agent in a simulator",
     "evaluate": "score a saved policy",
 }

@@ -24,6 +24,9 @@ LIBRARIES = ("qrover", "numpy", "scipy", "numba", "jax", "optax", "gymnasium", "
 # A folder names only a key of this table, so it cannot choose what is imported.
 POLICIES = {
     "compound_table": "qrover.tabular.spaces:CompoundActionPolicy",
+    "fitted_table": "qrover.policy.fitted:FittedTable",
+    "binned": "qrover.policy.binned:BinnedPolicy",
+    "supported": "qrover.policy.supported:SupportedPolicy",
     "table": "qrover.policy.table:TablePolicy",
     "q_network": "qrover.policy.q_network:QNetworkPolicy",
     "actor": "qrover.policy.actor:ActorPolicy",

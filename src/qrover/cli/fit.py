@@ -1,0 +1,96 @@
+"""qrover fit"""
+
+import argparse
+import contextlib
+from typing import TYPE_CHECKING, Any
+
+from qrover.cli import flags, logs
+from qrover.cli.output import print_record, print_table, printable
+from qrover.core.errors import InputError
+from qrover.offline.settings import FitSettings
+
+if TYPE_CHECKING:
+    from qrover.offline.result import Fit
+
+EXAMPLES = [
+    "qrover fit history.csv --state age --state wear --action decision --cost cost \\\n"
+    "      --episode machine --time month --discount 0.95 --out runs/history",
+    "qrover fit games.csv --terminal dead-ends --discount 1",
+    "qrover fit offers.csv --one-step --state income --bins income=5 --action offer --reward bought",
+]
+SHOWN_STATES = 15
+JSON_STATES = 10_000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("log", help="a table with a row for each past decision")
+    flags.add_settings(parser, "fitting", FitSettings)
+    parser.add_argument(
+        "--bins",
+        nargs="+",
+        action="extend",
+        metavar="N|COLUMN=N|COLUMN=EDGE,EDGE",
+        help="put the state's numbers in bins",
+    )
+    logs.add_log_flags(parser)
+    flags.add_out(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    reading, settings = logs.split(flags.given_settings(arguments))
+    FitSettings(**settings)  # a wrong flag is refused before a large table is read
+    bins = _bins(arguments.bins)
+
+    from qrover.logs.log import Log
+    from qrover.offline.fit import fit
+
+    with contextlib.ExitStack() as stack:
+        folder = None
+        if arguments.out:
+            from qrover.runs.folder import RunFolder
+
+            folder = stack.enter_context(RunFolder.claim(arguments.out, overwrite=arguments.overwrite))
+        fitted = fit(Log.read(arguments.log, **reading), bins=bins, progress=not arguments.quiet, **settings)
+        record = fitted.to_record()
+        if folder:
+            folder.write(record, fitted.tables())
+    if arguments.json:
+        advice = fitted.to_frame()
+        rows = advice.to_dicts() if len(advice) <= JSON_STATES else None
+        print_record(record, arguments, folder.path if folder else None, advice=rows)
+    else:
+        _print_advice(fitted)
+        print(printable(str(fitted) + (f"\nSaved in {folder.path}" if folder else "")))
+
+
+def _bins(typed: list[str] | None) -> Any:
+    if not typed or (len(typed) == 1 and "=" not in typed[0]):
+        return typed and flags.literal(typed[0])
+    try:
+        return dict(map(flags.keyword, typed))
+    except argparse.ArgumentTypeError as error:
+        raise InputError(f"--bins takes one count, or for each column: {error}.") from None
+
+
+def _print_advice(fitted: "Fit") -> None:
+    """The changes that matter most."""
+    advice = fitted.to_frame()
+    if fitted.table is None:
+        print_table([name.replace("_", " ") for name in advice.columns], advice.iter_rows())
+    elif len(changes := advice.filter("changed").sort("gain_share", descending=True, maintain_order=True)):
+        names = advice.columns[: advice.columns.index("changed")]
+        share, rows = names.index("past_share"), []
+        for row in changes.head(SHOWN_STATES).iter_rows(named=True):
+            cells = [row[name] for name in names]
+            cells[share - 1 : share + 1] = [f"{cells[share - 1]} ({cells[share]:.0%})"]
+            rows.append(
+                [
+                    *cells,
+                    f"{row['advantage']:.3g} ({row['advantage_low']:.3g} to {row['advantage_high']:.3g})",
+                ]
+            )
+        print_table(
+            [*(name.removesuffix("_action") for name in names if name != "past_share"), "advantage"], rows
+        )
+        if more := len(changes) - len(rows):
+            print(f"... and {more:,} smaller changes. A run folder (--out) has every state, in advice.csv.\n")

@@ -1,0 +1,58 @@
+"""The flags that describe a log, which `fit` and `evaluate` share."""
+
+import argparse
+import contextlib
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from qrover.cli import flags
+from qrover.cli.output import print_table, printable
+from qrover.core.errors import InputError
+from qrover.logs.settings import Layout
+
+if TYPE_CHECKING:
+    from qrover.offline.evaluation import LogScore
+
+READING = [*Layout.names(), "terminal"]
+
+
+def add_log_flags(parser: argparse.ArgumentParser) -> None:
+    flags.add_settings(parser, "reading a log (repeat a flag for several columns)", Layout)
+    parser.add_argument(
+        "--terminal",
+        action="append",
+        default=argparse.SUPPRESS,
+        metavar="TEXT",
+        help='a state of the log that ends an episode; repeat it for several, or say "dead-ends" or "none"',
+    )
+    parser.set_defaults(setting_names=[*parser.get_default("setting_names"), "terminal"])
+
+
+def split(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The keywords of `Log.read`, and the others."""
+    reading = {name: value for name, value in settings.items() if name in READING}
+    return reading, {name: value for name, value in settings.items() if name not in READING}
+
+
+def holds_log(name: str, reading: dict[str, Any]) -> bool:
+    """Whether a file has a log's actions, and not the probabilities of a model."""
+    from qrover.core.tables import read_table
+
+    actions = reading.get("action") or ["action"]
+    with contextlib.suppress(InputError):
+        if Path(name).is_file():
+            table = read_table(name, [*actions, "probability"])
+            return bool(table.find(actions[0])) and not table.find("probability")
+    return False
+
+
+def print_score(score: "LogScore", name: str, cost: bool) -> None:
+    rows = ((method, each.mean, each.low, each.high) for method, each in score.estimates.items())
+    print_table(["method", "cost" if cost else "value", "low", "high"], rows)
+    lines = [
+        f"By the {score.method.replace('_', ' ')} estimate, the policy {'costs' if cost else 'earns'} {score} on {name}.",
+        f"The log does not cover {score.uncovered:.1%} of its decisions. The effective sample size is "
+        f"{score.effective_rows:,.0f} rows, or {score.effective_sample_size:,.1f} episodes for importance sampling.",
+        *score.notes,
+    ]
+    print(printable("\n".join(lines)))

@@ -1,0 +1,1 @@
+"""Logs of past decisions, checked and put in order."""

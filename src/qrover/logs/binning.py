@@ -1,0 +1,85 @@
+"""Putting a log's numbers in bins."""
+
+import numbers
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from qrover.core.arrays import Floats
+from qrover.core.errors import InputError, did_you_mean
+from qrover.core.labels import Labels, shown
+from qrover.core.tables.codes import combine, ranks
+from qrover.logs.log import Log
+from qrover.policy.binned import Bins
+from qrover.policy.features import Features
+
+MOST_BINS = 10_000  # for one column
+
+
+def binned(log: Log, bins: Any) -> Log:
+    features, points = (log.features, log.points) if log.features else _as_points(log)
+    numeric = [name for name, labels in zip(features.names, features.labels, strict=True) if labels is None]
+    if not numeric:
+        raise InputError(f"the states of {log.name} have no column of numbers to put in bins.")
+    wanted = bins if isinstance(bins, Mapping) else dict.fromkeys(numeric, bins)
+    if unknown := [name for name in wanted if name not in numeric]:
+        raise InputError(
+            f"bins: {unknown[0]!r} is no state column of numbers. {did_you_mean(unknown[0], numeric)}"
+        )
+    edges = [
+        _edges(name, points[log.state, column], wanted.get(name)) if name in numeric else None
+        for column, name in enumerate(features.names)
+    ]
+    return in_bins(log, Bins(features, tuple(edges)))
+
+
+def in_bins(log: Log, rule: Bins) -> Log:
+    features, points = (log.features, log.points) if log.features else _as_points(log)
+    if features.labels != rule.features.labels:
+        points = rule.features.points(features.states(points))
+    parts = [(labels, [codes]) for labels, codes in zip(rule.labels, rule.codes(points), strict=True)]
+    labels, (code,) = parts[0] if len(parts) == 1 else combine(features.names, parts)
+    if len(parts) == 1:
+        used, (code,) = ranks([code])
+        labels = Labels(labels.take(used))
+    code = np.append(code, -1).astype(np.int32)
+    return replace(
+        log, states=labels, state=code[log.state], next_state=code[log.next_state], bins=rule,
+        loose_starts=None if log.loose_starts is None else code[log.loose_starts],
+        features=None, points=np.empty((0, 0)), observations=None,
+    )  # fmt: skip
+
+
+def _as_points(log: Log) -> tuple[Features, Floats]:
+    """States that were read as labels."""
+    columns = log.states.to_columns(next(iter(log.layout.get("state", ())), "state"))
+    labels = [
+        None if x.dtype.is_numeric() else Labels(x.unique(maintain_order=True)) for x in columns.values()
+    ]
+    cells = [
+        own.find_all(x) if own else x.to_numpy() for own, x in zip(labels, columns.values(), strict=True)
+    ]
+    return Features(tuple(columns), tuple(labels)), np.stack(cells, axis=1, dtype=float)
+
+
+def _edges(name: str, cells: Floats, wanted: Any) -> Floats:
+    if wanted is None:  # each value is a bin of its own
+        if len(values := np.unique(cells)) > min(MOST_BINS, max(len(cells) / 10, 20)):
+            raise InputError(f"bins: {name} has {len(values):,} different values, so it needs bins too.")
+        return values[1:]
+    if (
+        isinstance(wanted, numbers.Integral)
+        and not isinstance(wanted, bool)
+        and 1 <= int(wanted) <= MOST_BINS
+    ):
+        cuts = np.quantile(cells, np.arange(1, int(wanted)) / int(wanted), method="higher")
+        return np.unique(np.maximum(cuts, cells[cells > cells.min()].min(initial=cells.max())))
+    edges = np.asarray(wanted) if isinstance(wanted, list | tuple | range | np.ndarray) else np.empty(())
+    if edges.ndim != 1 or edges.dtype.kind not in "iuf" or not (np.diff(edges.astype(float)) > 0).all():
+        raise InputError(
+            f"the bins for {name} must be a count from 1 to {MOST_BINS:,} or a list of rising edges, not "
+            f"{shown(wanted)}."
+        )
+    return edges[np.isfinite(edges)].astype(float)

@@ -1,0 +1,120 @@
+"""From a table to a `Log`: find the columns, and read the cells."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from qrover.core.arrays import Flags, Floats, Indices
+from qrover.core.errors import InputError
+from qrover.core.labels import Labels
+from qrover.core.tables import Table, codes, read_table
+from qrover.logs.linking import Rows, link
+from qrover.logs.log import Log
+from qrover.logs.ordering import Order, put_in_order
+from qrover.logs.settings import Layout
+from qrover.logs.states import read_states
+
+ROLES = ("state", "action", "reward", "cost", "next_state", "episode", "time", "terminated", "truncated", "propensity")  # fmt: skip
+Columns = dict[str, list[str]]  # for each role, the table's columns; none if it has no such role
+
+
+def read_log(source: Any, keywords: Mapping[str, Any], terminal: Any) -> Log:
+    given = {name: value for name, value in keywords.items() if value is not None}
+    layout = Layout.of({name: _as_names(x) if name in ROLES else x for name, x in given.items()}, "Log.read")
+    expected = [name for role in ROLES for name in _named(layout, role) or [role]]
+    table = read_table(source, expected, sheet=layout.sheet, encoding=layout.encoding, decimal=layout.decimal)
+    columns = _find_columns(table, layout)
+    rows = _read_rows(table, columns, layout)
+    if rows.states.next_state is None and not columns["episode"] and not layout.consecutive:
+        if not rows.terminated.all():
+            raise InputError(
+                f"{table.name} does not show what followed each row. {table.listing()} Name the next_state, or "
+                "the episode (and time). If each row is a whole episode, say one_step=True; if each follows "
+                "the one before, consecutive=True."
+            )
+    if layout.one_step and not columns["episode"]:
+        order = Order(None, np.zeros(len(table), np.int32), None)
+    else:
+        order = put_in_order(table, columns["episode"], next(iter(columns["time"]), None), layout.date_format)
+    repeat = {name: x for name, x in layout.as_dict().items() if name in given}
+    repeat |= {"terminal": terminal} if isinstance(terminal, str | list | int) else {}
+    return link(table, columns, rows, order, layout, terminal, repeat)
+
+
+def _as_names(names: Any) -> Any:
+    """A frame's columns may be numbered."""
+    return [str(name) for name in names] if isinstance(names, list | tuple) else str(names)
+
+
+def _named(layout: Layout, role: str) -> list[str]:
+    names = getattr(layout, role) or ()
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _find_columns(table: Table, layout: Layout) -> Columns:
+    columns = {role: [table.require(name, role) for name in _named(layout, role)] for role in ROLES}
+    taken = {name for names in columns.values() for name in names}
+    for role in ROLES:
+        paid = role in ("reward", "cost") and (layout.reward or layout.cost)
+        if not columns[role] and not paid and (name := table.find(role)) and name not in taken:
+            columns[role] = [name]
+    for role in ("action",) if layout.one_step else ("state", "action"):
+        columns[role] = columns[role] or [table.require(role, role)]
+    if not layout.next_state and all(found := [table.find(f"next_{name}") for name in columns["state"]]):
+        columns["next_state"] = [name for name in found if name]
+    if columns["reward"] and columns["cost"]:
+        raise InputError(f"{table.name} has both a reward and a cost. Name just one, as reward or as cost.")
+    if not columns["reward"] and not columns["cost"]:
+        raise InputError(
+            f"{table.name} has no column 'reward' or 'cost'. {table.listing()} Name one as reward or as cost."
+        )
+    if not columns["terminated"] and not columns["truncated"] and not (layout.one_step or layout.complete):
+        _refuse_unnamed_flag(table, taken)
+    return columns
+
+
+def _refuse_unnamed_flag(table: Table, taken: set[str]) -> None:
+    """To ignore such a column would turn every ending into a cut-off."""
+    for word in ("done", "terminal", "terminals", "terminations"):
+        if (name := table.find(word)) and name not in taken:
+            raise InputError(
+                f"{table.name} has a column {name!r}. If it marks endings, say terminated={name!r}; if it marks "
+                f"records that were cut off, truncated={name!r}."
+            )
+
+
+def _read_rows(table: Table, columns: Columns, layout: Layout) -> Rows:
+    def flags(role: str) -> Flags:
+        return table.flags(columns[role][0]) if columns[role] else np.zeros(len(table), bool)
+
+    (pay,) = columns["reward"] or columns["cost"]
+    actions, action = _actions(table, columns["action"])
+    reward = table.numbers(pay, beside=columns["propensity"], optional=True)
+    return Rows(
+        read_states(table, columns["state"], columns["next_state"], layout.continuous),
+        actions,
+        action,
+        np.subtract(0.0, reward, out=reward) if columns["cost"] else reward,
+        flags("terminated") | layout.one_step,
+        flags("truncated"),
+        _propensity(table, columns["propensity"][0], action) if columns["propensity"] else None,
+    )
+
+
+def _actions(table: Table, names: list[str]) -> tuple[Labels, Indices]:
+    """-1 where the action is empty, as it may be in an episode's last row. Names are put in order, so that
+    ties fall the same way however the rows are shuffled."""
+    parts = [codes.encode([table.column(name)], table._text) for name in names]
+    actions, (action,) = parts[0] if len(parts) == 1 else codes.combine(names, parts)
+    if len(actions) and all(isinstance(label, str) for label in actions):
+        ordered = Labels(sorted(actions))
+        return ordered, np.append(ordered.find_all(actions), -1).astype(np.int32)[action]
+    return actions, action
+
+
+def _propensity(table: Table, name: str, action: Indices) -> Floats:
+    chances = table.numbers(name, optional=True)
+    if (wrong := ~((chances > 0) & (chances <= 1)) & (action >= 0)).any():
+        raise table.refuse_cell(int(wrong.argmax()), name, "a chance above 0 and at most 1")
+    return np.where(action < 0, 1.0, chances)

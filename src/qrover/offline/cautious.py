@@ -1,0 +1,146 @@
+"""Policy iteration that leaves past practice only where the evidence supports it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from qrover.core.arrays import Floats, Indices
+from qrover.offline.counts import Counted, ratio
+from qrover.offline.shrinkage import believe
+from qrover.policy.table import best_rows
+
+POOLED_ROWS = 20.0  # the state's variance counts as this many rows of each action: a lucky run shows none
+SOLID_ROWS = 10  # of an action and of its rivals, for their difference to be near normal
+RICH_ROWS = 30  # of a typical action, for no sign of a difference to be a sign of none
+CLEAR_SIGN = 1.0  # the log likelihood ratio for "actions differ"
+# In standard deviations of a believed advantage, which is already shrunk.
+LEAST_CAUTION, CAUTION_IF_RARE, CAUTION_IF_NO_SIGN = 0.05, 0.5, 1.0
+MOST_ROUNDS = 25
+SETTLED = 0.02  # of the gain so far
+ACCURACY = 1e-5
+ROUNDING = 1e-8  # of the values: a smaller advantage is none
+
+
+class Evidence(NamedTuple):
+    """For each pair: what taking it once gains over past practice in its state."""
+
+    advantage: Floats  # as believed
+    variance: Floats
+    measured: Floats
+    error: Floats  # the variance of what was measured
+    trust: Floats  # the share of the measured advantage that is believed
+    noise: Floats  # the variance of one row's reward and next value
+    sign: float  # the log likelihood ratio for "actions differ", over all states
+
+
+class Advice(NamedTuple):
+    chosen: Indices  # for each state a pair, or -1 to keep past practice
+    values: Floats  # with each advantage as it is believed
+    practice_values: Floats
+    evidence: Evidence
+
+
+class Judge:
+    """Weighs each action's record against its noise."""
+
+    def __init__(self, model: Counted) -> None:
+        tally, chance, visits = model.tally, model.transition.data, model.visits
+        self.model, self.tally, self.owner = model, tally, tally.owner
+        self.rewards = tally.matrix(model.sums.reward)
+        # Products of the chances of an outcome under an action and under past practice, less what a row has in
+        # common with itself, which is part of its own noise.
+        others = np.bincount(tally.link, model.sums.count)[tally.link] - 1
+        usual = others * tally.for_outcomes(ratio(1.0, model.state_visits)[self.owner])
+        own = chance - tally.for_outcomes(ratio(1.0, visits))
+        self.overlap, self.contrast = tally.matrix(chance * usual), tally.matrix(chance * (own - 2 * usual))
+        self.compared = np.flatnonzero((visits > 0) & (model.practice < 1) & model.known[self.owner])
+        self.rest = 1 - model.practice[self.compared]
+        self.fewer = np.minimum(visits, model.state_visits[self.owner] - visits)[self.compared]
+        popularity = np.log(np.maximum(visits, 1))
+        self.hint = (popularity - self._usual(popularity)[self.owner])[self.compared] / self.rest
+
+    def evidence(self, values: Floats) -> Evidence:
+        """Each action is set against the others of its state, in units of that state's noise."""
+        model, compared = self.model, self.compared
+        q = model.q(values)
+        noise, state_noise = self._noise(q, values)
+        measured = (q - self._usual(q)[self.owner])[compared]
+        measured[abs(measured) <= ROUNDING * abs(values).max()] = 0
+        unseen = (measured / model.visits[compared]) ** 2  # n rows may all miss an outcome of chance 1/n
+        error = self._error(noise, values)[compared] + unseen
+        unit = self.rest * np.sqrt(state_noise[self.owner[compared]])
+        belief = believe(measured / unit, error / unit**2, self.hint, self.fewer >= SOLID_ROWS)
+        advantage, variance, seen, doubt, trust = np.zeros((5, len(q)))
+        seen[compared], doubt[compared] = measured, error
+        advantage[compared], variance[compared] = belief.mean * unit, belief.variance * unit**2
+        trust[compared] = ratio(advantage[compared] * np.sign(measured), abs(measured)).clip(0, 1)
+        return Evidence(advantage, variance, seen, doubt, trust, noise, belief.sign)
+
+    def values(self, chosen: Indices, evidence: Evidence, guess: Floats) -> Floats:
+        """An action that is half believed is worth as much as taking it half of the time."""
+        model = self.model
+        trust = np.minimum(evidence.trust, 1 - 1 / (model.visits**2 + 1))  # so that every episode still ends
+        return model.values(model.following(chosen, trust), guess, ACCURACY)
+
+    def caution(self, evidence: Evidence, min_visits: int) -> Floats:
+        """How sure each advantage must be. Those who chose may have known why an action is rare."""
+        visits, enough = self.model.visits, self.fewer[self.fewer >= min_visits]
+        rarity = 1 - ratio(visits, visits[best_rows(self.tally.state_start, visits)][self.owner])
+        no_sign = evidence.sign < CLEAR_SIGN and len(enough) and np.median(enough) >= RICH_ROWS
+        return (CAUTION_IF_NO_SIGN if no_sign else LEAST_CAUTION) + CAUTION_IF_RARE * rarity**2
+
+    def _usual(self, by_pair: Floats) -> Floats:
+        return self.tally.by_state(self.model.practice * by_pair)
+
+    def _noise(self, q: Floats, values: Floats) -> tuple[Floats, Floats]:
+        """For each pair and each state. Each is pooled with the level above, and so is never 0."""
+        model, by_state, ahead = self.model, self.tally.by_state, self.model.discount * values
+        squares = model.sums.square + 2 * (self.rewards @ ahead)
+        squares += model.visits * (model.transition @ ahead**2 - q**2)
+        squares, free = np.maximum(squares, 0) * (model.visits > 1), np.maximum(model.visits - 1, 0)
+        spread = np.average((q - np.average(q, weights=model.visits)) ** 2, weights=model.visits)
+        overall = (squares.sum() + spread) / (free.sum() + 1) + 1e-200
+        state_noise = (by_state(squares) + overall) / (by_state(free) + 1)
+        return (squares + POOLED_ROWS * state_noise[self.owner]) / (free + POOLED_ROWS), state_noise
+
+    def _error(self, noise: Floats, values: Floats) -> Floats:
+        """The variance of each measured advantage: from its own rows, and from the values that they lead to."""
+        model, own, spread = self.model, ratio(noise, self.model.visits), values[:-2].var()
+        usual = self._usual(model.practice * own)
+        doubt = np.append(np.where(model.known, usual, spread), [spread, 0.0])
+        doubt[:-2] += model.discount**2 * np.maximum(self._usual(self.overlap @ doubt), 0)
+        later = self.contrast @ doubt + self._usual(self.overlap @ doubt)[self.owner]
+        return own * (1 - 2 * model.practice) + usual[self.owner] + model.discount**2 * np.maximum(later, 0)
+
+
+def improve(model: Counted, practice_values: Floats, caution: float | None, min_visits: int) -> Advice:
+    """In each state, the action whose believed advantage is furthest above `caution` standard deviations."""
+    judge, values = Judge(model), practice_values
+    for _ in range(MOST_ROUNDS):
+        evidence = judge.evidence(values)
+        doubt = (judge.caution(evidence, min_visits) if caution is None else caution) * np.sqrt(
+            evidence.variance
+        )
+        bound = np.where(model.visits >= min_visits, evidence.advantage - doubt, 0)
+        best = best_rows(model.tally.state_start, bound)
+        chosen, before = np.where((best >= 0) & (bound[best] > 0), best, -1), values
+        values = judge.values(chosen, evidence, values) if chosen.max() >= 0 else practice_values
+        if _moved(model, values, before) <= SETTLED * _moved(model, values, practice_values):
+            break
+    # Where past practice never varied, to keep it is to rule out what it might have done with more chances.
+    only = np.flatnonzero((model.practice == 1) & (model.visits >= min_visits))
+    chosen[model.tally.owner[only]] = only
+    return Advice(chosen, values, practice_values, evidence)
+
+
+def assess(model: Counted, practice_values: Floats, chosen: Indices) -> Advice:
+    """What is to be believed of choices that another method made."""
+    judge, values = Judge(model), practice_values
+    for _ in range(3):
+        evidence = judge.evidence(values)
+        values = judge.values(chosen, evidence, values)
+    return Advice(chosen, values, practice_values, evidence)
+
+
+def _moved(model: Counted, values: Floats, before: Floats) -> float:
+    return float((model.state_visits * abs(values - before)[:-2]).sum())

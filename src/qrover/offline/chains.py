@@ -1,0 +1,56 @@
+"""Values and occupancies of a Markov chain."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse import csgraph, linalg
+
+from qrover.core.arrays import Flags, Floats
+
+DENSE_UP_TO = 120  # states
+MOST_ITERATIONS = 150
+FACTORISED_UP_TO = 5_000_000  # transitions; the fill of a larger factorisation could exhaust memory
+
+
+class Chain(NamedTuple):
+    matrix: sparse.csr_array  # discounted. An entry may be given in several parts
+    stalls: list[bool]  # shared by similar chains, so that a method which fails is tried only once
+
+    def values(self, reward: Floats, guess: Floats | None = None, accuracy: float = 1e-12) -> Floats:
+        return self._solve(self.matrix, reward, guess, accuracy)
+
+    def occupancy(self, start: Floats, guess: Floats | None = None, accuracy: float = 1e-12) -> Floats:
+        return np.maximum(self._solve(self.matrix.T, start, guess, accuracy), 0)
+
+    def _solve(self, matrix: sparse.sparray, b: Floats, guess: Floats | None, accuracy: float) -> Floats:
+        """x = b + matrix x, with a residual of at most `accuracy` times b."""
+        size, scale = len(b), float(abs(b).max()) or 1.0
+        if size <= DENSE_UP_TO:
+            return np.linalg.solve(np.eye(size) - matrix.toarray(), b)
+        if not self.stalls:
+            system = linalg.LinearOperator((size, size), lambda x: x - matrix @ x, dtype=float)
+            # From a b with few entries, BiCGSTAB breaks down unless it starts somewhere else.
+            first = np.random.default_rng(0).random(size) / size if guess is None else guess / scale
+            large = matrix.nnz > FACTORISED_UP_TO
+            limit = MOST_ITERATIONS * (100 if large else 1)
+            with np.errstate(all="ignore"):
+                x, failed = linalg.bicgstab(system, b / scale, first, rtol=accuracy, maxiter=limit)
+            if large or not failed:
+                return x * scale
+            if failed > 0:
+                self.stalls.append(True)
+        return linalg.splu(sparse.eye_array(size, format="csc") - matrix.tocsc()).solve(b)
+
+
+def trapped(matrix: sparse.csr_array) -> Flags:
+    """The states of the loops that nothing leads out of."""
+    edges = matrix.copy()
+    edges.eliminate_zeros()
+    edges.sum_duplicates()
+    count, component = csgraph.connected_components(edges, connection="strong")
+    sizes = np.diff(edges.indptr)
+    origin, leaks = component.repeat(sizes), np.zeros(count, bool)
+    leaks[origin[origin != component[edges.indices]]] = True
+    leaks[component[sizes == 0]] = True
+    return ~leaks[component]

@@ -1,0 +1,53 @@
+"""The settings of `fit`, and of `evaluate` on a log."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from qrover.core.settings import Settings, setting
+
+CAVEAT = "No log can prove that nothing unrecorded drove the past decisions; these figures assume so."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Judging(Settings):
+    discount: float | None = setting(
+        None, "what a reward is worth for each step that it is away", at_least=0, at_most=1
+    )
+    confidence: float = setting(0.95, "of the intervals", above=0, below=1)
+    seed: int = setting(0, "fixes how the episodes are dealt into folds", at_least=0)
+    updates: int | None = setting(
+        None, "for measured states: updates of each network (default: by the log's size)", at_least=1
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitSettings(Judging):
+    method: Literal["cautious", "model", "q_learning"] = setting(
+        "cautious", "model and q_learning are the textbook's, and believe every count"
+    )
+    caution: float | None = setting(
+        None, "standard deviations by which an action must be better (default: by the data)", at_least=0
+    )
+    min_visits: int = setting(5, "rows that an action needs in a state before it is advised", at_least=1)
+    folds: int | None = setting(
+        None, "how many runs judge the policy (default: 10, or 5 for a large log)", at_least=2, at_most=100
+    )
+    learning_rate: float | None = setting(
+        None, "q_learning: the size of each step (default: a falling rate, averaged)", above=0, at_most=1
+    )
+    passes: int | None = setting(
+        None, "q_learning: how often to replay the log (default: until it settles)", at_least=1
+    )
+    support: float = setting(
+        0.04,
+        "for measured states: how likely an action must have been, beside the likeliest, to be advised",
+        at_least=0,
+        at_most=1,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Appraising(Judging):
+    method: Literal["doubly_robust", "model", "importance", "weighted_importance"] = setting(
+        "doubly_robust", "the estimate to lead with, on a log"
+    )

@@ -1,0 +1,60 @@
+"""The textbook's ways to a policy, which believe every count: solve the model, or replay Q-learning."""
+
+import numpy as np
+
+from qrover.core.arrays import Floats, Indices
+from qrover.core.seeds import stream
+from qrover.model.dynamics import Dynamics
+from qrover.offline.counts import Counted
+from qrover.offline.settings import FitSettings
+from qrover.planning.driver import plan
+from qrover.planning.graph import take_rows
+from qrover.policy.table import best_rows
+from qrover.tabular.rates import rate_of
+from qrover.tabular.recorded import ReplayedQ, Transitions
+
+FEWEST_PASSES, MOST_PASSES = 5, 20_000
+MOST_UPDATES = 20_000_000
+SETTLED = 1e-5  # of the largest value, from one doubling of the passes to the next
+
+
+def solved(model: Counted) -> tuple[Indices, Floats]:
+    """The best pair of each state, or -1, and the Q-value of each pair."""
+    tally, matrix = model.tally, model.transition.copy()
+    matrix.eliminate_zeros()
+    pairs = len(tally.owner)
+    every = Dynamics(
+        np.append(tally.state_start, [pairs, pairs]), tally.action.astype(np.int32), model.reward, np.zeros(pairs),
+        matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), matrix.data, model.fixed,
+    )  # fmt: skip
+    seen = np.flatnonzero(model.visits * model.known[tally.owner])
+    best = plan(take_rows(every, seen), model.discount) if len(seen) else None
+    if best is None:
+        return np.full(tally.states, -1), model.q(model.fixed)
+    return np.append(seen, -1)[best.rows[:-2]], model.q(best.values)
+
+
+def replayed(model: Counted, left_out: Indices, settings: FitSettings) -> tuple[Indices, Floats]:
+    """The same, by Q-learning over the rows in a random order."""
+    tally, log = model.tally, model.tally.log
+    used = tally.weight[tally.outcome] > 0
+    used[left_out] = False
+    outcome, seen = tally.outcome[used], np.flatnonzero(model.visits)
+    ends = log.terminated[used]
+    steps = Transitions.of(log.state[used], log.reward[used], tally.reached[outcome], ends, ends)
+    state_start = tally.owner[seen].searchsorted(np.arange(tally.places + 1))
+    learner = ReplayedQ(
+        state_start, model.discount, rate_of(settings.learning_rate, None, model.discount), model.fixed
+    )
+    row, rng, before = seen.searchsorted(tally.pair[outcome]), stream(settings.seed, "replay"), np.inf
+    for done in range(
+        1, 1 + (settings.passes or np.clip(MOST_UPDATES // len(log), FEWEST_PASSES, MOST_PASSES))
+    ):
+        learner.learn(row, steps, rng.permutation(len(row)))
+        if not settings.passes and done.bit_count() == 1:
+            if abs(learner.q - before).max() <= SETTLED * abs(learner.q).max():
+                break
+            before = learner.q.copy()
+    q = np.full(len(tally.owner), -np.inf)
+    q[seen] = learner.q
+    return np.where(model.known, best_rows(tally.state_start, q), -1), q

@@ -1,0 +1,115 @@
+"""The policy of a Q-network that was fitted to a log, held to the actions that the log supports."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from qrover.core.arrays import Array, Flags, Floats, Indices, nest, unnest
+from qrover.core.errors import InputError
+from qrover.core.labels import Labels
+from qrover.policy.base import Policy, Stored
+from qrover.policy.features import Features
+from qrover.policy.network import Network, standardise
+from qrover.policy.scoring import greedy
+
+ROWS_AT_ONCE = 4096  # which stay in the cache
+
+
+class Trained(NamedTuple):
+    network: Network
+    weights: Array  # flat
+    scaling: Array
+    unit: float = 1.0
+
+    def __call__(self, inputs: Array) -> Floats:
+        weights = self.network.unflatten(self.weights)
+        parts = np.split(inputs, range(ROWS_AT_ONCE, len(inputs), ROWS_AT_ONCE))
+        return self.unit * np.concatenate(
+            [self.network(weights, standardise(x, self.scaling)) for x in parts]
+        )
+
+
+def below_likeliest(logits: Floats) -> Floats:
+    """The log of each action's chance over that of the likeliest."""
+    return logits - logits.max(axis=-1, keepdims=True)
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class SupportedPolicy(Policy):
+    """Of the actions that past practice took at least `support` times as often as its likeliest, the one with the
+    best Q-value, less `pull` for each factor e by which it was rarer."""
+
+    kind = "supported"
+
+    features: Features
+    actions: Labels
+    q: Trained  # to be maximised
+    practice: Trained  # logits
+    support: float
+    pull: float
+    extent: Floats  # the lowest and highest point of the log
+    cost: bool
+    origin: dict[str, Any] | None = None  # as for a `FittedTable`
+
+    def covers(self, state: Any) -> bool:
+        """Whether each measurement is within the range that the log shows. Outside it, advice is a guess."""
+        point = self.features.points([state])[0]
+        return bool(((self.extent[0] <= point) & (point <= self.extent[1])).all())
+
+    def choose(self, inputs: Array, mask: Flags | None = None) -> Indices:
+        logits = self.practice(inputs)
+        rarity = below_likeliest(logits if mask is None else np.where(mask, logits, -1e30))
+        return greedy(self.q(inputs) + self.pull * rarity, np.exp(rarity) >= max(self.support, 1e-30))
+
+    def batch(self, states: Sequence[Any] | Array, mask: Any = None) -> Sequence[Any] | Array:
+        if mask is not None:
+            mask = np.asarray(mask, bool)
+            if mask.shape != (len(states), len(self.actions)) or not mask.any(axis=1).all():
+                raise InputError(
+                    f"mask must have a flag for each of {self.actions!r}, and allow at least one."
+                )
+        actions = self.actions.take_array(self.choose(self._inputs(states), mask))
+        return actions.tolist() if actions.dtype == object else actions
+
+    def probabilities(self, state: Any, mask: Any = None) -> dict[Any, float]:
+        best = self(state, mask)
+        return {action: float(action == best) for action in self.actions}
+
+    def q_values(self, state: Any) -> Array:
+        """An action that the log does not support is worth -inf, or costs inf."""
+        inputs = self._inputs([state])
+        q = np.where(np.exp(below_likeliest(self.practice(inputs))) >= self.support, self.q(inputs), -np.inf)[
+            0
+        ]
+        return -q if self.cost else q
+
+    def to_stored(self) -> Stored:
+        spec = {name: getattr(self, name) for name in ("support", "pull", "cost", "origin")}
+        arrays = {"extent": self.extent}
+        for name in ("features", "actions"):
+            spec[name], own = getattr(self, name).to_stored()
+            arrays |= nest(name, own)
+        for name, each in (("q", self.q), ("practice", self.practice)):
+            spec[name] = {"network": dataclasses.asdict(each.network), "unit": each.unit}
+            arrays |= nest(name, {"weights": each.weights, "scaling": each.scaling})
+        return Stored(spec, arrays)
+
+    @classmethod
+    def from_stored(cls, stored: Stored) -> Self:
+        spec, arrays = stored
+        q, practice = (
+            Trained(Network.from_json(spec[name]["network"]), **unnest(name, arrays), unit=spec[name]["unit"])
+            for name in ("q", "practice")
+        )
+        features = Features.from_stored(spec["features"], unnest("features", arrays))
+        actions = Labels.from_stored(spec["actions"], unnest("actions", arrays))
+        rest = spec["support"], spec["pull"], arrays["extent"], spec["cost"], spec["origin"]
+        return cls(features, actions, q, practice, *rest)
+
+    def __repr__(self) -> str:
+        return f"<SupportedPolicy {self.q.network}>"
+
+    def _inputs(self, states: Sequence[Any] | Array) -> Array:
+        return self.features.inputs(self.features.points(states))
