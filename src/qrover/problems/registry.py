@@ -48,7 +48,7 @@ def builtin(function: Callable[P, "MDP"]) -> Callable[P, "MDP"]:
 
     def record(mdp: "MDP", name: str, values: dict[str, Any]) -> None:
         mdp.name = name
-        changed = [key for key, each in declared.items() if values[key] != each.default]
+        changed = [each.name for each in PROBLEMS[name].parameters if values[each.name] != each.default]
         mdp.details |= {"builtin": name, "parameters": values, "changed": changed}
 
     return _listed(PROBLEMS, function, record)
