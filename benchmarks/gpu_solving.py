@@ -59,15 +59,25 @@ def sweep_row(states, actions, outcomes, reach):
         f"best = -1e308; for (long k = i * {actions}; k < (i + 1) * {actions}; k++)"
         f" best = max(best, reward[k] + {DISCOUNT} * ahead[k]);",
     )
-    peer, own = milliseconds(lambda: maximum(matrix @ start, reward, best)), milliseconds(ours.sweep)
+    plain = milliseconds(lambda: (reward + DISCOUNT * (matrix @ start)).reshape(-1, actions).max(axis=1))
+    fused, own = milliseconds(lambda: maximum(matrix @ start, reward, best)), milliseconds(ours.sweep)
     assert np.abs(ours.fetch().after - best.get()).max() < 1e-12
-    return f"{states:,} × {actions} × {outcomes}", "local" if reach else "random", peer, own, peer / own
+    shape = f"{states:,} × {actions} × {outcomes}"
+    return shape, "local" if reach else "random", own, plain, plain / own, fused, fused / own
 
 
 def sweep():
     shapes = (2_000_000, 10, 10), (10_000_000, 4, 5)
     print_table(
-        ["States × actions × outcomes", "Next states", "cuSPARSE, ms", "qrover, ms", "Ratio"],
+        [
+            "States × actions × outcomes",
+            "Next states",
+            "qrover, ms",
+            "cuSPARSE and CuPy, ms",
+            "Ratio",
+            "cuSPARSE and one kernel, ms",
+            "Ratio",
+        ],
         (sweep_row(*shape, reach) for shape in shapes for reach in (100, None)),
     )
 
@@ -80,10 +90,8 @@ def timed_solve(mdp, **settings):
 
 def agree():
     def row(name, states, **criterion):
-        mdp = qr.MDP.from_pairs(
-            *model(states, 2, 3),
-            terminal=list(range(0, states, 50)) if criterion.get("discount") == 1 else None,
-        )
+        ends = list(range(0, states, 50)) if criterion.get("discount") == 1 else None
+        mdp = qr.MDP.from_pairs(*model(states, 2, 3), terminal=ends, cost=True)
         gpu, cpu = (qr.solve(mdp, device=device, **criterion) for device in ("cuda", "cpu"))
         difference = float(np.abs(gpu.values - cpu.values).max())
         assert difference <= gpu.error_bound + cpu.error_bound

@@ -77,7 +77,7 @@ def queues(room, discount=0.999):
 
 
 def replacement(levels, discount=0.999):
-    """A machine wears by up to 9 levels a step and costs ever more to run. Keep it, overhaul it or replace it."""
+    """A machine wears by up to 9 levels a step and costs ever more to run. Keep, overhaul or replace it."""
     wear = np.arange(levels)
     after = np.stack([wear, wear // 2, 0 * wear], axis=1)
     next_state = np.minimum(after[:, :, None] + np.arange(10), levels - 1)
@@ -102,5 +102,5 @@ FAMILIES = {
     "maze": (maze, (100, 300)),
     "inventory": (inventory, (1_000, 5_000)),
     "queues": (queues, (60, 200)),
-    "replacement": (replacement, (5_000, 100_000)),
+    "replacement": (replacement, (2_000, 20_000)),
 }

@@ -18,7 +18,7 @@ class Dense(NamedTuple):
 
 
 def build(table, terminal=None, start=None, cost=False):
-    """A model from {(state, action): (reward, {next state: chance})}. The next state None ends the episode."""
+    """A model from {(state, action): (reward, {next state: chance})}. The next state None is an ending."""
     terminal = terminal or {}
     states = Labels(dict.fromkeys([*(state for state, _ in table), *terminal]))
     actions = Labels(dict.fromkeys(action for _, action in table))

@@ -22,7 +22,7 @@ from qrover.planning.sweeps import Sweeper
 
 gpu.THREADS, gpu.LOADS, gpu.TILE, gpu.MOST_BLOCKS = 4, 2, 8, 2  # so that rows span tiles and blocks
 
-for mdp in (naive.random_model(3, states=13), problems.gridworld(), problems.inventory(capacity=9)):
+for mdp in (naive.random_model(3, states=13), problems.gridworld(), problems.inventory(capacity=4)):
     values = np.random.default_rng(0).normal(size=len(mdp.states))
     cpu, device = (kind(mdp.dynamics, 0.9, values) for kind in (Sweeper, gpu.GpuSweeper))
     for _ in range(2):

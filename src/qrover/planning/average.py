@@ -30,15 +30,17 @@ class Settled(NamedTuple):
     gain: Floats
     bias: Floats
     rows: Indices
-    error_bound: float
+    error: Floats  # a bound for each state
 
 
 def average_steps(dynamics: Dynamics, job: Job) -> Iterator[Step]:
-    loops, rows = find_loops(dynamics), -1
+    loops = find_loops(dynamics)
+    rows: Indices = np.array(-1)
     for settled in settle(dynamics, loops, job):
         changed, rows = int((settled.rows != rows).sum()), settled.rows
         plan = functools.partial(_plan, dynamics, loops, settled, job)
-        yield Step(settled.error_bound, 2 * settled.error_bound, changed, plan)
+        bound = float(settled.error.max())
+        yield Step(bound, 2 * bound, changed, plan)
 
 
 def settle(dynamics: Dynamics, loops: Loops, job: Job) -> Iterator[Settled]:
@@ -57,10 +59,11 @@ def settle(dynamics: Dynamics, loops: Loops, job: Job) -> Iterator[Settled]:
         low, high = np.full(len(group), np.inf), np.full(len(group), -np.inf)
         np.minimum.at(low, group, of_rows(model, model.reward, rows))
         np.maximum.at(high, group, change)
-        gain, gap = (low[group] + high[group]) / 2, float((high[group] - low[group]).max()) / 2
-        noise += 2 * EPSILON * float(np.abs(change).max())
-        yield Settled(gain, bias, np.append(loops.rows, -1)[rows], gap + noise)
-        if not max(job.tolerance / 4 - noise, noise) < gap < math.inf:
+        gain, spread = (low[group] + high[group]) / 2, (high[group] - low[group]) / 2
+        rounding = noise + 2 * EPSILON * (np.abs(gain) + spread)
+        yield Settled(gain, bias, np.append(loops.rows, -1)[rows], spread + rounding)
+        gap = float(spread[spread > np.maximum(job.tolerance / 4 - rounding, rounding)].max(initial=0.0))
+        if not 0 < gap < math.inf:
             return
         least, idle = (gap, 0) if gap < least else (least, idle + 1)
         if by_halves:
@@ -77,12 +80,14 @@ def settle(dynamics: Dynamics, loops: Loops, job: Job) -> Iterator[Settled]:
 def _plan(dynamics: Dynamics, loops: Loops, settled: Settled, job: Job) -> Plan:
     states = len(settled.gain)
     unpaid = dynamics._replace(reward=np.zeros(len(dynamics.reward)), terminal_value=np.zeros(states))
-    gain, bias, rows, bound = settled
-    rise = unpaid.reward
+    gain, bias, rows, _ = settled
+    rise, bound = unpaid.reward, float(settled.error.max())
     if len(loops.rows) < len(dynamics.reward) or is_terminal(dynamics).any():
         gain, rows, error = _choose_loops(unpaid, loops, settled, job)
         rise = np.minimum(look_ahead(unpaid, 1.0, gain) - for_rows(dynamics, gain), 0.0)
         stays = (rows >= 0) & (rows == settled.rows) & (gain <= settled.gain + error)
+        # A loop that is far worse than its way out, such as a huge penalty, may be known only roughly.
+        bound = float(settled.error[~(settled.gain + settled.error < gain - error)].max(initial=0.0))
         rows, bias, error = _best_way_there(dynamics, gain, rise, rows, stays, bias, error, job)
         bound += error
     advantage = shaped(dynamics, 1.0, bias)[0].reward
@@ -123,9 +128,9 @@ def _best_way_there(
 
     The average is blind to the first steps, but people are not.
     """
-    usable = rise >= -2 * error - 8 * EPSILON * float(np.abs(gain).max())
-    usable[rows[rows >= 0]] = True
-    usable = np.flatnonzero(usable & ~for_rows(dynamics, stays))
+    keeps_gain = rise >= -2 * error - 8 * EPSILON * float(np.abs(gain).max())
+    keeps_gain[rows[rows >= 0]] = True
+    usable = np.flatnonzero(keeps_gain & ~for_rows(dynamics, stays))
     way = take_rows(dynamics._replace(reward=dynamics.reward - for_rows(dynamics, gain)), usable)
     way = way._replace(terminal_value=np.where(stays, bias, dynamics.terminal_value))
     try:

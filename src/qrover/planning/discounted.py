@@ -39,14 +39,16 @@ def _steps(dynamics: Dynamics, job: Job, reward_noise: float) -> Iterator[Step]:
     sweeper = job.sweeper(dynamics, job.discount, job.values, relative=job.method == "auto")
     # Half the tolerance keeps the policy's own value within the tolerance of the optimum too.
     target = max(job.tolerance / 2 * (1 - job.discount), reward_noise / 4)
-    if job.method == "auto":
+    if not job.discount:
+        sweeps = methods.value_iteration(sweeper, math.inf)  # one sweep is exact
+    elif job.method == "auto":
         sweeps = _fastest(sweeper, target)
     elif job.method == "policy_iteration":
         first = np.where(is_terminal(dynamics), -1, dynamics.state_start[:-1])
         sweeps = methods.policy_iteration(sweeper, first if job.rows is None else job.rows)
     else:
         sweeps = methods.value_iteration(sweeper, target, job.evaluation_sweeps)
-    for _ in sweeps if job.discount else [sweeper.sweep()]:
+    for _ in sweeps:
         shift, bound = _enclose(sweeper, reward_noise)
         if job.method == "policy_iteration" and job.discount:
             bound += sweeper.gap  # it reports the policy's values, from before the sweep

@@ -69,6 +69,6 @@ def shortfall(result: Plan, tolerance: float | None, sweeps: int, max_sweeps: in
     fix = (
         "Raise the tolerance"
         if bound < math.inf
-        else "A good policy may take too long to end. Use a discount"
+        else "A good policy may take too long to end. Use a discount below 1"
     )
     return f"{reached}, and rounding keeps it from {wanted:g}, with values up to {largest:.3g}. {fix}."

@@ -94,9 +94,10 @@ def policy_values(
     dynamics: Dynamics, chances: Floats, discount: float, values: Floats | None = None
 ) -> Floats:
     """The values, to be maximised, of taking each row with these chances. For code that has no labels."""
-    job, chain, fixed = Job(discount, TOLERANCE, values=values), chain_of(dynamics, chances), np.zeros(1)
+    job, chain = Job(discount, TOLERANCE, values=values), chain_of(dynamics, chances)
+    fixed: Floats = np.zeros(len(chain.terminal_value))
     if discount == 1:
-        chain, fixed = _without_endless(chain, np.zeros(len(chain.terminal_value)), job)
+        chain, fixed = _without_endless(chain, fixed, job)
     plan, sweeps = drive(steps_for(chain, job))
     if fault := shortfall(plan, None, sweeps, sweeps + 1):
         raise NotConverged(fault, plan.values + fixed)
@@ -145,7 +146,7 @@ def _nearest(chain: Dynamics, state: int, goals: Flags) -> int:
 
 
 def _without_endless(chain: Dynamics, fixed: Floats, job: Job) -> tuple[Dynamics, Floats]:
-    """Cut out the states that can reach a loop that pays something, and add their endless totals to `fixed`."""
+    """Cut out the states that can reach a loop that pays, and add their endless totals to `fixed`."""
     if (distances(chain)[0] >= 0).all():
         return chain, fixed
     loops = find_loops(chain)
@@ -155,8 +156,8 @@ def _without_endless(chain: Dynamics, fixed: Floats, job: Job) -> tuple[Dynamics
     gaining, losing = np.isin(loops.member, loop[reward > 0]), np.isin(loops.member, loop[reward < 0])
     if (mixed := gaining & losing).any():  # the average tells which side wins
         *_, settled = settle(chain, loops, job.inner(1e-12 * float(np.abs(reward).max())))
-        gaining &= ~(mixed & (settled.gain < -settled.error_bound))
-        losing &= ~(mixed & (settled.gain > settled.error_bound))
+        gaining &= ~(mixed & (settled.gain < -settled.error))
+        losing &= ~(mixed & (settled.gain > settled.error))
     up, down = (distances(chain, goals)[0] >= 0 for goals in (gaining, losing))
     endless = np.where(up & down, np.nan, np.where(up, np.inf, np.where(down, -np.inf, 0.0)))
     return take_rows(chain, np.flatnonzero(~for_rows(chain, up | down))), fixed + endless

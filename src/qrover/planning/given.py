@@ -20,8 +20,8 @@ SUM_SLACK = 1e-6
 def check_model(mdp: Any, caller: str) -> MDP:
     if not isinstance(mdp, MDP):
         raise InputError(
-            f"{caller} needs an MDP, not {shown(mdp)}. Build one with MDP.from_table, from_arrays, from_pairs, "
-            "from_function or from_env."
+            f"{caller} needs an MDP, not {shown(mdp)}. Build one with MDP.from_table, from_arrays, "
+            "from_pairs, from_function or from_env."
         )
     return mdp
 
@@ -32,7 +32,7 @@ def signed(mdp: MDP, values: Any) -> Any:
 
 
 def state_values(mdp: MDP, values: Any, name: str) -> Floats:
-    """Values to be maximised, from an array in the order of the states or a mapping that may omit terminal ones."""
+    """Values to be maximised, from an array in the states' order, or a mapping (terminal ones optional)."""
     try:
         if isinstance(values, Mapping):
             array = np.where(is_terminal(mdp.dynamics), signed(mdp, mdp.dynamics.terminal_value), np.nan)
@@ -117,7 +117,7 @@ def _from_matrix(mdp: MDP, matrix: Floats) -> Floats:
 def _from_table(mdp: MDP, policy: TablePolicy) -> Floats:
     if policy.probability is None:
         rows = policy.chosen[policy.chosen >= 0]
-        chances = np.ones(len(rows))
+        chances: Floats = np.ones(len(rows))
     else:
         rows = np.flatnonzero(policy.probability)
         chances = policy.probability[rows]

@@ -62,18 +62,18 @@ def find_loops(dynamics: Dynamics, usable: Flags | bool = True) -> Loops:
         part = dynamics if len(rows) == len(dynamics.reward) else take_rows(dynamics, rows)
         edges = part.row_start[part.state_start]
         component = search(edges[:-1], edges[1:], part.next_state)[0]
-        kept = _stays(part, component)
+        kept = stays(part, component)
         if kept.all():
             return Loops(np.where(is_terminal(part), -1, component), rows)
         # Without this, a long chain would lose just its two ends in each round.
-        moves, owner = kept & ~_stays(part, states), owners(part)
+        moves, owner = kept & ~stays(part, states), owners(part)
         left = np.bincount(owner[moves], minlength=len(states))
         run(_peel, size(part), *_predecessors(part), owner, moves, kept, left, np.empty_like(states))
         rows = rows[kept]
     return Loops(np.full(len(states), -1, np.int32), rows)
 
 
-def _stays(dynamics: Dynamics, group: Indices) -> Flags:
+def stays(dynamics: Dynamics, group: Indices) -> Flags:
     """For each row, whether all its outcomes are in its own state's group. No row may be empty."""
     own = group.repeat(np.diff(dynamics.row_start[dynamics.state_start]))
     return np.logical_and.reduceat(group[dynamics.next_state] == own, dynamics.row_start[:-1])
@@ -114,7 +114,9 @@ def never_ending(dynamics: Dynamics, rows: Indices) -> Flags:
 def _predecessors(dynamics: Dynamics) -> tuple[Indices, Indices]:
     """The rows that lead to state s are `source[start[s]:start[s + 1]]`."""
     start = np.zeros(len(dynamics.terminal_value) + 2, np.int64)
-    source = np.empty(len(dynamics.next_state), np.int32 if len(dynamics.reward) < 2**31 else np.int64)
+    source: Indices = np.empty(
+        len(dynamics.next_state), np.int32 if len(dynamics.reward) < 2**31 else np.int64
+    )
     run(_transpose, size(dynamics), dynamics.row_start, dynamics.next_state, start, source)
     return start, source
 

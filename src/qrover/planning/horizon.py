@@ -19,8 +19,8 @@ def horizon_steps(dynamics: Dynamics, job: Job, horizon: int) -> Iterator[Step]:
     sweeper, first = job.sweeper(dynamics, job.discount, job.values), dynamics.state_start[:-1]
     if horizon * sweeper.states > MOST_STAGE_ENTRIES:
         raise InputError(
-            f"a horizon of {horizon:,} needs a policy for {horizon * sweeper.states:,} states and steps, and the "
-            f"limit is {MOST_STAGE_ENTRIES:,}. Shorten it, or leave it out."
+            f"a horizon of {horizon:,} needs a policy for {horizon * sweeper.states:,} states and steps, "
+            f"and the limit is {MOST_STAGE_ENTRIES:,}. Shorten it, or leave it out."
         )
     values = np.empty((horizon, sweeper.states))
     choices = np.empty(values.shape, np.min_scalar_type(np.diff(dynamics.state_start).max()))

@@ -9,9 +9,11 @@ from qrover.core.arrays import Floats
 from qrover.core.jit import kernel
 from qrover.planning.running import run
 
+_SHADOW = np.random.default_rng(0).random(10_007)
+
 
 def bicgstab(multiply: Callable[[Floats, Floats], None], r: Floats, accuracy: float) -> tuple[Floats, float]:
-    """The best x found for A x = r, and the iterations that it took, or inf if it stalled. Uses up `r`.
+    """An x for A x = r, and the iterations that it took, or inf if it stalled. Uses up `r`.
 
     `multiply(x, out)` puts A x in `out`.
     """
@@ -19,12 +21,12 @@ def bicgstab(multiply: Callable[[Floats, Floats], None], r: Floats, accuracy: fl
     if not accuracy < scale < math.inf:
         return r, 0
     r /= scale  # so that no product overflows
-    x, best, p, v, t = np.zeros(len(r)), np.zeros(len(r)), r.copy(), np.empty(len(r)), np.empty(len(r))
+    x, p, v, t = np.zeros(len(r)), r.copy(), np.empty(len(r)), np.empty(len(r))
     # Against its own start, a residual that lies in a few states would soon be orthogonal as it travels.
-    shadow = np.random.default_rng(0).random(len(r))
-    rho, goal, least, halved_at, mark = _dot(shadow, r), max(accuracy / scale, 1e-14), 1.0, 0, 0.5
+    shadow = _SHADOW[: len(r)] if len(r) <= len(_SHADOW) else np.resize(_SHADOW, len(r))
+    rho, goal, miss, halved_at, mark = _dot(shadow, r), max(accuracy / scale, 1e-14), 1.0, 0, 0.5
     iteration, patience = 0, 50 + math.isqrt(len(r)) // 2  # a residual must cross a grid before it shrinks
-    while least > goal and iteration - halved_at < patience:
+    while goal < miss < 1e12 and iteration - halved_at < patience:
         iteration += 1
         multiply(p, v)
         alpha = rho / _dot(shadow, v)
@@ -34,14 +36,10 @@ def bicgstab(multiply: Callable[[Floats, Floats], None], r: Floats, accuracy: fl
             miss = run(_move, len(r), x, r, omega, r, t)
             rho, previous = _dot(shadow, r), rho
             run(_turn, len(r), p, r, rho / previous * alpha / omega, omega, v)
-        if miss < least:
-            least, best[:] = miss, x
         if miss < mark:
             halved_at, mark = iteration, miss / 2
-        elif miss > 1e12:
-            break
-    best *= scale
-    return best, iteration if least <= goal else math.inf
+    x *= scale
+    return x if miss < 1 else np.zeros(len(x)), iteration if miss <= goal else math.inf
 
 
 def _dot(x: Floats, y: Floats) -> np.floating:

@@ -4,7 +4,7 @@ Nothing here is trusted: each solution is put through a sweep, and only the swee
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from qrover.planning.sweeps import expected
 
 DENSE_UP_TO = 99  # states; above this OpenBLAS starts threads, which crawl on a busy machine
 FACTORISED_UP_TO = 2_000_000  # transitions; the fill of a larger factorisation could exhaust memory
+LEAN_FROM = 10_000_000  # transitions
 EASY = 10  # iterations; after a solve that took more, the next one weighs up its order
 PARTNERS = 6  # how far to look for a transition that leads straight back
 
@@ -45,14 +46,13 @@ class LinearSolver:
         self._stalls, self._easy, self._misled = 0, False, False
 
     def solve(self, rows: Indices, b: Floats, accuracy: float, guide: Floats) -> Floats:
-        """An x that misses b by about `accuracy` at most. `guide` rises the way that the policy tends to go."""
+        """An x that misses b by about `accuracy` at most. `guide` rises the way that the policy goes."""
         if len(rows) <= DENSE_UP_TO:
             return self._dense(rows, b)
-        begin, end = np.where(rows >= 0, self.dynamics.row_start[rows], 0), self.dynamics.row_start[rows + 1]
-        outcomes = int((end - begin).sum())
+        outcomes = int(np.diff(self._spans(rows), axis=0).sum())
         if self._stalls < 2 or outcomes > FACTORISED_UP_TO:
-            for order in self._orders(begin, end, guide, outcomes):
-                x, done = self._iterative(begin, end, order, b, accuracy, outcomes)
+            for order in self._orders(rows, guide, outcomes):
+                x, done = self._iterative(rows, order, b, accuracy, outcomes)
                 if done:
                     return x
                 self._misled = True
@@ -60,6 +60,10 @@ class LinearSolver:
                 return x
         self._stalls += 1
         return self._sparse(rows, b)
+
+    def _spans(self, rows: Indices) -> tuple[Indices, Indices]:
+        """Where each state's outcomes begin and end."""
+        return np.where(rows >= 0, self.dynamics.row_start[rows], 0), self.dynamics.row_start[rows + 1]
 
     def _entries(self, rows: Indices) -> tuple[Floats, Indices, Indices]:
         chain = take_rows(self.dynamics, rows[rows >= 0])
@@ -78,20 +82,27 @@ class LinearSolver:
         from scipy import sparse
         from scipy.sparse.linalg import splu
 
-        weight, *places = self._entries(rows)
-        matrix = sparse.csc_array((weight, places), (len(b), len(b))) + sparse.eye_array(len(b), format="csc")
+        weight, state, next_state = self._entries(rows)
+        matrix = sparse.csc_array((weight, (state, next_state)), (len(b), len(b))) + sparse.eye_array(
+            len(b), format="csc"
+        )
         try:
             return splu(matrix).solve(b)
         except RuntimeError:  # singular, as above
             return b
 
     def _iterative(
-        self, begin: Indices, end: Indices, order: Indices, b: Floats, accuracy: float, outcomes: int
+        self, rows: Indices, order: Indices, b: Floats, accuracy: float, outcomes: int
     ) -> tuple[Floats, bool]:
-        states, steps, position = len(b), len(b) + outcomes, _inverse(order)
-        ends = np.zeros(states + 1, np.int64), np.full(states + 1, outcomes, np.int64)
-        factors = Factors(*ends, np.empty(outcomes, np.int32), np.empty(outcomes), *np.empty((2, states)))
-        run(_factorise, steps, self.dynamics, self.discount, begin, end, order, position, factors)
+        states, steps = len(b), len(b) + outcomes
+        index: Any = np.int32 if outcomes < 2**31 else np.int64
+        # Where memory matters and the system is well enough conditioned, the next solve makes up for this.
+        real = np.float32 if outcomes > LEAN_FROM and self.discount <= 0.9999 else np.float64
+        ends = np.zeros(states + 1, index), np.full(states + 1, outcomes, index)
+        factors = Factors(
+            *ends, np.empty(outcomes, np.int32), np.empty(outcomes, real), *np.empty((2, states))
+        )
+        run(_factorise, steps, self.dynamics, self.discount, rows, order, _inverse(order), factors)
 
         def multiply(y: Floats, out: Floats) -> None:
             run(_multiply, steps, factors, y, spare, out)
@@ -102,21 +113,22 @@ class LinearSolver:
         y, iterations = bicgstab(multiply, residual, accuracy / 2)
         run(_backward, steps, factors, y, spare)
         self._easy = iterations <= EASY
-        return spare[position], iterations < math.inf
+        y[order] = spare
+        return y, iterations < math.inf
 
-    def _orders(self, begin: Indices, end: Indices, guide: Floats, outcomes: int) -> list[Indices]:
+    def _orders(self, rows: Indices, guide: Floats, outcomes: int) -> list[Indices]:
         """Two orders of the states, the one that should make the better factors first.
 
         In both, each strong component follows those that it leads to. Inside one, a falling guide suits a
         policy that drifts towards a goal, and the order of a search suits one with few, long loops.
         """
-        component, searched = search(begin, end, self.dynamics.next_state)
+        component, searched = search(*self._spans(rows), self.dynamics.next_state)
         guided = np.argsort(-guide)
         keys = _inverse(searched)[component[guided]].astype(np.int64) << 32 | np.arange(len(guide))
         orders = [guided[np.sort(keys) & 0xFFFFFFFF].astype(np.int32), searched]
         if self._easy and not self._misled:
             return orders
-        model, spare = (outcomes, self.dynamics, begin, end), np.empty(len(guide))
+        model, spare = (outcomes, self.dynamics, rows), np.empty(len(guide))
         by_guide, by_search = (run(_dropped, *model, order, _inverse(order), spare) for order in orders)
         return orders[::-1] if by_search < by_guide / 2 else orders
 
@@ -128,14 +140,14 @@ def _inverse(order: Indices) -> Indices:
 
 
 @kernel
-def _dropped(
-    dynamics: Dynamics, begin: Indices, end: Indices, order: Indices, position: Indices, later: Floats
-) -> float:
-    """The fill that the factors would leave out: the chance of a step to an earlier state, then a later one."""
+def _dropped(dynamics: Dynamics, rows: Indices, order: Indices, position: Indices, later: Floats) -> float:
+    """The fill that the factors leave out: the chance of a step to an earlier state, then a later one."""
     total = 0.0
     for i in range(len(order)):
-        chance = 0.0
-        for k in range(np.uint64(begin[order[i]]), np.uint64(end[order[i]])):
+        row, chance = rows[order[i]], 0.0
+        for k in range(
+            np.uint64(dynamics.row_start[row] * (row >= 0)), np.uint64(dynamics.row_start[row + 1])
+        ):
             j = position[np.uint32(dynamics.next_state[k])]
             if j < i:
                 total += dynamics.probability[k] * later[np.uint32(j)]
@@ -149,16 +161,17 @@ def _dropped(
 def _factorise(
     dynamics: Dynamics,
     discount: float,
-    begin: Indices,
-    end: Indices,
+    rows: Indices,
     order: Indices,
     position: Indices,
     factors: Factors,
 ) -> None:
     earlier, later, column, weight, pivot, excess = factors
     for i in range(len(order)):
-        front, back, diagonal, returning = earlier[i], later[i], 1.0, 0.0
-        for k in range(begin[order[i]], end[order[i]]):
+        row, front, back, diagonal, returning = rows[order[i]], int(earlier[i]), int(later[i]), 1.0, 0.0
+        for k in range(
+            np.uint64(dynamics.row_start[row] * (row >= 0)), np.uint64(dynamics.row_start[row + 1])
+        ):
             j, chance = position[dynamics.next_state[k]], discount * dynamics.probability[k]
             if j == i:
                 diagonal -= chance

@@ -17,7 +17,7 @@ class Merged:
         self.source, self.loops = source, loops
         states = np.arange(len(loops.member), dtype=np.int32)
         self.dynamics, self.kept, self.state = source, states, states
-        if len(loops.rows):
+        if loops.member.max() >= 0:
             stands_for = np.where(loops.member >= 0, loops.member, states)
             self.kept = states[stands_for == states]  # for each merged state, one of the source's
             self.state = self.kept.searchsorted(stands_for).astype(np.int32)  # and the other way

@@ -82,12 +82,17 @@ def fastest(sweeper: Sweeper, target: float, guide: Floats | None = None) -> Ite
         elif ending is not None:
             sweeper.load(rows=ending)
         yield
-        if sweeper.settled(target):
-            return
-        if slow or ending is not None or (sweeper.states <= DENSE_UP_TO and not sweeper.patient):
+        if (
+            sweeper.settled(target)
+            or slow
+            or ending is not None
+            or (sweeper.states <= DENSE_UP_TO and not sweeper.patient)
+        ):
             break
         slow = not _evaluate_by_steps(sweeper, target)
     sweeper.stop_following()
+    if sweeper.settled(target):
+        return
     rows, guide = _toward_the_best(sweeper) if slow else (sweeper.fetch().rows.copy(), guide)
     yield from _by_linear_solves(sweeper, target, rows, guide)
 

@@ -87,5 +87,5 @@ def over_states(kernel: Callable[..., T], steps: int, dynamics: Dynamics, *argum
 
 @functools.cache
 def _pool(process: int) -> ThreadPoolExecutor:
-    """Starting threads anew would double the time of a middling sweep. A fork has none, so it gets its own."""
+    """Starting threads anew would double the time of a middling sweep. A forked process needs its own."""
     return ThreadPoolExecutor(cores(), "qrover-sweep")

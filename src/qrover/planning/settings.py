@@ -21,7 +21,7 @@ class SolveSettings(Settings):
     )
     horizon: int | None = setting(None, "count only this many steps", at_least=1)
     average: bool = setting(False, "seek the best long-run average for each step, in place of a total")
-    method: Method = setting("auto", "the fastest way for this model, or a textbook method")
+    method: Method = setting("auto", "the fastest way for this model, or a textbook one")  # noqa: RUF009
     tolerance: float | None = setting(
         None, "the largest error in any value (default: 1e-6, or nine digits if rounding forbids it)", above=0
     )
@@ -35,9 +35,7 @@ class SolveSettings(Settings):
             raise InputError("average takes neither a discount nor a horizon. Give one criterion.")
         if self.discount is None and not self.average:
             other = "" if self.horizon else " Or ask for the long-run average."
-            raise InputError(
-                f"give a discount, such as 0.95, or 1 for none: it changes the answer, so it has no default.{other}"
-            )
+            raise InputError(f"give a discount, such as 0.95, or 1 for none. It changes the answer.{other}")
 
     @property
     def criterion(self) -> str:

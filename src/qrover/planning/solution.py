@@ -18,6 +18,8 @@ from qrover.runs.result import Result
 if TYPE_CHECKING:
     import polars as pl
 
+MOST_ROWS_BY_STEP = 1_000_000  # in a run folder's table; a spreadsheet opens no more
+
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Solution(Result):
@@ -60,7 +62,7 @@ class Solution(Result):
         return float(self._signed(values[self.states.index(state, "state")]))
 
     def q(self, state: Any, action: Any, step: int = 0) -> float:
-        """The value of taking an action once, and the best ones after it. A terminal state has its own value."""
+        """The value of taking an action once and the best ones after it, or a terminal state's own."""
         index = self.policy.actions.index(action, "action")
         if self.policy.chosen[self.states.index(state, "state")] < 0:
             return self.value(state, step)
@@ -74,7 +76,7 @@ class Solution(Result):
     def optimal_actions(self, state: Any, step: int = 0) -> list[Any]:
         """Every action that the bound cannot tell from the best.
 
-        At discount 1 that includes steps round a free loop, which cost nothing once but must not go on for ever.
+        At discount 1 that includes steps round a free loop, which are harmless unless they go on for ever.
         """
         policy, index = self.policy_at(step), self.states.index(state, "state")
         rows = slice(*policy.state_start[index : index + 2])
@@ -112,7 +114,8 @@ class Solution(Result):
         )
 
     def tables(self) -> dict[str, "pl.DataFrame"]:
-        by_step = {"policy_by_step": self.to_frame()} if self.settings.horizon else {}
+        entries = (self.settings.horizon or math.inf) * len(self.states)
+        by_step = {"policy_by_step": self.to_frame()} if entries <= MOST_ROWS_BY_STEP else {}
         return {"policy": self.policy.to_frame(), **by_step}
 
     def to_record(self) -> Record:
@@ -156,7 +159,7 @@ class Solution(Result):
             worth = f"{_figure(self.mean)}{each} from the start"
         return (
             f"The best policy for {self.problem} {aim} {verb} {worth}. "
-            f"The values of all {len(values):,} states are within {_rounded_up(self.error_bound)} of the optimum."
+            f"Every value is within {_rounded_up(self.error_bound)} of the optimum."
         )
 
     def _is_later(self, step: int) -> bool:

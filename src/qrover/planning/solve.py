@@ -19,7 +19,7 @@ from qrover.planning.solution import Solution
 from qrover.planning.steps import Job, Plan, Step
 from qrover.policy.table import TablePolicy, best_rows
 
-FILMED_ROWS = 10_000  # a grid of up to this many state-action pairs keeps its sweeps for the report
+FILMED_ROWS = 10_000  # a model that can be drawn, with up to so many rows, keeps its sweeps for the report
 FILMED_SWEEPS = 60  # all of the first so many, and then ever fewer
 
 
@@ -90,7 +90,7 @@ def q_iteration(mdp: MDP, discount: float | None = None, **keywords: Any) -> Sol
 
 
 def policy_iteration(mdp: MDP, discount: float | None = None, **keywords: Any) -> Solution:
-    """`solve` by evaluating a policy exactly and improving it, from each state's first action until none changes."""
+    """`solve` by exact evaluation and improvement, from each state's first action until none changes."""
     return solve(mdp, discount, method="policy_iteration", **keywords)
 
 
@@ -145,7 +145,11 @@ class _Diary:
         self._mdp, self._horizon, self._notify, self._detailed = mdp, settings.horizon, notify, detailed
         self._figures: list[tuple[float, ...]] = []
         self._frames: dict[int, Plan] = {}
-        filmed = "grid" in mdp.details and len(mdp.dynamics.reward) <= FILMED_ROWS and not settings.average
+        filmed = (
+            mdp.details.keys() & {"grid", "crawler"}
+            and len(mdp.dynamics.reward) <= FILMED_ROWS
+            and not settings.average
+        )
         self._next_frame = 1 if filmed else math.inf
 
     def __call__(self, number: int, step: Step) -> None:

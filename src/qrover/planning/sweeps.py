@@ -1,7 +1,7 @@
 """The Bellman sweep, and what it proves about the values that it was given."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba.extending import register_jitable
@@ -44,6 +44,11 @@ class Sweeper:
     """
 
     patient = False  # whether plain sweeps are so quick that a linear solve would not pay
+    _before: Any  # arrays, wherever the sweeps run
+    _after: Any
+    _q: Any
+    _rows: Any
+    _packed: Packed | None = None
 
     def __init__(
         self,
@@ -107,10 +112,9 @@ class Sweeper:
 
     def stop_following(self) -> None:
         """Free the memory that `follow` took."""
-        self._packed: Packed | None = None
+        self._packed = None
 
     def _allocate(self) -> None:
-        self._packed = None
         self._before, self._after = np.zeros(self.states), np.empty(self.states)
         self._q, self._rows = np.empty(len(self.dynamics.reward)), np.full(self.states, -1, np.int64)
 
@@ -227,7 +231,7 @@ def _sweep(
             q[row] = value
             lesser = best if value > best else value
             second = lesser if lesser > second else second
-            choice = row if value > best else choice
+            choice = np.uint64(row) if value > best else choice
             best = value if value > best else best
         if top < bottom and (rows[state] < 0 or q[rows[state]] < best - margin):
             if second >= best - margin:
@@ -248,7 +252,7 @@ def _sweep(
 def _follow(
     first: int, last: int, dynamics: Dynamics, discount: float, before: Floats, after: Floats, packed: Packed
 ) -> tuple[float, float]:
-    _, _, reward, _, row_start, next_state, probability, terminal_value = dynamics
+    _, _, reward, _, row_start, next_state, probability, _ = dynamics
     wanted, held, paid, start, end, kept_state, kept_probability = packed
     for state in range(np.uint64(first), np.uint64(last)):
         row = wanted[state]

@@ -20,11 +20,21 @@ import numpy as np
 from qrover.core.arrays import Floats, Indices
 from qrover.model.dynamics import Dynamics
 from qrover.planning import methods
+from qrover.planning.bracketing import bracket
 from qrover.planning.graph import find_loops, head_for, never_ending
 from qrover.planning.linear import LinearSolver
 from qrover.planning.merging import Merged
 from qrover.planning.steps import Job, Plan, Step, Unbounded, finish, step_of
-from qrover.planning.sweeps import EPSILON, Sweeper, first_best, is_terminal, look_ahead, of_rows, shaped
+from qrover.planning.sweeps import (
+    EPSILON,
+    Sweeper,
+    first_best,
+    for_rows,
+    is_terminal,
+    look_ahead,
+    of_rows,
+    shaped,
+)
 
 _ADVICE = "Use a discount below 1, a horizon or the long-run average."
 ROUNDS = 4
@@ -36,7 +46,7 @@ class Proof(NamedTuple):
     residual: float
 
 
-def undiscounted_steps(dynamics: Dynamics, job: Job) -> Iterator[Step]:
+def undiscounted_steps(dynamics: Dynamics, job: Job, second_proof: bool = True) -> Iterator[Step]:
     merged = Merged(dynamics, find_loops(dynamics, dynamics.reward == 0))
     distance, rows = head_for(merged.dynamics)
     if distance.min() < 0:
@@ -44,19 +54,33 @@ def undiscounted_steps(dynamics: Dynamics, job: Job) -> Iterator[Step]:
             f"at discount 1, state {job.name(merged.original(distance.argmin()))} has no finite value: no "
             f"policy ends from there, and the amounts never stop. Is a terminal state missing? {_ADVICE}"
         )
+
+    def fastest(job: Job) -> Iterator[Step]:
+        for step in _fastest(merged, job, rows, distance):
+            yield step
+        if second_proof and step.error_bound > job.tolerance and step.change < math.inf:
+            yield from _bracketed(merged, job, step)
+
     try:
         if job.method == "auto":
-            yield from _fastest(merged, job, rows, distance)
+            yield from fastest(job)
         else:
-            optimum = finish(
-                _fastest(merged, job._replace(tolerance=job.tolerance / 8, values=None), rows, distance)
-            )
+            optimum = finish(fastest(job._replace(tolerance=job.tolerance / 8, values=None)))
             yield from _textbook(merged, job, rows, optimum)
     except methods.EndlessGain as gain:
         raise Unbounded(
-            f"at discount 1, the value of state {job.name(merged.original(gain.state))} is unbounded: a policy "
-            f"can go round a loop for ever, and gain on every round. {_ADVICE}"
+            f"at discount 1, the value of state {job.name(merged.original(gain.state))} is unbounded: a "
+            f"policy can go round a loop for ever, and gain on every round. {_ADVICE}"
         ) from None
+
+
+def _bracketed(merged: Merged, job: Job, last: Step) -> Iterator[Step]:
+    def solve(model: Dynamics) -> Plan:
+        return finish(undiscounted_steps(model, job.inner(job.tolerance / 8), second_proof=False))
+
+    found = bracket(merged.dynamics, job.tolerance, solve)
+    if found and (bound := found.error_bound) < last.error_bound:
+        yield Step(bound, last.change, 0, functools.partial(_lifted, merged, found.values, found.rows, bound))
 
 
 def _lifted(merged: Merged, values: Floats, rows: Indices, bound: float) -> Plan:
@@ -89,7 +113,7 @@ def _fastest(merged: Merged, job: Job, rows: Indices, distance: Indices) -> Iter
         if proof is not None:
             bound = proof.error_bound + (attempt + 1) * EPSILON * float(np.abs(base).max())
             yield Step(bound, proof.residual, 0, functools.partial(_lifted, merged, base, proof.rows, bound))
-            if bound <= job.tolerance or proof.residual <= noise:
+            if bound <= job.tolerance or proof.residual <= noise or (attempt and bound == math.inf):
                 return
         target = noise / 2 if proof is None else max(noise / 2, proof.residual * job.tolerance / bound / 100)
 
@@ -159,16 +183,20 @@ def _textbook(merged: Merged, job: Job, ending: Indices, optimum: Plan) -> Itera
         miss = float(np.abs(values - optimum.values).max())
         bound = (miss + optimum.error_bound) * (1 + 2 * EPSILON)
         yield step_of(sweeper, bound, functools.partial(plan, values, bound))
-        if job.method != "policy_iteration" and miss <= max(job.tolerance / 4, optimum.error_bound / 2):
+        if (
+            job.method != "policy_iteration"
+            and miss <= max(job.tolerance / 4, optimum.error_bound / 2) < math.inf
+        ):
             return
 
 
 def _held_down(sweeper: Sweeper, merged: Merged, optimum: Plan) -> Iterator[None]:
-    """Value iteration. A loop that pays nothing would keep too high a value for ever, so none may have one."""
-    looping = merged.loops.member >= 0
+    """Value iteration. A loop that costs nothing would keep too high a value for ever, so it gets none."""
+    slack = 4 * optimum.error_bound + 64 * EPSILON * float(np.abs(optimum.values).max())
+    free = optimum.q >= for_rows(merged.source, optimum.values) - slack
+    looping = find_loops(merged.source, free).member >= 0
     ceiling = np.where(looping, optimum.values + optimum.error_bound, np.inf)
-    for _ in methods.value_iteration(sweeper, 0.0, ceiling=ceiling if looping.any() else None):
-        yield
+    return methods.value_iteration(sweeper, 0.0, ceiling=ceiling if looping.any() else None)
 
 
 def _from_an_ending_policy(sweeper: Sweeper, merged: Merged, job: Job, ending: Indices) -> Iterator[None]:

@@ -1,0 +1,35 @@
+import itertools
+
+import naive_planning as naive
+import numpy as np
+from scipy.sparse import csgraph
+
+from qrover.planning.graph import distances, find_loops, owners, search
+
+
+def arrows(mdp, rows):
+    matrix = np.zeros((len(mdp.states),) * 2)
+    np.add.at(matrix, owners(mdp.dynamics)[rows], naive.dense(mdp).P[rows])
+    return matrix > 0
+
+
+def test_strong_components_and_distances_match_scipys():
+    for seed in range(30):
+        mdp = naive.random_model(seed, states=12, ends=False)
+        dynamics, graph = mdp.dynamics, arrows(mdp, slice(None))
+        edges = dynamics.row_start[dynamics.state_start]
+        ours, order = search(edges[:-1], edges[1:], dynamics.next_state)
+        theirs = csgraph.connected_components(graph, connection="strong")[1]
+        assert np.array_equal(ours[:, None] == ours, theirs[:, None] == theirs)
+        assert sorted(order) == list(range(12))
+        steps = csgraph.shortest_path(graph, unweighted=True)[:, 0]
+        assert np.array_equal(distances(dynamics, np.arange(12) == 0)[0], np.nan_to_num(steps, posinf=-1))
+
+
+def test_a_loop_has_the_rows_that_some_policy_takes_for_ever():
+    for seed in range(60):
+        mdp = naive.random_model(seed)
+        model, lasting = naive.dense(mdp), set()
+        for rows in itertools.product(*model.rows):
+            lasting |= set(np.array(rows)[naive.limit(naive.chain(model, rows)[0]).diagonal() > 1e-9])
+        assert set(find_loops(mdp.dynamics).rows) == lasting
