@@ -28,7 +28,7 @@ def test_n_step_transitions_match_a_plain_loop(n, seed):
     terminated, truncated, idle, explored = rng.random((4, 20, 3)) < 0.1
     flags = terminated, terminated | truncated, ~idle
     rollout = Rollout(here, np.zeros((20, 3), int), rng.normal(size=(20, 3)), there, *flags, None, None)
-    found = look_ahead(rollout, 0.9, n, explored)
+    found = Lookahead(*(x[~idle] for x in look_ahead(rollout, 0.9, n, explored)))
     reached = transitions_of(rollout, 0.9).next_observation[np.arange(len(found.last)) + found.last]
     expected = list(naive_n_step(rollout, 0.9, n, explored))
     np.testing.assert_allclose(np.c_[found.reward, found.discount, reached], expected, atol=1e-6)

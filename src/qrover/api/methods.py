@@ -29,9 +29,10 @@ class Method(NamedTuple):
     observations: Literal["few", "any"]
     continuous_actions: bool = False
     takes_features: bool = False  # a feature function, as `features=`
+    on_device: str | None = None  # the learner for a simulator written in JAX
 
-    def learner_class(self) -> "type[Learner]":
-        return pkgutil.resolve_name(self.learner)
+    def learner_class(self, simulator: "Simulator") -> "type[Learner]":
+        return pkgutil.resolve_name(self.on_device if self.on_device and simulator.compiled else self.learner)
 
     def settings_for(self, simulator: "Simulator", keywords: dict[str, Any], name: str) -> Settings:
         if simulator.mdp and "discount" in self.settings.names() and "discount" not in keywords:
@@ -76,7 +77,7 @@ METHODS = {
         name: Method(each, "qrover.tabular.learner:TableLearner", "few")
         for name, each in TABLE_METHODS.items()
     },
-    "dqn": Method(DQNSettings, "qrover.deep.dqn:DQN", "any"),
+    "dqn": Method(DQNSettings, "qrover.deep.dqn:DQN", "any", on_device="qrover.deep.flock:DeviceDQN"),
     "ppo": Method(PPOSettings, "qrover.deep.actor_critic:PPO", "any", continuous_actions=True),
     "reinforce": Method(
         ReinforceSettings, "qrover.deep.actor_critic:Reinforce", "any", continuous_actions=True

@@ -109,7 +109,7 @@ def start(
     simulator.hire(working)
     if "envs" not in own and getattr(settings, "envs", simulator.workers) < simulator.workers:
         settings = METHODS[method].settings_for(simulator, own | {"envs": simulator.workers}, method)
-    learner = METHODS[method].learner_class()(simulator, settings, common.seed, common.steps, **code)
+    learner = METHODS[method].learner_class(simulator)(simulator, settings, common.seed, common.steps, **code)
     recorded = {
         "method": method,
         "env_kwargs": env_kwargs,

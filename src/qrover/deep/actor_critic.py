@@ -7,7 +7,7 @@ import numpy as np
 
 from qrover.core.arrays import Array, Arrays, Flags, Floats
 from qrover.core.interrupts import uninterrupted
-from qrover.deep.learner import NetworkLearner
+from qrover.deep.learner import NetworkLearner, network_for
 from qrover.deep.policy_gradient import PolicyGradient, Rates, Samples, advantages, updates
 from qrover.deep.settings import PolicyGradientSettings, PPOSettings, ReinforceSettings
 from qrover.envs.rollout import Rollout, joined
@@ -28,8 +28,8 @@ class ActorCritic(NetworkLearner):
         super().__init__(simulator, settings, seed)
         self.common, actions = settings, simulator.actions
         self.box = actions if isinstance(actions, Box) else None
-        actor = self.network_for(actions.width if self.box else actions.count)
-        self.rule = PolicyGradient(actor, self.network_for(1), continuous=bool(self.box))
+        actor = network_for(simulator, settings, actions.width if self.box else actions.count)
+        self.rule = PolicyGradient(actor, network_for(simulator, settings, 1), continuous=bool(self.box))
         self.weights = self.rule.initial(self.rng, settings.action_noise)
         self.gathered: list[Rollout] = []
         self._refresh()
@@ -74,7 +74,9 @@ class ActorCritic(NetworkLearner):
         return Samples._make([*taken, *numbers, (rows < len(action)) * np.float32(size / len(action))])
 
     def learn(self, samples: Samples, rows: Array, clip: float) -> None:
-        rates = np.array(Rates(self.learning_rate, clip, self.common.entropy), np.float32)
+        rates = np.array(
+            Rates(self.common.learning_rate_at(self.steps), clip, self.common.entropy), np.float32
+        )
         self.weights, losses = updates(self.rule, self.weights, samples, rows, self.inputs.scaling(), rates)
         self.losses.append(losses)
         self._refresh()

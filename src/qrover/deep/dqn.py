@@ -1,14 +1,13 @@
 """Deep Q-learning: act with NumPy, remember, and learn from replay with JAX on another core."""
 
-import math
-
 import numpy as np
 
 from qrover.core.arrays import Array, Arrays, Flags, nest, unnest
 from qrover.core.interrupts import uninterrupted
-from qrover.deep.learner import NetworkLearner
+from qrover.deep.learner import NetworkLearner, network_for
 from qrover.deep.q_learning import QLearning, Rates, updates
-from qrover.deep.replay import Replay, look_ahead, transitions_of
+from qrover.deep.replay import Lookahead, Replay, look_ahead, transitions_of
+from qrover.deep.scaling import reward_unit
 from qrover.deep.settings import DQNSettings
 from qrover.envs.rollout import Rollout
 from qrover.envs.simulator import Simulator
@@ -18,49 +17,53 @@ from qrover.policy.q_network import QNetworkPolicy
 from qrover.policy.scoring import greedy
 
 STEPS_A_CALL = 128
-REWARDS_A_UNIT = 4.0  # of typical size; it keeps the network's outputs near 1
 BUFFER_SIZE, BUFFER_BYTES = 200_000, 2 * 10**9
+
+
+def q_learning_rule(simulator: Simulator, settings: DQNSettings) -> QLearning:
+    actions = simulator.actions.count
+    head = {"dueling": settings.dueling, "side_outputs": actions * settings.noise_weighting}
+    return QLearning(network_for(simulator, settings, actions, **head), settings.double)
+
+
+def buffer_size(simulator: Simulator, settings: DQNSettings) -> int:
+    space = simulator.observations
+    row_bytes = 2 * space.width * np.dtype(space.dtype).itemsize + simulator.actions.count
+    return settings.buffer_size or min(BUFFER_SIZE, BUFFER_BYTES // row_bytes)
 
 
 class DQN(NetworkLearner):
     def __init__(self, simulator: Simulator, settings: DQNSettings, seed: int, steps: int | None) -> None:
         super().__init__(simulator, settings, seed)
-        self.settings = settings
-        self.max_steps = 500_000 if settings.preset == "tuned" else 1_000_000
-        space, actions = simulator.observations, simulator.actions.count
-        side_outputs = actions * settings.noise_weighting
-        self.network = self.network_for(actions, dueling=settings.dueling, side_outputs=side_outputs)
-        self.rule = QLearning(self.network, settings.double)
-        self.weights = self.rule.initial(self.network.initial(self.rng, 0.1 if settings.layer_norm else 1.0))
-        row_bytes = 2 * space.width * np.dtype(space.dtype).itemsize + actions
-        capacity = settings.buffer_size or min(BUFFER_SIZE, BUFFER_BYTES // row_bytes)
+        self.settings, self.max_steps = settings, settings.budget
+        self.rule = q_learning_rule(simulator, settings)
+        self.network = self.rule.network
+        self.weights = self.rule.initial(self.network.initial(self.rng, settings.output_gain))
+        space, actions, capacity = (
+            simulator.observations,
+            simulator.actions.count,
+            buffer_size(simulator, settings),
+        )
         self.replay = Replay(capacity, space.width, space.dtype, actions, settings.n_step > 1)
         self._scaling = self.inputs.scaling()
         self._acting = self.network.unflatten(self.weights.online)
+        self._average = self.weights.online
         self._explored: list[Flags] = []
 
     @property
     def epsilon(self) -> float:
-        settings = self.settings
-        if settings.epsilon_episode_rate:
-            left = math.exp(-settings.epsilon_episode_rate * self.collector.episodes)
-        else:
-            left = max(0.0, 1 - self.steps / settings.epsilon_steps)
-        return settings.epsilon_end + (settings.epsilon - settings.epsilon_end) * left
+        return float(self.settings.epsilon_at(self.steps, self.collector.episodes))
 
     @property
     def unit(self) -> float:
-        """The return that an output of 1 stands for."""
-        if not self.settings.scale_rewards:
-            return 1.0
-        return REWARDS_A_UNIT * math.sqrt(self.outputs.variance[0] + self.outputs.mean[0] ** 2) or 1.0
+        return float(reward_unit(self.outputs.state)) if self.settings.scale_rewards else 1.0
 
     def advance(self, until: int) -> None:
         period = self.settings.train_every
         for _ in range(max(1, STEPS_A_CALL // period)):
             if self.steps >= until:
                 return
-            self._explored = []
+            self._explored, self._epsilon = [], self.epsilon
             rollout = self.collector.collect(self._act, min(period, until - self.steps), self.steps)
             with uninterrupted():
                 self._remember(rollout)
@@ -71,7 +74,7 @@ class DQN(NetworkLearner):
         """ε-greedy among the allowed actions."""
         q = self.network(self._acting, standardise(features, self._scaling))
         chosen = best = greedy(q, mask)
-        explore = self.rng.random(len(best)) < self.epsilon
+        explore = self.rng.random(len(best)) < self._epsilon
         if np.count_nonzero(explore):
             chosen = np.where(explore, greedy(self.rng.random(q.shape), mask), best)
         self._explored.append(chosen != best)
@@ -82,7 +85,8 @@ class DQN(NetworkLearner):
         settings = self.settings
         transitions, lookahead = transitions_of(rollout, self.discount), None
         if settings.n_step > 1:
-            lookahead = look_ahead(rollout, self.discount, settings.n_step, np.array(self._explored))
+            joined = look_ahead(rollout, self.discount, settings.n_step, np.array(self._explored))
+            lookahead = Lookahead(*(column[rollout.live] for column in joined))
         self.replay.add(transitions, lookahead)
         self.steps += len(transitions.action)
         self.inputs.add(transitions.observation)
@@ -95,17 +99,18 @@ class DQN(NetworkLearner):
         settings, before = self.settings, self.weights
         batches = self.replay.sample(self.rng, (settings.updates, settings.batch_size))
         rates = np.array(
-            Rates(self.unit, self.learning_rate, settings.weight_decay, settings.tau), np.float32
+            Rates(self.unit, settings.learning_rate_at(self.steps), settings.weight_decay, settings.tau),
+            np.float32,
         )
         self.weights, losses = updates(self.rule, before, batches, self._scaling, rates)
         self.losses.append(losses)
-        self._acting = self.network.unflatten(
-            np.asarray((before if settings.overlap else self.weights).online)
-        )
+        acting = np.asarray((before if settings.overlap else self.weights).online)
+        self._acting = self.network.unflatten(acting)
+        self._average = settings.averaged(self._average, acting, self.steps)
 
     def policy(self) -> Policy:
-        flat = self.weights.target if self.settings.use_target_policy else self.weights.online
-        spaces, weights = (self.simulator.observations, self.simulator.actions), np.array(flat)
+        """The noise in the acting network helps it to explore; its average over time plays better."""
+        spaces, weights = (self.simulator.observations, self.simulator.actions), self._average
         return self.labelled(
             QNetworkPolicy(*spaces, self.network, self.network.unflatten(weights), self._scaling, self.unit)
         )
@@ -114,10 +119,11 @@ class DQN(NetworkLearner):
         return super().figures() | {"epsilon": self.epsilon}
 
     def state(self) -> Arrays:
-        return super().state() | nest("replay", self.replay.state())
+        return super().state() | nest("replay", self.replay.state()) | {"average": self._average}
 
     def restore(self, state: Arrays) -> None:
         super().restore(state)
         self.replay.restore(unnest("replay", state))
+        self._average = state["average"]
         self._scaling = self.inputs.scaling()
         self._acting = self.network.unflatten(self.weights.online)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from qrover.core.arrays import Arrays
+from qrover.core.arrays import Arrays, nest, unnest
 from qrover.core.errors import InputError, QroverError
 from qrover.core.seeds import restore_stream, stream, stream_state
 from qrover.deep.scaling import Moments, ObservationScaler
@@ -20,6 +20,28 @@ from qrover.training.learner import Learner
 MOST_WEIGHTS = 200_000_000
 
 
+def network_for(simulator: Simulator, settings: NetworkSettings, outputs: int, **head: Any) -> Network:
+    space = simulator.observations
+    network = Network(
+        space.width, settings.hidden, outputs, settings.layer_norm, image=Image.of(space), **head
+    )
+    if network.size > MOST_WEIGHTS:
+        raise InputError(f"The network would have over {MOST_WEIGHTS:,} weights. Make hidden smaller.")
+    return network
+
+
+def arrays_of(tree: Any) -> Arrays:
+    return {str(place): np.asarray(leaf) for place, leaf in enumerate(jax.tree.leaves(tree))}
+
+
+def restored(like: Any, arrays: Arrays) -> Any:
+    leaves, structure = jax.tree.flatten(like)
+    saved = [arrays[str(place)] for place in range(len(arrays))]
+    if [leaf.shape for leaf in leaves] != [leaf.shape for leaf in saved]:
+        raise QroverError("The simulator's observations or actions have changed since the run began.")
+    return structure.unflatten(saved)
+
+
 class NetworkLearner(Learner):
     weights: Any  # a tree of arrays: all that an update changes
 
@@ -30,21 +52,6 @@ class NetworkLearner(Learner):
         self.inputs = ObservationScaler(simulator.observations, settings.scale_observations)
         self.outputs = Moments(1)
         self.losses: list[jax.Array] = []
-        self._shared = settings
-
-    def network_for(self, outputs: int, **head: Any) -> Network:
-        space, settings = self.simulator.observations, self._shared
-        network = Network(
-            space.width, settings.hidden, outputs, settings.layer_norm, image=Image.of(space), **head
-        )
-        if network.size > MOST_WEIGHTS:
-            raise InputError(f"The network would have over {MOST_WEIGHTS:,} weights. Make hidden smaller.")
-        return network
-
-    @property
-    def learning_rate(self) -> float:
-        settings = self._shared
-        return settings.learning_rate / (1 + self.steps / (settings.learning_rate_steps or math.inf))
 
     def figures(self) -> dict[str, float]:
         done, self.losses = self.losses[:-1], self.losses[-1:]  # the last may still be running
@@ -55,10 +62,7 @@ class NetworkLearner(Learner):
 
     def state(self) -> Arrays:
         return {
-            **{
-                f"weights/{place}": np.asarray(leaf)
-                for place, leaf in enumerate(jax.tree.leaves(self.weights))
-            },
+            **nest("weights", arrays_of(self.weights)),
             "inputs": self.inputs.state,
             "outputs": self.outputs.state,
             "episodes": np.array(self.collector.episodes),
@@ -66,10 +70,7 @@ class NetworkLearner(Learner):
         }
 
     def restore(self, state: Arrays) -> None:
-        leaves, structure = jax.tree.flatten(self.weights)
-        if state["weights/0"].shape != leaves[0].shape:
-            raise QroverError("The simulator's observations or actions have changed since the run began.")
-        self.weights = structure.unflatten([state[f"weights/{place}"] for place in range(len(leaves))])
+        self.weights = restored(self.weights, unnest("weights", state))
         self.inputs.state, self.outputs.state = state["inputs"], state["outputs"]
         self.collector.episodes = int(state["episodes"])
         restore_stream(self.rng, state["rng"])

@@ -34,11 +34,11 @@ class Weights(NamedTuple):
     optimiser: Any
 
 
-def compiled(method: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(method: Callable[..., Any], **keywords: Any) -> Callable[..., Any]:
     """A rule's method, compiled once for each rule."""
     # Sharing one small loop among CPU threads made the updates of wide layers 30 times slower.
     options = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
-    return jax.jit(method, static_argnums=0, compiler_options=options)
+    return jax.jit(method, static_argnums=0, compiler_options=options, **keywords)
 
 
 def td_target(reward: Any, discount: Any, next_q: Any, choosing_q: Any, next_mask: Any) -> jax.Array:

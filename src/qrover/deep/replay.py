@@ -1,6 +1,7 @@
 """The replay buffer, and the multi-step transitions that fill it."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -41,46 +42,67 @@ def transitions_of(rollout: Rollout, discount: float) -> Transitions:
     )
 
 
-def look_ahead(rollout: Rollout, discount: float, n: int, explored: Flags) -> Lookahead:
-    """Join up to n steps.
+def look_ahead(rollout: Rollout, discount: float, n: int, explored: Flags, xp: Any = np) -> Lookahead:
+    """Join up to n steps, for each round and lane.
 
     A run of steps ends early with its episode, with the rollout, and before an `explored` action, whose
     reward says nothing of the greedy policy.
     """
-    start, lane = np.nonzero(rollout.live)
-    last, reward = start.copy(), rollout.reward[start, lane]
-    goes_on = ~rollout.ended
-    goes_on[:-1] &= rollout.live[1:] & ~explored[1:]
-    goes_on[-1] = False
-    for ahead in range(1, n):
-        going = goes_on[last, lane]
-        last += going
-        reward = reward + going * discount**ahead * rollout.reward[last, lane]
+
+    def following(x: Any) -> Any:
+        return xp.concatenate([x[1:], xp.zeros_like(x[:1])])
+
+    goes_on = ~rollout.ended & following(rollout.live & ~explored)
     place = rollout.live.cumsum().reshape(rollout.live.shape)
-    carried = discount ** (last - start + 1) * ~rollout.terminated[last, lane]
-    return Lookahead(reward, carried, place[last, lane] - place[start, lane])
+    total, carried, last = rollout.reward, discount * ~rollout.terminated, place
+    for _ in range(min(n, len(place)) - 1):
+        total = rollout.reward + discount * goes_on * following(total)
+        carried = xp.where(goes_on, discount * following(carried), carried)
+        last = xp.where(goes_on, following(last), last)
+    return Lookahead(total, carried, last - place)
 
 
-class Replay:
-    """The latest `capacity` transitions. Memory is used only as it fills.
+def column_shapes(width: int, actions: int, lookahead: bool) -> dict[str, tuple[int, ...]]:
+    """What replay keeps of a transition: its own fields, and then those of its lookahead."""
+    own = dict(zip(Transitions._fields, [(width,), (), (), (), (width,), (actions,)], strict=True))
+    return own | (dict.fromkeys(("total", "carried", "last"), ()) if lookahead else {})
+
+
+def draw(
+    take: Callable[[str, Any], Any], age: Any, added: Any, capacity: int, lookahead: bool, xp: Any = np
+) -> Transitions:
+    """The transitions that are `age` places older than the newest. `take(name, rows)` reads a column.
 
     The oldest quarter of experience is replayed without its lookahead. What was greedy long ago may be a
     mistake today, and its rewards would bias the values for as long as they were kept.
     """
+    rows = last = (added - 1 - age) % capacity
+    reward, discount = take("reward", rows), take("discount", rows)
+    if lookahead:
+        new = age < added * LOOKAHEAD_SHARE
+        last = (rows + new * take("last", rows)) % capacity
+        reward = xp.where(new, take("total", rows), reward)
+        discount = xp.where(new, take("carried", rows), discount)
+    here = take("observation", rows), take("action", rows)
+    return Transitions(*here, reward, discount, take("next_observation", last), take("next_mask", last))
+
+
+class Replay:
+    """The latest `capacity` transitions. Memory is used only as it fills."""
 
     def __init__(self, capacity: int, width: int, dtype: type, actions: int, lookahead: bool) -> None:
-        self.capacity, self.added = capacity, 0
-        self.columns: Arrays = {
-            "observation": np.empty((capacity, width), dtype),
-            "action": np.empty(capacity, np.int32),
-            "reward": np.empty(capacity, np.float32),
-            "discount": np.empty(capacity, np.float32),
-            "next_observation": np.empty((capacity, width), dtype),
-            "next_mask": np.empty((capacity, actions), bool),
+        self.capacity, self.added, self.lookahead = capacity, 0, lookahead
+        kinds = {
+            "observation": dtype,
+            "next_observation": dtype,
+            "action": "i4",
+            "last": "i4",
+            "next_mask": bool,
         }
-        if lookahead:
-            kinds = {"total": np.float32, "carried": np.float32, "last": np.int32}
-            self.columns |= {name: np.empty(capacity, kind) for name, kind in kinds.items()}
+        self.columns: Arrays = {
+            name: np.empty((capacity, *shape), kinds.get(name, "f4"))
+            for name, shape in column_shapes(width, actions, lookahead).items()
+        }
 
     def __len__(self) -> int:
         return min(self.added, self.capacity)
@@ -93,17 +115,10 @@ class Replay:
         self.added += count
 
     def sample(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Transitions:
-        columns, age = self.columns, rng.integers(len(self), size=shape)
-        rows = last = (self.added - 1 - age) % self.capacity
-        reward, discount = columns["reward"][rows], columns["discount"][rows]
-        if "last" in columns:
-            new = age < self.added * LOOKAHEAD_SHARE
-            last = (rows + new * columns["last"][rows]) % self.capacity
-            reward = np.where(new, columns["total"][rows], reward)
-            discount = np.where(new, columns["carried"][rows], discount)
-        here = (columns[name].take(rows, axis=0) for name in ("observation", "action"))
-        there = (columns[name].take(last, axis=0) for name in ("next_observation", "next_mask"))
-        return Transitions._make([*here, reward, discount, *there])
+        def take(name: str, rows: Indices) -> Array:
+            return self.columns[name].take(rows, axis=0)
+
+        return draw(take, rng.integers(len(self), size=shape), self.added, self.capacity, self.lookahead)
 
     def state(self) -> Arrays:
         filled = {name: column[: len(self)] for name, column in self.columns.items()}

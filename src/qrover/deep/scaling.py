@@ -1,5 +1,7 @@
 """Running statistics that bring observations and rewards to the scale on which a network learns well."""
 
+from typing import Any
+
 import numpy as np
 
 from qrover.core.arrays import Array, Floats
@@ -7,20 +9,34 @@ from qrover.policy.images import Image
 from qrover.policy.spaces import Box, Space
 
 
+REWARDS_A_UNIT = 4.0  # of typical size; it keeps a Q-network's outputs near 1
+
+
+def merged(moments: Any, rows: Any, xp: Any = np) -> Any:
+    """Each column's count, mean and sum of squared deviations, once `rows` are added."""
+    count, mean, squares = moments
+    new_mean = rows.mean(0, dtype=moments.dtype)
+    shift, total = new_mean - mean, count + len(rows)
+    new_squares = xp.square(rows - new_mean).sum(0) + shift**2 * count * len(rows) / total
+    return xp.stack([total, mean + shift * len(rows) / total, squares + new_squares])
+
+
+def reward_unit(moments: Any, xp: Any = np) -> Any:
+    """The return that a Q-network's output of 1 stands for, from the moments of the rewards."""
+    count, mean, squares = moments[:, 0]
+    size = xp.sqrt(squares / xp.maximum(count, 1) + mean**2)
+    return xp.where(size > 0, REWARDS_A_UNIT * size, 1.0)
+
+
 class Moments:
     """The running mean and variance of each column."""
 
     def __init__(self, width: int) -> None:
-        self.state = np.zeros((3, width))  # count, mean, sum of squared deviations
+        self.state = np.zeros((3, width))
 
     def add(self, rows: Array) -> None:
-        if not len(rows):
-            return
-        count, mean, squares = self.state
-        new_mean = rows.mean(0, dtype=float)
-        shift, total = new_mean - mean, count + len(rows)
-        new_squares = np.square(rows - new_mean).sum(0) + shift**2 * count * len(rows) / total
-        self.state = np.array([total, mean + shift * len(rows) / total, squares + new_squares])
+        if len(rows):
+            self.state = merged(self.state, rows)
 
     @property
     def count(self) -> float:
@@ -56,8 +72,12 @@ class ObservationScaler(Moments):
 
     def scaling(self) -> Array | None:
         """What `standardise` takes."""
+        return self.of(self.state)
+
+    def of(self, moments: Any, xp: Any = np) -> Any:
         if not self.running:
             return self.fixed
-        spread = np.sqrt(self.variance)
-        varies = self.measured & (spread > 1e-7 * np.abs(self.mean))
-        return np.array([self.mean * self.measured, 1 / np.where(varies, spread, 1)], np.float32)
+        count, mean, squares = moments
+        spread = xp.sqrt(squares / xp.maximum(count, 1))
+        varies = self.measured & (spread > 1e-7 * xp.abs(mean))
+        return xp.stack([mean * self.measured, 1 / xp.where(varies, spread, 1)], dtype=np.float32)

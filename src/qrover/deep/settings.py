@@ -1,8 +1,11 @@
 """The settings of the deep learners."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
+
+import numpy as np
 
 from qrover.core.errors import InputError
 from qrover.core.settings import Settings, setting, with_default
@@ -31,7 +34,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "noise_weighting": False,
         "scale_observations": False,
         "scale_rewards": False,
-        "use_target_policy": False,
+        "average_steps": 0,
     },
     "pixels": {
         "hidden": (128,),
@@ -67,6 +70,9 @@ class NetworkSettings(Settings):
         if len(self.hidden) > 32:
             raise InputError("hidden takes at most 32 layers.")
 
+    def learning_rate_at(self, steps: Any) -> Any:
+        return self.learning_rate / (1 + steps / (self.learning_rate_steps or math.inf))
+
 
 @dataclass(frozen=True, kw_only=True)
 class DQNSettings(NetworkSettings):
@@ -98,8 +104,8 @@ class DQNSettings(NetworkSettings):
     noise_weighting: bool = setting(True, "weigh each error by how exact its target is expected to be")
     scale_rewards: bool = setting(True, "learn values in units of the rewards' own size")
     overlap: bool = setting(True, "step the simulator while the last burst of updates is still running")
-    use_target_policy: bool = setting(
-        True, "the policy is the target network, a steadier average of the other"
+    average_steps: int = setting(
+        2_000, "the policy averages the network's weights over about this many steps", at_least=0
     )
 
     def __post_init__(self) -> None:
@@ -108,6 +114,30 @@ class DQNSettings(NetworkSettings):
             raise InputError(f"buffer_size must hold a batch: raise it to {self.batch_size:,} or more.")
         if self.epsilon < self.epsilon_end:
             object.__setattr__(self, "epsilon_end", self.epsilon)  # it never rises
+
+    @property
+    def budget(self) -> int:
+        return 500_000 if self.preset == "tuned" else 1_000_000
+
+    @property
+    def output_gain(self) -> float:
+        """Normalised layers are large from the start, so the first Q-values need holding near 0."""
+        return 0.1 if self.layer_norm else 1.0
+
+    def epsilon_at(self, steps: Any, episodes: Any, xp: Any = np) -> Any:
+        if self.epsilon_episode_rate:
+            left = xp.exp(-self.epsilon_episode_rate * episodes)
+        else:
+            left = xp.maximum(0.0, 1 - steps / self.epsilon_steps)
+        return self.epsilon_end + (self.epsilon - self.epsilon_end) * left
+
+    def averaged(self, average: Any, weights: Any, steps: Any, xp: Any = np) -> Any:
+        """The running average after a burst. Early on it is shorter, so that it does not lag behind."""
+        if not self.average_steps:
+            return weights
+        window = xp.minimum(self.average_steps, (steps - self.warmup_steps) / 10)
+        share = (self.train_every / xp.maximum(window, self.train_every)).astype(np.float32)
+        return (1 - share) * average + share * weights
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any], owner: str) -> Self:

@@ -83,7 +83,7 @@ def _wave(
             elif lane in lanes.broken:  # part of an episode is no score, so it is played from its new start
                 returns[lane], discounted[lane], lengths[lane] = 0.0, 0.0, 0
                 playing.append(lane)
-    capped = (np.array(lengths) == cap) & ~np.array(terminated) & (cap != simulator.own_limit)
+    capped = simulator.capped(lengths, terminated)
     return Episodes(np.array(returns), np.array(discounted), np.array(lengths), capped, starts)
 
 

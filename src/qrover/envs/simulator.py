@@ -8,6 +8,7 @@ from copy import deepcopy
 from typing import Any, Self
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from qrover.core.errors import InputError
@@ -97,6 +98,17 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
             raise InputError(f"With workers, give a function that makes one new environment of {self.name}.")
         reopen = functools.partial(_reopen, self.keywords, self.max_episode_steps, self.variation)
         self._crew = self._cleanup.enter_context(Crew(Parcel.of(self._problem, reopen, self.name), working))
+
+    @property
+    def compiled(self) -> bool:
+        """Whether it is written in JAX, with nothing around it that a compiled loop would miss."""
+        simple = len(self.observations.leaves) == len(self.actions.leaves) == 1
+        return simple and type(self.env).__module__ == "qrover.envs.compiled" and not self._crew
+
+    def capped(self, lengths: Any, terminated: Any) -> Any:
+        """Which episodes were cut at a length that the simulator did not ask for."""
+        cap = self.max_episode_steps
+        return (np.asarray(lengths) == cap) & ~np.asarray(terminated) & (cap != self.own_limit)
 
     def drawing_env(self) -> Env | None:
         """A new copy that renders to arrays, where one can be made. The caller closes it."""
