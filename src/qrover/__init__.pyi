@@ -1,6 +1,9 @@
+from . import bandits as bandits
 from . import problems as problems
+from .api.estimate import estimate_values as estimate_values
 from .api.evaluate import evaluate as evaluate
 from .api.load import load as load
+from .api.reports import compare as compare
 from .api.train import train as train
 from .core.errors import InputError as InputError
 from .core.errors import Interrupted as Interrupted
@@ -12,6 +15,7 @@ from .core.estimate import Estimate as Estimate
 from .core.labels import Labels as Labels
 from .core.progress import Progress as Progress
 from .logs.log import Log as Log
+from .exporting.export import export as export
 from .model.mdp import MDP as MDP
 from .offline.fit import fit as fit
 from .offline.model import estimate_model as estimate_model
@@ -32,6 +36,10 @@ from .planning.steps import Unbounded as Unbounded
 from .policy.base import Policy as Policy
 from .policy.linear import LinearPolicy as LinearPolicy
 from .policy.table import TablePolicy as TablePolicy
+from .sweeps.comparison import Comparison as Comparison
+from .sweeps.sweep import sweep as sweep
+from .tabular.agent import Agent as Agent
+from .tabular.values import StateValues as StateValues
 from .training.run import Run as Run
 
 __version__: str

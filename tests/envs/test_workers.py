@@ -1,3 +1,4 @@
+import importlib
 import os
 import signal
 import subprocess
@@ -159,3 +160,18 @@ def test_a_stuck_worker_does_not_outlive_its_parent(tmp_path, number):
         started = time.monotonic()
         wait_for(lambda: not any(alive(file.stem) for file in tmp_path.glob("*.pid")))
     assert time.monotonic() - started < 30  # and not the minute that it would have slept
+
+
+def test_a_module_that_workers_cannot_import_is_sent_to_them(tmp_path, monkeypatch):
+    source = tmp_path / "only_here.py"
+    source.write_text(
+        "import gymnasium, probes\n"
+        "PRIZE = 7.0\n"
+        "def make(): return probes.one_choice(PRIZE)\n"
+        "gymnasium.register('OnlyHere-v0', 'only_here:make')\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module("only_here")
+    source.unlink()
+    for problem in (module.make, "only_here:OnlyHere-v0"):
+        assert qr.evaluate(lambda state: 0, problem, episodes=2, workers=1).mean == 7

@@ -11,8 +11,12 @@ from qrover.runs.reading import checking, read_record
 
 # A folder names only a key of this table, so it cannot choose what is imported.
 RESULTS = {
+    "agent": "qrover.tabular.agent:Agent",
+    "bandit": "qrover.bandits.result:Simulation",
+    "live_bandit": "qrover.bandits.live:Bandit",
     "solve": "qrover.planning.solution:Solution",
     "fit": "qrover.offline.result:Fit",
+    "sweep": "qrover.sweeps.comparison:Comparison",
     "train": "qrover.training.run:Run",
 }
 

@@ -19,7 +19,11 @@ COMMANDS = {
     "problems": "list the built-in problems",
     "fit": "find a better policy in a log of past decisions",
     "train": "train an agent in a simulator",
+    "bandit": "compare bandit methods in simulated runs",
     "evaluate": "score a saved policy",
+    "report": "rebuild a run's report, or compare several runs",
+    "export": "write a policy as CSV, Excel, Parquet or ONNX",
+    "sweep": "train on many seeds and settings, and compare them",
 }
 
 

@@ -39,6 +39,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_settings(parser, "every method", Training)
     add_settings(parser, "slow simulators", Working)
+    add_method_settings(parser)
+
+
+def add_method_settings(parser: argparse.ArgumentParser) -> None:
     for settings in dict.fromkeys(method.settings for method in METHODS.values()):
         add_settings(
             parser, ", ".join(name for name in METHODS if METHODS[name].settings is settings), settings
@@ -49,7 +53,7 @@ def run(arguments: argparse.Namespace) -> None:
     from qrover.api.train import train
     from qrover.runs.folder import unused_folder
 
-    problem = arguments.problem or _problem_to_resume(arguments)
+    problem = arguments.problem or problem_to_resume(arguments, "train")
     allow_local_module(problem)
     keep_compiled_programs()
     out = arguments.out or (None if arguments.resume else unused_folder(problem))
@@ -72,9 +76,9 @@ def run(arguments: argparse.Namespace) -> None:
     print_record(result.to_record(), arguments, out and Path(out))
 
 
-def _problem_to_resume(arguments: argparse.Namespace) -> str:
+def problem_to_resume(arguments: argparse.Namespace, command: str) -> str:
     from qrover.runs.reading import read_record
 
     if not (arguments.resume and arguments.out):
-        raise InputError("Name the problem, as in: qrover train CartPole-v1")
+        raise InputError(f"Name the problem, as in: qrover {command} CartPole-v1")
     return recorded_problem(read_record(arguments.out), arguments.out)

@@ -8,11 +8,14 @@ from qrover.core.errors import InputError
 from qrover.record import Record
 from qrover.report.markup import tag
 from qrover.report.page import Page
+from qrover.report.plot import Plot
 from qrover.report.saving import save_file
 
 # Each is a function from a record to a page, and is imported on use.
 PAGES = {
     "solve": "qrover.report.solve:page",
+    "sweep": "qrover.report.sweep:page",
+    "fit": "qrover.report.fit:page",
     "train": "qrover.report.train:page",
 }
 
@@ -27,7 +30,10 @@ class Report:
     """One HTML page that works offline. In Jupyter it shows whole, with its players and tables."""
 
     def __init__(self, page: Page) -> None:
-        self.title, self.html = page.title, page.html()
+        self.title, self.html, self._figures = page.title, page.html(), page.figures
+
+    def plot(self) -> Plot:
+        return Plot(self._figures)
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> Path:
         if Path(path).suffix.lower() not in (".html", ".htm"):

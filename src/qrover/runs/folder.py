@@ -71,15 +71,23 @@ class RunFolder:
         report: bool = True,
     ) -> None:
         """Replace the folder's run with this one, all at once or not at all."""
-        shown = views.views(record, tables or {})
-        files = (
-            shown | format.encode(record, checkpoint, list(shown)) | (views.report(record) if report else {})
-        )
+        self.put(files_of(record, tables, checkpoint, report))
+
+    def put(self, files: Mapping[str, bytes]) -> None:
+        """As `write`, with what `files_of` gave, perhaps on another machine."""
         self._refuse_to_replace(tuple(files))
         self._commit(files, self._own_files() - set(files))
 
+    def remove(self) -> None:
+        """Delete the run, and the folder too unless it holds something else."""
+        commit.settle(self.path)
+        with contextlib.suppress(OSError):
+            for name in [MANIFEST, *self._own_files(), _LOCK]:
+                (self.path / name).unlink(missing_ok=True)
+            self.path.rmdir()
+
     def amend(self, record: Record) -> None:
-        """Give the run that was just written more details and arrays, and a report of them, if there is room."""
+        """Give the run just written more details and arrays, and a report of them, if there is room."""
         if page := views.report(record):
             with contextlib.suppress(QroverError):
                 self._commit(page | format.amend(read_manifest(self.path), record))
@@ -119,6 +127,16 @@ class RunFolder:
             return set()
         names = [*manifest["files"], *manifest["views"], REPORT]
         return {name for name in names if re.fullmatch(r"\w+\.(csv|html|safetensors)", name)}
+
+
+def files_of(
+    record: Record,
+    tables: Mapping[str, "pl.DataFrame"] | None = None,
+    checkpoint: Arrays | None = None,
+    report: bool = True,
+) -> dict[str, bytes]:
+    shown = views.views(record, tables or {})
+    return shown | format.encode(record, checkpoint, list(shown)) | (views.report(record) if report else {})
 
 
 def unused_folder(problem: str, parent: Path = Path("runs")) -> Path:

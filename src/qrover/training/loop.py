@@ -63,7 +63,7 @@ class Loop:
                     self._checkpoint()
             raise
         if self.folder:
-            self.folder.write(run.to_record(), run.tables(), self._state())
+            self.folder.write(run.to_record(), run.tables(), self.state())
             run.illustrate(self.folder)
         return run
 
@@ -128,13 +128,18 @@ class Loop:
         started = time.monotonic()
         run = self._result(self.selection.leader(), None, 0, "unfinished", self._seconds())
         if self.folder:
-            self.folder.write(run.to_record(), checkpoint=self._state(), report=False)
+            self.folder.write(run.to_record(), checkpoint=self.state(), report=False)
         now = time.monotonic()
         self._checkpoint_due = now + max(self.settings.checkpoint_seconds, (now - started) / CHECKPOINT_SHARE)
         return run
 
-    def _state(self) -> Arrays:
+    def state(self) -> Arrays:
         return nest("learner", self.learner.state()) | nest("selection", self.selection.state())
+
+    @property
+    def details(self) -> dict[str, Any]:
+        simulator = self.learner.simulator
+        return {"id": simulator.id, "cap": simulator.max_episode_steps} | self.origin
 
     def _seconds(self) -> float:
         return self._earlier_seconds + time.monotonic() - self._started
@@ -157,6 +162,6 @@ class Loop:
             capped=capped,
             cost=self.learner.sign < 0,
             columns=self.history.columns(),
-            details={"id": simulator.id, "cap": simulator.max_episode_steps} | self.origin | details,
+            details=self.details | details,
             arrays=arrays,
         )

@@ -1,0 +1,101 @@
+"""`qrover sweep`."""
+
+import argparse
+import re
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from qrover.api.methods import METHODS
+from qrover.cli.flags import add_out, add_settings, given_settings, keyword, literal
+from qrover.cli.output import print_record, print_table
+from qrover.cli.simulators import add_simulator_flags, allow_local_module, keep_compiled_programs
+from qrover.cli.train import add_method_settings, problem_to_resume
+from qrover.core.errors import Interrupted
+from qrover.sweeps.settings import SEEDS, Running, Sweeping
+from qrover.training.settings import Training
+
+if TYPE_CHECKING:
+    from qrover.sweeps.comparison import Comparison
+
+EXAMPLES = [
+    "qrover sweep CartPole-v1 --seeds 20 --out runs/many",
+    "qrover sweep FrozenLake-v1 --method q_learning sarsa --grid learning_rate=0.05,0.2 --steps 200000",
+    "qrover sweep CartPole-v1 --search learning_rate=1e-4:1e-2 hidden=[64,64],[128] --steps 20000",
+    "qrover sweep LunarLander-v3 --seeds 100 --ray 127.0.0.1:6379",
+    "qrover sweep --out runs/many --resume",
+]
+MOST_ROWS = 20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+    add = parser.add_argument
+    add("problem", nargs="?", help="a Gymnasium id, module:Env-v0, a built-in or a model's table")
+    add("--seeds", type=literal, metavar="N", help=f"runs of each configuration, or A,B,C (default: {SEEDS})")
+    add("--method", metavar="NAME", help=f"any of {', '.join(METHODS)} (default: by the problem)", **several)
+    add("--grid", type=_axis, metavar="NAME=A,B,C", help="try every combination of these settings", **several)
+    add("--search", type=_axis, metavar="NAME=LOW:HIGH", help="let Optuna pick; or NAME=A,B,C", **several)
+    add_simulator_flags(parser)
+    add_out(parser, "the sweep's folder, with one for each run inside (default: a new one under runs/)")
+    add("--resume", action="store_true", help="do only the runs that --out lacks")
+    add_settings(parser, "the sweep", Sweeping, Running)
+    add_settings(parser, "every run (but with no film unless --film is given)", Training)
+    add_method_settings(parser)
+
+
+def _axis(text: str) -> tuple[str, Any]:
+    """Commas inside brackets belong to one value, as in hidden=[64,64],[128]."""
+    name, values = keyword(text)[0].lstrip("-").replace("-", "_"), text.partition("=")[2].strip()
+    if ":" in values:
+        return name, values
+    return name, [literal(each.strip()) for each in re.findall(r"\[[^\]]*\]|\([^)]*\)|[^,\s][^,]*", values)]
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from qrover.runs.folder import unused_folder
+    from qrover.sweeps.sweep import sweep
+
+    problem = arguments.problem or problem_to_resume(arguments, "sweep")
+    allow_local_module(problem)
+    keep_compiled_programs()
+    out = arguments.out or (None if arguments.resume else unused_folder(f"{problem}-sweep"))
+    settings = given_settings(arguments)
+    try:
+        result = sweep(
+            problem,
+            seeds=arguments.seeds,
+            method=[name for typed in arguments.method for name in typed.split(",") if name] or None,
+            grid=dict(arguments.grid),
+            search=dict(arguments.search),
+            env_kwargs=dict(arguments.env_kwargs),
+            vary=dict(arguments.vary),
+            out=out,
+            resume=arguments.resume,
+            overwrite=arguments.overwrite,
+            progress=not arguments.quiet,
+            **settings,
+        )
+    except Interrupted as interrupt:
+        where = [
+            word for name in Running.names() if name in settings for word in (f"--{name}", settings[name])
+        ]
+        command = shlex.join(map(str, ["qrover", "sweep", problem, "--out", out, "--resume", *where]))
+        raise Interrupted(f"{interrupt} To go on:\n  {command}") from None
+    if not arguments.json:
+        _print_ranking(result)
+    print_record(result.to_record(), arguments, out and Path(out))
+
+
+def _print_ranking(result: "Comparison") -> None:
+    rows = []
+    for each in result.ranking[:MOST_ROWS]:
+        score = each.score
+        figures = [f"{x:.4g}" for x in (score.mean, score.low, score.high)] if score else [""] * 3
+        notes = [f"{each.failed} failed"] * bool(each.failed) + ["pruned"] * each.pruned
+        runs = ", ".join([str(score.count if score else 0), *notes])
+        shown = ["" if "inf" in x else x for x in figures]
+        rows.append([each.name, *shown, runs, f"{each.steps:,.0f}" if each.steps else ""])
+    print_table(["configuration", "cost" if result.cost else "score", "low", "high", "runs", "steps"], rows)
+    if len(result.ranking) > MOST_ROWS:
+        print(f"The other {len(result.ranking) - MOST_ROWS:,} are in comparison.csv.")

@@ -1,0 +1,136 @@
+"""`sweep`: many runs of `train`, compared."""
+
+import contextlib
+import os
+import uuid
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from qrover.api.problem import resolve
+from qrover.core.documents import jsonable
+from qrover.core.errors import InputError
+from qrover.core.progress import Callback, watching
+from qrover.envs.cluster import place_for
+from qrover.envs.parcel import Parcel
+from qrover.envs.simulator import Simulator
+from qrover.record import Record
+from qrover.runs.folder import RunFolder
+from qrover.runs.reading import read_record
+from qrover.sweeps.campaign import Campaign, Executor
+from qrover.sweeps.comparison import Comparison
+from qrover.sweeps.design import CHOOSING, Design, tidied
+from qrover.sweeps.job import Task, train_seeds
+from qrover.sweeps.pool import Pool
+from qrover.sweeps.settings import Running
+from qrover.sweeps.shelf import Shelf, remove_runs
+
+
+def sweep(
+    problem: Any,
+    *,
+    seeds: int | Iterable[int] | None = None,
+    method: str | Iterable[str] | None = None,
+    grid: Mapping[str, Iterable[Any]] | None = None,
+    search: Mapping[str, Any] | None = None,
+    workers: int | None = None,
+    ray: str | None = None,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    callback: Callback | None = None,
+    progress: bool = False,
+    **settings: Any,
+) -> Comparison:
+    """Train each method and configuration on the same seeds, rank them, and score the winner on fresh seeds.
+
+    `seeds` is a count (5 by default) or a list. `grid` maps settings of `train` to the values to cross.
+    `search` maps them to `(low, high)` or a list of choices, for Optuna to pick `trials` from. Other
+    keywords are those of `train`, and the flags of `qrover sweep --help`, with underscores.
+
+    Each run equals `train` with its seed, wherever it runs: in `workers` local processes (one for each
+    core by default), or on the Ray cluster at `ray`. A failed run is recorded, and the rest go on. With
+    `out`, each run has a folder there, and `resume=True` does only the runs that are missing.
+
+    With `steps`, dqn's seeds on a JAX simulator share one program: they learn as in `train`, but have trials
+    at fixed steps and no checkpoint.
+    """
+    running = Running(workers=workers, ray=ray)
+    _check(running, out, resume, overwrite)
+    keywords = tidied({"seeds": seeds, "method": method, "grid": grid, "search": search, **settings})
+    with contextlib.ExitStack() as stack:
+        folder = None if out is None else stack.enter_context(RunFolder.claim(out, overwrite or resume))
+        earlier = _earlier(folder, resume)
+        keywords = _continued(earlier, keywords) if resume and earlier else keywords
+        mark = earlier.details["sweep"] if resume and earlier else uuid.uuid4().hex
+        task, design = _open(problem, keywords, mark, saving=folder is not None)
+        blank = _blank(design, keywords, task)
+        if resume and earlier and earlier.problem != blank.problem:
+            raise InputError(
+                f"The sweep was of {earlier.problem}, not {blank.problem}. Choose another folder."
+            )
+        shelf = Shelf(folder.path if folder else None, mark, resume, overwrite)
+        campaign, execute = Campaign(design, shelf, blank, folder), _executor(stack, task, running)
+        if folder and not (resume and earlier):
+            if earlier and earlier.kind == "sweep":
+                remove_runs(folder.path, earlier.details["sweep"])
+            folder.write(blank.to_record(), report=False)
+        result = campaign.run(execute, stack.enter_context(watching(callback, progress)))
+    if result.finished and not result.best and (failure := campaign.first_failure):
+        raise failure._replace(message=f"Every run failed. The first: {failure.message}").error()
+    return result
+
+
+def _check(running: Running, out: Any, resume: bool, overwrite: bool) -> None:
+    if running.ray is not None and running.workers == 0:
+        raise InputError("With workers=0 the runs stay in this process, so leave out that or ray.")
+    if resume and (out is None or overwrite):
+        raise InputError("To resume, give the sweep's folder as --out (out=), and leave out --overwrite.")
+    if resume and not Path(out).expanduser().is_dir():
+        raise InputError(f"There is no folder {out} to resume. Check its name, or leave out --resume.")
+
+
+def _earlier(folder: RunFolder | None, resume: bool) -> Record | None:
+    if not (folder and folder.holds_run):
+        return None
+    with contextlib.suppress(*[InputError] * (not resume)):  # what is damaged can still be replaced
+        record = read_record(folder.path)
+        if resume and record.kind != "sweep":
+            raise InputError(f"{folder.path} holds the result of {record.kind}. Choose another folder.")
+        return record
+    return None
+
+
+def _continued(earlier: Record, keywords: dict[str, Any]) -> dict[str, Any]:
+    """The earlier keywords. Only those that say which runs there are may change."""
+    if "features" in earlier.settings and "features" not in keywords:
+        raise InputError("The sweep has a feature function, and code is never saved. Give it again.")
+    for name in keywords.keys() - set(CHOOSING):
+        if (was := earlier.settings.get(name)) != (now := jsonable(keywords[name])):
+            raise InputError(
+                f"The sweep has {name}={was!r}, so it cannot resume with {now!r}. Leave that out."
+            )
+    return earlier.settings | keywords
+
+
+def _open(problem: Any, keywords: dict[str, Any], mark: str, saving: bool) -> tuple[Task, Design]:
+    opened, env_kwargs = resolve(problem, keywords.get("env_kwargs"))
+    with Simulator(opened, env_kwargs, vary=keywords.get("vary")) as simulator:
+        design = Design(keywords, simulator)
+    named = os.fspath(problem) if isinstance(problem, str | os.PathLike) else None
+    return Task(opened, dict(env_kwargs or {}), {"named": named, "sweep": mark}, saving), design
+
+
+def _blank(design: Design, keywords: dict[str, Any], task: Task) -> Comparison:
+    simulator = design.simulator
+    details = task.origin | {"id": simulator.id}
+    cost = bool(simulator.mdp and simulator.mdp.cost)
+    return Comparison(simulator.name, jsonable(keywords), [], None, None, [], False, cost, {}, details)
+
+
+def _executor(stack: contextlib.ExitStack, task: Task, running: Running) -> Executor:
+    if running.workers == 0:
+        return lambda jobs, tick: ((job, list(train_seeds(task, job))) for job in jobs)
+    parcel = Parcel.of(task.problem, task._replace(problem=None))
+    place = stack.enter_context(place_for(running.ray, reserve=True))
+    return stack.enter_context(Pool(place, running.workers or place.cores, parcel)).run
