@@ -116,7 +116,7 @@ def start(
         "vary": vary,
         **common.as_dict(),
         **settings.as_dict(),
-        **dict.fromkeys(code, True),  # only that there was a function: a folder never names code
+        **dict.fromkeys(code, "<function>"),  # only that there was a function: a folder never names code
     }
     return Loop(learner, common, jsonable(recorded), folder)
 

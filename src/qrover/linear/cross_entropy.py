@@ -1,17 +1,19 @@
 """Search over a linear policy's weights: each policy of a generation plays one episode."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from qrover.core.arrays import Arrays, Flags, Floats, Indices
+from qrover.core.arrays import Arrays, Flags, Floats
 from qrover.core.interrupts import uninterrupted
 from qrover.core.seeds import derive, stream
+from qrover.envs.lanes import Lanes
 from qrover.envs.simulator import Simulator
 from qrover.linear.learner import LinearLearner
-from qrover.linear.playing import compiled, play_compiled
+from qrover.linear.playing import compiled, discounted_sum, play_compiled
 from qrover.linear.search import Gaussian, advantages, elite_shares
 from qrover.linear.settings import CrossEntropySettings
 from qrover.policy.base import Policy
@@ -22,8 +24,9 @@ MOST_WEIGHTS = 1_000
 LARGEST_GENERATION = 4_096
 RIVALS = 8  # policies that play the same episode, so that its luck can be taken out
 LANES = 32
+NEGLIGIBLE = 1e-4  # the weight of a discounted reward
 COMPILED_STEPS_A_CALL = 500_000
-BUDGET, COMPILED_BUDGET = 1_000_000, 100_000_000
+BUDGET, COMPILED_BUDGET = 1_000_000, 60_000_000
 
 
 class CrossEntropy(LinearLearner):
@@ -42,7 +45,7 @@ class CrossEntropy(LinearLearner):
         self._check_size("cross_entropy", MOST_WEIGHTS)
         self.game = compiled(simulator, self.basis)
         self.max_steps = COMPILED_BUDGET if self.game else BUDGET
-        self.episodes = 0
+        self.episodes, self._last_mean = 0, math.inf
         self._recent: list[float] = []
         self._length = float(simulator.max_episode_steps)  # of the latest episodes
         self._begin(0, Gaussian.around_zero(self._moments()))
@@ -93,8 +96,9 @@ class CrossEntropy(LinearLearner):
 
     def _select(self) -> None:
         merit = advantages(self.returns, self.group)
-        # All policies did alike. After some progress that is the summit; before any, it is the foothills.
-        self.settled = not merit.any() and bool(self.weights.any())
+        # Where all policies do alike, they may all succeed, or all fail to find a rare reward.
+        self.settled = bool(not merit.any() and self.weights.any() and self.returns.mean() > self._last_mean)
+        self._last_mean = self.returns.mean()
         gaussian = self.gaussian
         if merit.any():
             gaussian = gaussian.refitted(self.noise, elite_shares(merit, self.settings.elite))
@@ -111,33 +115,46 @@ class CrossEntropy(LinearLearner):
 
     def _play_lanes(self, first: int, seed: int, left: int) -> tuple[Floats, Floats, int]:
         """One wave, of policies whose episodes have successive seeds."""
-        group, values = self.group, self.simulator.actions.values
+        group = self.group
         width = int(min(LANES, group.max() + 1 - group[first], len(group) - first))
         lanes = self.simulator.lanes("training", width)
         width = min(width, lanes.count)
         lanes.reset(seed + int(group[first]), width)
-        returns, discounted = [0.0] * width, [0.0] * width
-        playing, weight, steps = list(range(width)), 1.0, 0
-        for _ in range(self.simulator.max_episode_steps):
-            moving, actions = playing[: left - steps], [None] * width
-            masks = lanes.stack([lanes.masks[lane] for lane in moving])
-            chosen = self._choose(first + np.array(moving), [lanes.observations[i] for i in moving], masks)
-            for lane, action in zip(moving, chosen.tolist(), strict=True):
-                actions[lane] = values[action]
-            for lane, step in enumerate(lanes.step(actions, restart=False)):
+        rewards: list[list[float]] = [[] for _ in range(width)]
+        playing, steps = list(range(width)), 0
+        while playing and steps < left:
+            moving = playing[: left - steps]
+            for lane, step in enumerate(lanes.step(self._actions(lanes, moving, first), restart=False)):
                 if step is not None:
-                    returns[lane] += step.reward
-                    discounted[lane] += weight * step.reward
-                    if step.ended:
+                    rewards[lane].append(step.reward)
+                    if step.ended or len(rewards[lane]) >= self._horizon:
                         playing.remove(lane)
-            weight, steps = weight * self.discount, steps + len(moving)
-            if not playing or steps == left:
-                break
-        done = playing[0] if playing and steps == left else width
-        return np.array(returns[:done]), np.array(discounted[:done]), steps
+                elif lane in lanes.broken:
+                    rewards[lane].clear()
+            steps += len(moving)
+        whole = [np.array(each) for each in rewards[: playing[0] if playing else width]]
+        returns = np.array([[each.sum(), discounted_sum(each, self.discount)] for each in whole]).reshape(
+            -1, 2
+        )
+        return returns[:, 0], returns[:, 1], steps
 
-    def _choose(self, candidates: Indices, observations: list[Any], masks: Flags | None) -> Indices:
-        return self._active(observations, masks).scores(self.candidates[candidates]).argmax(-1)
+    def _actions(self, lanes: Lanes, moving: list[int], first: int) -> list[Any]:
+        """Lane i plays candidate `first + i`."""
+        masks = lanes.stack([lanes.masks[lane] for lane in moving])
+        active = self._active([lanes.observations[lane] for lane in moving], masks)
+        chosen = active.scores(self.candidates[first:].take(moving, axis=0)).argmax(-1)
+        actions: list[Any] = [None] * (moving[-1] + 1)
+        for lane, action in zip(moving, chosen.tolist(), strict=True):
+            actions[lane] = self.simulator.actions.values[action]
+        return actions
+
+    @functools.cached_property
+    def _horizon(self) -> float:
+        """Steps after which an episode is cut, or its rewards are too far off to matter."""
+        fading = (
+            math.log(NEGLIGIBLE) / math.log(max(self.discount, NEGLIGIBLE)) if self.discount < 1 else math.inf
+        )
+        return min(fading, self.simulator.max_episode_steps)
 
     def _table(self, policy: TablePolicy) -> TablePolicy:
         policy.q = np.full_like(policy.q, np.nan)  # the scores chose the actions, but they are not values
@@ -152,11 +169,11 @@ class CrossEntropy(LinearLearner):
         return {"episodes": self.episodes, "return": mean, "generation": self.generation}
 
     def state(self) -> Arrays:
-        counts = np.array([self.generation, self.episodes])
-        return super().state() | {"root": self.gaussian.root, "returns": self.returns, "counts": counts}
+        own = {"counts": np.array([self.generation, self.episodes]), "last_mean": np.array(self._last_mean)}
+        return super().state() | own | {"root": self.gaussian.root, "returns": self.returns}
 
     def restore(self, state: Arrays) -> None:
         super().restore(state)
         generation, self.episodes = state["counts"].tolist()
         self._begin(generation, Gaussian(self.weights, state["root"]))
-        self.returns = state["returns"]
+        self.returns, self._last_mean = state["returns"], float(state["last_mean"])

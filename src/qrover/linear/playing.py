@@ -39,6 +39,10 @@ def compiled(simulator: Simulator, basis: Basis) -> Compiled | None:
     return None
 
 
+def discounted_sum(rewards: Floats, discount: float) -> float:
+    return float((rewards if discount == 1 else rewards * discount ** np.arange(len(rewards))).sum())
+
+
 def play_compiled(
     simulator: Simulator, game: Compiled, weights: Sequence[Floats], seeds: Sequence[int], discount: float
 ) -> Episodes:
@@ -55,8 +59,12 @@ def play_compiled(
             raise simulator_error(simulator.name, error) from error
         if not (np.isfinite(total := rewards.sum()) and rewards.ndim == 1 and 1 <= len(rewards) <= cap):
             raise InputError(f"{simulator.name}: play_linear must give a finite reward for each step taken.")
-        discounted = total if discount == 1 else (rewards * discount ** np.arange(len(rewards))).sum()
-        return total, discounted, len(rewards), not ended and cap != simulator.own_limit
+        return (
+            total,
+            discounted_sum(rewards, discount),
+            len(rewards),
+            not ended and cap != simulator.own_limit,
+        )
 
     with ThreadPoolExecutor(cores()) as pool:
         columns = zip(*pool.map(one, weights, seeds), strict=True)

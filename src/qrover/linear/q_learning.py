@@ -16,6 +16,7 @@ from qrover.envs.simulator import Simulator
 from qrover.linear.features import tiled
 from qrover.linear.learner import LinearLearner
 from qrover.linear.settings import LinearQSettings
+from qrover.policy.base import Policy
 from qrover.policy.basis import Active, Basis
 from qrover.policy.scoring import greedy
 from qrover.policy.tiles import Tiles
@@ -167,6 +168,7 @@ class LinearQ(LinearLearner):
     def _outcome(self, lane: int, step: Step | None) -> tuple[float, float, bool, bool]:
         """The reward, what the last state of an episode is worth, and the flags ended and live."""
         if step is None:
+            self._totals[lane] *= lane not in self.lanes.broken
             return 0.0, 0.0, False, False
         self._totals[lane] += step.reward
         if not step.ended:
@@ -175,6 +177,9 @@ class LinearQ(LinearLearner):
         self._totals[lane], self.episodes = 0.0, self.episodes + 1
         last_value = 0.0 if step.terminated else self._look([step.observation], [step.mask])[1].max()
         return step.reward, last_value, True, True
+
+    def predicted(self, policy: Policy, observation: Any, mask: Flags | None) -> float:
+        return float(self._look([observation], [mask])[1].max())
 
     def figures(self) -> dict[str, float]:
         returns, self._returns = self._returns, []

@@ -111,7 +111,7 @@ def _survey(facts: Array, columns: Indices, first: int, count: int) -> tuple[int
 
 
 @kernel(allocates=False)
-def _drop(facts: Array, columns: Indices, shape: Array, width: int, slot: int) -> int:
+def drop(facts: Array, columns: Indices, shape: Array, width: int, slot: int) -> int:
     """The row on which the piece's lowest cell comes to rest."""
     row = 0
     for i in range(width):
@@ -167,7 +167,7 @@ def _try(board: Board, shape: Array, width: int, slot: int, row: int) -> tuple[i
 def _describe_rotation(board: Board, shape: Array, width: int, first_action: int) -> None:
     facts, features, wall = board.facts, board.features, board.columns[0]
     for column in range(WIDTH + 1 - width):
-        row = _drop(facts, board.columns, shape, width, LEFT + column)
+        row = drop(facts, board.columns, shape, width, LEFT + column)
         if row + shape["height"] <= board.height:
             counts, marks, eroded = _try(board, shape, width, LEFT + column, row)
             action, steps = np.uint64(first_action + column), marks >> STEPS
@@ -204,7 +204,7 @@ def describe(board: Board, piece: int) -> None:
 def place(board: Board, piece: int, rotation: int, column: int) -> int:
     """Drop a piece, and give the lines that it clears; or -1, with no change, if it lands over the top."""
     columns, shape = board.columns, board.shapes[piece, rotation]
-    row = _drop(board.facts, columns, shape, shape["width"], LEFT + column)
+    row = drop(board.facts, columns, shape, shape["width"], LEFT + column)
     if row + shape["height"] > board.height:
         return -1
     for i in range(shape["width"]):

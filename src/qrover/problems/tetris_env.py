@@ -8,7 +8,9 @@ from gymnasium import spaces
 
 from qrover.core.arrays import Array, Floats, Indices
 from qrover.core.errors import InputError
+from qrover.policy.base import Policy
 from qrover.problems import tetris_engine as engine
+from qrover.problems.tetris_film import TetrisCamera
 from qrover.problems.tetris_rules import ACTIONS, FEATURES, PIECES, TALLEST, WIDTH
 
 Observation = dict[str, Any]
@@ -53,17 +55,21 @@ class Tetris(gym.Env[Observation, int]):
         return self._next_piece()
 
     def step(self, action: int) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
-        if not self._coming:
-            raise gym.error.ResetNeeded("call reset before step.")
-        if not (hasattr(action, "__index__") and 0 <= action < ACTIONS):
-            raise InputError(f"an action is a whole number from 0 to {ACTIONS - 1}, not {action!r}.")
-        piece = self._coming[-1]
-        widths = engine.SHAPES[piece]["width"].tolist()
-        rotation = int(action) // WIDTH % (len(widths) - widths.count(0))
-        lines = engine.place(self._board, piece, rotation, min(int(action) % WIDTH, WIDTH - widths[rotation]))
+        lines = engine.place(self._board, *self._placement(action))
         self._coming.pop()
         observation, info = self._next_piece()
         return observation, float(max(lines, 0)), lines < 0, False, info
+
+    def landing(self, action: int) -> list[tuple[int, int]]:
+        """The cells that an action would fill, each as a row counted from the floor and a column."""
+        piece, rotation, column = self._placement(action)
+        board, shape = self._board, engine.SHAPES[piece, rotation]
+        row = engine.drop(board.facts, board.columns, shape, shape["width"], engine.LEFT + column)
+        return [(row + y, column + x) for x in range(4) for y in range(4) if shape["cells"][x] >> y & 1]
+
+    def own_camera(self, policy: Policy, seed: int) -> TetrisCamera:
+        """For the report: sampled pictures of a game would skip most of its moves."""
+        return TetrisCamera(Tetris(self.height), policy, seed)
 
     def play_linear(self, weights: Floats, seed: int, max_steps: int) -> tuple[Array, bool]:
         """The rewards of the game that `reset(seed=seed)` starts, and whether it ended within `max_steps`.
@@ -87,6 +93,16 @@ class Tetris(gym.Env[Observation, int]):
         if self.render_mode == "ansi":
             return "\n".join("".join(".#"[cell] for cell in row) for row in cells)
         return COLOURS[cells].repeat(CELL_PIXELS, 0).repeat(CELL_PIXELS, 1) if self.render_mode else None
+
+    def _placement(self, action: int) -> tuple[int, int, int]:
+        if not self._coming:
+            raise gym.error.ResetNeeded("call reset before step.")
+        if not (hasattr(action, "__index__") and 0 <= action < ACTIONS):
+            raise InputError(f"an action is a whole number from 0 to {ACTIONS - 1}, not {action!r}.")
+        piece = self._coming[-1]
+        widths = engine.SHAPES[piece]["width"].tolist()
+        rotation = int(action) // WIDTH % (len(widths) - widths.count(0))
+        return piece, rotation, min(int(action) % WIDTH, WIDTH - widths[rotation])
 
     def _cells(self) -> Array:
         """From the top row down."""

@@ -8,6 +8,7 @@ import numpy as np
 from qrover.core.arrays import Arrays, Indices, unnest
 from qrover.policy.table import TablePolicy, best_rows
 from qrover.record import Record
+from qrover.report.blocks import Figure
 from qrover.report.colours import TWO_SIDED, rgb
 from qrover.report.numbers import counted, decimals_for, number, spread
 from qrover.report.player import Player, packed
@@ -16,6 +17,7 @@ REPLAYS = [
     "qrover.report.replays:grid",
     "qrover.report.replays:crawler",
     "qrover.report.replays:film",
+    "qrover.report.tetris:replay",
 ]
 MOST_NUMBERS = 500_000  # in all the frames of a grid
 GAIT_MOVES, FRAMES_A_MOVE = 100, 3
@@ -24,6 +26,11 @@ LONGEST_FILM = 10.0  # seconds; a longer episode is played faster
 
 def replays(record: Record) -> list[Player]:
     return [player for name in REPLAYS if (player := pkgutil.resolve_name(name)(record))]
+
+
+def shown_and_spare(maps: list[Figure], players: list[Player]) -> tuple[list[Figure], list[Figure]]:
+    """A grid's replay ends on its maps, so the page leaves those to `.plot()`."""
+    return ([], maps) if any(player.script == "grid" for player in players) else (maps, [])
 
 
 def grid(record: Record) -> Player | None:
@@ -47,8 +54,8 @@ def grid(record: Record) -> Player | None:
         "decimals": decimals_for(np.array([reach]), 2 if reach < 1 else 3),
     }
     note = (
-        "Each triangle is the Q-value of moving that way: blue is above 0, and orange below. The arrow is the "
-        "best action so far. A framed cell is an exit, and S is the start."
+        "Each triangle is the Q-value of moving that way: blue is above 0, and orange below. The arrow is "
+        "the best action so far. A framed cell is an exit, and S is the start."
     )
     if len(kept) < len(frames["q"]):
         note += f" {len(kept)} of the {len(frames['q'])} recorded frames are shown."
@@ -75,7 +82,7 @@ def crawler(record: Record) -> Player | None:
     lanes = [{"name": name, "notches": _gait(policy, chosen, shape)} for name, chosen in stages]
     return Player(
         "Watch it learn to crawl",
-        f"Each crawler follows the best actions known at the time, for {GAIT_MOVES} moves from the same pose.",
+        f"Each follows the best actions known at the time, for {GAIT_MOVES} moves from the same pose.",
         True,
         script="crawler",
         data={**shape, "lanes": lanes, "between": FRAMES_A_MOVE},

@@ -42,6 +42,8 @@ class Camera:
     @classmethod
     def of(cls, simulator: Simulator, policy: Policy, seed: int, usual_length: float) -> Self | None:
         """None unless the simulator has an id: nothing else makes a faithful copy that draws."""
+        if own := getattr(simulator.env.unwrapped, "own_camera", None):  # anything with a `film`
+            return own(policy, seed)
         if simulator.id is None or "rgb_array" not in simulator.env.metadata.get("render_modes", ()):
             return None
         return cls(simulator.id, simulator.keywords, simulator.max_episode_steps, policy, seed, usual_length)
@@ -129,7 +131,7 @@ class Reel:
 
 @contextlib.contextmanager
 def _headless() -> Iterator[bool]:
-    """No window, sound or printing. Says whether the env may be closed: that would quit the user's pygame too."""
+    """No window, sound or printing. Says whether the env may be closed, which quits pygame for everyone."""
     unused, before = not _has_display(), {name: os.environ.get(name) for name in _HEADLESS}
     os.environ.update(_HEADLESS)
     try:
