@@ -4,9 +4,9 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
+from probes import Probe, fork, one_choice, seen, self_loop
 
 import qrover as qr
-from probes import Probe, fork, one_choice, seen, self_loop
 
 
 def learn(problem, steps=4_000, **settings):

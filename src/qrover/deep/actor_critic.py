@@ -31,6 +31,7 @@ class ActorCritic(NetworkLearner):
         actor = network_for(simulator, settings, actions.width if self.box else actions.count)
         self.rule = PolicyGradient(actor, network_for(simulator, settings, 1), continuous=bool(self.box))
         self.weights = self.rule.initial(self.rng, settings.action_noise)
+        self.average = self.weights.actor
         self.gathered: list[Rollout] = []
         self._refresh()
 
@@ -79,6 +80,7 @@ class ActorCritic(NetworkLearner):
         )
         self.weights, losses = updates(self.rule, self.weights, samples, rows, self.inputs.scaling(), rates)
         self.losses.append(losses)
+        self.average = self.common.averaged(self.average, np.asarray(self.weights.actor), self.steps)
         self._refresh()
 
     def _refresh(self) -> None:
@@ -101,7 +103,10 @@ class ActorCritic(NetworkLearner):
         return float(self._values(self.simulator.observations.encode([observation]))[0])
 
     def policy(self) -> Policy:
-        observations, rest = self.simulator.observations, (self.rule.actor, self._actor[0], self._scaling)
+        observations, rest = (
+            self.simulator.observations,
+            (self.rule.actor, self.rule.actor.unflatten(self.average), self._scaling),
+        )
         if self.box:
             return ContinuousPolicy(observations, self.box, *rest)
         return self.labelled(ActorPolicy(observations, self.simulator.actions, *rest, self.common.stochastic))

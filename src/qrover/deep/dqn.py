@@ -47,7 +47,7 @@ class DQN(NetworkLearner):
         self.replay = Replay(capacity, space.width, space.dtype, actions, settings.n_step > 1)
         self._scaling = self.inputs.scaling()
         self._acting = self.network.unflatten(self.weights.online)
-        self._average = self.weights.online
+        self.average = self.weights.online
         self._explored: list[Flags] = []
 
     @property
@@ -106,11 +106,10 @@ class DQN(NetworkLearner):
         self.losses.append(losses)
         acting = np.asarray((before if settings.overlap else self.weights).online)
         self._acting = self.network.unflatten(acting)
-        self._average = settings.averaged(self._average, acting, self.steps)
+        self.average = settings.averaged(self.average, acting, self.steps - settings.warmup_steps)
 
     def policy(self) -> Policy:
-        """The noise in the acting network helps it to explore; its average over time plays better."""
-        spaces, weights = (self.simulator.observations, self.simulator.actions), self._average
+        spaces, weights = (self.simulator.observations, self.simulator.actions), self.average
         return self.labelled(
             QNetworkPolicy(*spaces, self.network, self.network.unflatten(weights), self._scaling, self.unit)
         )
@@ -119,11 +118,10 @@ class DQN(NetworkLearner):
         return super().figures() | {"epsilon": self.epsilon}
 
     def state(self) -> Arrays:
-        return super().state() | nest("replay", self.replay.state()) | {"average": self._average}
+        return super().state() | nest("replay", self.replay.state())
 
     def restore(self, state: Arrays) -> None:
         super().restore(state)
         self.replay.restore(unnest("replay", state))
-        self._average = state["average"]
         self._scaling = self.inputs.scaling()
         self._acting = self.network.unflatten(self.weights.online)

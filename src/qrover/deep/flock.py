@@ -1,5 +1,6 @@
 """Agents that learn on the device in one program, and the learner that is a flock of one."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -119,9 +120,11 @@ class DeviceDQN(Learner):
 
     def __init__(self, simulator: Simulator, settings: DQNSettings, seed: int, steps: int | None) -> None:
         self.simulator, self.discount, self.max_steps = simulator, settings.discount, settings.budget
-        self.flock = Flock(
-            simulator, settings, [seed], None
-        )  # resuming may add steps, so replay is full size
+        self.settings, self.seed = settings, seed
+
+    @functools.cached_property
+    def flock(self) -> Flock:
+        return Flock(self.simulator, self.settings, [self.seed], None)  # a resumed run may add steps
 
     def advance(self, until: int) -> None:
         self.flock.steps = self.steps

@@ -44,6 +44,7 @@ def restored(like: Any, arrays: Arrays) -> Any:
 
 class NetworkLearner(Learner):
     weights: Any  # a tree of arrays: all that an update changes
+    average: Any  # of the acting network over time. Its noise helps it explore, but the average plays better
 
     def __init__(self, simulator: Simulator, settings: NetworkSettings, seed: int) -> None:
         self.simulator, self.discount = simulator, settings.discount
@@ -63,6 +64,7 @@ class NetworkLearner(Learner):
     def state(self) -> Arrays:
         return {
             **nest("weights", arrays_of(self.weights)),
+            "average": self.average,
             "inputs": self.inputs.state,
             "outputs": self.outputs.state,
             "episodes": np.array(self.collector.episodes),
@@ -71,6 +73,10 @@ class NetworkLearner(Learner):
 
     def restore(self, state: Arrays) -> None:
         self.weights = restored(self.weights, unnest("weights", state))
-        self.inputs.state, self.outputs.state = state["inputs"], state["outputs"]
+        self.average, self.inputs.state, self.outputs.state = (
+            state["average"],
+            state["inputs"],
+            state["outputs"],
+        )
         self.collector.episodes = int(state["episodes"])
         restore_stream(self.rng, state["rng"])

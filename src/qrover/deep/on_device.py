@@ -48,7 +48,7 @@ class Snapshot(NamedTuple):
 
 
 def over_seeds(function: Callable[..., Any], trees: Any) -> Any:
-    """An accelerator runs the seeds side by side. A CPU is faster with one at a time, which fits its cache."""
+    """An accelerator runs the seeds side by side. A CPU is faster with one at a time, in its cache."""
     if jax.default_backend() == "cpu":
         return jax.lax.map(function, trees)
     return jax.vmap(function)(trees)
@@ -165,7 +165,7 @@ class Program:
         unit = reward_unit(agent.rewards, jnp) if settings.scale_rewards else 1.0
         rates = Rates(unit, learning_rate, settings.weight_decay, settings.tau)
         weights, losses = jax.lax.scan(update, agent.weights, sampling.reshape(settings.updates, -1))
-        average = settings.averaged(agent.average, weights.online, steps, jnp)
+        average = settings.averaged(agent.average, weights.online, steps - settings.warmup_steps, jnp)
         return agent._replace(weights=weights, average=average, tally=agent.tally.at[2].set(losses.mean()))
 
     def _collect(self, agent: Agent, params: Any, count: Any, bits: Any) -> Agent:

@@ -8,7 +8,6 @@ from qrover.core.arrays import Array, Floats
 from qrover.policy.images import Image
 from qrover.policy.spaces import Box, Space
 
-
 REWARDS_A_UNIT = 4.0  # of typical size; it keeps a Q-network's outputs near 1
 
 

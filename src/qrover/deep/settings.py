@@ -64,6 +64,9 @@ class NetworkSettings(Settings):
     scale_observations: bool = setting(True, "standardise observations by their running statistics")
     envs: int = setting(8, "copies of the simulator to step in turn", at_least=1, at_most=4096)
     train_every: int = setting(128, "steps between bursts of updates", at_least=1, at_most=10**6)
+    average_steps: int = setting(
+        2_000, "the policy averages the network's weights over about this many steps", at_least=0
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -72,6 +75,14 @@ class NetworkSettings(Settings):
 
     def learning_rate_at(self, steps: Any) -> Any:
         return self.learning_rate / (1 + steps / (self.learning_rate_steps or math.inf))
+
+    def averaged(self, average: Any, weights: Any, steps: Any, xp: Any = np) -> Any:
+        """The running average after `steps` of learning. Early on it is shorter, so as not to lag behind."""
+        if not self.average_steps:
+            return weights
+        window = xp.minimum(self.average_steps, steps / 10)
+        share = (self.train_every / xp.maximum(window, self.train_every)).astype(np.float32)
+        return (1 - share) * average + share * weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,9 +115,6 @@ class DQNSettings(NetworkSettings):
     noise_weighting: bool = setting(True, "weigh each error by how exact its target is expected to be")
     scale_rewards: bool = setting(True, "learn values in units of the rewards' own size")
     overlap: bool = setting(True, "step the simulator while the last burst of updates is still running")
-    average_steps: int = setting(
-        2_000, "the policy averages the network's weights over about this many steps", at_least=0
-    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -131,14 +139,6 @@ class DQNSettings(NetworkSettings):
             left = xp.maximum(0.0, 1 - steps / self.epsilon_steps)
         return self.epsilon_end + (self.epsilon - self.epsilon_end) * left
 
-    def averaged(self, average: Any, weights: Any, steps: Any, xp: Any = np) -> Any:
-        """The running average after a burst. Early on it is shorter, so that it does not lag behind."""
-        if not self.average_steps:
-            return weights
-        window = xp.minimum(self.average_steps, (steps - self.warmup_steps) / 10)
-        share = (self.train_every / xp.maximum(window, self.train_every)).astype(np.float32)
-        return (1 - share) * average + share * weights
-
     @classmethod
     def of(cls, keywords: Mapping[str, Any], owner: str) -> Self:
         return super().of(PRESETS.get(str(keywords.get("preset")), {}) | dict(keywords), owner)
@@ -146,21 +146,23 @@ class DQNSettings(NetworkSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class PolicyGradientSettings(NetworkSettings):
-    entropy: float = setting(0.0, "a bonus that keeps the policy exploring", at_least=0)
+    entropy: float = setting(0.01, "a bonus that keeps the policy exploring", at_least=0)
     action_noise: float = setting(0.6, "the spread of continuous actions at first, in half-ranges", above=0)
     stochastic: bool = setting(False, "the trained policy draws discrete actions, not always the likeliest")
 
 
 @dataclass(frozen=True, kw_only=True)
 class PPOSettings(PolicyGradientSettings):
-    learning_rate: float = with_default(NetworkSettings, "learning_rate", 0.002)
+    discount: float = with_default(NetworkSettings, "discount", 0.995)
+    learning_rate_steps: int = with_default(NetworkSettings, "learning_rate_steps", 200_000)
+    learning_rate: float = with_default(NetworkSettings, "learning_rate", 0.001)
     envs: int = with_default(NetworkSettings, "envs", 16)
-    train_every: int = with_default(NetworkSettings, "train_every", 1_024)
+    train_every: int = with_default(NetworkSettings, "train_every", 512)
     batch_size: int = with_default(DQNSettings, "batch_size", 128)
-    epochs: int = setting(8, "passes over each batch of experience", at_least=1, at_most=1000)
-    clip: float = setting(0.2, "how far an update may move an action's probability", above=0)
+    epochs: int = setting(6, "passes over each batch of experience", at_least=1, at_most=1000)
+    clip: float = setting(0.25, "how far an update may move an action's probability", above=0)
     gae_lambda: float = setting(
-        0.95, "advantages trust rewards at 1, and the critic at 0", at_least=0, at_most=1
+        0.93, "advantages trust rewards at 1, and the critic at 0", at_least=0, at_most=1
     )
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -11,6 +12,9 @@ import numpy as np
 from gymnasium import spaces
 
 from qrover.core.errors import InputError, did_you_mean, require
+
+# Unless told otherwise, JAX takes most of a GPU's memory at once, and would leave none for a sweep's workers.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 class Moved(NamedTuple):

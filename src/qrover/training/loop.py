@@ -34,7 +34,7 @@ class Loop:
         self.target = threshold if settings.target is None else settings.target
         self.selection = Selection(learner, settings.seed, None if settings.steps else self.target)
         self.history = History()
-        self.origin: dict[str, Any] = {}  # what the user typed, for the report's command
+        self.origin: dict[str, Any] = {}  # for the record's details: what the user typed, and the like
         self._announced = (0, 0)
         self.budget = settings.steps or settings.max_steps or learner.max_steps
         self._earlier_seconds, self._earlier_steps = 0.0, 0
@@ -112,6 +112,8 @@ class Loop:
                 notify(Progress("scoring", len(episodes.returns), count, row=self._new_row()))
         score = Estimate.of(learner.sign * episodes.returns)
         stopped = "target" if selection.confirmed else stopped
+        if episodes.starts:
+            self.origin["masked"] = episodes.starts[0][1] is not None
         run = self._result(best, score, int(episodes.capped.sum()), stopped, seconds)
         if not self.settings.film:
             return run

@@ -1,0 +1,72 @@
+"""Many seeds of deep Q-learning on a JAX simulator, trained and scored in one program."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from qrover.core.arrays import Floats
+from qrover.core.estimate import Estimate
+from qrover.core.seeds import derive
+from qrover.deep.flock import WAVE, DeviceDQN, Flock
+from qrover.deep.on_device import Snapshot
+from qrover.training.loop import Loop
+from qrover.training.run import Run
+
+TRIALS = 5
+HISTORY_ROWS = 100
+
+
+def train_together(loop: Loop, seeds: Sequence[int]) -> list[Run]:
+    """`loop`'s run for each seed: train, keep the best of a few trials, and score that."""
+    learner, steps, started = loop.learner, loop.budget, time.monotonic()
+    assert isinstance(learner, DeviceDQN)
+    flock = Flock(learner.simulator, learner.settings, seeds, steps)
+    rows: list[dict[str, Any]] = []
+    best, best_score, best_steps = flock.snapshot(), np.full(len(seeds), -np.inf), np.zeros(len(seeds), int)
+    for until in np.linspace(0, steps, TRIALS + 1)[1:].round().astype(int).tolist():
+        while flock.steps < until:
+            flock.advance(until)
+            if flock.steps >= min(until, len(rows) * steps / HISTORY_ROWS):
+                rows.append({"steps": np.full(len(seeds), flock.steps), **flock.figures()})
+        latest = flock.snapshot()
+        trial = flock.play(latest, [derive(seed, "trial", until) for seed in seeds], 0, WAVE)
+        rows[-1]["score"] = score = trial.returns.mean(1)
+        best_steps[score >= best_score] = flock.steps
+        best, best_score = _where(score >= best_score, latest, best), np.maximum(score, best_score)
+    seconds = time.monotonic() - started
+    final = flock.play(best, [derive(seed, "score") for seed in seeds], 0, loop.settings.episodes)
+    blank = np.full(len(seeds), np.nan)
+    history = {name: np.array([row.get(name, blank) for row in rows]) for name in rows[-1]}
+    return [
+        Run(
+            learner.simulator.name,
+            loop.recorded | {"seed": seed},
+            flock.policy(best, place),
+            Estimate.of(final.returns[place]),
+            steps=flock.steps,
+            policy_steps=int(best_steps[place]),
+            seconds=seconds,
+            stopped="steps",
+            target=loop.target,
+            capped=int(final.capped[place].sum()),
+            cost=False,
+            columns={name: column[:, place] for name, column in history.items()},
+            details=loop.details,
+        )
+        for place, seed in enumerate(seeds)
+    ]
+
+
+def _where(better: Any, new: Snapshot, old: Snapshot) -> Snapshot:
+    def pick(new: Floats, old: Floats) -> Floats:
+        return np.where(better.reshape(-1, *[1] * (new.ndim - 1)), new, old)
+
+    return jax.tree.map(pick, new, old)
+
+
+def seeds_a_program() -> int:
+    """A CPU takes its seeds in turn, so smaller groups keep all of its cores busy."""
+    return 16 if jax.default_backend() == "cpu" else 1024

@@ -1,0 +1,84 @@
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import qrover as qr
+from qrover.envs.compiled import CompiledEnv
+from qrover.runs.reading import read_checkpoint
+
+
+class Params(NamedTuple):
+    pay: float = 1.0
+    max_steps_in_episode: int = 3
+
+
+class State(NamedTuple):
+    time: Any
+    left: Any
+
+
+class Stay:
+    """Staying pays 1 and goes on; leaving pays 3 and ends. As in gymnax 0.0.9, `done` includes the limit."""
+
+    default_params = Params()
+
+    def reset_env(self, key, params):
+        return jnp.ones(1), State(0, False)
+
+    def step_env(self, key, state, action, params):
+        state = State(state.time + 1, action == 1)
+        return jnp.ones(1), state, params.pay * (1 + 2 * action), self.is_terminal(state, params), {}
+
+    def is_terminal(self, state, params):
+        return state.left | (state.time >= params.max_steps_in_episode)
+
+    def observation_space(self, params):
+        return spaces.Box(0, 1, (1,))
+
+    def action_space(self, params):
+        return spaces.Discrete(2)
+
+
+STAY, SETTINGS = Stay(), {"discount": 0.75, "buffer_size": 5_120}
+
+
+def test_a_time_limit_is_told_from_an_ending():
+    env = CompiledEnv(STAY, max_steps_in_episode=1)
+    flags = [(env.reset(), env.step(action))[1][2:4] for action in (0, 1)]
+    assert flags == [(False, True), (True, False)]
+
+
+def test_the_compiled_loop_learns_the_known_values_and_resumes_exactly(tmp_path):
+    problem = STAY, Params(max_steps_in_episode=1)
+    policies = []
+    qr.train(
+        problem,
+        steps=5_120,
+        out=tmp_path / "whole",
+        callback=lambda e: policies.append(e.current),
+        **SETTINGS,
+    )
+    assert policies[0].policy().q_values([1]) == pytest.approx([4, 3], abs=0.1)
+    qr.train(problem, steps=2_048, out=tmp_path / "parts", **SETTINGS)
+    qr.train(problem, steps=5_120, out=tmp_path / "parts", resume=True)
+    whole, parts = read_checkpoint(tmp_path / "whole"), read_checkpoint(tmp_path / "parts")
+    assert all(np.array_equal(whole[name], parts[name]) for name in whole if name.startswith("learner"))
+
+
+def test_a_sweeps_seeds_share_a_program_and_learn_as_they_do_alone(tmp_path):
+    keywords = {"steps": 5_120, "env_kwargs": {"pay": 2.0}, **SETTINGS}
+    qr.sweep(STAY, seeds=[4, 5], workers=1, out=tmp_path, **keywords)
+    runs = {run.settings["seed"]: run for run in map(qr.load, tmp_path.glob("[!.]*/"))}
+    alone = qr.train(STAY, seed=5, **keywords)
+    assert (
+        runs[5].score.mean == qr.evaluate(runs[5].policy, STAY, env_kwargs={"pay": 2.0}, episodes=2).mean == 6
+    )
+    assert runs[5].policy.q_values([1]) == pytest.approx(alone.policy.q_values([1]), rel=1e-4)
+    assert runs[4].history["loss"][-1] != runs[5].history["loss"][-1]
+
+
+def test_other_methods_step_it_from_python():
+    assert qr.train(STAY, method="reinforce", steps=100, episodes=2).score.mean == 3
