@@ -1,5 +1,6 @@
 """`fit`: a better policy from a log, and how much better it is."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -72,9 +73,14 @@ def fit(
         else found.policy
     )
     repeat = {**log.layout, **replace(chosen, discount=discount).as_dict(), "bins": _plain(bins)}
+    origin = {
+        "reading": list(log.layout),
+        "given": [*log.layout, *chosen.changed(), "bins"],
+        "file": os.path.isfile(log.name) and (bins is not None or not log.bins),  # noqa: PTH113
+    }
     return Fit(
         policy, baseline, value, found.verdict.gain, log.name, repeat, len(log), len(log.starts),
-        (*log.notes, *found.notes), found.claimed, found.arrays, found.details,
+        (*log.notes, *found.notes), found.claimed, found.arrays, found.details | origin,
     )  # fmt: skip
 
 

@@ -36,6 +36,14 @@ class Block(ABC):
         )
 
 
+@dataclass(kw_only=True)
+class Remarks(Block):
+    lines: list[str]
+
+    def content(self) -> list[Any]:
+        return [tag("ul", [tag("li", line) for line in self.lines])]
+
+
 class Key(NamedTuple):
     """An entry of a legend. `sample` is drawn in a box of 20 by 12."""
 
@@ -69,7 +77,8 @@ class Figure(Block):
         ]
         shape = f"min-height:{drawing.height}px"
         if drawing.width:
-            shape = f"align-self:center;max-width:{drawing.width:.0f}px;aspect-ratio:{drawing.width / drawing.height:.4f}"
+            ratio = drawing.width / drawing.height
+            shape = f"align-self:center;max-width:{drawing.width:.0f}px;aspect-ratio:{ratio:.4f}"
         picture = tag("svg", drawing.body, role="img", aria_label=self.title, style=shape)
         room = f"padding:8px 16px {drawing.bottom}px {drawing.left}px"
         return [tag("div", keys, class_="legend"), tag("div", picture, class_="drawing", style=room)]

@@ -110,14 +110,20 @@ class Chart(Figure):
         near_zero = 0 < places.min() < places.max() / 10 and not self.log_x
         across = Scale.over(np.append(places, [0] * bool(near_zero)), self.log_x)
         if self.categories:
-            ticks = [(place, clipped(name, 14)) for place, name in enumerate(self.categories)]
-            return across, Scale(-0.5, len(ticks) - 0.5, ticks)
+            ticks = [(k, clipped(self.categories[k], 14)) for k in spread(len(self.categories), 14).tolist()]
+            return across, Scale(-0.5, len(self.categories) - 0.5, ticks)
         heights = [x for each in self.series for x in (each.y, each.low, each.high) if x is not None]
         heights.append(np.array([level for _, level in self.levels] + [0.0, 1 - 1e-12] * self.shares))
         return across, Scale.over(np.concatenate(heights), self.log_y, 0.04, percent if self.shares else None)
 
     def _reading(self, y: float) -> str:
-        return self.categories[int(y)] if self.categories else percent(y) if self.shares else number(y)
+        return (
+            clipped(self.categories[int(y)], 40)
+            if self.categories
+            else percent(y)
+            if self.shares
+            else number(y)
+        )
 
 
 @dataclass(kw_only=True)
@@ -146,12 +152,17 @@ class Intervals(Figure):
         return Drawing(joined(parts), legend, 16, height=max(150, 44 * len(self.rows)))
 
 
-def _interval(estimate: Estimate, across: Scale, y: float) -> Markup | None:
+def _interval(estimate: Estimate, across: Scale, y: float) -> Markup:
     if not np.isfinite(estimate.mean):
-        return None
+        return Markup()
     low, mean, high = np.nan_to_num(across.share([estimate.low, estimate.mean, estimate.high])).clip(0, 1)
     bar = rule(low, y, high, y, stroke=BLUE, stroke_width=8, stroke_opacity=0.4, stroke_linecap="round")
-    return tag("g", tag("title", str(estimate)), bar, _dot(mean, y, 5.5, BLUE))
+    return tag(
+        "g",
+        tag("title", f"{number(estimate.low, 6)} to {number(estimate.high, 6)}"),
+        bar,
+        _dot(mean, y, 5.5, BLUE),
+    )
 
 
 def _grid(across: Scale, up: Scale) -> Markup:

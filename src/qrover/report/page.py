@@ -11,8 +11,11 @@ from typing import Any, NamedTuple
 from markupsafe import Markup
 
 from qrover import __version__
+from qrover.core.estimate import Estimate
 from qrover.report.blocks import Block, Figure
+from qrover.report.charts import Chart
 from qrover.report.markup import clipped, tag
+from qrover.report.plot import Plot
 from qrover.report.table import Table
 
 ASSETS = Path(__file__).parent / "assets"
@@ -26,9 +29,20 @@ class Fact(NamedTuple):
     detail: str = ""
 
 
+class Score(NamedTuple):
+    """The figure by which runs of one problem are ranked. With `cost`, less is better."""
+
+    name: str
+    estimate: Estimate
+    cost: bool
+
+
 @dataclass
 class Page:
-    """A block that is None or empty is left out. `spares` are figures that only `.plot()` gives."""
+    """A block that is None or empty is left out. `spares` are figures that only `.plot()` gives.
+
+    A comparison of runs takes the `score`, and the last series of the `curve`.
+    """
 
     title: str
     answer: str
@@ -37,6 +51,8 @@ class Page:
     command: str
     settings: Mapping[str, Any] = field(default_factory=dict)
     spares: Sequence[Figure] = ()
+    score: Score | None = None
+    curve: Chart | None = None
 
     @property
     def figures(self) -> list[Figure]:
@@ -57,8 +73,6 @@ class Page:
 
     def summary(self) -> str:
         """A fragment without scripts or styles, which any notebook viewer shows."""
-        from qrover.report.plot import Plot
-
         table = next((block for block in self.blocks if isinstance(block, Table) and block), None)
         picture = Markup(Plot(self.figures[:1]).svg()) if self.figures else None
         lines = [tag("p", line) for line in self.answer.splitlines()]

@@ -18,7 +18,7 @@ EDGE, LINE = 16, 20
 
 
 class Plot:
-    """One or more figures, one above the other. It shows in Jupyter; `plot["loss"]` picks one by its title."""
+    """Figures, one above the other. It shows in Jupyter; `plot["loss"]` picks one by its title."""
 
     def __init__(self, figures: Sequence[Figure]) -> None:
         self._figures = list(figures)
@@ -43,7 +43,8 @@ class Plot:
         raise InputError(f"There is no figure {which!r}. {did_you_mean(which, self.titles)}")
 
     def svg(self) -> str:
-        parts, width, height = [], 0.0, 0.0
+        parts: list[Any] = []
+        width = height = 0.0
         for figure in self._figures:
             part, right, height = _placed(figure, height)
             parts, width = [*parts, part], max(width, right)

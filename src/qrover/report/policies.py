@@ -39,7 +39,7 @@ def policy_maps(policy: TablePolicy, details: Mapping[str, Any]) -> list[Figure]
     name = value_name(policy)
     return [
         layout.figure(f"{name.capitalize()} of each state", name, policy.state_values()),
-        layout.actions("Action in each state", policy.actions, actions_at(policy, policy.chosen)),
+        *layout.actions(policy.actions, {"Action in each state": actions_at(policy, policy.chosen)}),
     ]
 
 
@@ -63,8 +63,12 @@ def actions_at(policy: TablePolicy, rows: Indices) -> Indices:
 
 
 def action_column(name: str, policy: TablePolicy, rows: Indices, missing: str = "") -> Column:
-    used, codes = np.unique(actions_at(policy, rows), return_inverse=True)
-    names = [as_text(policy.actions[action]) if action >= 0 else missing for action in used.tolist()]
+    return label_column(name, policy.actions, actions_at(policy, rows), missing)
+
+
+def label_column(name: str, labels: Labels, positions: Indices, missing: str = "") -> Column:
+    used, codes = np.unique(positions, return_inverse=True)
+    names = [as_text(labels[position]) if position >= 0 else missing for position in used.tolist()]
     return Column(name, [names[code] for code in codes.tolist()])
 
 
@@ -77,10 +81,10 @@ def state_columns(states: Labels, shown: Indices, details: Mapping[str, Any]) ->
     return [Column(names[0] if len(names) == 1 else "state", list(map(as_text, labels)))]
 
 
-def sampling(shown: int, total: int) -> str:
+def sampling(shown: int, total: int, file: str = "policy.csv") -> str:
     if shown == total:
         return ""
-    return f" The table holds {shown:,} evenly spaced states of the {total:,}; policy.csv has them all."
+    return f" The table holds {shown:,} evenly spaced states of the {total:,}; {file} has them all."
 
 
 def value_name(policy: TablePolicy) -> str:

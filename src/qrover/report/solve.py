@@ -4,30 +4,45 @@ from typing import Any
 
 import numpy as np
 
+from qrover.core.estimate import Estimate
 from qrover.policy.table import TablePolicy
 from qrover.record import Record
 from qrover.report.charts import Chart, Series
 from qrover.report.command import assignments, call, command, given, opened_with, repeated, typable
 from qrover.report.numbers import counted, number
-from qrover.report.page import Fact, Page
+from qrover.report.page import Fact, Page, Score
 from qrover.report.policies import policy_maps, policy_table, value_name
-from qrover.report.replays import replays
+from qrover.report.replays import replays, shown_and_spare
 
 
 def page(record: Record) -> Page:
     policy, result = record.policy, record.result
     assert isinstance(policy, TablePolicy)
-    note = "These are the actions for the first step; policy_by_step.csv has them all." * (
-        result["criterion"] == "horizon"
-    )
+    staged = result["criterion"] == "horizon"
+    note = "These are the actions for the first step; policy_by_step.csv has them all." * staged
     table = policy_table(policy, record.details, note, tie=2 * (result["error_bound"] or 0) + 1e-13)
-    maps, players = policy_maps(policy, record.details), replays(record)
-    replaced = any(player.script == "grid" for player in players)
-    blocks = [*players, *([] if replaced else maps), table, _bound(record), _changes(record)]
-    title, spares = f"{record.problem}: the best policy", maps if replaced else []
+    players = replays(record)
+    maps, spares = shown_and_spare(policy_maps(policy, record.details), players)
     return Page(
-        title, record.answer, _facts(record, policy), blocks, _command(record), record.settings, spares
+        f"{record.problem}: the best policy",
+        record.answer,
+        _facts(record, policy),
+        [*players, *maps, table, _bound(record), _changes(record)],
+        _command(record),
+        record.settings,
+        spares,
+        _score(record, policy),
     )
+
+
+def _score(record: Record, policy: TablePolicy) -> Score | None:
+    """Values under different criteria or discounts are different measures."""
+    mean, bound, settings = record.result["start_value"], record.result["error_bound"], record.settings
+    if mean is None or bound is None:
+        return None
+    aim = "a step" if settings["average"] else f"at discount {settings['discount']:.12g}"
+    aim += f" over {settings['horizon']:,} steps" if settings["horizon"] else ""
+    return Score(f"{value_name(policy)} {aim}", Estimate(mean, mean - bound, mean + bound, 0), policy.cost)
 
 
 def _facts(record: Record, policy: TablePolicy) -> list[Fact]:

@@ -1,5 +1,6 @@
 """Maps of a table's values and actions, where its states are a grid or have one or two numeric columns."""
 
+import functools
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -55,29 +56,24 @@ class Layout:
         if self._is_line:
             return self._chart(title, name, values, "dotted line")
         cells, down, across = self._binned(values, mean=True)
-        style = f"z,.{min(4, decimals_for(cells, 3))}f"
+        whole = np.array_equal(cells, cells.round(), equal_nan=True)
+        style = f"z,.{0 if whole else min(4, decimals_for(cells, 3))}f"
         return self._map(title, cells, down, across, words=_written(cells, lambda x: format(x, style)))
 
-    def actions(self, title: str, actions: Labels, taken: Indices) -> Figure:
-        """`taken` is the position of each state's action, or -1."""
-        used, codes = np.unique(taken[self.chosen], return_inverse=True)
-        codes = np.where(used[codes] < 0, np.nan, codes - (used[0] < 0))
-        labels = actions.take(used[used >= 0])
-        names = [clipped(as_text(label), 40) for label in labels]
+    def actions(self, actions: Labels, taken: Mapping[str, Indices]) -> list[Figure]:
+        """A figure for each title, all in the same colours. `taken` holds positions of actions, or -1."""
+        chosen = {title: each[self.chosen] for title, each in taken.items()}
+        used = np.unique(np.concatenate([each[each >= 0] for each in chosen.values()]))
+        labels = actions.take(used)
         amounts = _points(labels) if len(labels) > len(PALETTE) // 2 else None
         if amounts is not None and amounts.shape[1] == 1:
-            return self._amounts(
-                title, np.append(amounts[:, 0], np.nan)[np.nan_to_num(codes, nan=-1).astype(int)]
-            )
-        if self._is_line:
-            return self._chart(title, "action", codes, "dots", categories=names if len(names) <= 14 else ())
-        cells, down, across = self._binned(codes)
-        marks = [ARROWS.get(name, "×") for name in names] if self.grid else _short(names, cells)
-        words = _written(cells, lambda code: marks[int(code)])
-        keys = [
-            x if x == mark or self.grid else f"{x} ({mark})" for x, mark in zip(names, marks, strict=True)
-        ]
-        return self._map(title, cells, down, across, categories=names if words is None else keys, words=words)
+            drawn = amounts[:, 0]
+            draw: Callable[[str, Floats], Figure] = self._amounts
+        else:
+            names = [clipped(as_text(label), 40) for label in labels]
+            drawn, draw = np.arange(len(used), dtype=float), functools.partial(self._kinds, names=names)
+        drawn = np.append(drawn, np.nan)
+        return [draw(title, drawn[np.where(x < 0, -1, used.searchsorted(x))]) for title, x in chosen.items()]
 
     @property
     def _is_line(self) -> bool:
@@ -89,9 +85,18 @@ class Layout:
         cells, down, across = self._binned(amounts)
         return self._map(title, cells, down, across, words=_written(cells, number))
 
+    def _kinds(self, title: str, codes: Floats, names: list[str]) -> Figure:
+        if self._is_line:
+            return self._chart(title, "", codes, "dots", categories=names)
+        cells, down, across = self._binned(codes)
+        marks = [ARROWS.get(name, "×") for name in names] if self.grid else _short(names, cells)
+        if (words := _written(cells, lambda code: marks[int(code)])) is not None and not self.grid:
+            names = [x if x == mark else f"{x} ({mark})" for x, mark in zip(names, marks, strict=True)]
+        return self._map(title, cells, down, across, categories=names, words=words)
+
     def _chart(self, title: str, name: str, values: Floats, style: Any, **options: Any) -> Chart:
         order = self.points[:, 0].argsort(kind="stable")
-        series = Series(name, self.points[order, 0], values[order], style=style)
+        series = Series(name or "action", self.points[order, 0], values[order], style=style)
         return Chart(title, self._sampling, series=[series], x=self.names[0], y=name, **options)
 
     def _map(self, title: str, cells: Array, down: Axis, across: Axis, **options: Any) -> Heatmap:
@@ -115,7 +120,7 @@ class Layout:
             known = np.isfinite(values)
             flat = (row * cells.shape[1] + column)[known]
             with np.errstate(invalid="ignore"):
-                cells.flat = np.bincount(flat, values[known], cells.size) / np.bincount(
+                cells.flat[:] = np.bincount(flat, values[known], cells.size) / np.bincount(
                     flat, minlength=cells.size
                 )
         if self.grid:
@@ -156,7 +161,7 @@ def _points(labels: list[Any]) -> Floats | None:
 
 
 def _short(names: list[str], cells: Array) -> list[str]:
-    """Names that fit a cell and still differ: whole, or initials, or else a number that the legend explains."""
+    """Names that fit a cell and still differ: whole, or initials, or else numbers."""
     if max(map(len, names), default=0) * max(cells.shape) <= LETTERS_ACROSS:
         return names
     initials = ["".join(word[0] for word in re.findall(r"[^\W_]+", name))[:2] for name in names]

@@ -1,7 +1,7 @@
 """Tables that can be searched and sorted."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -29,10 +29,11 @@ class Column(NamedTuple):
         return cls(name, aligned(values, digits), numeric=True)
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Table(Block):
-    columns: Sequence[Column]
     wide: bool = True
+    _: KW_ONLY
+    columns: Sequence[Column]
 
     def __post_init__(self) -> None:
         self.columns = [each._replace(cells=list(map(clipped, each.cells))) for each in self.columns]
@@ -47,6 +48,9 @@ class Table(Block):
             self.columns = [each._replace(cells=each.cells[:kept]) for each in self.columns]
             self.note += f" Only the first {kept:,} of these {count:,} rows fit on the page."
 
+    def __bool__(self) -> bool:
+        return bool(len(self) or self.note)
+
     def __len__(self) -> int:
         return len(self.columns[0].cells) if self.columns else 0
 
@@ -54,6 +58,8 @@ class Table(Block):
         return ["table.js"]
 
     def content(self) -> list[Any]:
+        if not len(self):  # the note says why
+            return []
         data = {"rows": ROWS_A_PAGE, "columns": [[each.numeric, each.cells] for each in self.columns]}
         search = tag("input", type="search", placeholder="Search", aria_label=f"Search: {self.title}")
         turns = [tag("button", word, type="button", name=word.lower()) for word in ("Previous", "Next")]

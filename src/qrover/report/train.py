@@ -2,15 +2,16 @@
 
 from typing import Any, NamedTuple
 
+from qrover.core.estimate import Estimate
 from qrover.policy.table import TablePolicy
 from qrover.record import Record
 from qrover.report.charts import Chart, Series
 from qrover.report.colours import BLUE, GREEN, GREY, ORANGE
 from qrover.report.command import call, command, given, opened_with, typable
-from qrover.report.numbers import number
-from qrover.report.page import Fact, Page
+from qrover.report.numbers import interval, number
+from qrover.report.page import Fact, Page, Score
 from qrover.report.policies import policy_maps, policy_table
-from qrover.report.replays import replays
+from qrover.report.replays import replays, shown_and_spare
 
 
 class Measure(NamedTuple):
@@ -42,30 +43,31 @@ _DRAWN_ELSEWHERE = (
 
 
 def page(record: Record) -> Page:
-    players, table, maps = replays(record), None, []
+    players, table, maps, curve = replays(record), None, [], _curve(record)
     if isinstance(record.policy, TablePolicy):
         table = policy_table(record.policy, record.details, "The values are the learner's own estimates.")
         maps = policy_maps(record.policy, record.details)
-    replaced = any(player.script == "grid" for player in players)
-    charts = [_curve(record), _forecast(record), *_measures(record)]
-    blocks = [*players, *charts, *([] if replaced else maps), table]
-    answer = record.answer
-    if failure := record.details.get("film", {}).get("failure"):
-        answer += f"\nThere is no film: {failure}"
-    title = f"{record.problem}: {record.result['method']}"
-    result = Page(title, answer, _facts(record), blocks, _command(record), record.settings)
-    result.spares = maps if replaced else []
-    return result
+    maps, spares = shown_and_spare(maps, players)
+    failure, score = record.details.get("film", {}).get("failure"), record.result["score"]
+    return Page(
+        f"{record.problem}: {record.result['method']}",
+        record.answer + (f"\nThere is no film ({failure})." if failure else ""),
+        _facts(record),
+        [*players, curve, _forecast(record), *_measures(record), *maps, table],
+        _command(record),
+        record.settings,
+        spares,
+        score and Score(f"mean {curve.y}", Estimate.from_dict(score), record.result["cost"]),
+        curve,
+    )
 
 
 def _facts(record: Record) -> list[Fact]:
     result, score = record.result, record.result["score"]
     facts = []
     if score:
-        interval = (
-            f"{100 * score['confidence']:g}% interval {number(score['low'])} to {number(score['high'])}"
-        )
-        facts.append(Fact("Cost" if result["cost"] else "Score", number(score["mean"]), interval))
+        estimate = Estimate.from_dict(score)
+        facts.append(Fact("Cost" if result["cost"] else "Score", number(estimate.mean), interval(estimate)))
     if result["target"] is not None:
         met = "met" if result["stopped"] == "target" else ""
         facts.append(Fact("Target", number(result["target"]), met))

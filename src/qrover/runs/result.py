@@ -54,7 +54,7 @@ class Result(ABC):
         return Report(page_of(self.illustrated() or self.to_record()))
 
     def plot(self, which: int | str | None = None) -> "Plot":
-        """The report's figures, or one by its position or title. They show in Jupyter, and have `.save(path)`."""
+        """The report's figures, or one by its position or title. They show in Jupyter, and `.save(path)`."""
         from qrover.report.pages import page_of
         from qrover.report.plot import Plot
 

@@ -1,7 +1,7 @@
 // Searching, sorting and paging.
 const collator = new Intl.Collator("en", { numeric: true });
 const words = (text) => text.toLowerCase().replace(/[\s(),]+/g, " ").trim();
-const amount = (cell) => (cell === "" ? NaN : Number(cell.replace("∞", "Infinity").replace(/[,%]/g, "")));
+const amount = (cell) => (cell === "" ? NaN : Number(cell.split(" to ")[0].replace("∞", "Infinity").replace(/[,%]/g, "")));
 
 function comparing(cells, direction) {
   const amounts = cells.map(amount), isText = amounts.map(Number.isNaN);
@@ -13,6 +13,7 @@ function comparing(cells, direction) {
 }
 
 for (const card of cards("table")) {
+  if (!card.querySelector("table")) continue;
   const { rows: size, columns } = dataOf(card), body = card.querySelector("tbody");
   const search = card.querySelector("input"), heads = [...card.querySelectorAll("th")];
   const labels = columns.filter(([numeric]) => !numeric).map(([, cells]) => cells);

@@ -1,0 +1,78 @@
+"""`export`: from a result to a file for another system."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from qrover.core.errors import InputError, require
+from qrover.policy.base import Policy
+from qrover.policy.binned import BinnedPolicy
+from qrover.policy.table import TablePolicy
+from qrover.report.saving import refuse_to_replace, save_file
+from qrover.runs.result import Result
+
+if TYPE_CHECKING:
+    import polars as pl
+
+TABLES, NETWORK = (".csv", ".xlsx", ".parquet"), ".onnx"
+
+
+def export(
+    source: Any,
+    path: str | os.PathLike[str],
+    *,
+    q_values: bool = False,
+    mask: bool | None = None,
+    overwrite: bool = False,
+) -> Path:
+    """Write a table as .csv, .xlsx or .parquet, or a network or linear policy as .onnx.
+
+    `source` is a result, a policy or a run folder. With `q_values`, a table has a row for each allowed
+    action in each state. An ONNX model takes a `mask` if its simulator gave masks, unless you say otherwise.
+    A file that exists is replaced only with `overwrite=True`.
+    """
+    suffix = Path(path).suffix.lower()
+    if suffix not in (*TABLES, NETWORK):
+        raise InputError(f"The ending of {path} must give the format: {', '.join(TABLES)} or {NETWORK}.")
+    refuse_to_replace(path, overwrite)
+    result, policy = _opened(source)
+    if suffix != NETWORK:
+        from qrover.exporting.tables import table_file
+
+        return save_file(path, table_file(_table(result, policy, q_values), suffix), overwrite)
+    if policy is None or isinstance(policy, TablePolicy):
+        raise InputError(
+            f"Only a network or linear policy goes to ONNX. Export a table as {', '.join(TABLES)}."
+        )
+    require("onnx", "onnx", "Export to ONNX")
+    from qrover.exporting.policies import onnx_model
+
+    if mask is None and result is not None:
+        record = result.to_record()
+        mask = record.kind == "train" and record.details.get("masked")
+    return save_file(path, onnx_model(policy, mask).SerializeToString(), overwrite)
+
+
+def _opened(source: Any) -> tuple[Result | None, Policy | None]:
+    if isinstance(source, str | os.PathLike):
+        from qrover.api.load import load
+
+        source = load(source)
+    if not isinstance(source, Result | Policy):
+        raise InputError(f"export takes a result, a policy or a run folder, not a {type(source).__name__}.")
+    result, policy = (source, source.to_record().policy) if isinstance(source, Result) else (None, source)
+    return result, policy.table if isinstance(policy, BinnedPolicy) else policy
+
+
+def _table(result: Result | None, policy: Policy | None, q_values: bool) -> "pl.DataFrame":
+    from qrover.exporting.tables import q_frame
+
+    if policy is not None and not isinstance(policy, TablePolicy):
+        raise InputError(f"This policy is not a table, so it has no rows. Export it as {NETWORK}.")
+    if policy is not None and (q_values or result is None):
+        return q_frame(policy) if q_values else policy.to_frame()
+    tables = result.tables() if result and not q_values else {}
+    if not tables:
+        raise InputError("This result has no policy to export. Give one of solve, fit or train.")
+    # With a horizon, one step is not the whole policy; and a fit's is more than its commonest action.
+    return tables[next(name for name in ("policy_by_step", "advice", *tables) if name in tables)]

@@ -1,0 +1,171 @@
+"""ONNX graphs from NumPy code, so that a policy's forward pass is exported by running it.
+
+A `Tensor` stands in for an array. Each operation on it adds a node, and is also carried out on an example,
+which gives the result's shape and type. The first axis is the batch, and stays free.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from qrover import __version__
+from qrover.core.arrays import Array
+
+OPSET = 19  # the first that compares text
+END = np.iinfo(np.int64).max
+_OPERATORS = {
+    np.add: "Add",
+    np.subtract: "Sub",
+    np.multiply: "Mul",
+    np.divide: "Div",
+    np.power: "Pow",
+    np.remainder: "Mod",
+    np.matmul: "MatMul",
+    np.maximum: "Max",
+    np.minimum: "Min",
+    np.exp: "Exp",
+    np.equal: "Equal",
+    np.greater_equal: "GreaterOrEqual",
+    np.bitwise_and: "And",
+}
+
+
+class Graph:
+    def __init__(self) -> None:
+        self._nodes: list[onnx.NodeProto] = []
+        self._inputs: list[onnx.ValueInfoProto] = []
+        self._constants: list[onnx.TensorProto] = []
+        self._numbers = itertools.count()
+
+    def input(self, name: str, shape: Sequence[int], dtype: Any, default: Array | None = None) -> "Tensor":
+        """A batch of arrays of this shape. One with a `default` may be left out."""
+        tensor = Tensor(self, name, np.zeros((1, *shape), dtype))
+        self._inputs.append(_described(name, tensor, "batch" if default is None else f"{name}_rows"))
+        if default is not None:
+            self._constants.append(numpy_helper.from_array(default, name))
+        return tensor
+
+    def tensor(self, value: Any, dtype: Any = None) -> "Tensor":
+        if isinstance(value, Tensor):
+            return value if dtype is None else value.astype(dtype)
+        tensor = Tensor(self, f"constant{next(self._numbers)}", np.asarray(value, dtype))
+        self._constants.append(numpy_helper.from_array(tensor.example, tensor.name))
+        return tensor
+
+    def node(self, operator: str, inputs: Sequence[Any], example: Any, **attributes: Any) -> "Tensor":
+        names = [self.tensor(each).name for each in inputs]
+        result = Tensor(self, f"{operator.lower()}{next(self._numbers)}", np.asarray(example))
+        self._nodes.append(helper.make_node(operator, names, [result.name], **attributes))
+        return result
+
+    def model(self, outputs: Mapping[str, "Tensor"], description: str) -> onnx.ModelProto:
+        nodes = self._nodes + [helper.make_node("Identity", [x.name], [name]) for name, x in outputs.items()]
+        ends = [_described(name, tensor, "batch") for name, tensor in outputs.items()]
+        return helper.make_model_gen_version(
+            helper.make_graph(nodes, "policy", self._inputs, ends, self._constants),
+            opset_imports=[helper.make_opsetid("", OPSET)],
+            producer_name="qrover",
+            producer_version=__version__,
+            doc_string=description,
+        )
+
+
+class Tensor(np.lib.mixins.NDArrayOperatorsMixin):
+    def __init__(self, graph: Graph, name: str, example: Array) -> None:
+        self.graph, self.name, self.example = graph, name, example
+        self.shape, self.ndim, self.dtype = example.shape, example.ndim, example.dtype
+
+    def __len__(self) -> int:
+        return len(self.example)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, out: Any = None) -> "Tensor":
+        with np.errstate(all="ignore"):
+            example = ufunc(*map(_example, inputs))
+        dtype = np.result_type(*map(_example, inputs)) if example.dtype == bool else example.dtype
+        return self.graph.node(_OPERATORS[ufunc], [self.graph.tensor(x, dtype) for x in inputs], example)
+
+    def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, keywords: Any) -> Any:
+        if function is np.where:
+            example = np.where(*map(_example, args))
+            choices = [self.graph.tensor(x, example.dtype) for x in args[1:]]
+            return self.graph.node("Where", [args[0], *choices], example)
+        if function is np.concatenate:
+            example = np.concatenate(list(map(_example, args[0])), **keywords)
+            parts = [self.graph.tensor(x, example.dtype) for x in args[0]]
+            return self.graph.node("Concat", parts, example, axis=keywords.get("axis", 0))
+        if function is np.split and not len(args[1]):
+            return [self]
+        return NotImplemented
+
+    def __getitem__(self, key: Any) -> "Tensor":
+        """A tensor of positions on the first axis, or slices, new axes and one NumPy index."""
+        if isinstance(key, Tensor):
+            return self.graph.node("Gather", [self, key], self.example[key.example])
+        keys = [part for part in (key if isinstance(key, tuple) else [key]) if part is not None]
+        if keys[0] is ...:
+            keys = [slice(None)] * (self.ndim - len(keys) + 1) + keys[1:]
+        result = self
+        for axis, part in enumerate(keys):
+            result = result._along(axis, part)
+        return result.reshape(self.example[key].shape)
+
+    def astype(self, dtype: Any, copy: bool = False) -> "Tensor":
+        if self.dtype == dtype:
+            return self
+        return self.graph.node("Cast", [self], self.example.astype(dtype), to=_element_type(dtype))
+
+    def dot(self, other: Any) -> "Tensor":
+        return self @ other
+
+    def reshape(self, *shape: Any) -> "Tensor":
+        example = self.example.reshape(*shape)
+        if example.shape == self.shape:
+            return self
+        return self.graph.node("Reshape", [self, _integers(-1, *example.shape[1:])], example)
+
+    def transpose(self, *axes: int) -> "Tensor":
+        return self.graph.node("Transpose", [self], self.example.transpose(axes), perm=axes)
+
+    def sum(self, axis: int, keepdims: bool = False) -> "Tensor":
+        example = self.example.sum(axis, keepdims=keepdims)
+        return self.graph.node("ReduceSum", [self, _integers(axis)], example, keepdims=keepdims)
+
+    def max(self, axis: int, keepdims: bool = False) -> "Tensor":
+        example = self.example.max(axis, keepdims=keepdims)
+        return self.graph.node("ReduceMax", [self, _integers(axis)], example, keepdims=keepdims)
+
+    def argmax(self, axis: int) -> "Tensor":
+        return self.graph.node("ArgMax", [self], self.example.argmax(axis), axis=axis, keepdims=False)
+
+    def softmax(self) -> "Tensor":
+        return self.graph.node("Softmax", [self], self.example, axis=-1)
+
+    def _along(self, axis: int, part: Any) -> "Tensor":
+        if not isinstance(part, slice):
+            places = np.arange(self.shape[axis], dtype=np.int64)[part].reshape(-1)
+            return self.graph.node("Gather", [self, places], self.example.take(places, axis), axis=axis)
+        if part == slice(None):
+            return self
+        limits = part.start or 0, END if part.stop is None else part.stop, axis, part.step or 1
+        example = self.example[(slice(None),) * axis + (part,)]
+        return self.graph.node("Slice", [self, *map(_integers, limits)], example)
+
+
+def _example(value: Any) -> Any:
+    return value.example if isinstance(value, Tensor) else value
+
+
+def _integers(*values: int) -> Array:
+    return np.array(values, np.int64)
+
+
+def _element_type(dtype: Any) -> int:
+    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
+def _described(name: str, tensor: Tensor, rows: str) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, _element_type(tensor.dtype), [rows, *tensor.shape[1:]])

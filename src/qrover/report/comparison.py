@@ -1,0 +1,116 @@
+"""Several runs on one page."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from qrover.core.estimate import Estimate
+from qrover.policy.table import TablePolicy
+from qrover.record import Record
+from qrover.report.blocks import Block
+from qrover.report.charts import Chart, Intervals, Series
+from qrover.report.command import command
+from qrover.report.numbers import number, spread
+from qrover.report.page import Page
+from qrover.report.pages import page_of
+from qrover.report.policies import action_column, state_columns
+from qrover.report.table import MOST_ROWS, Column, Table
+
+MOST_CURVES, MOST_POLICIES, MOST_SETTINGS = 24, 8, 12
+
+
+def comparison(records: Mapping[str, Record], folders: Sequence[str]) -> Page:
+    pages = {name: page_of(record) for name, record in records.items()}
+    groups: dict[tuple[str, str, bool], list[tuple[str, Estimate]]] = {}
+    for name, page in pages.items():
+        if page.score:  # only like is set beside like
+            key = records[name].problem, page.score.name, page.score.cost
+            groups.setdefault(key, []).append((name, page.score.estimate))
+    scores = [
+        Intervals(f"{measure.capitalize()} on {problem}", _interval_note(rows), rows=rows, x=measure)
+        for (problem, measure, _), rows in groups.items()
+        if len(rows) > 1
+    ]
+    blocks = [*scores, *_curves(records, pages), _runs(records, pages), _differences(records)]
+    answer = _verdict(groups, len(records))
+    repeat = command("report", folders, {}) if folders else "qr.compare(*runs)"
+    return Page(f"{len(records)} runs compared", answer, [], blocks, repeat)
+
+
+def _verdict(groups: Mapping[tuple[str, str, bool], list[tuple[str, Estimate]]], count: int) -> str:
+    if [len(rows) for rows in groups.values()] != [count]:
+        return f"These {count} runs do not share one problem and measure, so none is ranked first."
+    (((problem, measure, cost), rows),) = groups.items()
+    (name, best), (second, next_best), *_ = sorted(rows, key=lambda row: row[1].mean, reverse=not cost)
+    if np.isclose(best.mean, next_best.mean, rtol=1e-6, atol=0):
+        return f"Of {count} runs on {problem}, {name} and {second} tie for the best {measure}: {_said(best)}."
+    verdict = f"Of {count} runs on {problem}, {name} has the best {measure}: {_said(best)}."
+    if best.low <= next_best.high and next_best.low <= best.high:
+        return f"{verdict}\nIts interval overlaps that of {second}, so the order may be chance."
+    return f"{verdict}\nNext is {second}, at {_said(next_best)}."
+
+
+def _said(estimate: Estimate) -> str:
+    """An exact figure has no count, and its bound is no confidence interval."""
+    return str(estimate) if estimate.count else number(estimate.mean, 6)
+
+
+def _interval_note(rows: list[tuple[str, Estimate]]) -> str:
+    if not any(estimate.count for _, estimate in rows):
+        return "Each is exact, to within its error bound."
+    return "Bars are intervals for each run's own policy. Another seed could have learned a different one."
+
+
+def _curves(records: Mapping[str, Record], pages: Mapping[str, Page]) -> Iterator[Block]:
+    """Each run's leading chart, laid over those of the same kind."""
+    groups: dict[tuple[str, str, str], list[tuple[str, Chart]]] = {}
+    for name, page in pages.items():
+        if page.curve:
+            groups.setdefault((records[name].problem, page.curve.title, page.curve.y), []).append(
+                (name, page.curve)
+            )
+    for (problem, title, _), charts in groups.items():
+        series: list[Series] = [
+            replace(chart.series[-1], name=name, colour=None, style="line")
+            for name, chart in charts[:MOST_CURVES]
+        ]
+        note = f"The first {MOST_CURVES} of {len(charts)} runs." * (len(charts) > MOST_CURVES)
+        yield replace(charts[0][1], title=f"{title} on {problem}", note=note, series=series)
+
+
+def _runs(records: Mapping[str, Record], pages: Mapping[str, Page]) -> Table:
+    facts = [{fact.name.lower(): fact.value for fact in page.facts} for page in pages.values()]
+    settings = [{"problem": record.problem, **record.settings} for record in records.values()]
+    columns = [Column("run", list(records))]
+    for name in dict.fromkeys(name for each in facts for name in each):
+        columns.append(Column(name, [each.get(name, "") for each in facts], numeric=True))
+    names = dict.fromkeys(name for each in settings for name in each)
+    differing = [name for name in names if len({repr(each[name]) for each in settings if name in each}) > 1]
+    for name in differing[:MOST_SETTINGS]:
+        columns.append(Column(name, ["" if each.get(name) is None else str(each[name]) for each in settings]))
+    more = f" So do {', '.join(differing[MOST_SETTINGS:])}." if differing[MOST_SETTINGS:] else ""
+    return Table(
+        "Runs", f"The last columns are the settings that differ.{more}" * bool(differing), columns=columns
+    )
+
+
+def _differences(records: Mapping[str, Record]) -> Table | None:
+    """The states in which tables for the same states choose differently."""
+    tables = {name: x.policy for name, x in records.items() if isinstance(x.policy, TablePolicy)}
+    if not 2 <= len(tables) <= MOST_POLICIES:
+        return None
+    first = next(iter(tables.values()))
+    places = {name: policy.states.find_all(first.states) for name, policy in tables.items()}
+    rows = {name: np.where(places[name] >= 0, x.chosen[places[name]], -1) for name, x in tables.items()}
+    shared = np.flatnonzero(np.all([each >= 0 for each in rows.values()], axis=0))
+    if not len(shared):
+        return None
+    taken = [first.actions.find_all(x.actions)[x.action[rows[name][shared]]] for name, x in tables.items()]
+    differing = shared[np.any(taken != taken[0], axis=0)]
+    shown = differing[spread(len(differing), MOST_ROWS)]
+    columns = state_columns(first.states, shown, records[next(iter(tables))].details)
+    columns += [action_column(name, policy, rows[name][shown]) for name, policy in tables.items()]
+    note = f"They differ in {len(differing):,} of the {len(shared):,} states in which all of them act."
+    note += f" {len(shown):,} of those are listed, evenly spaced." * (len(shown) < len(differing))
+    return Table("Where the policies differ", note, columns=columns)

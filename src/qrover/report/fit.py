@@ -1,0 +1,196 @@
+"""The page of a policy that was fitted to a log."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from qrover.core.arrays import Indices
+from qrover.core.estimate import Estimate
+from qrover.core.labels import Labels
+from qrover.core.plain import as_text
+from qrover.policy.binned import BinnedPolicy
+from qrover.policy.table import TablePolicy
+from qrover.record import Record
+from qrover.report.blocks import Block, Figure, Remarks
+from qrover.report.charts import Chart, Intervals, Series
+from qrover.report.command import call, command, given, repeated, typable
+from qrover.report.numbers import aligned, counted, interval, number, percent, spread
+from qrover.report.page import Fact, Page, Score
+from qrover.report.policies import label_column, sampling, state_columns
+from qrover.report.states import Layout
+from qrover.report.table import MOST_ROWS, Column, Table
+
+
+def page(record: Record) -> Page:
+    result, policy = record.result, record.policy
+    estimates = {name: Estimate.from_dict(result[name]) for name in ("baseline", "value", "gain")}
+    table = policy.table if isinstance(policy, BinnedPolicy) else policy
+    details = _by_state(record, table) if isinstance(table, TablePolicy) else [_by_action(record)]
+    remarks = Remarks("What to keep in mind", lines=[*result["notes"], result["caveat"]], wide=True)
+    lead = ""
+    if result["gain_shown"]:
+        verb = "saves" if result["cost"] else "gains"
+        lead = f"The fitted policy {verb} {number(estimates['gain'].mean, 3)} against past practice.\n"
+    return Page(
+        f"{record.problem}: a policy from the log",
+        lead + record.answer,
+        _facts(record, estimates),
+        [*_intervals(record, estimates), *details, remarks],
+        _command(record),
+        record.settings,
+        score=Score(f"gain at discount {result['discount']:.12g}", estimates["gain"], cost=False),
+    )
+
+
+def _facts(record: Record, estimates: Mapping[str, Estimate]) -> list[Fact]:
+    names = {"gain": "Gain", "baseline": "Past practice", "value": "Fitted policy"}
+    facts = [Fact(name, number(estimates[key].mean), interval(estimates[key])) for key, name in names.items()]
+    return [
+        *facts,
+        Fact("Decisions", f"{record.result['rows']:,}", counted(record.result["episodes"], "episode")),
+    ]
+
+
+def _intervals(record: Record, estimates: Mapping[str, Estimate]) -> list[Intervals]:
+    cost, claimed = record.result["cost"], record.result["claimed"]
+    return [
+        Intervals(
+            "Past practice against the fitted policy",
+            f"{'Less' if cost else 'More'} is better. Both come from rows that did not choose the policy.",
+            rows=[("Past practice", estimates["baseline"]), ("Fitted policy", estimates["value"])],
+            x="cost from the start" if cost else "value from the start",
+            level=None if claimed is None else ("the method's own claim", claimed),
+        ),
+        Intervals(
+            "Gain",
+            "A gain is shown only if the whole bar is above 0. It compares the two on the same episodes, "
+            "so it can be clear where their own bars overlap.",
+            rows=[("Gain", estimates["gain"])],
+            x="gain over past practice",
+            level=("no gain", 0.0),
+        ),
+    ]
+
+
+def _by_state(record: Record, table: TablePolicy) -> list[Block | None]:
+    visits = record.arrays["visits"]
+    seen = np.flatnonzero(visits)
+    scarcest = seen[visits[seen].argsort(kind="stable")]
+    thin = scarcest[: record.result["thin_states"]]
+    return [
+        _changes(record, table),
+        *_maps(record, table),
+        _coverage(record, visits[scarcest[::-1]]),
+        _thin(record, table, thin),
+        _advice(record, table, seen),
+    ]
+
+
+def _changes(record: Record, table: TablePolicy) -> Table | None:
+    changed = np.flatnonzero(record.arrays["advised_action"] >= 0)
+    if not len(changed):
+        return None
+    shown = changed[(-record.arrays["gain_share"][changed]).argsort(kind="stable")][:MOST_ROWS]
+    own = {name: column[shown] for name, column in record.arrays.items()}
+    ends = zip(aligned(own["advantage_low"], 3), aligned(own["advantage_high"], 3), strict=True)
+    columns = [
+        *_past(record, table, shown),
+        label_column("advised", table.actions, own["advised_action"]),
+        Column.of_numbers("rows with it", own["advised_visits"]),
+        Column.of_numbers("better by", own["advantage"], 3),
+        Column("interval", [f"{low} to {high}" for low, high in ends], numeric=True),
+        Column("share of gain", [f"{share:z.0%}" for share in own["gain_share"].tolist()], numeric=True),
+    ]
+    note = "The changes that matter most come first. “Better by” is for taking the advice once in that state."
+    note += f" These are {len(shown):,} of {len(changed):,}; advice.csv has them all." * (
+        len(shown) < len(changed)
+    )
+    return Table("What to do differently", note, columns=columns)
+
+
+def _past(record: Record, table: TablePolicy, shown: Indices) -> list[Column]:
+    usual = label_column("usual action", table.actions, record.arrays["past_action"][shown])
+    shares = record.arrays["past_share"][shown].tolist()
+    return [
+        *state_columns(table.states, shown, _state_names(record, table.states)),
+        Column.of_numbers("rows", record.arrays["visits"][shown]),
+        usual._replace(
+            cells=[f"{name} ({share:.0%})" for name, share in zip(usual.cells, shares, strict=True)]
+        ),
+    ]
+
+
+def _maps(record: Record, table: TablePolicy) -> list[Figure]:
+    if (layout := Layout.of(table.states, _state_names(record, table.states))) is None:
+        return []
+    past, visits = record.arrays["past_action"], record.arrays["visits"]
+    return [
+        *layout.actions(
+            table.actions, {"Usual action in the past": past, "Advised action": _advised(record)}
+        ),
+        layout.figure("Rows in each state", "rows", np.where(visits > 0, visits, np.nan)),
+    ]
+
+
+def _coverage(record: Record, visits: Indices) -> Chart:
+    series = [Series("rows", np.arange(1, len(visits) + 1), visits, style="dotted line")]
+    note = f"Half of the states have {number(float(np.median(visits)))} rows or fewer."
+    return Chart(
+        "How the data is spread", note, series=series, x="states, most seen first", y="rows", log_y=True
+    )
+
+
+def _thin(record: Record, table: TablePolicy, thin: Indices) -> Table:
+    if not len(thin):
+        return Table(
+            "Where data is thin", "Nowhere: every state has been seen many times.", False, columns=[]
+        )
+    visits = record.arrays["visits"]
+    note = (
+        f"{len(thin):,} of {record.result['states']:,} states have {visits[thin[-1]]:,} rows or fewer, and hold "
+        f"{percent(visits[thin].sum() / visits.sum())} of the decisions."
+    )
+    note += f" The {MOST_ROWS // 10:,} scarcest are listed." * (len(thin) > MOST_ROWS // 10)
+    return Table("Where data is thin", note, False, columns=_past(record, table, thin[: MOST_ROWS // 10]))
+
+
+def _advice(record: Record, table: TablePolicy, seen: Indices) -> Table:
+    shown = seen[spread(len(seen), MOST_ROWS)]
+    advised = label_column("advised", table.actions, record.arrays["advised_action"][shown], "as before")
+    value = Column.of_numbers("cost" if table.cost else "value", table.state_values()[shown])
+    note = (
+        f"The table holds {len(shown):,} evenly spaced states of the {len(seen):,}; advice.csv has them all."
+    )
+    columns = [*_past(record, table, shown), advised, value]
+    return Table("Every state", sampling(len(shown), len(seen), "advice.csv"), columns=columns)
+
+
+def _advised(record: Record) -> Indices:
+    advised = record.arrays["advised_action"]
+    return np.where(advised >= 0, advised, record.arrays["past_action"])
+
+
+def _by_action(record: Record) -> Table:
+    rows = record.details["actions"]
+    columns = [Column("action", [as_text(row["action"]) for row in rows])]
+    for name, key in (("share in the past", "past_share"), ("share advised", "advised_share")):
+        columns.append(Column(name, [f"{row[key]:.1%}" for row in rows], numeric=True))
+    note = "The states are measurements, so the policy is a network. These are shares of the log's decisions."
+    return Table("What changes", note, columns=columns)
+
+
+def _state_names(record: Record, states: Labels) -> dict[str, list[str]]:
+    return {"state_columns": list(states.columns or record.settings.get("state") or ())}
+
+
+def _command(record: Record) -> str:
+    settings = given(record)
+    if not (record.details.get("file") and typable(settings)):
+        return call(
+            "fit",
+            "log",
+            {name: x for name, x in settings.items() if name not in record.details.get("reading", ())},
+        )
+    terminal, bins = settings.pop("terminal", []), settings.get("bins")
+    settings |= {"bins": repr(bins)} if isinstance(bins, list) else {}
+    return command("fit", [record.problem], settings, repeated("terminal", terminal))
