@@ -31,9 +31,13 @@ class Pace(NamedTuple):
     first_look: int  # at whether learning has settled
     first_trial: int
     budget: int
+    most_drift: float  # of the Q-values between two looks, as a share, for them to have settled
 
 
-SAMPLED, STEPPED = Pace(2_000_000, 200_000, 2_000, 300_000_000), Pace(5_000, 10_000, 10_000, 10_000_000)
+SAMPLED, STEPPED = (
+    Pace(2_000_000, 200_000, 2_000, 300_000_000, 0.01),
+    Pace(5_000, 40_000, 10_000, 10_000_000, 0.035),
+)
 
 
 class TableLearner(Learner):
@@ -53,7 +57,7 @@ class TableLearner(Learner):
             if (allowed := self.source.allowed()) is not None:
                 self.student.allow(0, allowed)
         self.max_steps, self._rows = self.pace.budget, len(self.source.action)
-        self.settling = Settling(self.source.state_start, self.pace.first_look)
+        self.settling = Settling(self.source.state_start, self.pace.first_look, self.pace.most_drift)
         self.film = Film(simulator.mdp)
         self._known: tuple[int, Knowledge] | None = None
         self._tallied = 0, 0.0

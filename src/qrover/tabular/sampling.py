@@ -98,9 +98,7 @@ def practise(world: World, table: Table, walks: Array, steps: int) -> None:
         learn(table, row, reward, next_state)
         walk["total"] += world.plain_reward[outcome]
         walk["length"] += 1
-        moved = (next_state != state) | (reward != 0)
-        table.entries[row]["moves"] |= moved
-        walk["idle"] = (walk["idle"] + 1) * (not moved)
+        walk["idle"] = (walk["idle"] + 1) * (next_state == state)
         stuck = walk["idle"] >= STUCK_AFTER and _absorbs(table, state)
         state = next_state
         if state == ENDED or walk["length"] >= world.limit or stuck:

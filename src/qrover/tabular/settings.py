@@ -8,6 +8,10 @@ from qrover.core.settings import Settings, setting
 from qrover.tabular.rates import Rate, rate_of
 
 SIMULATOR_DISCOUNT = 0.99
+_METHOD_OF = {
+    "first_visit": "direct",
+    **dict.fromkeys(["learning_rate", "learning_rate_power", "trace_decay", "trace"], "td"),
+}
 _EXPLORATION_OF = {
     **dict.fromkeys(["epsilon", "epsilon_end", "epsilon_steps", "epsilon_decay"], "epsilon"),
     "temperature": "softmax",
@@ -52,6 +56,12 @@ class Prediction(Rates):
     first_visit: bool = setting(False, "direct: count only the first visit to a state in each episode")
     trace_decay: float = setting(0.0, "td: the λ of TD(λ)", at_least=0, at_most=1)
     trace: bool = setting(False, "td: keep each transition's target and error")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in self.changed():
+            if (needed := _METHOD_OF.get(name, self.method)) != self.method:
+                raise InputError(f"{name} is for method={needed!r}, not {self.method!r}.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,8 +6,7 @@ from qrover.core.arrays import Arrays, Floats, Indices
 from qrover.tabular.student import Knowledge
 
 GROWTH = 1.5  # of the steps, from one look to the next
-MOST_DRIFT = 0.01
-MOST_LOSS = 0.003
+MOST_LOSS = 0.004
 MOST_NEW = 0.001
 CALM_LOOKS = 2
 
@@ -17,7 +16,8 @@ class Settling:
     earlier policy now seems hardly worse. All three are shares, so the units of reward do not matter.
     """
 
-    def __init__(self, state_start: Indices, fewest_steps: int) -> None:
+    def __init__(self, state_start: Indices, fewest_steps: int, most_drift: float) -> None:
+        self.most_drift = most_drift
         self.state_start, self.due, self.calm, self.tried = state_start, fewest_steps, 0, 0
         self.earlier: Knowledge | None = None
 
@@ -31,7 +31,7 @@ class Settling:
         calm = self.earlier is not None and tried - self.tried <= MOST_NEW * tried
         if calm and self.earlier:
             drift, loss = self._changes(self.earlier, now, visits)
-            calm = drift <= MOST_DRIFT and horizon * loss <= MOST_LOSS
+            calm = drift <= self.most_drift and horizon * loss <= MOST_LOSS
         self.calm = self.calm + 1 if calm else 0
         self.earlier, self.tried, self.due = now, tried, int(steps * GROWTH)
 

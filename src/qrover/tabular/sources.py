@@ -108,16 +108,20 @@ class Sampled(Source):
                 played["total"], played["discounted"], played["length"], capped, self._starts(played)
             )
 
-    def record(self, chances: Floats, episodes: int) -> Iterator[tuple[Array, Flags, int]]:
-        """Whole episodes of a policy, in batches: their steps, which of those end one, and the count so far."""
-        totals, steps, done = running_total(chances), np.empty(STEPS_A_WAVE + self.world.limit, STEP), 0
-        while done < episodes:
-            played = np.empty(min(episodes - done, STEPS_A_WAVE), EPISODE)
+    def record(self, chances: Floats, episodes: int | None, about: int) -> Iterator[tuple[Array, Flags]]:
+        """Batches of a policy's steps, and which of those end an episode: `episodes`, or `about` steps."""
+        totals, steps, left = (
+            running_total(chances),
+            np.empty(about + self.world.limit, STEP),
+            episodes or about,
+        )
+        while left:
+            played = np.empty(min(left, about), EPISODE)
             count = follow(self.world, totals, self.discount, self.walk, played, steps)
-            ends, done = played["length"][:count].cumsum(), done + count
+            ends, left = played["length"][:count].cumsum(), left - count if episodes else 0
             ended = np.zeros(ends[-1] + 1, bool)
             ended[ends] = True
-            yield steps[: ends[-1]], ended[1:], done
+            yield steps[: ends[-1]], ended[1:]
 
     def _starts(self, played: Array) -> list[tuple[Any, None]]:
         few = played[:8]

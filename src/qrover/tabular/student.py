@@ -132,7 +132,11 @@ class TemporalDifferences(Student):
         q = estimates(self.table.entries, self.rate)
         if len(self.table.twins):
             q = (q + estimates(self.table.twins, self.rate)) / 2
-        return q, q
+        if self.discount < 1 or not (still := (self.visits > 0) & ~self.table.entries["moves"]).any():
+            return q, q
+        # Standing still was learned as worthless, but one free step of it loses nothing.
+        best = q[best_rows(self.table.state_start, np.where(self.visits > 0, q, -np.inf))]
+        return np.where(still, best.repeat(np.diff(self.table.state_start)), q), q
 
 
 class Planner(Student):
@@ -161,7 +165,7 @@ class Planner(Student):
         self._values, effort = found.values, (len(self.counts.pairs) + len(tried) // 8) // 4
         if not self.optimism:
             table.entries["q"][tried] = found.q
-            return max(100, effort, self.steps // 2)
+            return max(100, effort, self.steps // 6)
         doubt = self.optimism * DOUBT * math.log(self.steps + 1)
         self.set(known_from=math.ceil(doubt / DOUBT))
         unknown = (self.visits < table.control["known_from"]) & ~table.entries["barred"]

@@ -16,19 +16,19 @@ from qrover.tabular.rules import best_value, move_towards, td_target
 Q_LEARNING, SARSA, EXPECTED_SARSA, DOUBLE_Q, PLANNED = range(5)  # how values are learned
 GREEDY, EPSILON, SOFTMAX, BONUS, NOVELTY, OPTIMISM, RANDOM = range(7)  # how actions are chosen
 
-ROAMING_SHARE = 0.5
+GREEDY_SHARE, RANDOM_SHARE = 0.4, 0.2  # of the spells of exploration by novelty
 LONGEST_SPELL = 10_000
 NOVELTY_DISCOUNT, NOVELTY_RATE = 0.99, 0.3
 LEAK = 0.3
 
-_WHOLE = ("rule", "exploration", "planning_steps", "steps", "promised", "spell")
+_WHOLE = ("rule", "exploration", "planning_steps", "steps", "promised", "spell", "way")
 _REAL = ("discount", "first_rate", "power", "delay", "temperature", "bonus", "known_from")
 _EPSILON = ("epsilon", "epsilon_end", "epsilon_factor", "epsilon_slope")
 CONTROL = np.dtype(
     [("random", "u8")]
     + [(name, "i8") for name in _WHOLE]
     + [(name, "f8") for name in _REAL + _EPSILON]
-    + [(name, "?") for name in ("averaged", "roaming", "leaking")],
+    + [(name, "?") for name in ("averaged", "leaking")],
     align=True,
 )
 TRANSITION = np.dtype([("row", "i8"), ("next_state", "i8"), ("reward", "f8")])
@@ -61,16 +61,23 @@ def choose(table: Table, state: int) -> int:
     if first <= promised < last and not table.entries[promised]["barred"]:
         return promised
     way = _way(control)
-    best, highest, ties = first, -math.inf, 0
+    if way == RANDOM:
+        while True:
+            row = first + int(uniform(control) * (last - first))
+            if not table.entries[row]["barred"]:
+                return row
+    best, highest, tied = first, -math.inf, False
     for row in range(first, last):
-        if not table.entries[row]["barred"]:
-            score = _score(table, row, way)
-            if score == highest:
+        score = -math.inf if table.entries[row]["barred"] else _score(table, row, way)
+        tied = (score == highest) | (tied & (score < highest))
+        best += (row - best) * (score > highest)  # as arithmetic, since a branch here is mispredicted
+        highest = max(highest, score)
+    if tied:
+        ties = 1
+        for row in range(best + 1, last):
+            if not table.entries[row]["barred"] and _score(table, row, way) == highest:
                 ties += 1
                 best = row if uniform(control) * ties < 1 else best
-            else:
-                best, ties = (row, 1) if score > highest else (best, ties)
-                highest = max(highest, score)
     return best
 
 
@@ -78,18 +85,19 @@ def choose(table: Table, state: int) -> int:
 def _way(control: Any) -> int:
     """How to choose at this step.
 
-    Novelty alternates spells of roaming and of greed. Lengths of every order of magnitude get an equal share
-    of the time, so it both strays one step from the best path and travels far from it.
+    Novelty mixes spells of seeking it, of greed and of chance. Lengths of every order of magnitude get an
+    equal share of the time, so it both strays one step from the best path and travels far from it.
     """
     if control["exploration"] == EPSILON:
         return RANDOM if uniform(control) < control["epsilon"] else GREEDY
     if control["exploration"] != NOVELTY:
         return control["exploration"]
     if control["spell"] <= 0:
-        control["roaming"] = uniform(control) < ROAMING_SHARE
+        lot = uniform(control)
+        control["way"] = GREEDY if lot < GREEDY_SHARE else RANDOM if lot > 1 - RANDOM_SHARE else NOVELTY
         control["spell"] = int(1 / (uniform(control) + 1 / LONGEST_SPELL))
     control["spell"] -= 1
-    return NOVELTY if control["roaming"] else GREEDY
+    return control["way"]
 
 
 @kernel(allocates=False)
@@ -100,8 +108,6 @@ def _score(table: Table, row: int, way: int) -> float:
         return q
     if way == NOVELTY:
         return entry["novelty"]
-    if way == RANDOM:
-        return uniform(control)
     if way == SOFTMAX:  # with Gumbel noise, each action comes top with its softmax chance
         return q / control["temperature"] - math.log(-math.log(uniform(control)))
     if entry["visits"] < control["known_from"]:
@@ -114,6 +120,8 @@ def learn(table: Table, row: int, reward: float, next_state: int) -> None:
     """Learn from one real transition. `next_state` is ENDED if it terminated; a time limit is no ending."""
     control = table.control[0]
     table.entries[row]["visits"] += 1
+    if not table.entries[row]["moves"]:
+        table.entries[row]["moves"] = reward != 0 or not _stays(table, row, next_state)
     if control["exploration"] == NOVELTY:
         _wear_novelty(table, row, next_state)
     if len(table.memory):
@@ -160,20 +168,29 @@ def _update(table: Table, row: int, reward: float, next_state: int) -> None:
         else:
             control["promised"] = choose(table, next_state)
             ahead = own[control["promised"]]["q"]
-        if control["discount"] == 1 and control["averaged"] and reward == 0 and ahead > 0:
-            control["leaking"] |= first <= row < last
-            ahead *= 1 - _leak(control, own[row]["age"])
+        if control["discount"] == 1 and reward == 0 and ahead > 0:
+            ahead *= _free_discount(table, row, next_state, own[row]["age"])
     rate = Rate(control["first_rate"], control["power"], control["delay"], control["averaged"])
     move_towards(own[row], td_target(reward, ahead, control["discount"], next_state == ENDED), rate)
 
 
 @kernel(allocates=False)
-def _leak(control: Any, age: float) -> float:
-    """At discount 1 a free loop would keep any overestimate for ever, and look as good as finishing.
+def _stays(table: Table, row: int, next_state: int) -> bool:
+    return next_state != ENDED and table.state_start[next_state] <= row < table.state_start[next_state + 1]
 
-    Once one is seen, free steps are discounted by an amount that vanishes as the noise does.
+
+@kernel(allocates=False)
+def _free_discount(table: Table, row: int, next_state: int, age: float) -> float:
+    """At discount 1, a loop that costs nothing would keep any overestimate, and look as good as finishing.
+
+    So standing still is worth nothing and, once it has been seen, the default rate discounts other free
+    steps by an amount that vanishes as the noise does.
     """
-    return LEAK / math.sqrt(control["delay"] + age) if control["leaking"] else 0.0
+    control = table.control[0]
+    control["leaking"] |= control["averaged"] and _stays(table, row, next_state)
+    if not table.entries[row]["moves"]:
+        return 0.0
+    return 1 - LEAK / math.sqrt(control["delay"] + age) if control["leaking"] else 1.0
 
 
 @kernel(allocates=False)

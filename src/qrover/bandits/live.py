@@ -1,0 +1,108 @@
+"""A bandit for live use."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import numpy as np
+
+from qrover.bandits.posterior import choose
+from qrover.bandits.rules import ARM, record, rule_of
+from qrover.bandits.settings import Live
+from qrover.core.arrays import nest, unnest
+from qrover.core.errors import InputError
+from qrover.core.given import distinct_labels, finite_number
+from qrover.core.labels import Labels
+from qrover.core.seeds import restore_stream, stream_state
+from qrover.record import Record
+from qrover.runs.result import Result
+
+if TYPE_CHECKING:
+    import polars as pl
+
+LARGEST_REWARD = 1e100  # its square must stay finite
+
+
+class Choice(NamedTuple):
+    """Log the `probability` as the propensity, and the log can later evaluate any other policy."""
+
+    arm: Any
+    probability: float
+
+
+class Bandit(Result):
+    """`choose()` an arm, and `update` it when its reward is known: at once, later or in any order.
+
+    `arms` is a list of names, or their number. Rewards are from 0 to 1 unless `rewards="gaussian"`, whose
+    `noise` is estimated if it is not given. Untried arms come first. `save` keeps all that it has learned.
+    """
+
+    def __init__(self, arms: Iterable[Any] | int, method: str = "thompson", **settings: Any) -> None:
+        self.arms = distinct_labels(arms, "arms")
+        self.settings = Live.of({"method": method, **settings}, "Bandit")
+        self._rule, self._arms = rule_of(self.settings.method, self.settings), np.zeros(len(self.arms), ARM)
+        self._rng = np.random.default_rng(self.settings.seed)
+
+    def choose(self) -> Choice:
+        index, chance = choose(self._arms, self._rule, self._rng.random())
+        return Choice(self.arms[index], chance)
+
+    def update(self, arm: Any, reward: float) -> None:
+        """`arm` is its name, or the `Choice`."""
+        index = self.arms.index(arm.arm if isinstance(arm, Choice) else arm, "arm")
+        reward = finite_number(reward, "reward")
+        if not (self._rule.gaussian or 0 <= reward <= 1):
+            raise InputError(
+                f'A reward of {reward:g} is not from 0 to 1. Make the bandit with rewards="gaussian".'
+            )
+        if abs(reward) > LARGEST_REWARD:
+            raise InputError(
+                f"A reward of {reward:g} is too large to average. Give rewards in a larger unit."
+            )
+        record(self._arms, index, reward)
+
+    def probabilities(self) -> dict[Any, float]:
+        """The chance that `choose` gives each arm now."""
+        choose(self._arms, self._rule, 0.0)
+        return dict(zip(self.arms, self._arms["chance"].tolist(), strict=True))
+
+    @property
+    def pulls(self) -> int:
+        return int(self._arms["pulls"].sum())
+
+    def to_frame(self) -> "pl.DataFrame":
+        """A row for each arm: its `pulls`, its `mean` reward (null if untried) and its `probability` now."""
+        import polars as pl
+
+        pulls, chances = self._arms["pulls"].astype(int), list(self.probabilities().values())
+        columns = {
+            "pulls": pulls,
+            "mean": np.where(pulls, self._arms["mean"], np.nan),
+            "probability": chances,
+        }
+        return pl.DataFrame({**self.arms.to_columns("arm"), **columns}, nan_to_null=True)
+
+    def to_record(self) -> Record:
+        method, (spec, names) = self.settings.method, self.arms.to_stored()
+        answer = f"A {method} bandit that has learned from {self.pulls:,} pulls of {len(self.arms):,} arms."
+        arrays = {name: self._arms[name].copy() for name in ("pulls", "mean", "squares")}
+        arrays |= {"rng": stream_state(self._rng)} | nest("arms", names)
+        result, settings = {"method": method, "pulls": self.pulls}, self.settings.as_dict()
+        return Record(
+            "live_bandit", "your own loop", settings, result, answer, None, {}, {"arms": spec}, arrays
+        )
+
+    @classmethod
+    def from_record(cls, record: Record) -> Self:
+        bandit = cls(
+            Labels.from_stored(record.details["arms"], unnest("arms", record.arrays)), **record.settings
+        )
+        for name in ("pulls", "mean", "squares"):
+            bandit._arms[name] = record.arrays[name]
+        restore_stream(bandit._rng, record.arrays["rng"])
+        return bandit
+
+    def tables(self) -> dict[str, "pl.DataFrame"]:
+        return {"arms": self.to_frame()}
+
+    def __repr__(self) -> str:
+        return f"<Bandit: {self.settings.method}, {len(self.arms):,} arms, {self.pulls:,} pulls>"
