@@ -45,6 +45,15 @@ def test_workers_give_what_one_process_gives(problem, vary):
     np.testing.assert_equal(experience(2), experience(0))
 
 
+def test_idle_workers_play_ahead_without_changing_what_is_seen():
+    def waves(workers):
+        with hired("FrozenLake-v1", workers) as simulator:
+            played = play(simulator, dict.fromkeys(range(16), 1), seed=0, count=7, first=1)
+            return [each.lengths.tolist() for each in played]
+
+    assert waves(3) == waves(0)
+
+
 def test_training_is_the_same_with_workers():
     here, there = (qr.train("Noisy-v0", steps=1_500, hidden=8, seed=2, workers=count) for count in (0, 2))
     assert (there.score, there.settings) == (here.score, here.settings)

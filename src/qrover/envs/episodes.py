@@ -47,17 +47,19 @@ def play(
     A function is given one episode at a time, as it may keep state.
     """
     act = player(policy, simulator, stream(seed, "policy"))
-    so_far, done = None, 0
-    while done < count:
-        goal = min(count, done + min(max(first, done), WIDEST_WAVE))
+    # Workers that would be idle play later episodes early, unless that would change the policy's draws.
+    spare = 0 if getattr(policy, "stochastic", False) else min(simulator.workers, WIDEST_WAVE)
+    so_far, done, goal = None, 0, 0
+    while goal < count:
+        goal = min(count, goal + min(max(first, goal), WIDEST_WAVE))
         while done < goal:
-            width = goal - done if isinstance(policy, Policy | Mapping) else 1
+            width = min(max(goal - done, spare), count - done) if isinstance(policy, Policy | Mapping) else 1
             lanes = simulator.lanes("evaluation", width)
             wave = _wave(simulator, lanes, act, seed + done, min(width, lanes.count), discount)
             so_far = wave if so_far is None else so_far.joined(wave)
             done = len(so_far.returns)
         assert so_far is not None
-        yield so_far
+        yield so_far if done == goal else Episodes._make(column[:goal] for column in so_far)
 
 
 def _wave(

@@ -67,11 +67,19 @@ class Host:
         try:
             action, arguments = pickle.loads(request)
             if isinstance(action, str):
-                return cloudpickle.dumps(getattr(self.hosted, action)(*arguments))
+                return _packed(getattr(self.hosted, action)(*arguments))
             self.hosted = action(*arguments)
             return pickle.dumps(None)
         except Exception as error:
             return cloudpickle.dumps(Failure.of(error))
+
+
+def _packed(reply: Any) -> bytes:
+    """Plain pickling is quicker for arrays. It refuses what came by value, as a worker cannot import that."""
+    try:
+        return pickle.dumps(reply, pickle.HIGHEST_PROTOCOL)
+    except (pickle.PicklingError, AttributeError):
+        return cloudpickle.dumps(reply)
 
 
 class Worker(ABC):
