@@ -99,7 +99,7 @@ def fastest(sweeper: Sweeper, target: float, guide: Floats | None = None) -> Ite
 
 def _evaluate_by_steps(sweeper: Sweeper, target: float) -> bool:
     """Follow the greedy policy until its values are near enough. False if that proves slow."""
-    share = min(0.1, (sweeper.changed / sweeper.states) ** 2)  # a policy about to change is worth little work
+    share = min(0.3, (sweeper.changed / sweeper.states) ** 2)  # a policy about to change is worth little work
     accuracy, gaps = max(target, sweeper.noise / 4, sweeper.gap * share), [sweeper.gap]
     patient = sweeper.patient and sweeper.discount <= 0.9999 and sweeper.gap > 100 * sweeper.noise
     sweeper.advance()
