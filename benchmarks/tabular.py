@@ -108,11 +108,8 @@ def quality() -> None:
 
 
 def blackjack() -> None:
-    def row(seed: int) -> list[object]:
-        run = qr.train("Blackjack-v1", seed=seed, episodes=1_000_000)
-        return [seed, f"{run.steps:,}", run.score]
-
-    print_table(["Seed", "Steps", "Mean of a million hands"], map(row, SEEDS))
+    run = qr.train("Blackjack-v1", episodes=1_000_000)
+    print_table(["Steps", "Mean of a million hands"], [[f"{run.steps:,}", run.score]])
 
 
 def exploration() -> None:

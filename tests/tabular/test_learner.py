@@ -108,7 +108,7 @@ def test_an_absorbing_state_does_not_swallow_the_run():
 
 
 def test_a_run_that_has_seen_no_reward_has_not_settled():
-    run = qr.train(lock(60, 0), discount=0.9, method="q_learning", max_steps=1_000_000)
+    run = qr.train(lock(60, 0), discount=0.9, method="q_learning", max_steps=3_000_000)
     assert run.stopped == "budget"
 
 

@@ -35,7 +35,7 @@ class Pulling(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class Live(Pulling):
-    method: Method = setting("thompson", "how to choose")
+    method: Method = setting("thompson", "how to choose")  # noqa: RUF009 (it makes a field)
     seed: int | None = setting(None, "fixes the choices (default: they differ each time)", at_least=0)
 
 

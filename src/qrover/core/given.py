@@ -26,7 +26,7 @@ def distinct_labels(given: Iterable[Any] | int, what: str) -> Labels:
         fit = False
     if not fit:
         raise InputError(
-            f"{what} must be 1 to {MOST_OPTIONS:,} different names in a list, or their number, not {shown(given)}."
+            f"{what} must be a list of 1 to {MOST_OPTIONS:,} different names, or a count, not {shown(given)}."
         )
     return labels
 

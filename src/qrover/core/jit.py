@@ -54,6 +54,12 @@ def sized(function: F, steps: int) -> F:
     return cast(F, getattr(function, "py_func", function)) if steps <= INTERPRETED_UP_TO else function
 
 
+def direct(function: F, *like: Any) -> F:
+    """The kernel for arguments of exactly these types, without the check of them that costs a microsecond."""
+    compiled: Any = function
+    return cast(F, compiled.compile(tuple(map(numba.typeof, like)))) if is_jitted(function) else function
+
+
 def cores() -> int:
     """How many cores this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -123,7 +123,7 @@ class Agent(Result):
     def to_record(self) -> Record:
         policy, settings = self.policy, {"method": self.method, "seed": self.seed, **self.settings.as_dict()}
         result = {"method": self.method, "steps": self.steps, "states": len(self._states)}
-        answer = f"A {self.method} agent that has learned from {self.steps:,} steps in {len(self._states):,} states."
+        answer = f"A {self.method} agent that has seen {self.steps:,} steps in {len(self._states):,} states."
         arrays = {name: array.copy() for name, array in self._student.state().items()}
         return Record("agent", "your own loop", settings, result, answer, policy, arrays=arrays)
 

@@ -23,6 +23,8 @@ from qrover.tabular.truth import Truth
 from qrover.training.history import FEWEST_STEPS_A_ROW
 from qrover.training.learner import Learner
 
+UNCACHED_ROWS = 100_000  # beyond these, a step waits on memory and takes ten times as long
+
 
 class Pace(NamedTuple):
     """In steps. A sampled step is hundreds of times cheaper than a simulator's."""
@@ -35,8 +37,8 @@ class Pace(NamedTuple):
 
 
 SAMPLED, STEPPED = (
-    Pace(2_000_000, 200_000, 2_000, 300_000_000, 0.01),
-    Pace(5_000, 40_000, 10_000, 10_000_000, 0.035),
+    Pace(2_000_000, 800_000, 2_000, 100_000_000, 0.015),
+    Pace(5_000, 40_000, 20_000, 10_000_000, 0.035),
 )
 
 
@@ -56,7 +58,8 @@ class TableLearner(Learner):
             self.exact, self.pace = Truth(self.source), SAMPLED
             if (allowed := self.source.allowed()) is not None:
                 self.student.allow(0, allowed)
-        self.max_steps, self._rows = self.pace.budget, len(self.source.action)
+        self._rows = len(self.source.action)
+        self.max_steps = max(self.pace.budget, self.pace.budget // 2_000_000 * self._rows)
         self.settling = Settling(self.source.state_start, self.pace.first_look, self.pace.most_drift)
         self.film = Film(simulator.mdp)
         self._known: tuple[int, Knowledge] | None = None
@@ -69,7 +72,7 @@ class TableLearner(Learner):
     @property
     def trial_steps(self) -> int:  # type: ignore[override]
         """Trials only draw the curve, so they are kept to a small share of the time."""
-        growth = self.steps // 3 if self.exact else self.steps
+        growth = self.steps // 3 if self.exact else 2 * self.steps
         return max(self.pace.first_trial, growth, self._asked // 32, 8 * self._rows * (self._rows > 10_000))
 
     @property
@@ -81,7 +84,7 @@ class TableLearner(Learner):
         if self.steps >= self.film.due:
             self.film.shoot(self.policy(), self.steps, self.episodes)
         chunk = max(FEWEST_STEPS_A_ROW, self.steps // 20, self._asked // 500, self._rows // 4)
-        chunk = min(chunk, self.pace.chunk, SAMPLED.chunk // (1 + replays))
+        chunk = min(chunk, self.pace.chunk, SAMPLED.chunk // (1 + replays + 9 * (self._rows > UNCACHED_ROWS)))
         look = math.inf if self._asked else max(self.settling.due, self.steps + 1)
         until = int(min(until, self.steps + chunk, self.film.due, student.due, look))
         try:

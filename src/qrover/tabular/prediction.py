@@ -104,7 +104,7 @@ def _estimator(settings: Prediction, states: int, discount: float) -> Direct | T
 def _batches(
     simulator: Simulator, policy: Any, states: Labels, settings: Watching, discount: float
 ) -> Iterator[Transitions]:
-    """Whole episodes. A function of an environment's observations is asked at each step, as it may be random."""
+    """Whole episodes. A function of a simulator's observations is asked at each step: it may be random."""
     if not (mdp := simulator.mdp or (isinstance(policy, TablePolicy) and known_model(simulator))):
         yield from _stepped(simulator, policy, Positions(states), settings)
         return

@@ -7,14 +7,15 @@ import numpy as np
 from qrover.core.arrays import Array, Flags, Floats, Indices
 from qrover.core.jit import kernel
 from qrover.model.mdp import MDP
+from qrover.tabular.prefetch import prefetch
 from qrover.tabular.table import ENDED, Table, choose, learn, uniform
 
 STUCK_AFTER = 16  # steps
 
 # The episode under way, and a tally of those that have ended. `state` is ENDED between episodes.
 WALK = np.dtype(
-    [("random", "u8"), ("state", "i8"), ("length", "i8"), ("idle", "i8"), ("total", "f8")]
-    + [("episodes", "i8"), ("returns", "f8")]
+    [("random", "u8"), ("total", "f8"), ("returns", "f8")]
+    + [(name, "i8") for name in ("state", "length", "idle", "episodes")]
 )
 STEP = np.dtype([("state", "i4"), ("next_state", "i4"), ("reward", "f8")])
 EPISODE = np.dtype([("start", "i8"), ("length", "i8"), ("last", "i8"), ("total", "f8"), ("discounted", "f8")])
@@ -86,6 +87,14 @@ def draw(totals: Floats, first: int, last: int, walk: Any) -> int:
 
 
 @kernel(allocates=False)
+def _outcome(world: World, row: int, walk: Any) -> int:
+    first = world.row_start[row]
+    prefetch(world.next_state, first)
+    prefetch(world.reward, first)
+    return draw(world.chances, first, world.row_start[row + 1], walk)
+
+
+@kernel(allocates=False)
 def practise(world: World, table: Table, walks: Array, steps: int) -> None:
     """Act and learn for some steps. Some start must not be terminal."""
     walk, state = walks[0], walks[0]["state"]
@@ -93,8 +102,10 @@ def practise(world: World, table: Table, walks: Array, steps: int) -> None:
         while state == ENDED or world.state_start[state] == world.state_start[state + 1]:
             state = world.starts[draw(world.start_chances, 0, len(world.starts), walk)]
         row = choose(table, state)
-        outcome = draw(world.chances, world.row_start[row], world.row_start[row + 1], walk)
+        outcome = _outcome(world, row, walk)
         next_state, reward = np.int64(world.next_state[outcome]), world.reward[outcome]
+        if next_state != ENDED:  # in a large model, fetch its outcomes while its entries are on their way
+            prefetch(world.row_start, world.state_start[next_state])
         learn(table, row, reward, next_state)
         walk["total"] += world.plain_reward[outcome]
         walk["length"] += 1
@@ -110,7 +121,7 @@ def practise(world: World, table: Table, walks: Array, steps: int) -> None:
 
 @kernel(allocates=False)
 def _absorbs(table: Table, state: int) -> bool:
-    """Many models write an ending as a state that is never left. Cutting such an episode short loses nothing."""
+    """Many models write an ending as a state that is never left. Cutting it short there loses nothing."""
     for row in range(table.state_start[state], table.state_start[state + 1]):
         entry = table.entries[row]
         if entry["moves"] or not (entry["visits"] or entry["barred"]):
@@ -135,7 +146,7 @@ def follow(world: World, policy: Floats, discount: float, walks: Array, episodes
             state = ENDED
         while state != ENDED and length < world.limit:
             row = draw(policy, world.state_start[state], world.state_start[state + 1], walk)
-            outcome = draw(world.chances, world.row_start[row], world.row_start[row + 1], walk)
+            outcome = _outcome(world, row, walk)
             if len(steps):
                 step = steps[used + length]
                 step["state"], step["next_state"] = state, world.next_state[outcome]

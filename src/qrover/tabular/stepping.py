@@ -1,13 +1,13 @@
 """Experience from a simulator that has to be stepped as it is."""
 
 import contextlib
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from qrover.core.arrays import Flags
+from qrover.core.jit import direct
 from qrover.core.seeds import derive
 from qrover.envs.episodes import Episodes, play
 from qrover.envs.lanes import EnvLanes, checked_reward, mask_reader, simulator_error
@@ -16,7 +16,7 @@ from qrover.policy.table import TablePolicy
 from qrover.tabular.sources import Source
 from qrover.tabular.spaces import Positions
 from qrover.tabular.student import Student
-from qrover.tabular.table import ENDED, react
+from qrover.tabular.table import ENDED, Table, react
 
 
 class Stepped(Source):
@@ -31,6 +31,8 @@ class Stepped(Source):
         self._masks: dict[int, bytes] = {}  # the latest of each state, as the simulator gave it
         self._rows: list[int] = []  # that each lane takes next
         self._totals: list[float] = []
+        self._kernel: Callable[..., int] | None = None
+        self._episodes, self._returns = self.walk["episodes"], self.walk["returns"]
 
     def teach(self, student: Student, steps: int) -> None:
         lanes, resets, self._resets = self.lanes, self._resets, -1  # after an error, episodes start anew
@@ -49,26 +51,29 @@ class Stepped(Source):
     def _teach_one(self, student: Student, steps: int, lanes: EnvLanes) -> None:
         """What `_teach_many` does, without `Lanes.step`, which costs half as much as a small simulator."""
         env, table, width, actions = lanes.envs[0], student.table, self.width, self.simulator.actions.values
-        step, position, read_mask, finite = env.step, self.positions.of, mask_reader(env), math.isfinite
+        step, positions, read_mask = env.step, self.positions, mask_reader(env)
+        react, always_masked = self._react(table), env.has_wrapper_attr("action_masks")
         row, total = self._rows[0], self._totals[0]
         for _ in range(steps):
             observation, reward, terminated, truncated, info = step(actions[row % width])
-            reward = (
-                float(reward) if type(reward) in (float, int) and finite(reward) else checked_reward(reward)
-            )
+            if type(reward) is not int and (type(reward) is not float or reward - reward):  # inf - inf is NaN
+                reward = checked_reward(reward)
             total += reward
-            state = next_state = ENDED if terminated else position(observation)
-            if not terminated and (mask := read_mask(info)) is not None:
-                self._note_mask(student, state, mask, truncated)
+            state = next_state = ENDED if terminated else positions.of(observation)
+            if (always_masked or "action_mask" in info) and not terminated:
+                self._note_mask(student, state, read_mask(info), truncated)
             if terminated or truncated:
                 react(table, row, reward, next_state, ENDED)
                 self._tally(total)
                 observation, info = env.reset()
-                row, total, state = -1, 0.0, position(observation)
-                if (mask := read_mask(info)) is not None:
-                    self._note_mask(student, state, mask, False)
+                row, total, state = -1, 0.0, positions.of(observation)
+                self._note_mask(student, state, read_mask(info), False)
             row = react(table, row, reward, next_state, state)
         self._rows[0], self._totals[0] = row, total
+
+    def _react(self, table: Table) -> Callable[..., int]:
+        self._kernel = self._kernel or direct(react, table, 0, 0.0, 0, 0)
+        return self._kernel
 
     def _teach_many(self, student: Student, until: int) -> None:
         lanes, actions = self.lanes, self.simulator.actions.values
@@ -87,7 +92,7 @@ class Stepped(Source):
                 self._rows[lane] = self._first_row(student, lane, step is not None and step.terminated)
 
     def _first_row(self, student: Student, lane: int, maybe_final: bool = False) -> int:
-        """A lane that is about to restart still shows its last observation, which may be outside the space."""
+        """A lane that is about to restart still shows its last observation, perhaps outside the space."""
         observation, mask = self.lanes.observations[lane], self.lanes.masks[lane]
         if maybe_final and observation not in self.states:
             return 0
@@ -100,15 +105,19 @@ class Stepped(Source):
         return state
 
     def _note_mask(self, student: Student, state: int, mask: Any, ended: bool) -> None:
-        key = mask.tobytes() if isinstance(mask, np.ndarray) else repr(mask).encode()
-        if self._masks.get(state) != key and (flags := self.lanes.flags(0, mask, ended)) is not None:
-            if flags is not self.lanes.masks[0]:  # or it was empty, at a time limit
-                student.allow(state * self.width, flags)
-                self._masks[state] = key
+        if mask is None:
+            return
+        key = mask.tobytes() if type(mask) is np.ndarray else repr(mask).encode()
+        if self._masks.get(state) == key:
+            return
+        flags = self.lanes.flags(0, mask, ended)
+        if flags is not None and flags is not self.lanes.masks[0]:  # or it was empty, at a time limit
+            student.allow(state * self.width, flags)
+            self._masks[state] = key
 
     def _tally(self, total: float) -> None:
-        self.walk["episodes"][0] += 1
-        self.walk["returns"][0] += total
+        self._episodes[0] += 1
+        self._returns[0] += total
 
     def play(self, policy: TablePolicy, seed: int, count: int, first: int) -> Iterator[Episodes]:
         lanes = self.simulator.lanes("evaluation", 1)
@@ -116,27 +125,37 @@ class Stepped(Source):
             yield from play(self.simulator, policy, seed, count, self.discount, first)
             return
         chosen, played, starts, steps = policy.action[policy.chosen].tolist(), [], [], 0
+        lanes.reset(seed)
+        observation, mask, read_mask = lanes.observations[0], lanes.masks[0], mask_reader(lanes.envs[0])
         for number in range(count):
-            lanes.reset(seed + number)
             with self._blaming_the_simulator():
-                state = self.positions.of(lanes.observations[0])
-                starts += [(self.states[state], lanes.masks[0])] * (number < 8)
-                played.append(self._episode(lanes, policy, chosen, state))
+                if number:  # seeding each episode would take longer than playing a short one
+                    observation, info = lanes.envs[0].reset()
+                    mask = lanes.flags(0, read_mask(info))
+                state = self.positions.of(observation)
+                starts += [(self.states[state], mask)] * (number < 8)
+                played.append(self._episode(lanes, policy, chosen, state, mask, read_mask))
             steps += played[-1][2]
             if number + 1 in (first, count) or steps >= 2_000:
                 returns, discounted, lengths, unfinished = map(np.array, zip(*played, strict=True))
                 yield Episodes(returns, discounted, lengths, self._capped(unfinished, lengths), starts)
-                steps = -len(played)  # so that copying them all stays a small share
+                steps = -len(played) // 4  # so that copying them all stays a small share
 
     def _episode(
-        self, lanes: EnvLanes, policy: TablePolicy, chosen: list[int], state: int
+        self,
+        lanes: EnvLanes,
+        policy: TablePolicy,
+        chosen: list[int],
+        state: int,
+        mask: Any,
+        read_mask: Callable[..., Any],
     ) -> tuple[float, float, int, bool]:
-        env, actions, mask = lanes.envs[0], self.simulator.actions.values, lanes.masks[0]
-        read_mask, total, discounted, length = mask_reader(env), 0.0, 0.0, 0
+        env, actions = lanes.envs[0], self.simulator.actions.values
+        total, discounted, length = 0.0, 0.0, 0
         while True:
             action = chosen[state]
-            if mask is not None and not (flags := lanes.flags(0, mask))[action]:
-                allowed = np.flatnonzero(flags)
+            if mask is not None and not mask[action]:
+                allowed = np.flatnonzero(mask)
                 action = allowed[policy.q[state * self.width + allowed].argmax()]
             observation, reward, terminated, truncated, info = env.step(actions[action])
             reward = checked_reward(reward)
@@ -147,7 +166,7 @@ class Stepped(Source):
             )
             if terminated or truncated:
                 return total, discounted, length, not terminated
-            state, mask = self.positions.of(observation), read_mask(info)
+            state, mask = self.positions.of(observation), lanes.flags(0, read_mask(info))
 
     @contextlib.contextmanager
     def _blaming_the_simulator(self) -> Iterator[None]:

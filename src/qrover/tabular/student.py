@@ -113,7 +113,13 @@ class TemporalDifferences(Student):
         replays = settings.planning_steps if isinstance(settings, Dyna) else 0
         super().__init__(state_start, discount, seed, MEMORY * bool(replays), settings.method == "double_q")
         self.rate = rate = settings.rate(discount)
-        self.set(first_rate=rate.first, power=rate.power, delay=rate.delay, averaged=rate.averaged)
+        self.set(
+            first_rate=rate.first,
+            power=rate.power,
+            delay=rate.delay,
+            horizon=rate.delay,
+            averaged=rate.averaged,
+        )
         self.set(rule=_RULES.get(settings.method, kernels.Q_LEARNING), planning_steps=replays)
         self.set(
             exploration=_WAYS[settings.way], temperature=settings.temperature or 0, bonus=settings.bonus or 0

@@ -20,9 +20,10 @@ GREEDY_SHARE, RANDOM_SHARE = 0.4, 0.2  # of the spells of exploration by novelty
 LONGEST_SPELL = 10_000
 NOVELTY_DISCOUNT, NOVELTY_RATE = 0.99, 0.3
 LEAK = 0.3
+SHORTEST_DELAY = 10.0
 
-_WHOLE = ("rule", "exploration", "planning_steps", "steps", "promised", "spell", "way")
-_REAL = ("discount", "first_rate", "power", "delay", "temperature", "bonus", "known_from")
+_WHOLE = ("rule", "exploration", "planning_steps", "steps", "endings", "promised", "spell", "way")
+_REAL = ("discount", "first_rate", "power", "delay", "horizon", "temperature", "bonus", "known_from")
 _EPSILON = ("epsilon", "epsilon_end", "epsilon_factor", "epsilon_slope")
 CONTROL = np.dtype(
     [("random", "u8")]
@@ -133,6 +134,11 @@ def learn(table: Table, row: int, reward: float, next_state: int) -> None:
         control["epsilon"] = control["epsilon_end"] + max(above - control["epsilon_slope"], 0.0)
     if control["rule"] == PLANNED:
         return
+    if next_state == ENDED and control["averaged"]:  # in short episodes, values have less far to travel
+        control["endings"] += 1
+        control["delay"] = min(
+            control["horizon"], max(control["steps"] / control["endings"] / 2, SHORTEST_DELAY)
+        )
     for replay in range(control["planning_steps"] + 1):
         if replay:  # Dyna: a remembered transition is a draw from the counted model
             past = table.memory[int(uniform(control) * min(control["steps"], len(table.memory)))]
@@ -159,7 +165,9 @@ def _update(table: Table, row: int, reward: float, next_state: int) -> None:
     ahead = 0.0
     if next_state != ENDED:
         first, last = table.state_start[next_state], table.state_start[next_state + 1]
-        if control["rule"] == Q_LEARNING:
+        if control["rule"] == Q_LEARNING and control["averaged"]:
+            ahead = _steady_value(own, first, last)
+        elif control["rule"] == Q_LEARNING:
             ahead = best_value(own, first, last)
         elif control["rule"] == DOUBLE_Q:
             ahead = other[_best_row(table, own, first, last)]["q"]
@@ -194,6 +202,17 @@ def _free_discount(table: Table, row: int, next_state: int, age: float) -> float
 
 
 @kernel(allocates=False)
+def _steady_value(entries: Array, first: int, last: int) -> float:
+    """The Q-value of the row with the best mean. The highest of many noisy Q-values would be too high."""
+    best, highest = first, -math.inf
+    for row in range(first, last):
+        mean = -math.inf if entries[row]["barred"] else entries[row]["mean"]
+        best += (row - best) * (mean > highest)
+        highest = max(highest, mean)
+    return entries[best]["q"]
+
+
+@kernel(allocates=False)
 def _best_row(table: Table, values: Array, first: int, last: int) -> int:
     best, highest = first, -math.inf
     for row in range(first, last):
@@ -217,7 +236,7 @@ def _expected_value(table: Table, first: int, last: int) -> float:
 
 @kernel(allocates=False)
 def react(table: Table, row: int, reward: float, next_state: int, state: int) -> int:
-    """`learn`, unless `row` is -1, and then `choose` in `state`, unless that is ENDED: one call from Python."""
+    """`learn`, unless `row` is -1, and then `choose` in `state`, unless that is ENDED."""
     if row >= 0:
         learn(table, row, reward, next_state)
     return -1 if state == ENDED else choose(table, state)
