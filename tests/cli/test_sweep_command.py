@@ -12,7 +12,7 @@ import pytest
 from mortals import alive, wait_for
 
 import qrover as qr
-from qrover.cli.main import main
+from qrover.cli.main import main, parse
 
 SIMULATOR = """
 import os, pathlib, time
@@ -58,8 +58,6 @@ def test_the_reports_command_repeats_the_sweep(capsys):
 
 
 def test_commas_in_brackets_belong_to_one_value():
-    from qrover.cli.main import parse
-
     arguments = parse(shlex.split("sweep X --search hidden=[64,64],128 double=true,false tau=1e-3:0.1"))
     assert dict(arguments.search) == {"hidden": [[64, 64], 128], "double": [True, False], "tau": "1e-3:0.1"}
 

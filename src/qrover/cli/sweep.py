@@ -1,6 +1,8 @@
 """`qrover sweep`."""
 
 import argparse
+import itertools
+import math
 import re
 import shlex
 from pathlib import Path
@@ -88,14 +90,17 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _print_ranking(result: "Comparison") -> None:
-    rows = []
-    for each in result.ranking[:MOST_ROWS]:
-        score = each.score
-        figures = [f"{x:.4g}" for x in (score.mean, score.low, score.high)] if score else [""] * 3
+    from qrover.report.numbers import aligned
+
+    ranking, rows = result.ranking[:MOST_ROWS], []
+    figures = [getattr(each.score, end, math.nan) for each in ranking for end in ("mean", "low", "high")]
+    cells = iter(aligned([x if math.isfinite(x) else math.nan for x in figures], 4))
+    for each in ranking:
         notes = [f"{each.failed} failed"] * bool(each.failed) + ["pruned"] * each.pruned
-        runs = ", ".join([str(score.count if score else 0), *notes])
-        shown = ["" if "inf" in x else x for x in figures]
-        rows.append([each.name, *shown, runs, f"{each.steps:,.0f}" if each.steps else ""])
+        runs = ", ".join([str(each.score.count if each.score else 0), *notes])
+        rows.append(
+            [each.name, *itertools.islice(cells, 3), runs, f"{each.steps:,.0f}" if each.steps else ""]
+        )
     print_table(["configuration", "cost" if result.cost else "score", "low", "high", "runs", "steps"], rows)
     if len(result.ranking) > MOST_ROWS:
         print(f"The other {len(result.ranking) - MOST_ROWS:,} are in comparison.csv.")

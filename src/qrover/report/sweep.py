@@ -1,6 +1,7 @@
 """The page of a sweep."""
 
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,12 @@ from qrover.record import Record
 from qrover.report.charts import Chart, Intervals, Series
 from qrover.report.command import call, command, typable
 from qrover.report.numbers import counted, number
-from qrover.report.page import Fact, Page
+from qrover.report.page import Fact, Page, Score
 from qrover.report.table import Column, Table
 
 MOST_DRAWN = 8
 MOST_SETTINGS_DRAWN = 4
+LONGEST_LABEL = 28
 _AXES = ("grid", "search")
 
 
@@ -32,7 +34,10 @@ def page(record: Record) -> Page:
         _runs(record, word),
     ]
     title = f"{record.problem}: sweep"
-    return Page(title, record.answer, _facts(record, word), blocks, _command(record), record.settings)
+    shown = Page(title, record.answer, _facts(record, word), blocks, _command(record), record.settings)
+    if score := record.result["score"]:
+        shown.score = Score(word, Estimate.from_dict(score), record.result["cost"])
+    return shown
 
 
 def _facts(record: Record, word: str) -> list[Fact]:
@@ -42,10 +47,8 @@ def _facts(record: Record, word: str) -> list[Fact]:
         name = f"Winner's {word} on fresh seeds" if result["ranking"][1:] else word.capitalize()
         interval = f"{number(score.low)} to {number(score.high)}, " * (score.count > 1)
         facts.append(Fact(name, number(score.mean), f"{interval}from {counted(score.count, 'seed')}"))
-    pruned, seconds = (
-        sum(x["pruned"] for x in result["ranking"]),
-        sum(x["seconds"] or 0 for x in result["runs"]),
-    )
+    pruned = sum(each["pruned"] for each in result["ranking"])
+    seconds = sum(run["seconds"] or 0 for run in result["runs"])
     return [
         *facts,
         Fact("Configurations", f"{len(result['ranking']):,}", f"{pruned:,} pruned" * bool(pruned)),
@@ -55,7 +58,7 @@ def _facts(record: Record, word: str) -> list[Fact]:
 
 
 def _intervals(record: Record, word: str) -> Intervals:
-    """Rows are numbered as in the table, since long names are cut short."""
+    """Rows are numbered as in the table, since a long name keeps only its values."""
     ranking, score = record.result["ranking"], record.result["score"]
     rows = [
         (f"{rank}. {_short(each, ranking)}", Estimate.from_dict(each["score"]))
@@ -71,7 +74,8 @@ def _intervals(record: Record, word: str) -> Intervals:
 
 def _short(standing: dict[str, Any], ranking: list[dict[str, Any]]) -> str:
     one_method = len({each["settings"]["method"] for each in ranking}) == 1
-    return (one_method and standing["name"].partition(" ")[2]) or standing["name"]
+    name = (one_method and standing["name"].partition(" ")[2]) or standing["name"]
+    return name if len(name) <= LONGEST_LABEL else re.sub(r" ?\w+=", " / ", name).removeprefix(" / ")
 
 
 def _effects(record: Record, word: str) -> list[Chart]:

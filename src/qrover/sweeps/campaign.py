@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +12,7 @@ from qrover.core.interrupts import uninterrupted
 from qrover.core.progress import Callback, Progress
 from qrover.envs.processes import Failure
 from qrover.policy.base import Policy
+from qrover.policy.linear import LinearPolicy
 from qrover.runs.folder import RunFolder
 from qrover.sweeps.comparison import Comparison
 from qrover.sweeps.design import Configuration, Design
@@ -104,6 +106,8 @@ class Campaign:
         self._done += 1
 
     def _tick(self) -> None:
+        if self.folder:
+            self._warm_up()
         if self.folder and (started := time.monotonic()) >= self._summary_due:
             self._summarise(finished=False)
             now = time.monotonic()
@@ -114,6 +118,12 @@ class Campaign:
         self._notify(
             Progress("scoring the winner" if self._winner else "runs", self._done, self._asked, figures)
         )
+
+    def _warm_up(self) -> None:
+        """Import what the summary needs while the workers run, and not after them with every core idle."""
+        with uninterrupted():
+            for name in ("polars", "scipy.special"):
+                importlib.import_module(name)
 
     def _summarise(self, finished: bool) -> Comparison:
         ledger, ranked = self.ledger, self.ledger.ranked()
@@ -136,4 +146,8 @@ class Campaign:
     def _policy(self, winner: Configuration) -> Policy | None:
         runs = sorted(self.ledger.outcomes[winner].items())
         scores = {seed: self.ledger.sign * run.score for seed, run in runs if not run.error}
-        return self.shelf.get(winner.folder(max(scores, key=scores.__getitem__))).policy if scores else None
+        if not scores:
+            return None
+        policy = self.shelf.get(winner.folder(max(scores, key=scores.__getitem__))).policy
+        features = winner.keywords.get("features")  # a folder holds no code
+        return policy.with_features(features) if features and isinstance(policy, LinearPolicy) else policy
