@@ -5,9 +5,9 @@ import numpy as np
 import polars as pl
 import pytest
 from gymnasium import spaces
-from probes import fork
 
 import qrover as qr
+from probes import fork
 from qrover.envs.spaces import translate
 from qrover.policy.actor import ActorPolicy, ContinuousPolicy
 from qrover.policy.basis import Computed, Offered, Plain

@@ -148,8 +148,17 @@ class Intervals(Figure):
         for row, (name, each) in enumerate(self.rows):
             y = (row + 0.65) / len(self.rows)
             label = joined([tag("tspan", clipped(name, 32), font_weight=600), "  ", number(each.mean)])
-            parts += [text(label, 0, y, "start", dy=-11, font_size=13), _interval(each, across, y)]
+            parts += [
+                _above(label, float(np.nan_to_num(across.share(each.mean))), y),
+                _interval(each, across, y),
+            ]
         return Drawing(joined(parts), legend, 16, height=max(150, 44 * len(self.rows)))
+
+
+def _above(label: Markup, x: float, y: float) -> Markup:
+    """Over a point, and inside the drawing."""
+    side = 0 if x < 0.3 else 2 if x > 0.7 else 1
+    return text(label, x, y, ("start", "middle", "end")[side], dx=12 * (side - 1), dy=-11, font_size=13)
 
 
 def _interval(estimate: Estimate, across: Scale, y: float) -> Markup:

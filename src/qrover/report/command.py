@@ -6,6 +6,8 @@ from typing import Any
 
 from qrover.record import Record
 
+LONGEST_VALUE = 10_000
+
 
 def given(record: Record) -> dict[str, Any]:
     """The settings that need typing: those that `details["given"]` names, or else all."""
@@ -44,10 +46,11 @@ def call(function: str, operand: str, settings: Mapping[str, Any]) -> str:
 
 
 def typable(value: Any) -> bool:
-    """Whether a recorded value is all there: an object that is not data is recorded as `<its type>`."""
+    """Whether a recorded value fits a command line. An object that is not data is recorded as `<its type>`."""
     if isinstance(value, Mapping | list | tuple):
-        return all(map(typable, value.values() if isinstance(value, Mapping) else value))
-    return not (isinstance(value, str) and value[:1] + value[-1:] == "<>")
+        items = value.values() if isinstance(value, Mapping) else value
+        return len(items) <= LONGEST_VALUE and all(map(typable, items))
+    return not isinstance(value, str) or (len(value) <= LONGEST_VALUE and not _is_object(value))
 
 
 def _flag(name: str, value: Any) -> list[str]:
@@ -62,7 +65,13 @@ def _flag(name: str, value: Any) -> list[str]:
 
 
 def _spelled(value: Any) -> str:
-    return value[1:-1] if isinstance(value, str) and not typable(value) else repr(value)
+    if _is_object(value):
+        return str(value[1:-1])
+    return text if len(text := repr(value)) <= LONGEST_VALUE else "..."
+
+
+def _is_object(value: Any) -> bool:
+    return isinstance(value, str) and value[:1] + value[-1:] == "<>" and value.strip("<>").isidentifier()
 
 
 def _is_word(value: Any) -> bool:

@@ -43,8 +43,9 @@ def _verdict(groups: Mapping[tuple[str, str, bool], list[tuple[str, Estimate]]],
         return f"These {count} runs do not share one problem and measure, so none is ranked first."
     (((problem, measure, cost), rows),) = groups.items()
     (name, best), (second, next_best), *_ = sorted(rows, key=lambda row: row[1].mean, reverse=not cost)
-    if np.isclose(best.mean, next_best.mean, rtol=1e-6, atol=0):
-        return f"Of {count} runs on {problem}, {name} and {second} tie for the best {measure}: {_said(best)}."
+    if len(tied := [x for x, each in rows if np.isclose(each.mean, best.mean, rtol=1e-6, atol=0)]) > 1:
+        names = "all" if len(tied) == count else " and ".join(tied) if len(tied) == 2 else len(tied)
+        return f"Of {count} runs on {problem}, {names} tie for the best {measure}: {_said(best)}."
     verdict = f"Of {count} runs on {problem}, {name} has the best {measure}: {_said(best)}."
     if best.low <= next_best.high and next_best.low <= best.high:
         return f"{verdict}\nIts interval overlaps that of {second}, so the order may be chance."

@@ -14,7 +14,7 @@ from qrover.record import Record
 from qrover.report.blocks import Block, Figure, Remarks
 from qrover.report.charts import Chart, Intervals, Series
 from qrover.report.command import call, command, given, repeated, typable
-from qrover.report.numbers import aligned, counted, interval, number, percent, spread
+from qrover.report.numbers import aligned, counted, percent, spread
 from qrover.report.page import Fact, Page, Score
 from qrover.report.policies import label_column, sampling, state_columns
 from qrover.report.states import Layout
@@ -30,7 +30,9 @@ def page(record: Record) -> Page:
     lead = ""
     if result["gain_shown"]:
         verb = "saves" if result["cost"] else "gains"
-        lead = f"The fitted policy {verb} {number(estimates['gain'].mean, 3)} against past practice.\n"
+        lead = (
+            f"The fitted policy {verb} about {Fact.of('', estimates['gain']).value} against past practice.\n"
+        )
     return Page(
         f"{record.problem}: a policy from the log",
         lead + record.answer,
@@ -44,7 +46,7 @@ def page(record: Record) -> Page:
 
 def _facts(record: Record, estimates: Mapping[str, Estimate]) -> list[Fact]:
     names = {"gain": "Gain", "baseline": "Past practice", "value": "Fitted policy"}
-    facts = [Fact(name, number(estimates[key].mean), interval(estimates[key])) for key, name in names.items()]
+    facts = [Fact.of(name, estimates[key]) for key, name in names.items()]
     return [
         *facts,
         Fact("Decisions", f"{record.result['rows']:,}", counted(record.result["episodes"], "episode")),
@@ -92,13 +94,14 @@ def _changes(record: Record, table: TablePolicy) -> Table | None:
         return None
     shown = changed[(-record.arrays["gain_share"][changed]).argsort(kind="stable")][:MOST_ROWS]
     own = {name: column[shown] for name, column in record.arrays.items()}
-    ends = zip(aligned(own["advantage_low"], 3), aligned(own["advantage_high"], 3), strict=True)
+    figures = aligned(np.concatenate([own[f"advantage{end}"] for end in ("", "_low", "_high")]), 3)
+    means, *ends = (figures[k * len(shown) : (k + 1) * len(shown)] for k in range(3))
     columns = [
         *_past(record, table, shown),
-        label_column("advised", table.actions, own["advised_action"]),
+        _advice_column(record, table, shown),
         Column.of_numbers("rows with it", own["advised_visits"]),
-        Column.of_numbers("better by", own["advantage"], 3),
-        Column("interval", [f"{low} to {high}" for low, high in ends], numeric=True),
+        Column("better by", means, numeric=True),
+        Column("interval", [f"{low} to {high}" for low, high in zip(*ends, strict=True)], numeric=True),
         Column("share of gain", [f"{share:z.0%}" for share in own["gain_share"].tolist()], numeric=True),
     ]
     note = "The changes that matter most come first. “Better by” is for taking the advice once in that state."
@@ -126,7 +129,11 @@ def _maps(record: Record, table: TablePolicy) -> list[Figure]:
     past, visits = record.arrays["past_action"], record.arrays["visits"]
     return [
         *layout.actions(
-            table.actions, {"Usual action in the past": past, "Advised action": _advised(record)}
+            table.actions,
+            {
+                "Usual action in the past": past,
+                "Where the advice departs from it": record.arrays["advised_action"],
+            },
         ),
         layout.figure("Rows in each state", "rows", np.where(visits > 0, visits, np.nan)),
     ]
@@ -134,21 +141,21 @@ def _maps(record: Record, table: TablePolicy) -> list[Figure]:
 
 def _coverage(record: Record, visits: Indices) -> Chart:
     series = [Series("rows", np.arange(1, len(visits) + 1), visits, style="dotted line")]
-    note = f"Half of the states have {number(float(np.median(visits)))} rows or fewer."
+    middle = counted(visits[len(visits) // 2], "row")
+    note = f"The middle state has {middle}, and the scarcest {visits[-1]:,}."
+    note += " No state's data is thin." * (not record.result["thin_states"])
     return Chart(
         "How the data is spread", note, series=series, x="states, most seen first", y="rows", log_y=True
     )
 
 
-def _thin(record: Record, table: TablePolicy, thin: Indices) -> Table:
+def _thin(record: Record, table: TablePolicy, thin: Indices) -> Table | None:
     if not len(thin):
-        return Table(
-            "Where data is thin", "Nowhere: every state has been seen many times.", False, columns=[]
-        )
+        return None
     visits = record.arrays["visits"]
     note = (
-        f"{len(thin):,} of {record.result['states']:,} states have {visits[thin[-1]]:,} rows or fewer, and hold "
-        f"{percent(visits[thin].sum() / visits.sum())} of the decisions."
+        f"{len(thin):,} of {record.result['states']:,} states have {visits[thin[-1]]:,} rows or fewer, "
+        f"and hold {percent(visits[thin].sum() / visits.sum())} of the decisions."
     )
     note += f" The {MOST_ROWS // 10:,} scarcest are listed." * (len(thin) > MOST_ROWS // 10)
     return Table("Where data is thin", note, False, columns=_past(record, table, thin[: MOST_ROWS // 10]))
@@ -156,18 +163,18 @@ def _thin(record: Record, table: TablePolicy, thin: Indices) -> Table:
 
 def _advice(record: Record, table: TablePolicy, seen: Indices) -> Table:
     shown = seen[spread(len(seen), MOST_ROWS)]
-    advised = label_column("advised", table.actions, record.arrays["advised_action"][shown], "as before")
+    advised = _advice_column(record, table, shown)
     value = Column.of_numbers("cost" if table.cost else "value", table.state_values()[shown])
-    note = (
-        f"The table holds {len(shown):,} evenly spaced states of the {len(seen):,}; advice.csv has them all."
-    )
     columns = [*_past(record, table, shown), advised, value]
     return Table("Every state", sampling(len(shown), len(seen), "advice.csv"), columns=columns)
 
 
-def _advised(record: Record) -> Indices:
-    advised = record.arrays["advised_action"]
-    return np.where(advised >= 0, advised, record.arrays["past_action"])
+def _advice_column(record: Record, table: TablePolicy, shown: Indices) -> Column:
+    """Advice to take the usual action is advice to stop taking the others."""
+    advised, usual = record.arrays["advised_action"][shown], record.arrays["past_action"][shown]
+    column = label_column("advised", table.actions, advised, "as before")
+    pairs = zip(column.cells, (advised == usual).tolist(), strict=True)
+    return column._replace(cells=[f"always {name}" if same else name for name, same in pairs])
 
 
 def _by_action(record: Record) -> Table:

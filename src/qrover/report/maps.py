@@ -11,7 +11,7 @@ from markupsafe import Markup
 
 from qrover.core.arrays import Array
 from qrover.report.blocks import Drawing, Figure, Key, axis_names, stretched, swatch, text
-from qrover.report.colours import BLANK, PALETTE, Ramp, ink_on, named, rgb
+from qrover.report.colours import BLANK, PALETTE, WALL, Ramp, ink_on, named, rgb
 from qrover.report.markup import clipped, joined, tag
 from qrover.report.numbers import number
 
@@ -72,13 +72,15 @@ class Heatmap(Figure):
             return rgb(PALETTE)[codes], keys[: 2 * len(PALETTE)]
         ramp = Ramp.over(self.cells)
         marks = np.unique(np.linspace(ramp.low, ramp.high, len(ramp.stops)))
-        keys = [Key(number(x), swatch(named(pixel))) for x, pixel in zip(marks, ramp(marks), strict=True)]
+        keys = [Key(number(x, 3), swatch(named(pixel))) for x, pixel in zip(marks, ramp(marks), strict=True)]
         return ramp(self.cells), keys
 
     def _shapes(self, pixels: Array) -> Markup:
         side = self._side
         longest = 0 if self.words is None else max(map(len, self.words.flat))
-        size = min(LARGEST_LETTER * UNIT / side, 66.0, 135 / longest) if longest else 0.0
+        arrows = self.blank == WALL and longest == 1
+        largest = LARGEST_LETTER * (2 if arrows else 1) * UNIT / side
+        size = min(largest, 66.0, 135 / longest) if longest else 0.0
         lettered = size * side / UNIT >= SMALLEST_LETTER and self.cells.shape[1] <= MOST_LETTERED
         cells = [self._cell(at, pixels[at], size * lettered) for at in np.ndindex(self.cells.shape)]
         return tag("g", cells, text_anchor="middle", font_size=size)

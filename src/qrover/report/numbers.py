@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from qrover.core.arrays import Floats, Indices
-from qrover.core.estimate import Estimate
 
 MOST_TICKS = 6
 
@@ -26,10 +25,6 @@ def number(value: float | None, digits: int = 4) -> str:
 
 def percent(share: float) -> str:
     return f"{number(100 * share, 3)}%"
-
-
-def interval(estimate: Estimate) -> str:
-    return f"{100 * estimate.confidence:g}% interval {number(estimate.low)} to {number(estimate.high)}"
 
 
 def counted(count: int, noun: str) -> str:

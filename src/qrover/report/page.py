@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from markupsafe import Markup
 
@@ -27,6 +27,12 @@ class Fact(NamedTuple):
     name: str
     value: str
     detail: str = ""
+
+    @classmethod
+    def of(cls, name: str, estimate: Estimate) -> Self:
+        """With the digits that its interval warrants."""
+        mean, _, interval = str(estimate).partition(" (")
+        return cls(name, mean, interval.removesuffix(")"))
 
 
 class Score(NamedTuple):

@@ -16,6 +16,9 @@ PAGES = {
     "solve": "qrover.report.solve:page",
     "sweep": "qrover.report.sweep:page",
     "fit": "qrover.report.fit:page",
+    "agent": "qrover.report.live:agent_page",
+    "bandit": "qrover.report.bandit:page",
+    "live_bandit": "qrover.report.live:bandit_page",
     "train": "qrover.report.train:page",
 }
 

@@ -15,6 +15,7 @@ from qrover.report.states import Layout
 from qrover.report.table import MOST_ROWS, Column, Table
 
 MOST_COMPARED_ROWS = 5_000_000
+ESTIMATES = "The values are the learner's own estimates."
 
 
 def policy_table(policy: TablePolicy, details: Mapping[str, Any], note: str = "", tie: float = 0.0) -> Table:

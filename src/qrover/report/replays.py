@@ -21,7 +21,7 @@ REPLAYS = [
 ]
 MOST_NUMBERS = 500_000  # in all the frames of a grid
 GAIT_MOVES, FRAMES_A_MOVE = 100, 3
-LONGEST_FILM = 10.0  # seconds; a longer episode is played faster
+LONGEST_FILM = 6.0  # seconds; a longer episode is played faster
 
 
 def replays(record: Record) -> list[Player]:
@@ -41,8 +41,10 @@ def grid(record: Record) -> Player | None:
     q, rows = frames["q"][kept], _chosen_rows(frames, policy)[kept]
     values = frames["values"][kept] if "values" in frames else np.take_along_axis(q, rows, 1)
     reach = np.abs(values[-1][np.isfinite(values[-1])]).max(initial=0) or 1.0
+    cells = record.details["grid"]
     data = {
-        "cells": record.details["grid"],
+        "size": [len(cells), len(cells[0])],
+        "starts": [state for state, (row, column) in enumerate(policy.states) if cells[row][column] == "S"],
         "states": list(policy.states),
         "first": policy.state_start.tolist(),
         "action": policy.action.tolist(),
@@ -104,6 +106,8 @@ def film(record: Record) -> Player | None:
     length = counted(steps[-1], "step") if about["whole"] else f"its first {counted(steps[-1], 'step')}"
     note = f"One fresh episode, not picked for its score: {length}, return {data['returns'][-1]}."
     note += f" It plays at {speed:.2g} times its own speed." if speed > 1.05 else ""
+    if any(record.settings.get(name) for name in ("vary", "sensor_noise", "action_delay")):
+        note += " It leaves out the run's variations, noise and delay."
     times = [round(step / about["fps"] / speed, 3) for step in steps]
     return Player(
         "The agent at work", note, script="film", data=data, frames=len(steps), times=times, autoplay=True

@@ -7,12 +7,14 @@ import numpy as np
 from qrover.core.estimate import Estimate
 from qrover.policy.table import TablePolicy
 from qrover.record import Record
+from qrover.report.blocks import Figure
 from qrover.report.charts import Chart, Series
 from qrover.report.command import assignments, call, command, given, opened_with, repeated, typable
 from qrover.report.numbers import counted, number
 from qrover.report.page import Fact, Page, Score
-from qrover.report.policies import policy_maps, policy_table, value_name
+from qrover.report.policies import actions_at, policy_maps, policy_table, value_name
 from qrover.report.replays import replays, shown_and_spare
+from qrover.report.states import Layout
 
 
 def page(record: Record) -> Page:
@@ -22,7 +24,7 @@ def page(record: Record) -> Page:
     note = "These are the actions for the first step; policy_by_step.csv has them all." * staged
     table = policy_table(policy, record.details, note, tie=2 * (result["error_bound"] or 0) + 1e-13)
     players = replays(record)
-    maps, spares = shown_and_spare(policy_maps(policy, record.details), players)
+    maps, spares = shown_and_spare(_maps(record, policy), players)
     return Page(
         f"{record.problem}: the best policy",
         record.answer,
@@ -33,6 +35,22 @@ def page(record: Record) -> Page:
         spares,
         _score(record, policy),
     )
+
+
+def _maps(record: Record, policy: TablePolicy) -> list[Figure]:
+    maps, arrays = policy_maps(policy, record.details), record.arrays
+    if not (maps and arrays.keys() & {"bias", "stage_choices"}):
+        return maps
+    layout = Layout.of(policy.states, record.details)
+    assert layout is not None
+    if "bias" in arrays:  # the averages themselves are mostly all the same
+        bias = 0.0 - arrays["bias"] if policy.cost else arrays["bias"]
+        maps[0] = layout.figure("Bias of each state", "bias", bias)
+        maps[0].note += f" Differences are the extra {value_name(policy)}, in all, of starting there."
+    elif staged := layout.by_step(len(arrays["stage_choices"])):
+        rows = np.where(policy.chosen >= 0, policy.state_start[:-1] + arrays["stage_choices"], -1)
+        maps[1:] = staged.actions(policy.actions, {"Action at each step": actions_at(policy, rows.ravel())})
+    return maps
 
 
 def _score(record: Record, policy: TablePolicy) -> Score | None:
@@ -71,6 +89,8 @@ def _bound(record: Record) -> Chart | None:
         Series("largest change of a value", history["sweep"], history["change"], style="dashed"),
     ]
     note = "A small change alone proves nothing, so the sweeps go on until the bound meets the tolerance."
+    if not np.isfinite(history["error_bound"]).all():
+        note += " The bound is drawn from when it was first proven."
     if record.result["criterion"] == "horizon":
         note = "Each sweep adds one step to the horizon, so the only error is from rounding."
     return Chart("Error bound by sweep", note, series=series, x="sweep", log_y=True)
@@ -78,9 +98,9 @@ def _bound(record: Record) -> Chart | None:
 
 def _changes(record: Record) -> Chart | None:
     sweep, changed = record.history["sweep"][1:], record.history["changed_actions"][1:]
-    if len(sweep) < 2:
+    if len(sweep) < 3 or not changed.any():
         return None
-    last = sweep[np.flatnonzero(changed)[-1]] if changed.any() else 1
+    last = sweep[np.flatnonzero(changed)[-1]]
     series = [Series("states", sweep, changed, style="dotted line")]
     note = f"The last change of an action was in sweep {last:,}."
     return Chart("Actions changed by each sweep", note, series=series, x="sweep", y="states")

@@ -20,7 +20,7 @@ from qrover.report.numbers import decimals_for, number
 
 MOST_STATES = 120_000  # more are sampled
 MOST_BINS, SAMPLED_BINS = 400, 100  # on each axis
-LONGEST_STRIP, LETTERS_ACROSS = 12, 64
+LONGEST_STRIP, LETTERS_ACROSS = 12, 72
 ARROWS = {"north": "↑", "east": "→", "south": "↓", "west": "←"}
 
 
@@ -44,11 +44,21 @@ class Layout:
             chosen = np.flatnonzero(np.random.default_rng(0).random(len(states)) < MOST_STATES / len(states))
         if (points := _points(states.take(chosen))) is None:
             return None
+        if details.get("id") and points.shape[1] == 1:  # a simulator's states are numbered, not measured
+            return None
         names = list(details.get("state_columns") or states.columns)
         if len(names) != points.shape[1]:
             names = ["state"] if points.shape[1] == 1 else ["first part of the state", "second part"]
         grid = (len(details["grid"]), len(details["grid"][0])) if "grid" in details else None
         return cls(names, chosen, points, len(states), grid)
+
+    def by_step(self, steps: int) -> Self | None:
+        """States of one column against the steps of a horizon: state s at step t is at t × states + s."""
+        total = self.total * steps
+        if len(self.names) > 1 or steps < 2 or total > MOST_STATES:
+            return None
+        points = np.column_stack([np.tile(self.points[:, 0], steps), np.arange(steps).repeat(self.total)])
+        return type(self)([*self.names, "step"], np.arange(total), points, total, None)
 
     def figure(self, title: str, name: str, values: Floats) -> Figure:
         """A number for each state."""
@@ -57,7 +67,7 @@ class Layout:
             return self._chart(title, name, values, "dotted line")
         cells, down, across = self._binned(values, mean=True)
         whole = np.array_equal(cells, cells.round(), equal_nan=True)
-        style = f"z,.{0 if whole else min(4, decimals_for(cells, 3))}f"
+        style = f"z,.{0 if whole else min(3, decimals_for(cells, 3 + (max(cells.shape) <= 10)))}f"
         return self._map(title, cells, down, across, words=_written(cells, lambda x: format(x, style)))
 
     def actions(self, actions: Labels, taken: Mapping[str, Indices]) -> list[Figure]:
@@ -73,7 +83,11 @@ class Layout:
             names = [clipped(as_text(label), 40) for label in labels]
             drawn, draw = np.arange(len(used), dtype=float), functools.partial(self._kinds, names=names)
         drawn = np.append(drawn, np.nan)
-        return [draw(title, drawn[np.where(x < 0, -1, used.searchsorted(x))]) for title, x in chosen.items()]
+        return [
+            draw(title, drawn[np.where(x < 0, -1, used.searchsorted(x))])
+            for title, x in chosen.items()
+            if (x >= 0).any()
+        ]
 
     @property
     def _is_line(self) -> bool:
@@ -162,7 +176,7 @@ def _points(labels: list[Any]) -> Floats | None:
 
 def _short(names: list[str], cells: Array) -> list[str]:
     """Names that fit a cell and still differ: whole, or initials, or else numbers."""
-    if max(map(len, names), default=0) * max(cells.shape) <= LETTERS_ACROSS:
+    if max(map(len, names), default=0) * max(1.3 * cells.shape[0], cells.shape[1]) <= LETTERS_ACROSS:
         return names
     initials = ["".join(word[0] for word in re.findall(r"[^\W_]+", name))[:2] for name in names]
     return initials if len(set(initials)) == len(names) else [str(k + 1) for k in range(len(names))]

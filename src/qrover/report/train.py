@@ -8,9 +8,9 @@ from qrover.record import Record
 from qrover.report.charts import Chart, Series
 from qrover.report.colours import BLUE, GREEN, GREY, ORANGE
 from qrover.report.command import call, command, given, opened_with, typable
-from qrover.report.numbers import interval, number
+from qrover.report.numbers import number
 from qrover.report.page import Fact, Page, Score
-from qrover.report.policies import policy_maps, policy_table
+from qrover.report.policies import ESTIMATES, policy_maps, policy_table
 from qrover.report.replays import replays, shown_and_spare
 
 
@@ -45,7 +45,7 @@ _DRAWN_ELSEWHERE = (
 def page(record: Record) -> Page:
     players, table, maps, curve = replays(record), None, [], _curve(record)
     if isinstance(record.policy, TablePolicy):
-        table = policy_table(record.policy, record.details, "The values are the learner's own estimates.")
+        table = policy_table(record.policy, record.details, ESTIMATES)
         maps = policy_maps(record.policy, record.details)
     maps, spares = shown_and_spare(maps, players)
     failure, score = record.details.get("film", {}).get("failure"), record.result["score"]
@@ -66,8 +66,7 @@ def _facts(record: Record) -> list[Fact]:
     result, score = record.result, record.result["score"]
     facts = []
     if score:
-        estimate = Estimate.from_dict(score)
-        facts.append(Fact("Cost" if result["cost"] else "Score", number(estimate.mean), interval(estimate)))
+        facts.append(Fact.of("Cost" if result["cost"] else "Score", Estimate.from_dict(score)))
     if result["target"] is not None:
         met = "met" if result["stopped"] == "target" else ""
         facts.append(Fact("Target", number(result["target"]), met))

@@ -1,13 +1,13 @@
 // A gridworld's Q-values, values and arrows. Actions 0 to 3 are north, east, south and west.
-scenes.grid = (stage, { cells, states, first, action, captions, ramp, decimals, ...frames }) => {
+scenes.grid = (stage, { size: [height, width], starts, states, first, action, captions, ramp, decimals, ...frames }) => {
   const q = unpacked(frames.q, Float32Array), values = unpacked(frames.values, Float32Array);
   const choices = unpacked(frames.choices, Int8Array);
-  const [height, width] = [cells.length, cells[0].length], lettered = width <= 16 && height <= 10;
+  const lettered = width <= 16 && height <= 10;
   const NAMES = ["north", "east", "south", "west", "exit"], SPOTS = [[0, -30], [29, 5], [0, 40], [-29, 5]];
   const modes = element(stage, "div", { class: "controls" });
   const picture = element(stage, "svg", { viewBox: `-52 -52 ${100 * width + 4} ${100 * height + 4}`, "text-anchor": "middle" });
   element(picture, "rect", { x: -52, y: -52, width: "100%", height: "100%", rx: 3, fill: "#4a525c" });
-  let showsQ = lettered, current = 0;
+  let showsQ = lettered && stage.clientWidth / width > 80, current = 0;
 
   function paint({ shape, label }, value) {
     const at = Math.min(3.999, Math.max(0, 2 + (2 * value) / ramp.reach || 0)), k = Math.floor(at);
@@ -33,7 +33,7 @@ scenes.grid = (stage, { cells, states, first, action, captions, ramp, decimals, 
     });
     sides.forEach((side, k) => (side.label = label(quarters, ...SPOTS[k], 12)));
     const arrow = element(cell, "path", { d: "M0-11L9 1H3.5V10H-3.5V1H-9Z", fill: "#1b2430", stroke: "#fff", "paint-order": "stroke", "stroke-width": 2, "stroke-linejoin": "round" });
-    if (cells[row][column] === "S") {
+    if (starts.includes(state)) {
       element(cell, "circle", { cx: -37, cy: -37, r: 9, fill: "#1b2430" });
       element(cell, "text", { x: -37, y: -32.5, "font-size": 13, "font-weight": 700, fill: "#fff" }, "S");
     }

@@ -11,8 +11,12 @@ function element(parent, name, attributes = {}, text = "") {
   return made;
 }
 
+// Or a line could break between a flag's two dashes.
+const command = document.querySelector(".command code"), pieces = command.textContent.split(/(--[\w-]+)/);
+command.replaceChildren();
+pieces.forEach((piece, k) => element(command, "span", k % 2 ? { style: "white-space:nowrap" } : {}, piece));
+
 button(document, "copy").onclick = ({ target }) => {
-  const command = document.querySelector(".command code");
   getSelection().selectAllChildren(command);
   navigator.clipboard?.writeText(command.textContent).then(() => (target.textContent = "Copied"), () => {});
 };

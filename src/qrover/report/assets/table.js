@@ -54,6 +54,7 @@ for (const card of cards("table")) {
   });
   if (search) {
     search.oninput = select;
+    for (const name of ["previous", "next"]) button(card, name).hidden = all.length <= size;
     button(card, "previous").onclick = () => show((first -= size));
     button(card, "next").onclick = () => show((first += size));
   }

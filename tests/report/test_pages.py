@@ -1,0 +1,186 @@
+import html
+import json
+import re
+import shlex
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import qrover as qr
+from qrover.cli.main import main
+from qrover.record import Record
+from qrover.report.charts import Chart, Series
+from qrover.report.numbers import aligned
+from qrover.report.pages import page_of
+from qrover.report.plot import Plot
+from qrover.report.policies import policy_maps, runners_up
+from qrover.report.table import Column, Table
+from qrover.runs.folder import RunFolder
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+LOG = "--state age --state wear --action decision --cost cost --episode machine --time month"
+
+
+def run(command):
+    assert main([*shlex.split(command), "--quiet"]) == 0
+
+
+def repeating(folder):
+    return html.unescape(re.search("<code>(.*)</code>", (folder / "report.html").read_text(), re.S)[1])
+
+
+def solved(states, q):
+    policy = qr.TablePolicy.from_dense(states, q.shape[1], q)
+    history = {name: np.ones(1) for name in ("sweep", "error_bound", "change", "changed_actions")}
+    result = {"criterion": "discounted", "start_value": None, "error_bound": 0.0, "sweeps": 1}
+    result |= {"states": len(q), "actions": q.shape[1]}
+    return Record("solve", "model", {"method": "auto"}, result, "Solved.", policy, history)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "solve mars-rover --discount 0.5 --set misstep=0.1 --set right_reward=-4 --method q_iteration",
+        "solve gridworld --discount 0.9 --horizon 3 --set 'map=S . -1 / . # 1'",
+        "solve FrozenLake-v1 --discount 0.9 --set map_name=8x8 --set is_slippery=false",
+        "solve 'a b.csv' --discount 1 --state from --cost price --terminal end --terminal 007 --start=-a",
+        "train forest --env-kwargs ages=5 --method sarsa --discount 0.9 --steps 2000 --episodes 2 --seed 3",
+        f"fit {EXAMPLES / 'history.csv'} {LOG} --discount 0.9 --min-visits 30 --seed 2",
+        "bandit 'a b=-0.5' 0.1 --noise 2 --pulls 50 --runs 3 --method greedy ucb1",
+    ],
+)
+def test_the_last_line_of_a_report_repeats_its_run(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("a b.csv").write_text("from,action,next_state,probability,price\n-a,go,end,1,2\n-a,no,007,1,1\n")
+    run(f"{command} --out first")
+    run(f"{repeating(Path('first')).removeprefix('qrover ')} --out again")
+    first, again = (json.loads(Path(name, "run.json").read_text()) for name in ("first", "again"))
+    assert first["settings"] == again["settings"]
+    assert first["files"] == again["files"]
+
+
+def test_a_model_from_python_is_repeated_in_python(tmp_path):
+    qr.solve(qr.MDP.from_arrays(np.ones((1, 2, 1)), np.ones((1, 2)), layout="SAS"), 0.5).save(tmp_path)
+    assert repeating(tmp_path) == "qr.solve(mdp, discount=0.5)"
+
+
+def test_rebuilding_gives_the_same_page(tmp_path):
+    qr.solve(qr.problems.gridworld(), 0.9).save(tmp_path)
+    first = (tmp_path / "report.html").read_bytes()
+    (tmp_path / "report.html").unlink()
+    run(f"report {tmp_path}")
+    assert (tmp_path / "report.html").read_bytes() == first
+    with RunFolder.claim(tmp_path, overwrite=True):
+        assert main(["report", str(tmp_path)]) == 2
+    assert main(["report", str(tmp_path / "none")]) == 2
+    assert not (tmp_path / "none").exists()
+
+
+def test_a_report_that_fails_costs_neither_the_run_nor_leaves_an_old_one(tmp_path, monkeypatch, caplog):
+    qr.solve(qr.problems.forest(), 0.9).save(tmp_path)
+    monkeypatch.setattr("qrover.report.page.Page.html", lambda self: 1 / 0)
+    qr.solve(qr.problems.forest(), 0.5).save(tmp_path, overwrite=True)
+    assert qr.load(tmp_path).settings.discount == 0.5
+    assert not (tmp_path / "report.html").exists()
+    assert "without its report" in caplog.text
+
+
+def test_a_comparison_ranks_only_like_with_like(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for name, discount, misstep in (("slips", 0.5, 0.2), ("sure", 0.5, 0.0), ("patient", 0.9, 0.0)):
+        qr.solve(qr.problems.mars_rover(misstep), discount).save(name)
+    run("report slips sure")
+    run("report sure patient")
+    assert "sure has the best value at discount 0.5: 12.5." in Path("comparison.html").read_text()
+    assert "none is ranked first" in (second := Path("comparison-2.html").read_text())
+    assert "They differ in 1 of the 4 states" in second
+    assert main(["report", "slips", "sure", "--out", "comparison.html"]) == 2
+    assert "--overwrite" in capsys.readouterr().err
+
+
+def test_the_cheaper_run_wins_where_values_are_costs():
+    path = EXAMPLES / "machine.csv"
+    runs = {x: qr.solve(qr.MDP.from_table(path, start=x), 0.9) for x in qr.MDP.from_table(path).states}
+    assert next(iter(runs.values())).policy.cost
+    assert f"{min(runs, key=lambda x: runs[x].mean)} has the best cost" in qr.compare(runs).html
+
+
+@settings(derandomize=True, deadline=None, max_examples=50)
+@given(st.lists(st.lists(st.integers(-3, 3), max_size=4), min_size=1, max_size=6), st.integers(0, 9))
+def test_the_next_best_action_is_the_best_of_the_others(rows, shift):
+    starts, q = np.cumsum([0, *map(len, rows)]), np.array([x for row in rows for x in row], float)
+    chosen = np.array(
+        [start + shift % len(row) if row else -1 for start, row in zip(starts, rows, strict=False)]
+    )
+    action = np.array([a for row in rows for a in range(len(row))], int)
+    _, gaps = runners_up(qr.TablePolicy(len(rows), 4, starts, action, q, chosen), np.arange(len(rows)))
+    for row, gap in zip(map(list, rows), gaps, strict=True):
+        expected = row.pop(shift % len(row)) - max(row) if row[1:] else np.nan
+        assert gap == pytest.approx(expected, nan_ok=True)
+
+
+def test_a_map_puts_each_value_and_action_in_its_place():
+    q = np.array([[1.0, 0], [0, 2], [3, 0]])
+    values, actions = policy_maps(qr.TablePolicy.from_dense([(10, 0.5), (20, 0.5), (10, 2)], "ab", q), {})
+    assert (values.down.labels, values.across.labels) == (["20", "10"], ["0.5", "2"])
+    np.testing.assert_array_equal(values.cells, [[2, np.nan], [1, 3]])
+    assert actions.words.tolist() == [["b", ""], ["a", "a"]]
+
+
+@pytest.mark.parametrize("shape", [(1_000_000,), (1_000, 1_000)])
+def test_a_million_states_are_summarised(shape):
+    codes, states = np.indices(shape).reshape(len(shape), -1).T, 1_000_000
+    labels = (
+        qr.Labels.of_columns({"x": qr.Labels.of(1000), "y": qr.Labels.of(1000)}, codes)
+        if shape[1:]
+        else states
+    )
+    page = page_of(solved(labels, np.random.default_rng(0).random((states, 2)))).html()
+    assert len(page) < 1_500_000
+    assert "10,000 evenly spaced states of the 1,000,000" in page
+    assert re.search(r"a random [\d,]+ of the 1,000,000 states", page)
+
+
+def test_long_labels_cannot_swell_a_page():
+    table = Table("t", columns=[Column(name, ["😀<" * 500] * 3_000) for name in "abc"])
+    assert len(table.html().encode()) < 4_100_000
+    assert "of these 3,000 rows fit" in table.note
+
+
+def test_a_long_curve_keeps_its_spikes():
+    y = np.zeros(1_000_000)
+    y[[123_457, 765_431]] = 9, -5
+    chart = Chart("c", series=[Series("y", np.arange(len(y)), y)], x="steps")
+    assert (chart.series[0].y.min(), chart.series[0].y.max()) == (-5, 9)
+    assert len(chart.html()) < 30_000
+    assert "Of 1,000,000 points" in chart.note
+
+
+@settings(derandomize=True, deadline=None, max_examples=150)
+@given(st.lists(st.floats(width=32), min_size=1, max_size=5), st.text(max_size=5), st.booleans())
+def test_any_numbers_and_names_make_a_valid_picture(values, name, log):
+    q = np.array(values)[:, None]
+    chart = Chart(name, series=[Series(name, q[::-1, 0], q[:, 0])], x=name, log_y=log)
+    figures = [chart] * bool(chart) + page_of(solved(len(q), q)).figures
+    for element in ElementTree.fromstring(Plot(figures).svg()).iter():
+        assert not re.search("nan|inf", " ".join(element.attrib.values()))
+
+
+def test_a_column_never_shows_a_small_number_as_zero():
+    assert aligned([1200.5, 3e-9, 0, np.nan, -np.inf]) == ["1,200.5", "3e-9", "0.0", "", "-∞"]
+
+
+def test_figures_are_picked_by_title_and_saved(tmp_path):
+    solution = qr.solve(qr.problems.gridworld(), 0.9)
+    assert solution.plot().titles[:2] == ["Value of each state", "Action in each state"]
+    assert ">0.49<" in solution.plot("value").save(tmp_path / "value.svg").read_text()
+    with pytest.raises(qr.InputError, match="exists"):
+        solution.plot().save(tmp_path / "value.svg")
+    with pytest.raises(qr.InputError, match="no figure 'loss'"):
+        solution.plot("loss")
+    pytest.importorskip("resvg_py")
+    assert solution.plot(0).save(tmp_path / "value.png").read_bytes().startswith(b"\x89PNG")
