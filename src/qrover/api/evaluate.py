@@ -43,17 +43,18 @@ def evaluate(
     simulator it is the mean return of fresh episodes (`.mean`, `.low`, `.high`); with `vary`,
     `.across` has the score in each part of each range.
     """
-    policy = policy.to_record().policy if isinstance(policy, Result) else policy
+    whole, policy = policy, policy.to_record().policy if isinstance(policy, Result) else policy
+    settings = {name: value for name, value in settings.items() if value is not None}
     if isinstance(problem, Log):
         from qrover.offline.evaluation import evaluate_on_log
 
-        given = {name: value for name, value in settings.items() if value is not None}
-        return evaluate_on_log(policy, problem, callback=callback, progress=progress, **given)
+        return evaluate_on_log(policy, problem, callback=callback, progress=progress, **settings)
     problem, env_kwargs = resolve(problem, env_kwargs)
-    settings = {name: value for name, value in settings.items() if value is not None}
     if isinstance(problem, MDP) and "episodes" not in settings and not vary:
         from qrover.planning.evaluation import evaluate_policy
+        from qrover.planning.solution import Solution
 
+        policy = whole if isinstance(whole, Solution) else policy  # it may have a policy for each step
         return evaluate_policy(problem, policy, callback=callback, progress=progress, **settings)
     playing = Playing.of({"episodes": VARIED_EPISODES} | settings if vary else settings, "evaluate")
     with watching(callback, progress) as notify:

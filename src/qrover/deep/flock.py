@@ -83,9 +83,14 @@ class Flock:
         average, inputs, rewards = map(
             np.array, (self.agents.average, self.agents.inputs, self.agents.rewards)
         )
-        scalings: Any = [self.program.scaler.of(each) for each in inputs]
-        unit = np.array([reward_unit(each) if self.settings.scale_rewards else 1.0 for each in rewards])
-        return Snapshot(average, None if scalings[0] is None else np.array(scalings), unit)
+        scaling = self.program.scaler.of(inputs.swapaxes(0, 1))
+        if scaling is not None:
+            width = self.simulator.observations.width  # an image's scaling is the same for every agent
+            scaling = np.broadcast_to(scaling.reshape(2, -1, width).swapaxes(0, 1), (len(average), 2, width))
+        unit = (
+            reward_unit(np.moveaxis(rewards, 0, -1)) if self.settings.scale_rewards else np.ones(len(average))
+        )
+        return Snapshot(average, scaling, unit)
 
     def policy(self, snapshot: Snapshot, place: int) -> QNetworkPolicy:
         network, spaces = self.program.rule.network, (self.simulator.observations, self.simulator.actions)

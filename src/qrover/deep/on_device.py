@@ -133,6 +133,8 @@ class Program:
 
     def _fresh(self, key: Any, params: Any) -> Lane:
         observation, state = self.simulator.reset(key, params)
+        # A Python number in the state would change type at the first step, and compile the program again.
+        state = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state)
         return Lane(self._encode(observation), state, jnp.zeros((), int), jnp.zeros(()))
 
     def _step(self, lane: Lane, action: Any, key: Any, params: Any) -> tuple[Lane, Any, Any, Any]:

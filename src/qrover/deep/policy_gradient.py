@@ -16,6 +16,7 @@ from qrover.policy.actor import log_softmax
 from qrover.policy.network import Network, standardise
 
 GRADIENT_LIMIT = 0.5
+CRITIC_PACE = 1.0  # its learning rate, as a multiple of the actor's
 
 
 def advantages(rollout: Rollout, value: Floats, next_value: Floats, discount: float, decay: float) -> Floats:
@@ -97,7 +98,8 @@ class PolicyGradient:
         flat = jnp.concatenate([self.actor.flatten(actor, jnp), log_spread]), self.critic.flatten(critic, jnp)
         limited = tuple(optax.projections.projection_l2_ball(each, GRADIENT_LIMIT) for each in flat)
         steps, optimiser = optax.scale_by_adam().update(limited, weights.optimiser)
-        new = jax.tree.map(lambda old, step: old - rates.learning_rate * step, weights[:2], steps)
+        actor, critic = (rates.learning_rate * step for step in steps)
+        new = weights.actor - actor, weights.critic - CRITIC_PACE * critic
         return Weights(*new, optimiser), error  # type: ignore[call-arg]
 
     def updates(self, weights: Weights, samples: Samples, rows: Any, scaling: Any, rates: Any) -> Any:

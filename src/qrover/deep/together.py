@@ -1,5 +1,6 @@
 """Many seeds of deep Q-learning on a JAX simulator, trained and scored in one program."""
 
+import math
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -26,13 +27,15 @@ def train_together(loop: Loop, seeds: Sequence[int]) -> list[Run]:
     flock = Flock(learner.simulator, learner.settings, seeds, steps)
     rows: list[dict[str, Any]] = []
     best, best_score, best_steps = flock.snapshot(), np.full(len(seeds), -np.inf), np.zeros(len(seeds), int)
-    for until in np.linspace(0, steps, TRIALS + 1)[1:].round().astype(int).tolist():
+    trial_seeds = [derive(seed, "trial") for seed in seeds]
+    for number in range(TRIALS):
+        until = math.ceil(steps * (number + 1) / TRIALS)
         while flock.steps < until:
             flock.advance(until)
             if flock.steps >= min(until, len(rows) * steps / HISTORY_ROWS):
                 rows.append({"steps": np.full(len(seeds), flock.steps), **flock.figures()})
         latest = flock.snapshot()
-        trial = flock.play(latest, [derive(seed, "trial", until) for seed in seeds], 0, WAVE)
+        trial = flock.play(latest, trial_seeds, number * WAVE, WAVE)
         rows[-1]["score"] = score = trial.returns.mean(1)
         best_steps[score >= best_score] = flock.steps
         best, best_score = _where(score >= best_score, latest, best), np.maximum(score, best_score)

@@ -63,7 +63,8 @@ class Learner(ABC):
 
     def predicted(self, policy: Policy, observation: Any, mask: Flags | None) -> float:
         """The discounted return that the learner expects from an observation."""
-        values = self.sign * policy.q_values(observation)
+        mdp = self.simulator.mdp
+        values = self.sign * policy.q_values(mdp.states[observation] if mdp else observation)
         return float(np.max(values if mask is None else values[mask]))
 
     def labelled(self, policy: ScoringPolicy) -> Policy:

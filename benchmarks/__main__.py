@@ -1,0 +1,32 @@
+"""`python -m benchmarks` prints every table of docs/benchmarks/ that this machine has the peers and hardware for."""
+
+import shutil
+import subprocess
+import sys
+
+ON_CPU = (
+    "training",
+    "robustness",
+    "solving",
+    "reading",
+    "tabular",
+    "bandits",
+    "fitting",
+    "features",
+    "scaling",
+    "compiled cpu",
+)
+ON_GPU = ("compiled gpu", "gpu_solving")
+
+
+def main():
+    failed = []
+    for name in ON_CPU + ON_GPU * bool(shutil.which("nvidia-smi")):
+        print(f"\n# {name}", flush=True)
+        if subprocess.run([sys.executable, "-m", *f"benchmarks.{name}".split()], check=False).returncode:
+            failed.append(name)
+    sys.exit(f"These did not finish: {', '.join(failed)}" if failed else 0)
+
+
+if __name__ == "__main__":
+    main()
