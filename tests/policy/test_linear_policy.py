@@ -20,7 +20,7 @@ OFFER = Composite(
 
 
 def tiles_at(basis, *states):
-    return basis.active(list(states), None).index[:, 0]
+    return basis.active(list(states), None).indices[:, 0]
 
 
 def test_two_points_share_the_tilings_in_which_they_lie_in_one_cell():
@@ -45,7 +45,7 @@ def test_a_point_out_of_range_counts_as_at_the_edge():
 
 def test_actions_and_discrete_values_share_no_tiles():
     basis = Tiles(Composite((THREE, PLANE, TWO)), TWO, 4, 2, [-1, -1], [1, 1])
-    index = basis.active([(a, [1, 1], b) for a in (5, 6, 7) for b in (0, 1)], None).index
+    index = basis.active([(a, [1, 1], b) for a in (5, 6, 7) for b in (0, 1)], None).indices
     assert len(np.unique(index)) == 6 * 2 * 4
     assert index.max() < basis.size
 

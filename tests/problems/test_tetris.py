@@ -9,7 +9,6 @@ from gymnasium.utils.env_checker import check_env
 
 import qrover as qr
 from qrover.cli.main import main
-from qrover.envs.simulator import Simulator
 from qrover.problems.tetris_env import Tetris
 
 DECENT = np.array([-2.0, 1.2, -1.6, -2.8, 2.1, -1.9, -0.5, -8.6, 1.0])
@@ -104,10 +103,10 @@ def test_the_compiled_game_is_the_stepped_one(height, most):
 
 
 def test_games_run_past_the_usual_cap_but_a_users_cap_is_reported():
-    with Simulator(qr.problems.tetris(height=14)) as simulator:
-        policy = qr.LinearPolicy(qr.train(simulator.env, steps=1, episodes=2).policy.basis, DECENT)
-    assert qr.evaluate(policy, "tetris", episodes=20).mean > 0.4 * 5_000
-    assert simulator.max_episode_steps == 1_000_000
+    policy = qr.LinearPolicy(qr.train("tetris", steps=1, episodes=2).policy.basis, DECENT)
+    score = qr.evaluate(policy, "tetris", env_kwargs={"height": 11}, episodes=8)
+    assert score.capped == 0
+    assert score.mean > 0.4 * 10_000  # a piece fills 0.4 of a line
     score = qr.evaluate(policy, qr.problems.tetris(height=20), episodes=2, max_episode_steps=30_000)
     assert score.capped == 2
     assert score.mean == pytest.approx(12_000, abs=10)
@@ -133,3 +132,10 @@ def test_the_commands_learn_it_from_zero_and_replay_a_game(tmp_path, capsys):
 def test_a_bad_height_is_refused(height):
     with pytest.raises(qr.InputError, match="height must be"):
         qr.train("tetris", env_kwargs={"height": height})
+
+
+def test_it_is_listed_and_solve_points_to_train(capsys):
+    assert main(["problems", "tetris"]) == 0
+    assert "qrover train tetris --env-kwargs height=10" in capsys.readouterr().out
+    assert main(["solve", "tetris", "--discount", "0.9"]) == 2
+    assert "qrover train tetris" in capsys.readouterr().err

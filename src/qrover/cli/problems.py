@@ -17,14 +17,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from qrover.problems import PROBLEMS, builtin_name
+    from qrover.problems import PROBLEMS, SIMULATORS, builtin_name
 
+    listed = PROBLEMS | SIMULATORS
     if arguments.name is None:
-        _print_all([PROBLEMS[name] for name in sorted(PROBLEMS)], arguments.json)
+        _print_all([listed[name] for name in sorted(listed)], arguments.json)
     elif name := builtin_name(arguments.name):
-        _print_one(PROBLEMS[name], arguments.json)
+        _print_one(listed[name], f"solve {name} --discount 0.9", "--set", arguments.json)
+    elif (name := arguments.name.lower()) in SIMULATORS:
+        _print_one(listed[name], f"train {name}", "--env-kwargs", arguments.json)
     else:
-        raise InputError(f"there is no problem {arguments.name!r}. {did_you_mean(arguments.name, PROBLEMS)}")
+        raise InputError(f"there is no problem {arguments.name!r}. {did_you_mean(arguments.name, listed)}")
 
 
 def _print_all(problems: list["Problem"], json: bool) -> None:
@@ -35,17 +38,17 @@ def _print_all(problems: list["Problem"], json: bool) -> None:
     print("See the parameters of one with: qrover problems NAME")
 
 
-def _print_one(problem: "Problem", json: bool) -> None:
+def _print_one(problem: "Problem", command: str, flag: str, json: bool) -> None:
     if json:
         print_json(_described(problem))
         return
     print(f"{problem.name}: {problem.summary}")
-    example = f"qrover solve {problem.name} --discount 0.9"
+    example = f"qrover {command}"
     if problem.parameters:
         print_table(
             ["parameter", "default", "meaning"], [(x.name, x.default, x.help) for x in problem.parameters]
         )
-        example += f" --set {problem.parameters[0].name}={problem.parameters[0].default}"
+        example += f" {flag} {problem.parameters[0].name}={problem.parameters[0].default}"
     print(f"Try: {example}")
 
 

@@ -31,7 +31,7 @@ DIVERGED = 1e30
 class Stretch(NamedTuple):
     """Transitions, indexed by round and then by lane."""
 
-    index: Indices  # the features of the action taken
+    indices: Indices  # the features of the action taken
     value: Floats
     reward: Floats
     next_value: Floats  # of the best action; 0 after a termination
@@ -76,7 +76,7 @@ def learn(weights: Floats, usage: Usage, seen: Stretch, discount: float, decay: 
                 if seen.onward[t, lane]:
                     later += decay * (target - later)
                 target = seen.reward[t, lane] + discount * later
-                correct(weights, usage, seen.index[t, lane], seen.value[t, lane], target, rate)
+                correct(weights, usage, seen.indices[t, lane], seen.value[t, lane], target, rate)
 
 
 class LinearQ(LinearLearner):
@@ -131,7 +131,8 @@ class LinearQ(LinearLearner):
                 self.steps += int(seen.live.sum())
 
     def _collect(self, most: int) -> Stretch:
-        lanes, values, rounds = self.lanes, self.simulator.actions.values, []
+        lanes, values = self.lanes, self.simulator.actions.values
+        rounds: list[tuple[Any, ...]] = []
         active, q = self._look(lanes.observations, lanes.masks)
         best = q.max(-1)
         while most and len(rounds) < ROUNDS:

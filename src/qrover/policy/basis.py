@@ -17,18 +17,18 @@ FEATURES_KEY, MASK_KEY = "action_features", "action_mask"
 
 
 class Active(NamedTuple):
-    """`index` (into the weights) and `value`, by state, action and feature. The first two axes broadcast."""
+    """`indices` into the weights, and `value`, by state, action and feature. The first two axes broadcast."""
 
-    index: Indices
+    indices: Indices
     value: Floats
     allowed: Flags | None
 
     def scores(self, weights: Floats) -> Floats:
         """By state and action, and -inf where not allowed. `weights` may have a row for each state."""
         if weights.ndim == 1:
-            taken = weights[self.index]
+            taken = weights[self.indices]
         else:
-            taken = weights[np.arange(len(weights))[:, None, None], self.index]
+            taken = weights[np.arange(len(weights))[:, None, None], self.indices]
         scores = (taken * self.value).sum(-1)
         return scores if self.allowed is None else np.where(self.allowed, scores, -np.inf)
 
@@ -36,13 +36,13 @@ class Active(NamedTuple):
         """The indices and values of one action in each state."""
         states = np.arange(len(actions))
         return (
-            self.index[states % len(self.index), actions % self.index.shape[1]],
+            self.indices[states % len(self.indices), actions % self.indices.shape[1]],
             self.value[states % len(self.value), actions % self.value.shape[1]],
         )
 
     def dense(self, size: int) -> Floats:
         """For a single state, a row of all `size` features for each allowed action."""
-        index, value = np.broadcast_arrays(self.index[0], self.value[0])
+        index, value = np.broadcast_arrays(self.indices[0], self.value[0])
         rows = np.zeros((len(index), size))
         np.put_along_axis(rows, index, value, axis=1)
         return rows if self.allowed is None else rows[self.allowed[0]]
@@ -163,7 +163,7 @@ class Computed(Basis):
         states, actions = as_given(states, self.actions, self.model)
         if self.by_action:
             allowed = np.ones((len(states), self.actions.count), bool) if mask is None else mask
-            value = np.zeros((*allowed.shape, self.size))
+            value: Floats = np.zeros((*allowed.shape, self.size))
             for row, action in np.argwhere(allowed).tolist():
                 value[row, action] = self._call(states[row], actions[action])
         else:

@@ -39,7 +39,7 @@ class Tiles(Basis):
 
     def active(self, states: Values, mask: Flags | None) -> Active:
         if self.observations.count:
-            tile = (self.observations.digits(states) @ self._strides[1:])[:, None]
+            tile: Indices = (self.observations.digits(states) @ self._strides[1:])[:, None]
         else:
             tile = self._tiles_at(self.observations.encode(states))
         return Active(

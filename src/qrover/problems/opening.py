@@ -9,7 +9,7 @@ from typing import Any
 from qrover.core.errors import InputError, did_you_mean
 from qrover.model.mdp import MDP
 from qrover.problems.grid import gridworld
-from qrover.problems.registry import PROBLEMS
+from qrover.problems.registry import PROBLEMS, SIMULATORS
 
 MAP_SUFFIXES = (".map", ".grid")
 
@@ -26,6 +26,8 @@ def open_model(source: str | os.PathLike[str], /, **parameters: Any) -> MDP:
     path = Path(name).expanduser()
     if builtin := builtin_name(name):
         return PROBLEMS[builtin].build(**parameters)
+    if name.lower() in SIMULATORS and not path.is_file():
+        raise InputError(f"{name} has too many states for a model. Use train: qrover train {name}")
     if path.is_file() and _is_map(path):
         mdp = gridworld(str(path), **parameters)
         mdp.name = name

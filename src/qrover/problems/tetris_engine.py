@@ -5,7 +5,7 @@ placement that clears no line is judged from the few columns around it, and runn
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -120,7 +120,7 @@ def drop(facts: Array, columns: Indices, shape: Array, width: int, slot: int) ->
 
 
 @kernel(allocates=False)
-def _clear(columns: Indices, full: int) -> None:
+def _clear(columns: Indices, full: Any) -> None:
     while full:
         below = (full & -full) - 1
         for slot in range(LEFT, RIGHT):
@@ -164,7 +164,7 @@ def _try(board: Board, shape: Array, width: int, slot: int, row: int) -> tuple[i
 
 
 @kernel(allocates=False)
-def _describe_rotation(board: Board, shape: Array, width: int, first_action: int) -> None:
+def _describe_rotation(board: Board, shape: Array, width: Any, first_action: int) -> None:
     facts, features, wall = board.facts, board.features, board.columns[0]
     for column in range(WIDTH + 1 - width):
         row = drop(facts, board.columns, shape, width, LEFT + column)

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 MOST_PIECES = 300
 
+Move = tuple[int, list[tuple[int, int]], float, bool]  # the piece, its cells, its lines, and if it lost
+
 
 @dataclass(frozen=True)
 class TetrisCamera:
@@ -34,8 +36,9 @@ class TetrisCamera:
         moves = {"tetris/pieces": pieces, "tetris/cells": cells, "tetris/lines": lines}
         return {"tetris": about}, {name: np.array(each, np.uint8) for name, each in moves.items()}
 
-    def _moves(self) -> list[tuple[int, list[tuple[int, int]], float, bool]]:
-        (observation, info), ended, moves = self.env.reset(seed=derive(self.seed, "film")), False, []
+    def _moves(self) -> list[Move]:
+        (observation, info), ended = self.env.reset(seed=derive(self.seed, "film")), False
+        moves: list[Move] = []
         while not ended and len(moves) < MOST_PIECES:
             action = self.policy(observation, info["action_mask"])
             piece, cells = observation["piece"], self.env.landing(action)
