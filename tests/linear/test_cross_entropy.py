@@ -2,9 +2,9 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from probes import Probe, fork, seen
 
 import qrover as qr
+from probes import Probe, fork, seen
 from qrover.linear.search import Gaussian, advantages, elite_shares
 
 WORTH = np.array([1.0, -2.0, 0.5])

@@ -1,9 +1,9 @@
 import gymnasium as gym
 import numpy as np
 import pytest
-from probes import Probe, fork, one_choice, seen, self_loop
 
 import qrover as qr
+from probes import Probe, fork, one_choice, seen, self_loop
 from qrover.linear.q_learning import Stretch, Usage, learn
 
 

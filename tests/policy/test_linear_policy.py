@@ -4,9 +4,9 @@ import sys
 
 import numpy as np
 import pytest
-from probes import one_choice
 
 import qrover as qr
+from probes import one_choice
 from qrover.policy.basis import Computed, Offered, Plain
 from qrover.policy.spaces import Box, Choice, Composite
 from qrover.policy.tiles import HASHED_TILES, Tiles

@@ -2,11 +2,11 @@ import collections
 import json
 
 import gymnasium as gym
-import naive_tetris
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 
+import naive_tetris
 import qrover as qr
 from qrover.cli.main import main
 from qrover.problems.tetris_env import Tetris
