@@ -70,6 +70,12 @@ def test_gaussian_rewards_of_any_size_need_no_tuning(unit):
     assert bandit.to_frame()["pulls"][1] > 1_700
 
 
+def test_choices_are_independent_of_the_users_generator_of_the_same_seed():
+    bandit = fed({"a": [], "b": []})
+    agreed = [(bandit.choose().arm == "a") == (lot < 0.5) for lot in np.random.default_rng(0).random(400)]
+    assert 150 < sum(agreed) < 250
+
+
 def test_a_loaded_bandit_goes_on_as_the_saved_one(tmp_path):
     bandit = fed({("=1+1", 7): [1, 0], "007": [0.5]})
     loaded = qr.load(bandit.save(tmp_path))

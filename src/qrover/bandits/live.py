@@ -12,7 +12,7 @@ from qrover.core.arrays import nest, unnest
 from qrover.core.errors import InputError
 from qrover.core.given import distinct_labels, finite_number
 from qrover.core.labels import Labels
-from qrover.core.seeds import restore_stream, stream_state
+from qrover.core.seeds import restore_stream, stream, stream_state
 from qrover.record import Record
 from qrover.runs.result import Result
 
@@ -40,7 +40,9 @@ class Bandit(Result):
         self.arms = distinct_labels(arms, "arms")
         self.settings = Live.of({"method": method, **settings}, "Bandit")
         self._rule, self._arms = rule_of(self.settings.method, self.settings), np.zeros(len(self.arms), ARM)
-        self._rng = np.random.default_rng(self.settings.seed)
+        # Not default_rng(seed): the user's own generator of that seed would then pay by the lots that chose.
+        seed = self.settings.seed
+        self._rng = np.random.default_rng() if seed is None else stream(seed, "bandit")
 
     def choose(self) -> Choice:
         index, chance = choose(self._arms, self._rule, self._rng.random())
