@@ -50,9 +50,10 @@ def print_score(score: "LogScore", name: str, cost: bool) -> None:
     rows = ((method, each.mean, each.low, each.high) for method, each in score.estimates.items())
     print_table(["method", "cost" if cost else "value", "low", "high"], rows)
     lines = [
-        f"By the {score.method.replace('_', ' ')} estimate, the policy {'costs' if cost else 'earns'} {score} on {name}.",
+        f"On {name}, the policy {'costs' if cost else 'earns'} {score}, by {score.method}.",
         f"The log does not cover {score.uncovered:.1%} of its decisions. The effective sample size is "
-        f"{score.effective_rows:,.0f} rows, or {score.effective_sample_size:,.1f} episodes for importance sampling.",
+        f"{score.effective_rows:,.0f} rows, or {score.effective_sample_size:,.1f} episodes for "
+        "importance sampling.",
         *score.notes,
     ]
     print(printable("\n".join(lines)))

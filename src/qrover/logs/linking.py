@@ -75,8 +75,8 @@ class _Linker:
             return np.zeros(len(states.labels), bool)
         if states.features:
             raise InputError(
-                f"the states of {self.table.name} are measurements, so none can be named as terminal. Mark the "
-                "endings with terminated=, or read the states as labels with continuous=False."
+                f"the states of {self.table.name} are measurements, so none can be named as terminal. Mark "
+                "the endings with terminated=, or read the states as labels with continuous=False."
             )
         return declared_terminal(terminal, states.labels, self._acting())
 
@@ -148,8 +148,8 @@ class _Linker:
             return
         if len(places) > max(1, LINKED_SHARE * np.count_nonzero(~self.last)) and not self.columns["time"]:
             raise InputError(
-                f"{self._place(places[0])}the next state is not the state of the episode's next row, and so it is "
-                f"in {len(places):,} rows. Name the time that puts them in order."
+                f"{self._place(places[0])}the next state is not the state of the episode's next row, and so "
+                f"it is in {len(places):,} rows. Name the time that puts them in order."
             )
         self._note(places, "the next state is not the state of the episode's next row; it is used as given")
 
@@ -158,17 +158,16 @@ class _Linker:
         rows, (labels, _, next_state, *_) = self.rows, self.rows.states
         assert next_state is not None
         cut = rows.truncated | (self.last & bool(self.columns["terminated"] and self.columns["episode"]))
+        goes_on = ~rows.terminated & ~cut & (next_state >= 0)
         try:
-            refuse_dead_ends(
-                labels, self._acting(), ends, next_state, lambda: ~rows.terminated & ~cut & (next_state >= 0), self._place
-            )  # fmt: skip
+            refuse_dead_ends(labels, self._acting(), ends, next_state, lambda: goes_on, self._place)
         except InputError as error:
             raise InputError(
                 f'{error} If the records were only cut off there, say terminal="none".'
             ) from None
 
     def _find_loose_starts(self) -> None:
-        """In whole episodes, however shuffled, a state is left more often than reached only if they begin there."""
+        """Whole episodes, however shuffled, begin in the states that are left more often than reached."""
         rows, states = self.rows, self.rows.states
         assert states.next_state is not None
         size, reached = len(states.labels), states.next_state[~rows.terminated & (states.next_state >= 0)]
@@ -177,7 +176,8 @@ class _Linker:
         self.last[:] = True
         self.loose_starts = np.repeat(np.arange(size), surplus) if whole else states.state
         self.notes.append(
-            "The rows do not follow one another and name no episode, so they count as independent, and values are "
+            "The rows do not follow one another and name no episode, so they count as independent, and "
+            "values are "
             + ("from the states that nothing led to." if whole else "averaged over the states of all rows.")
         )
 

@@ -25,7 +25,7 @@ Names = str | Sequence[str] | None
 class Log:
     """Decisions, episode by episode and in order of time. Make one with `read`, `record` or `from_minari`.
 
-    `state` and `next_state` are positions in `states` or, where the states are measurements, rows of `points`.
+    `state` and `next_state` are positions in `states` or, for measured states, rows of `points`.
     """
 
     name: str
@@ -115,8 +115,8 @@ class Log:
             else f"{len(self.states):,} states"
         )
         return (
-            f"<Log {self.name}: {len(self):,} rows, {self.transitions:,} transitions, {self.episodes:,} episodes "
-            f"({self.cut_off:,} cut off), {states}, {len(self.actions):,} actions>"
+            f"<Log {self.name}: {len(self):,} rows, {self.transitions:,} transitions, {self.episodes:,} "
+            f"episodes ({self.cut_off:,} cut off), {states}, {len(self.actions):,} actions>"
         )
 
     @property
@@ -194,7 +194,7 @@ class Log:
 
         if self.features is None:
             return self.states.to_columns("state", states, taken=taken)
-        columns = {}
+        columns: dict[str, pl.Series] = {}
         for name, labels, cells in zip(self.features.names, self.features.labels, self.points.T, strict=True):
             name = f"state_{name}" if name in taken else name
             if labels:
@@ -210,7 +210,7 @@ def check_log(log: Any, caller: str, *, labelled: bool = False) -> Log:
         raise InputError(f"{caller} needs a Log, not {shown(log)}. Read one with Log.read.")
     if labelled and log.features:
         raise InputError(
-            f"{caller} counts states, but those of {log.name} are measurements. Put them in bins, with bins= in "
-            "fit or with log.binned(5), or read them as labels with continuous=False."
+            f"{caller} counts states, but those of {log.name} are measurements. Put them in bins, with bins= "
+            "in fit or with log.binned(5), or read them as labels with continuous=False."
         )
     return log

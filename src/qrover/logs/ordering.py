@@ -37,10 +37,10 @@ class Order(NamedTuple):
         return np.zeros(len(steps), bool)
 
 
-def _calendar(time: Array, steps: Array, usual: float) -> Flags | bool:
+def _calendar(time: Array, steps: Array, usual: float) -> Flags:
     """202412 is followed by 202501: a long step that always leads to the same last digits is no gap."""
     if usual != 1 or time[0] < 10_000:
-        return np.False_
+        return np.zeros(len(steps), bool)
     return (steps > 1) & (time[1:] % 100 == 1)
 
 
@@ -50,22 +50,23 @@ def put_in_order(table: Table, episode: Sequence[str], time: str | None, date_fo
     first, *others = [None] if time is None else readings(table, time, date_format)
     rows = _sorting(code, first)
     if time and any(not _same(rows, _sorting(code, other)) for other in others):
-        row = int((first != others[0]).argmax())
+        row = int(np.argmax(first != others[0]))
         raise InputError(
-            f"{table.place(row)}{time} is {shown(table.column(time)[row])}, which may have the day or the month "
-            "first, and the order of the rows depends on it. Say which, as in date_format='%d/%m/%Y'."
+            f"{table.place(row)}{time} is {shown(table.column(time)[row])}, which may have the day or the "
+            "month first, and the order of the rows depends on it. Say which, as in date_format='%d/%m/%Y'."
         )
     order = Order(rows, code, None)
     times = None if first is None else order.arranged(first)
     code = order.arranged(code)
-    if time and episode and times is not None:
-        if (twice := (times[1:] == times[:-1]) & (code[1:] == code[:-1])).any():
-            at = int(twice.argmax())
-            pair = order.arranged(np.arange(len(table)))[at : at + 2]
-            raise InputError(
-                f"{table.place(pair)}{' and '.join(episode)} {shown(labels[code[at]])} has two rows at {time} "
-                f"{shown(table.column(time)[int(pair[0])])}. Remove one, or name finer times or episodes."
-            )
+    twice = np.zeros(0, bool) if times is None else (times[1:] == times[:-1]) & (code[1:] == code[:-1])
+    if time and episode and twice.any():
+        at = int(twice.argmax())
+        pair = order.arranged(np.arange(len(table)))[at : at + 2]
+        raise InputError(
+            f"{table.place(pair)}{' and '.join(episode)} {shown(labels[code[at]])} has two rows at "
+            f"{time} {shown(table.column(time)[int(pair[0])])}. Remove one, or name finer times or "
+            "episodes."
+        )
     return Order(rows, _ranked(labels, code), None if others else times)
 
 
@@ -94,8 +95,10 @@ def _sorting(code: Indices, time: Array | None) -> Indices | None:
 
 
 def _ranked(labels: Labels, code: Indices) -> Indices:
-    """Names are numbered as they appear, but what is done to an episode must not depend on the rows' order."""
+    """Names are numbered as they appear, but an episode's fold must not depend on the rows' order."""
     if not isinstance(labels[0], str | tuple):
         return code
     columns = pl.DataFrame(labels.to_columns("episode"))
-    return np.argsort(columns.select(pl.arg_sort_by(columns.columns)).to_series().to_numpy()).astype(np.int32)[code]
+    return np.argsort(columns.select(pl.arg_sort_by(columns.columns)).to_series().to_numpy()).astype(
+        np.int32
+    )[code]

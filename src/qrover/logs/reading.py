@@ -15,7 +15,18 @@ from qrover.logs.ordering import Order, put_in_order
 from qrover.logs.settings import Layout
 from qrover.logs.states import read_states
 
-ROLES = ("state", "action", "reward", "cost", "next_state", "episode", "time", "terminated", "truncated", "propensity")  # fmt: skip
+ROLES = (
+    "state",
+    "action",
+    "reward",
+    "cost",
+    "next_state",
+    "episode",
+    "time",
+    "terminated",
+    "truncated",
+    "propensity",
+)
 Columns = dict[str, list[str]]  # for each role, the table's columns; none if it has no such role
 
 
@@ -26,13 +37,13 @@ def read_log(source: Any, keywords: Mapping[str, Any], terminal: Any) -> Log:
     table = read_table(source, expected, sheet=layout.sheet, encoding=layout.encoding, decimal=layout.decimal)
     columns = _find_columns(table, layout)
     rows = _read_rows(table, columns, layout)
-    if rows.states.next_state is None and not columns["episode"] and not layout.consecutive:
-        if not rows.terminated.all():
-            raise InputError(
-                f"{table.name} does not show what followed each row. {table.listing()} Name the next_state, or "
-                "the episode (and time). If each row is a whole episode, say one_step=True; if each follows "
-                "the one before, consecutive=True."
-            )
+    linked = rows.states.next_state is not None or columns["episode"] or layout.consecutive
+    if not linked and not rows.terminated.all():
+        raise InputError(
+            f"{table.name} does not show what followed each row. {table.listing()} Name the next_state, "
+            "or the episode (and time). If each row is a whole episode, say one_step=True; if each "
+            "follows the one before, consecutive=True."
+        )
     if layout.one_step and not columns["episode"]:
         order = Order(None, np.zeros(len(table), np.int32), None)
     else:
@@ -79,8 +90,8 @@ def _refuse_unnamed_flag(table: Table, taken: set[str]) -> None:
     for word in ("done", "terminal", "terminals", "terminations"):
         if (name := table.find(word)) and name not in taken:
             raise InputError(
-                f"{table.name} has a column {name!r}. If it marks endings, say terminated={name!r}; if it marks "
-                f"records that were cut off, truncated={name!r}."
+                f"{table.name} has a column {name!r}. If it marks endings, say terminated={name!r}; if it "
+                f"marks records that were cut off, truncated={name!r}."
             )
 
 

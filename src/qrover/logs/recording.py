@@ -140,11 +140,26 @@ def _as_log(name: str, episodes: Sequence[Episode], space: Space) -> Log:
     episode_start, terminated = np.append(0, sizes.cumsum()), np.zeros(len(action), bool)
     terminated[episode_start[1:] - 1] = [each.terminated for each in episodes]
     here = np.arange(len(action)) + np.repeat(np.arange(len(episodes)), sizes)
-    states, code = _labelled(observations) if space.count else (Labels.of(len(observations)), np.arange(len(observations), dtype=np.int32))  # fmt: skip
+    states, code = (
+        _labelled(observations)
+        if space.count
+        else (Labels.of(len(observations)), np.arange(len(observations), dtype=np.int32))
+    )
     reward = np.concatenate([each.rewards for each in episodes], dtype=float)
     if not np.isfinite(reward).all():
         raise InputError(f"{name} has a reward that is not a finite number.")
-    log = Log(name, states, actions, code[here], action, reward, code[here + 1], terminated, episode_start, np.arange(len(sizes)))  # fmt: skip
+    log = Log(
+        name,
+        states,
+        actions,
+        code[here],
+        action,
+        reward,
+        code[here + 1],
+        terminated,
+        episode_start,
+        np.arange(len(sizes)),
+    )
     if space.count:
         return log
     width = len(list(flattened(observations[0])))

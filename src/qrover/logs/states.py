@@ -46,7 +46,7 @@ def read_states(
 
 
 def _sample(column: pl.Series) -> pl.Series | None:
-    """Some of a column's numbers, or None if it holds names. A few cells that are neither are refused later."""
+    """Some of a column's numbers, or None if it holds names. A stray cell is refused later."""
     cells = column.gather_every(1 + len(column) // SAMPLE_ROWS).drop_nulls()
     if cells.dtype.is_numeric():
         return cells.cast(pl.Float64)
@@ -84,8 +84,8 @@ def _measurements(table: Table, groups: list[Sequence[str]], numeric: list[bool]
             cells = [np.where(each < 0, np.nan, each) for each in codes]
         if labels and len(labels) > MOST_LABELS_BESIDE_MEASUREMENTS:
             raise InputError(
-                f"{table.name}: {names[0]} has {len(labels):,} labels, and beside measurements a column may have "
-                f"{MOST_LABELS_BESIDE_MEASUREMENTS:,}. Group them, or leave the column out of the state."
+                f"{table.name}: {names[0]} has {len(labels):,} labels, and beside measurements a column may "
+                f"have {MOST_LABELS_BESIDE_MEASUREMENTS:,}. Group them, or leave the column out of the state."
             )
         points[:, column] = np.concatenate(cells)
         kinds.append(labels)

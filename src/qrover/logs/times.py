@@ -10,7 +10,7 @@ from qrover.core.errors import InputError
 from qrover.core.tables import Table
 from qrover.core.tables.codes import apply, distinct_text
 
-# For text whose punctuation has been replaced by single spaces. %y comes first, or %Y would take 24 as a year.
+# For text whose punctuation is now single spaces. %y comes first, or %Y would take 24 for the year 24.
 _CLOCKS = ("", " %H:%M:%S%.f", " %H:%M", " %I:%M:%S %p", " %I:%M %p", " %H:%M:%S%.f%#z", " %H:%M%#z")
 _PLAIN = ("%Y %m %d", "%d %B %y", "%d %B %Y", "%B %d %y", "%B %d %Y", "%Y %B %d", "%Y%m%d")
 _DAY_FIRST, _MONTH_FIRST = ("%d %m %y", "%d %m %Y"), ("%m %d %y", "%m %d %Y")
@@ -44,9 +44,9 @@ def readings(table: Table, name: str, date_format: str | None) -> list[Array]:
     if column.dtype == pl.Object:
         column = pl.Series([None if cell is None else str(cell) for cell in column], dtype=pl.String)
     column, cell = column.cast(pl.String), pl.col("cell")
-    if date_format is None and not column.head(100).cast(pl.Int64, strict=False).has_nulls():
-        if not (whole := apply(column, cell.cast(pl.Int64, strict=False))).has_nulls():
-            return [whole.to_numpy()]
+    counts = date_format is None and not column.head(100).cast(pl.Int64, strict=False).has_nulls()
+    if counts and not (whole := apply(column, cell.cast(pl.Int64, strict=False))).has_nulls():
+        return [whole.to_numpy()]
     distinct, (places,) = distinct_text([column])
     text = distinct.str.normalize("NFKC").str.strip_chars()
     if date_format is None and _are_numbers(text):
@@ -80,9 +80,9 @@ def _checked(date_format: str) -> str:
 
 
 def _spellings(text: pl.Series) -> list[pl.Series]:
-    if not (iso := _parsed(text.head(1).str.to_uppercase(), ["%+"])).has_nulls():
-        if not (iso := _parsed(text.str.to_uppercase(), ["%+"])).has_nulls():
-            return [iso]
+    stamped = not _parsed(text.head(1).str.to_uppercase(), ["%+"]).has_nulls()
+    if stamped and not (iso := _parsed(text.str.to_uppercase(), ["%+"])).has_nulls():
+        return [iso]
     for pattern in _PERIODS:
         if text.head(1).str.contains(pattern).all():
             parts = text.str.extract_groups(pattern).struct.unnest().cast(pl.Int64)

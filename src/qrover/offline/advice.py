@@ -17,11 +17,9 @@ def policy_of(model: "Counted", advice: "Advice", claimed_q: Floats | None) -> F
     """A textbook method shows the Q-values that it claims; the cautious one, those that it believes."""
     tally, log, chosen = model.tally, model.tally.log, advice.chosen
     chances = model.following(chosen)
-    if claimed_q is None:
+    if (q := claimed_q) is None:
         advantage = advice.evidence.advantage
         q = (advice.values[:-2] - advantage[chosen] * (chosen >= 0))[tally.owner] + advantage
-    else:
-        q = claimed_q
     value = tally.by_state(chances * np.where(chances > 0, q, 0))
     value[np.diff(tally.state_start) == 0] = np.nan
     ended = log.next_state[log.terminated]
@@ -32,7 +30,7 @@ def policy_of(model: "Counted", advice: "Advice", claimed_q: Floats | None) -> F
 
 
 def by_state(model: "Counted", advice: "Advice", practice_occupancy: Floats, confidence: float) -> Arrays:
-    """The advantages, weighted by how often past practice met each state, add up to the gain that is believed."""
+    """The advantages, weighted by how often past practice met each state, add up to the believed gain."""
     from scipy.special import ndtri
 
     tally, evidence = model.tally, advice.evidence

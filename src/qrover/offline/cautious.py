@@ -12,6 +12,7 @@ from qrover.policy.table import best_rows
 POOLED_ROWS = 20.0  # the state's variance counts as this many rows of each action: a lucky run shows none
 SOLID_ROWS = 10  # of an action and of its rivals, for their difference to be near normal
 RICH_ROWS = 30  # of a typical action, for no sign of a difference to be a sign of none
+ALIKE_ROWS, ALIKE_SHARE = 20, 0.02  # of an action in all states, and of the variance of all actions
 CLEAR_SIGN = 1.0  # the log likelihood ratio for "actions differ"
 # In standard deviations of a believed advantage, which is already shrunk.
 LEAST_CAUTION, CAUTION_IF_RARE, CAUTION_IF_NO_SIGN = 0.05, 0.5, 1.0
@@ -30,6 +31,7 @@ class Evidence(NamedTuple):
     error: Floats  # the variance of what was measured
     trust: Floats  # the share of the measured advantage that is believed
     noise: Floats  # the variance of one row's reward and next value
+    rows: Floats  # that vouch for it
     sign: float  # the log likelihood ratio for "actions differ", over all states
 
 
@@ -47,9 +49,9 @@ class Judge:
         tally, chance, visits = model.tally, model.transition.data, model.visits
         self.model, self.tally, self.owner = model, tally, tally.owner
         self.rewards = tally.matrix(model.sums.reward)
-        # Products of the chances of an outcome under an action and under past practice, less what a row has in
-        # common with itself, which is part of its own noise.
-        others = np.bincount(tally.link, model.sums.count)[tally.link] - 1
+        # Products of the chances of an outcome under an action and under past practice, less what a row has
+        # in common with itself, which is part of its own noise.
+        others = np.bincount(tally.link, model.sums.rows)[tally.link] - 1
         usual = others * tally.for_outcomes(ratio(1.0, model.state_visits)[self.owner])
         own = chance - tally.for_outcomes(ratio(1.0, visits))
         self.overlap, self.contrast = tally.matrix(chance * usual), tally.matrix(chance * (own - 2 * usual))
@@ -63,10 +65,12 @@ class Judge:
         """Each action is set against the others of its state, in units of that state's noise."""
         model, compared = self.model, self.compared
         q = model.q(values)
-        noise, state_noise = self._noise(q, values)
+        squares = self._squares(q, values)
+        noise, state_noise = self._noise(q, squares)
+        noise, rows = self._pooled_over_states(q, squares, noise)
         measured = (q - self._usual(q)[self.owner])[compared]
         measured[abs(measured) <= ROUNDING * abs(values).max()] = 0
-        unseen = (measured / model.visits[compared]) ** 2  # n rows may all miss an outcome of chance 1/n
+        unseen = (measured / rows[compared]) ** 2  # n rows may all miss an outcome of chance 1/n
         error = self._error(noise, values)[compared] + unseen
         unit = self.rest * np.sqrt(state_noise[self.owner[compared]])
         belief = believe(measured / unit, error / unit**2, self.hint, self.fewer >= SOLID_ROWS)
@@ -74,7 +78,7 @@ class Judge:
         seen[compared], doubt[compared] = measured, error
         advantage[compared], variance[compared] = belief.mean * unit, belief.variance * unit**2
         trust[compared] = ratio(advantage[compared] * np.sign(measured), abs(measured)).clip(0, 1)
-        return Evidence(advantage, variance, seen, doubt, trust, noise, belief.sign)
+        return Evidence(advantage, variance, seen, doubt, trust, noise, rows, belief.sign)
 
     def values(self, chosen: Indices, evidence: Evidence, guess: Floats) -> Floats:
         """An action that is half believed is worth as much as taking it half of the time."""
@@ -92,19 +96,38 @@ class Judge:
     def _usual(self, by_pair: Floats) -> Floats:
         return self.tally.by_state(self.model.practice * by_pair)
 
-    def _noise(self, q: Floats, values: Floats) -> tuple[Floats, Floats]:
-        """For each pair and each state. Each is pooled with the level above, and so is never 0."""
-        model, by_state, ahead = self.model, self.tally.by_state, self.model.discount * values
+    def _squares(self, q: Floats, values: Floats) -> Floats:
+        """The sum of the squared TD errors of each pair."""
+        model, ahead = self.model, self.model.discount * values
         squares = model.sums.square + 2 * (self.rewards @ ahead)
         squares += model.visits * (model.transition @ ahead**2 - q**2)
-        squares, free = np.maximum(squares, 0) * (model.visits > 1), np.maximum(model.visits - 1, 0)
+        return np.maximum(squares, 0) * (model.visits > 1)
+
+    def _pooled_over_states(self, q: Floats, squares: Floats, noise: Floats) -> tuple[Floats, Floats]:
+        """An action worth much the same wherever it is taken, as a replacement is, counts all its rows.
+
+        Gives the noise of each pair, and the rows that vouch for it.
+        """
+        visits, action = self.model.visits, self.tally.action
+        rows = np.bincount(action, visits)
+        mean = ratio(np.bincount(action, visits * q), rows)
+        spread = ratio(np.bincount(action, squares + visits * (q - mean[action]) ** 2), rows - 1)
+        overall = (squares + visits * (q - np.average(q, weights=visits)) ** 2).sum() / visits.sum()
+        alike = ((rows >= ALIKE_ROWS) & (spread < ALIKE_SHARE * overall))[action] & (visits > 0)
+        return np.where(alike, np.minimum(noise, spread[action]), noise), np.where(
+            alike, rows[action], visits
+        )
+
+    def _noise(self, q: Floats, squares: Floats) -> tuple[Floats, Floats]:
+        """For each pair and each state. Each is pooled with the level above, and so is never 0."""
+        model, by_state, free = self.model, self.tally.by_state, np.maximum(self.model.visits - 1, 0)
         spread = np.average((q - np.average(q, weights=model.visits)) ** 2, weights=model.visits)
         overall = (squares.sum() + spread) / (free.sum() + 1) + 1e-200
         state_noise = (by_state(squares) + overall) / (by_state(free) + 1)
         return (squares + POOLED_ROWS * state_noise[self.owner]) / (free + POOLED_ROWS), state_noise
 
     def _error(self, noise: Floats, values: Floats) -> Floats:
-        """The variance of each measured advantage: from its own rows, and from the values that they lead to."""
+        """The variance of each measured advantage: from its own rows, and from the values they lead to."""
         model, own, spread = self.model, ratio(noise, self.model.visits), values[:-2].var()
         usual = self._usual(model.practice * own)
         doubt = np.append(np.where(model.known, usual, spread), [spread, 0.0])
@@ -121,7 +144,7 @@ def improve(model: Counted, practice_values: Floats, caution: float | None, min_
         doubt = (judge.caution(evidence, min_visits) if caution is None else caution) * np.sqrt(
             evidence.variance
         )
-        bound = np.where(model.visits >= min_visits, evidence.advantage - doubt, 0)
+        bound = np.where(evidence.rows >= min_visits, evidence.advantage - doubt, 0)
         best = best_rows(model.tally.state_start, bound)
         chosen, before = np.where((best >= 0) & (bound[best] > 0), best, -1), values
         values = judge.values(chosen, evidence, values) if chosen.max() >= 0 else practice_values

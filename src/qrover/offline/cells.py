@@ -10,13 +10,16 @@ from typing import NamedTuple
 import numpy as np
 from scipy.cluster.vq import vq
 
-from qrover.core.arrays import Array, Floats, Indices
+from qrover.core.arrays import Array, Arrays, Floats, Indices
+from qrover.core.estimate import Estimate
 from qrover.core.labels import Labels
 from qrover.logs.log import Log
 from qrover.offline.counts import Counted, Sums, Tally, ratio
 from qrover.offline.folds import Folds
 
 ROWS_A_CELL, MOST_CELLS = 300, 200
+RECENT_STEPS = 3  # whose odds count too: within a cell, the policy drifts to where its own actions lead
+HIGHEST_ODDS = 3.0  # of each of those
 
 
 class Corrected(NamedTuple):
@@ -32,40 +35,48 @@ class Cells:
         cell = np.append(vq(scaled, scaled[rng.choice(log.state, count, replace=False)])[0], -1)
         self.cell = cell[log.state]
         self.start = np.bincount(cell[log.starts], minlength=count + 2) / len(log.starts)
-        coarse = replace(
-            log,
-            states=Labels.of(count),
-            state=self.cell,
-            next_state=cell[log.next_state],
-            action=log.action * 0,
-        )
-        self.tally = Tally(coarse)
+        coarse: Arrays = {"state": self.cell, "next_state": cell[log.next_state], "action": log.action * 0}
+        self.tally = Tally(replace(log, states=Labels.of(count), **coarse))  # type: ignore[arg-type]
 
     def weights(self, odds: Floats) -> Floats:
-        """For each row. Its `odds` are the chance of its action under the policy, over that under past practice."""
-        tally, size = self.tally, self.tally.states
-        odds = (
-            odds
-            * ratio(np.bincount(self.cell, minlength=size), np.bincount(self.cell, odds, size))[self.cell]
-        )
+        """For each row. Its `odds` are the chance of its action under the policy, over that in the log."""
+        tally, odds = self.tally, self._like(np.ones(len(odds)), odds)
         count = np.bincount(tally.outcome, odds) * tally.weight
         model = Counted(tally, Sums(count, count * 0, np.zeros(len(tally.owner))), self.discount)
         occupancy = model.occupancy(model.practice, self.start)[:-2] * model.known
-        return ratio(occupancy, model.state_visits)[self.cell] * odds * tally.weight[tally.outcome]
+        weight = ratio(occupancy, model.state_visits)[self.cell] * odds * tally.weight[tally.outcome]
+        recent, step = np.ones(len(odds)), self.log.step
+        for back in range(1, RECENT_STEPS + 1):
+            recent *= np.where(step >= back, np.minimum(np.roll(odds, back), HIGHEST_ODDS), 1)
+        return (weight + self._like(weight, weight * recent)) / 2
 
-    def correct(
-        self, folds: Folds, held: Indices, weight: Floats, values: Floats, expected: Floats
-    ) -> Corrected:
-        """By the `held` pieces. `values` are for each point, and `expected` is the Q-value of each row."""
+    def correct(self, folds: Folds, held: Indices, weight: Floats, values: Floats, q: Floats) -> Corrected:
+        """By the `held` pieces. `values` are for each point, and `q` is what was expected of each row."""
         log, first = self.log, folds.piece_start[:-1]
-        ahead = np.where(log.next_state < 0, values[log.state], values[log.next_state]) * ~log.terminated
-        errors = np.add.reduceat(weight * (log.reward + self.discount * ahead - expected), first)[held]
+        errors = np.add.reduceat(weight * (log.reward + self.ahead(values) - q), first)[held]
+        errors *= len(first) / len(held)
         start = (
             values[log.state[first[held]]] if folds.whole else np.full(len(held), values[log.starts].mean())
         )
-        errors *= len(first) / len(held)
-        return Corrected(
-            float(start.mean()),
-            float(start.mean() + errors.sum()),
-            errors + (start - start.mean()) / len(held),
+        fitted = float(start.mean())
+        return Corrected(fitted, fitted + float(errors.sum()), errors + (start - fitted) / len(held))
+
+    def ahead(self, values: Floats) -> Floats:
+        """The discounted value of where each row led. If that is unknown, it is taken to have stayed."""
+        log = self.log
+        return (
+            self.discount * values[np.where(log.next_state < 0, log.state, log.next_state)] * ~log.terminated
         )
+
+    def _like(self, model: Floats, weight: Floats) -> Floats:
+        """`weight`, scaled so that in each cell it adds up as `model` does."""
+        return weight * ratio(np.bincount(self.cell, model), np.bincount(self.cell, weight))[self.cell]
+
+
+def allowing_for_drift(estimate: Estimate, gain: float, horizon: float) -> Estimate:
+    """Over more steps than the weights look back, a policy can leave the log's states without a trace in it.
+
+    Its gain is then overrated, so as much as half of it is in doubt.
+    """
+    doubt = abs(gain) / 2 * (1 - 1 / horizon) ** (RECENT_STEPS + 1)
+    return replace(estimate, low=estimate.low - doubt, high=estimate.high + doubt / 2)

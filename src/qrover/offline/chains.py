@@ -1,6 +1,6 @@
 """Values and occupancies of a Markov chain."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -23,7 +23,7 @@ class Chain(NamedTuple):
     def occupancy(self, start: Floats, guess: Floats | None = None, accuracy: float = 1e-12) -> Floats:
         return np.maximum(self._solve(self.matrix.T, start, guess, accuracy), 0)
 
-    def _solve(self, matrix: sparse.sparray, b: Floats, guess: Floats | None, accuracy: float) -> Floats:
+    def _solve(self, matrix: Any, b: Floats, guess: Floats | None, accuracy: float) -> Floats:
         """x = b + matrix x, with a residual of at most `accuracy` times b."""
         size, scale = len(b), float(abs(b).max()) or 1.0
         if size <= DENSE_UP_TO:

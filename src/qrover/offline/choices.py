@@ -29,8 +29,8 @@ def choices(policy: Any, log: Log) -> sparse.csr_array:
         state = asked[place]
     if not (known := (state >= 0) & (action >= 0) & (chance > 0)).any():
         raise InputError(
-            f"the policy takes none of the actions of {log.name}, {log.actions!r}, in any of its states, such as "
-            f"{shown(_states(log, log.state[:1])[0])}."
+            f"the policy takes none of the actions of {log.name}, {log.actions!r}, in any of its states, "
+            f"such as {shown(_states(log, log.state[:1])[0])}."
         )
     return sparse.csr_array(
         (chance[known], (state[known], action[known])), (len(log.states), len(log.actions))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from qrover.core.arrays import Flags, Floats, Indices
+from qrover.core.arrays import Array, Flags, Floats, Indices
 from qrover.core.tables.codes import ranks
 from qrover.logs.log import Log
 from qrover.offline.chains import Chain, trapped
@@ -16,7 +16,7 @@ from qrover.offline.folds import FEWEST_CLUSTERS
 class Sums(NamedTuple):
     """Of some rows."""
 
-    count: Floats  # for each outcome
+    rows: Floats  # for each outcome
     reward: Floats
     square: Floats  # of the rewards, for each pair
 
@@ -48,7 +48,7 @@ class Tally:
         self.mean_reward, self.ending_rate = float(log.reward.mean()), (log.episodes - log.cut_off) / len(log)
 
     def _weights(self) -> Floats:
-        """A row that was cut off did not end. It is stood for by the rows of its pair that were seen to go on."""
+        """A row that was cut off did not end. The rows of its pair that were seen to go on stand for it."""
         weight, cut = np.ones(len(self.rows)), self.reached == self.unknown
         if cut.any():
             going = self.reached < self.states
@@ -70,13 +70,13 @@ class Tally:
 
     @functools.cached_property
     def link(self) -> Indices:
-        """For each outcome, a number that it shares with those of other actions between the same two states."""
+        """For each outcome, a number shared by all actions' outcomes between the same two states."""
         return grouped(self.owner[self.pair], self.places, self.reached)[1]
 
-    def by_pair(self, by_outcome: Floats) -> Floats:
+    def by_pair(self, by_outcome: Array) -> Floats:
         return np.add.reduceat(by_outcome, self.pair_start[:-1], dtype=float)
 
-    def by_state(self, by_pair: Floats) -> Floats:
+    def by_state(self, by_pair: Array) -> Array:
         return np.bincount(self.owner, by_pair, self.states)
 
     def for_outcomes(self, by_pair: Floats) -> Floats:
@@ -95,7 +95,7 @@ def grouped(major: Indices, span: int, minor: Indices) -> tuple[Indices, Indices
     return distinct, place
 
 
-def ratio(above: Floats | float, below: Floats) -> Floats:
+def ratio(above: Array | float, below: Array) -> Floats:
     """0 where there is nothing to divide by."""
     return np.divide(above, below, out=np.zeros(np.shape(below)), where=below > 0)
 
@@ -109,12 +109,12 @@ class Counted:
     def __init__(self, tally: Tally, sums: Sums, discount: float) -> None:
         self.tally, self.sums, self.discount = tally, sums, discount
         typical = tally.mean_reward / (1 - discount * (1 - tally.ending_rate))  # the average step, repeated
-        self.visits = tally.by_pair(sums.count)
+        self.visits = tally.by_pair(sums.rows)
         self.visits[self.visits < 0.5] = 0  # what rounding leaves of a pair that was taken out
         self.state_visits = tally.by_state(self.visits)
         self.practice = ratio(self.visits, self.state_visits[tally.owner])
         self.reward = ratio(tally.by_pair(sums.reward), self.visits)
-        self.transition = tally.matrix(sums.count * tally.for_outcomes(ratio(1.0, self.visits)))
+        self.transition = tally.matrix(sums.rows * tally.for_outcomes(ratio(1.0, self.visits)))
         self.known: Flags = self.state_visits > 0
         self.fixed = np.append(np.where(self.known, 0.0, typical), [typical, 0.0])  # of places with no rows
         self.stalls: list[bool] = []
@@ -122,7 +122,7 @@ class Counted:
             self._cut_out_traps(typical)
 
     def _cut_out_traps(self, typical: float) -> None:
-        """A record that is cut off in a loop makes the loop look endless. One that pays nothing is worth 0."""
+        """A loop in which a record is cut off looks endless. One that pays nothing is worth 0."""
         if self.tally.loose and (stuck := trapped(self.chain(self.practice).matrix)[:-2]).any():
             self.known &= ~stuck
             self.fixed[:-2][stuck] = typical * (self.tally.by_state(abs(self.reward))[stuck] > 0)
@@ -139,7 +139,7 @@ class Counted:
         return self.reward + self.discount * (self.transition @ values)
 
     def following(self, chosen: Indices, share: Floats | None = None) -> Floats:
-        """The policy that takes each state's chosen pair, that pair's `share` of the time, and else past practice."""
+        """Each state's chosen pair, for that pair's `share` of the time, and otherwise past practice."""
         taken = (chosen >= 0) * (1.0 if share is None else share[chosen])
         policy = self.practice * (1 - taken)[self.tally.owner]
         policy[chosen[chosen >= 0]] += taken[chosen >= 0]

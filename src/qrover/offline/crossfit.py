@@ -9,6 +9,7 @@ Past practice is valued by the same rows, so that the luck which both share canc
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -60,13 +61,13 @@ class CrossFit:
         return self.model.occupancy(self.model.ending(policy), self.start, self.practice_occupancy, 1e-6)
 
     def advised_weights(self, advice: Advice) -> Floats:
-        """A chosen action was seen to lead to lucky states more often than it does, so its paths are shrunk too."""
+        """A chosen action seems to lead to lucky states more often than it does, so its paths are shrunk."""
         model = self.model
         trust = np.maximum(advice.evidence.trust, model.visits / (model.visits + DOUBTED_ROWS))
         occupancy = self.occupancy(model.following(advice.chosen, trust))
         return self.weights(model.following(advice.chosen), occupancy)
 
-    def each_fold(self, job: Callable[[Held, Counted], T], done: Callable[[int], None]) -> list[T]:
+    def each_fold(self, job: Callable[[Held, Counted], T], done: Callable[[int], object]) -> list[T]:
         """Call `job` with each fold, and the model of all other rows."""
         model, tally = self.model, self.tally
 
@@ -111,7 +112,7 @@ class CrossFit:
         return float(start.mean() + errors.sum()), errors + (start - start.mean()) / len(start)
 
     def judge(
-        self, advice: Advice, method: Method, confidence: float, done: Callable[[int], None]
+        self, advice: Advice, method: Method, confidence: float, done: Callable[[int], object]
     ) -> Verdict:
         """`advice` is what the `method` made of the whole log."""
         owner, folds = self.tally.owner, self.folds
@@ -127,14 +128,16 @@ class CrossFit:
         shift, more = self._beyond_folds(advice, np.array(weights), folds.variance(new_parts - old_parts))
         baseline, gain = float((self.start * advice.practice_values).sum()), new - old + shift
         rounding = (ROUNDING * float(abs(advice.values).max())) ** 2
-        return Verdict(
-            folds.estimate(baseline, old_parts, confidence),
-            folds.estimate(baseline + gain, new_parts, confidence, more),
-            folds.estimate(gain, new_parts - old_parts, confidence, more + rounding),
-        )
+        past = folds.estimate(baseline, old_parts, confidence)
+        if not (self.model.practice[advice.chosen[advice.chosen >= 0]] < 1).any():  # whatever the folds did
+            copying = self._copying(advice, self.practice_weight) + rounding
+            return Verdict(past, past, folds.estimate(0.0, 0 * old_parts, confidence, copying))
+        gained = folds.estimate(gain, new_parts - old_parts, confidence, more + rounding)
+        gained = replace(gained, low=gained.low - max(shift, 0))  # no row that was held out bears this out
+        return Verdict(past, folds.estimate(baseline + gain, new_parts, confidence, more), gained)
 
     def _beyond_folds(self, advice: Advice, weights: Floats, sampling: float) -> tuple[float, float]:
-        """What the policy of all rows gains over those of the folds, and the variance that `sampling` lacks."""
+        """What the policy of all rows gains over the folds' own, and the variance that `sampling` lacks."""
         model, evidence = self.model, advice.evidence
         weight, usual, noise = (
             self.advised_weights(advice),
@@ -143,14 +146,19 @@ class CrossFit:
         )
         # A few episodes can agree by chance, so the variance is at least that of independent rows.
         least = float((noise * (weights - self.practice_weight) ** 2).sum()) / len(weights)
-        # Each fold helps to choose the policies that the others judge, which ties their errors together: by as
-        # much as the policies differ, and at most so as to double the variance.
-        shared = min(least, float((noise * (weights - usual) ** 2).sum()) * (1 - 1 / len(weights)))
-        # Where past practice is kept, it is kept in the shares that the log happens to show.
-        kept = (
-            (advice.chosen < 0)[self.tally.owner] * model.visits * (evidence.advantage**2 + evidence.variance)
+        # Each fold helps to choose the policies that the others judge, which ties their errors together:
+        # by as much as the policies differ, and at most so as to double the variance.
+        shared = min(
+            max(least, sampling), float((noise * (weights - usual) ** 2).sum()) * (1 - 1 / len(weights))
         )
         apart = (weight - usual) * model.visits
         shift = float((apart * evidence.advantage).sum())
         doubt = shift**2 + float((apart**2 * evidence.variance).sum())
-        return shift, max(least - sampling, 0) + shared + float((weight**2 * kept).sum()) + doubt
+        return shift, max(least - sampling, 0) + shared + self._copying(advice, weight) + doubt
+
+    def _copying(self, advice: Advice, weight: Floats) -> float:
+        """The variance that comes of keeping past practice in the shares that the log happens to show."""
+        kept, evidence = (advice.chosen < 0)[self.tally.owner], advice.evidence
+        return float(
+            (kept * weight**2 * self.model.visits * (evidence.advantage**2 + evidence.variance)).sum()
+        )

@@ -29,8 +29,8 @@ UNSUPPORTED = 0.01  # of a measured state: an action that past practice was less
 class LogScore(Estimate):
     """A policy's value by one `method`, from the states where the log's episodes start. `estimates` has all.
 
-    The policy would spend the share `uncovered` of its decisions on actions that the log does not show in their
-    state. Past practice stands in for those, and the intervals are widened to allow for anything else.
+    The policy would spend the share `uncovered` of its decisions on actions that the log does not show in
+    their state. Past practice stands in for those, and the intervals are widened to allow for anything else.
     """
 
     method: str = ""
@@ -104,7 +104,8 @@ def _held_out_instead(
         return ["The policy was fitted to this log, so these figures flatter it. Use those of fit."]
     estimates["doubly_robust"] = Estimate.from_dict(origin["value"])
     return [
-        "The policy was fitted to this log. The doubly robust figure is from rows held out; the others flatter it."
+        "The policy was fitted to this log. The doubly robust figure is from rows held out; the others "
+        "flatter it."
     ]
 
 
@@ -176,29 +177,30 @@ def _by_network(
 ) -> Modelled:
     from scipy.special import softmax
 
+    from qrover.offline.cells import allowing_for_drift
     from qrover.offline.fitted_q import APPROXIMATE, logged_chances, prepare
 
     networks, cells = prepare(log, discount, settings, notify)
-    folds, practice = (
-        deal(log, 2, settings.seed),
-        softmax(networks.practice(np.arange(len(log)))(networks.inputs), axis=1),
-    )
+    practice = softmax(networks.practice(np.arange(len(log)))(networks.inputs), axis=1)
     shown = chances.toarray() * (practice >= UNSUPPORTED * practice.max(axis=1, keepdims=True))
     lacking = (1 - shown.sum(axis=1)).round(6).clip(0)
-    policy = shown + lacking[:, None] * practice
+    policy, folds = shown + lacking[:, None] * practice, deal(log, 2, settings.seed)
     odds = policy[log.state, log.action] / logged_chances(log, practice)
     weight, parts, ahead, halves = cells.weights(odds), np.empty(len(folds.cluster)), np.empty(len(log)), []
     for fold in range(2):
         rows, pieces, _ = folds.rows(fold)
-        q = networks.q(folds.rows(1 - fold)[0], networks.drawing(policy))(networks.inputs)
+        q = networks.q(folds.rows(1 - fold)[0], lambda _: networks.drawing(policy), False)(networks.inputs)
         values = (policy * q).sum(axis=1)
-        halves.append(cells.correct(folds, pieces, weight, values, q[log.state, log.action]))
-        parts[pieces] = halves[-1].parts / 2
-        ahead[rows] = discount * values[np.where(log.next_state < 0, log.state, log.next_state)[rows]]
-    fitted, mean = np.mean([half[:2] for half in halves], axis=0).tolist()
-    return Modelled(
-        folds.estimate(fitted, parts, settings.confidence, (mean - fitted) ** 2),
-        folds.estimate(mean, parts, settings.confidence, ((mean - fitted) / 2) ** 2),
-        weight, odds, ahead * ~log.terminated, float((weight * lacking[log.state]).sum()), float(weight.sum()) or 1.0,
-        [APPROXIMATE],
-    )  # fmt: skip
+        half = cells.correct(folds, pieces, weight, values, q[log.state, log.action])
+        parts[pieces], ahead[rows] = half.parts / 2, cells.ahead(values)[rows]
+        halves.append((half.fitted, half.mean))
+    fitted, mean = np.mean(halves, axis=0).tolist()
+    gain = mean - float((cells.weights(np.ones(len(log))) * log.reward).sum())
+    plain, robust = (
+        allowing_for_drift(
+            folds.estimate(x, parts, settings.confidence, (x - mean) ** 2), gain, networks.horizon
+        )
+        for x in (fitted, mean)
+    )
+    missing, decisions = float((weight * lacking[log.state]).sum()), float(weight.sum()) or 1.0
+    return Modelled(plain, robust, weight, odds, ahead, missing, decisions, [APPROXIMATE])

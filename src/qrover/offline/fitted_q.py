@@ -1,4 +1,4 @@
-"""`fit` for measured states: Q-learning on the log, held to the actions that it supports."""
+"""`fit` for measured states: fitted Q-learning, held to the actions that it supports."""
 
 import itertools
 from typing import Any
@@ -11,16 +11,18 @@ from qrover.core.errors import InputError
 from qrover.core.plain import plain
 from qrover.core.progress import Callback, Progress
 from qrover.logs.log import Log
-from qrover.offline.cells import Cells
+from qrover.offline.cells import Cells, allowing_for_drift
 from qrover.offline.folds import Folds, Verdict, deal
-from qrover.offline.networks import BURST, Networks
+from qrover.offline.networks import BURST, Chooser, Networks
 from qrover.offline.settings import FitSettings, Judging
 from qrover.policy.network import standardise
-from qrover.policy.supported import SupportedPolicy, Trained, below_likeliest
+from qrover.policy.supported import SupportedPolicy, Trained
 
 FOLDS = 4  # one is held out
 FEWEST_ROWS = 100
-PULL = 0.1  # of a typical TD error, for each factor e by which an action was rarer
+LEAST_CAUTION = 0.1  # of the usual spread of Q-values, for each factor e by which an action was rarer
+SAMPLE_ROWS = 5_000
+HARDLY_VARIED = 0.97
 LEAST_CHANCE = 0.01  # that a logged action is taken to have had
 APPROXIMATE = "The states are measurements, so the intervals rest on fitted networks and are approximate."
 
@@ -28,7 +30,8 @@ APPROXIMATE = "The states are measurements, so the intervals rest on fitted netw
 def prepare(log: Log, discount: float, settings: Judging, notify: Callback) -> tuple[Networks, Cells]:
     if len(log) < FEWEST_ROWS:
         raise InputError(
-            f"{log.name} has {len(log)} rows of measurements, and a network needs {FEWEST_ROWS} at the least. Use bins."
+            f"{log.name} has {len(log)} rows of measurements, and a network needs {FEWEST_ROWS} at the "
+            "least. Use bins."
         )
     done = itertools.count(0, BURST)
     networks = Networks(
@@ -52,11 +55,10 @@ def fit_network(
     """The policy, its verdict, notes, and how often it and past practice take each action."""
     networks, cells = prepare(log, discount, settings, notify)
     folds = deal(log, FOLDS, settings.seed)
-    rows = np.delete(np.arange(len(log)), folds.rows(0)[0])
-    policy, practice = _learn(networks, rows, settings)
+    learner = _Learner(networks, np.delete(np.arange(len(log)), folds.rows(0)[0]), settings)
+    policy = learner.learn()
     advised = policy.choose(networks.inputs)
-    chances = np.eye(len(log.actions), dtype=np.float32)[advised]
-    verdict = _judge(networks, cells, folds, rows, policy.q, chances, practice, settings.confidence)
+    verdict = _judge(learner, cells, folds, policy.q, advised)
     past, new = (
         np.bincount(x, minlength=len(log.actions)) / len(log) for x in (log.action, advised[log.state])
     )
@@ -65,53 +67,59 @@ def fit_network(
         for action, before, after in zip(log.actions, past.tolist(), new.tolist(), strict=True)
     ]
     notes = [APPROXIMATE]
-    if practice[log.state, log.action].mean() > 0.97:
+    if learner.chances[log.state, log.action].mean() > HARDLY_VARIED:
         notes.append("Past practice hardly ever varied in a state, so there is little to compare.")
     return policy, verdict, notes, shares
 
 
-def _learn(networks: Networks, rows: Indices, settings: FitSettings) -> tuple[SupportedPolicy, Floats]:
-    """Also gives the chances of past practice at each point."""
-    log, practice = networks.log, networks.practice(rows)
-    assert log.features is not None
-    logits = practice(networks.inputs)
-    supported = np.exp(below_likeliest(logits)) >= settings.support
-    q = networks.q(rows, lambda points: supported[points])
-    some = rows[:: 1 + len(rows) // 20_000]
-    reached = log.next_state[some]
-    ahead = (
-        np.where(supported[reached], q(networks.inputs[reached]), -np.inf).max(axis=1) * ~log.terminated[some]
-    )
-    error = log.reward[some] + networks.discount * ahead
-    error -= q(networks.inputs[log.state[some]])[np.arange(len(some)), log.action[some]]
-    pull = PULL * float(np.median(abs(error))) * (1 if settings.caution is None else settings.caution)
-    seen = log.points[log.state]
-    extent = np.array([seen.min(axis=0), seen.max(axis=0)])
-    policy = SupportedPolicy(log.features, log.actions, q, practice, settings.support, pull, extent, log.cost)
-    return policy, softmax(logits, axis=1)
+class _Learner:
+    """Policy iteration from past practice, which each round is pulled back towards."""
+
+    def __init__(self, networks: Networks, rows: Indices, settings: FitSettings) -> None:
+        self.networks, self.rows, self.settings = networks, rows, settings
+        self.practice = networks.practice(rows)
+        self.chances = softmax(self.practice(networks.inputs), axis=1)  # of past practice, at each point
+        self.rounds: list[Trained] = []  # the Q-values of each; the first are those of past practice
+        self.sample = networks.inputs[networks.log.state[rows[:: 1 + len(rows) // SAMPLE_ROWS]]]
+        seen = networks.log.points[networks.log.state]
+        self.extent = np.array([seen.min(axis=0), seen.max(axis=0)])
+
+    def learn(self) -> SupportedPolicy:
+        return self._policy(self.networks.q(self.rows, self._chooser, logged_first=True))
+
+    def _chooser(self, q: Trained | None) -> Chooser:
+        if q is None:
+            return self.networks.drawing(self.chances)
+        self.rounds.append(q)
+        policy = self._policy(q)
+        return lambda points: policy.choose(self.networks.inputs[points])
+
+    def _policy(self, q: Trained) -> SupportedPolicy:
+        log, caution = self.networks.log, self.settings.caution
+        assert log.features is not None
+        if caution is None:  # errors pile up over the steps, and a single step has none to pile up
+            caution = LEAST_CAUTION + (1 - LEAST_CAUTION) * (1 - 1 / self.networks.horizon) ** 4
+        pull = caution * float(np.median(np.ptp(q(self.sample), axis=1)))
+        held = self.settings.support, pull, self.extent
+        return SupportedPolicy(log.features, log.actions, q, self.practice, *held, log.cost)
 
 
-def _judge(
-    networks: Networks, cells: Cells, folds: Folds, rows: Indices, first: Trained, chances: Floats, practice: Floats,
-    confidence: float,
-) -> Verdict:  # fmt: skip
-    log, held = networks.log, folds.rows(0)[1]
-    old_q, new_q = (
-        networks.q(rows, networks.drawing(x), first)(networks.inputs) for x in (practice, chances)
+def _judge(learner: _Learner, cells: Cells, folds: Folds, q: Trained, advised: Indices) -> Verdict:
+    networks, confidence, held = learner.networks, learner.settings.confidence, folds.rows(0)[1]
+    log, new_q = networks.log, q(networks.inputs)
+    old_values = (learner.chances * learner.rounds[0](networks.inputs)).sum(axis=1)
+    usual = cells.weights(np.ones(len(log))), old_values, old_values[log.state]
+    whole, old = (cells.correct(folds, pieces, *usual) for pieces in (np.arange(len(folds.cluster)), held))
+    weight = cells.weights((advised[log.state] == log.action) / logged_chances(log, learner.chances))
+    new = cells.correct(
+        folds, held, weight, new_q[np.arange(len(new_q)), advised], new_q[log.state, log.action]
     )
-    old_values, usual = (practice * old_q).sum(axis=1), cells.weights(np.ones(len(log)))
-    weight = cells.weights(chances[log.state, log.action] / logged_chances(log, practice))
-    whole = cells.correct(folds, np.arange(len(folds.cluster)), usual, old_values, old_values[log.state])
-    old = cells.correct(folds, held, usual, old_values, old_values[log.state])
-    new = cells.correct(folds, held, weight, (chances * new_q).sum(axis=1), new_q[log.state, log.action])
     cluster = np.unique(folds.cluster[held], return_inverse=True)[1]
     judges = folds._replace(fold=np.zeros(cluster.max() + 1, int), cluster=cluster)
-    # The weights are rough too, so the correction is doubted by half its size.
-    doubt, gain = ((new.mean - new.fitted) / 2) ** 2, new.mean - old.mean
+    gain, parts = new.mean - old.mean, new.parts - old.parts
+    value = judges.estimate(whole.mean + gain, parts, confidence, folds.variance(whole.parts))
     return Verdict(
         folds.estimate(whole.mean, whole.parts, confidence),
-        judges.estimate(
-            whole.mean + gain, new.parts - old.parts, confidence, doubt + folds.variance(whole.parts)
-        ),
-        judges.estimate(gain, new.parts - old.parts, confidence, doubt),
+        allowing_for_drift(value, gain, networks.horizon),
+        allowing_for_drift(judges.estimate(gain, parts, confidence), gain, networks.horizon),
     )

@@ -49,7 +49,7 @@ class Folds(NamedTuple):
     def estimate(self, mean: float, by_piece: Floats, confidence: float, more: float = 0.0) -> Estimate:
         """`by_piece` are the parts of the error, which has `more` variance besides.
 
-        Where a few clusters carry much of it, as with rare rewards, the interval reaches further to their side.
+        Where a few clusters carry much of it, as with rare rewards, the interval reaches further their way.
         """
         error = math.sqrt(self.variance(by_piece) + more)
         estimate = Estimate.around(mean, error + ROUNDING * abs(mean), len(self.fold), confidence)

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import polars as pl
 
-from qrover.core.arrays import Flags, Floats, Indices
+from qrover.core.arrays import Array, Flags, Floats, Indices
 from qrover.core.labels import Labels
 from qrover.logs.log import Log, check_log
 from qrover.model.assemble import Draft
@@ -14,7 +14,7 @@ from qrover.offline.counts import grouped, ratio
 
 
 class CountedModel(MDP):
-    """An MDP whose probabilities and rewards are a log's averages. It has only the actions that the log shows."""
+    """An MDP of a log's averages. It has only the actions that the log shows."""
 
     def __init__(self, log: Log) -> None:
         self._seen = seen = _Outcomes(log)
@@ -32,8 +32,8 @@ class CountedModel(MDP):
 def estimate_model(log: Log) -> CountedModel:
     """The model that a log suggests, if every count is believed. `fit` believes less, and is usually right.
 
-    A record that is cut off does not end: where the log does not show what followed, its pair goes on as it did
-    at other times or, if there were none, stays where it is.
+    A record that is cut off does not end: where the log does not show what followed, its pair goes on as it
+    did at other times or, if there were none, stays where it is.
     """
     return CountedModel(check_log(log, "estimate_model", labelled=True))
 
@@ -79,14 +79,14 @@ class _Outcomes:
         first = np.flatnonzero(np.diff(self.pair[used], prepend=-1))
         draft = Draft(
             log.states if kept.all() else Labels(log.states.take(np.flatnonzero(kept))),
-            log.actions, place[self.state[used[first]]], self.action[used[first]], np.append(first, len(used)),
-            place[reached[used]], ratio(weight, self._of_pair(weight))[used],
+            log.actions, place[self.state[used[first]]], self.action[used[first]],
+            np.append(first, len(used)), place[reached[used]], ratio(weight, self._of_pair(weight))[used],
             reward=log.signed(self.reward[used]), terminated=self.ends[used], cost=log.cost,
         )  # fmt: skip
         return draft, kept
 
     def _weights(self, acts: Flags) -> tuple[Floats, Flags]:
-        """Also flags the outcomes that are lost to view. A pair with no other is kept only if its state needs it."""
+        """Also flags the outcomes lost to view. A pair with no other is kept only if its state needs it."""
         lost = ~self.ends & ~acts[self.reached]
         going = ~self.ends & ~lost
         seen, missed = self._of_pair(self.count * going), self._of_pair(self.count * lost)
@@ -95,5 +95,5 @@ class _Outcomes:
         weight[blind & (np.bincount(self.state, ~blind) > 0)[self.state]] = 0
         return weight, lost
 
-    def _of_pair(self, by_outcome: Floats | Indices) -> Floats:
+    def _of_pair(self, by_outcome: Floats | Indices) -> Array:
         return np.bincount(self.pair, by_outcome.astype(float))[self.pair]

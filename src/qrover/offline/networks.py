@@ -1,13 +1,13 @@
 """Networks fitted to a log of measured states: what past practice did, and Q-values."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 import optax
 
-from qrover.core.arrays import Array, Flags, Floats, Indices
+from qrover.core.arrays import Array, Floats, Indices
 from qrover.core.errors import QroverError
 from qrover.core.seeds import stream
 from qrover.deep.q_learning import QLearning, Rates, compiled, fresh_adam, of_action, updates
@@ -19,15 +19,19 @@ from qrover.policy.supported import Trained
 HIDDEN = (64, 64)
 BATCH, BURST = 128, 100  # rows in an update, and updates in a call
 LEARNING_RATE, WEIGHT_DECAY, TAU = 0.003, 0.05, 0.1
-UPDATES_A_STEP = 50  # that values must travel
-FEWEST_UPDATES, MOST_UPDATES = 500, 20_000
+ROUNDS = 8  # of policy iteration
+N_STEP = 8
+UPDATES_A_STEP = 100  # that values must travel
+FEWEST_UPDATES, USUAL_UPDATES, MOST_UPDATES = 800, 4_000, 20_000
 PRACTICE_UPDATES = 1_500
 PASSES = 15  # over a small log: more would learn its rows by heart
 REWARDS_A_UNIT = 5.0
 
+Chooser = Callable[[Indices], Indices]  # an action for each of some points
+
 
 class Networks:
-    """Trains on the `rows` that it is given."""
+    """Trains on the `rows` that it is given, and calls `tick` after each burst of updates."""
 
     def __init__(
         self, log: Log, discount: float, seed: int, count: int | None, tick: Callable[[], object]
@@ -35,71 +39,93 @@ class Networks:
         assert log.features is not None
         self.log, self.discount, self.tick, self.rng = log, discount, tick, stream(seed, "networks")
         self.inputs = log.features.inputs(log.points)
-        sample = self.inputs[log.state[:: 1 + len(log) // 100_000]].astype(float)
-        spread, flags = (
-            sample.std(axis=0),
-            ((sample == 0) | (sample == 1)).all(axis=0),
-        )  # a rare flag would be huge
-        self.scaling = np.array(
-            [sample.mean(axis=0), 1 / np.where(flags | (spread == 0), 1, spread)], np.float32
-        )
+        self.scaling = _scaling(self.inputs[log.state[:: 1 + len(log) // 100_000]].astype(float))
         self.horizon = 1 / max(1 - discount * (1 - log.terminated.mean()), 1e-9)
-        needed = max(UPDATES_A_STEP * self.horizon, min(PASSES * len(log) / BATCH, 3_000))
+        passes = PASSES * len(log) / BATCH
+        needed = max(min(max(UPDATES_A_STEP * self.horizon, passes), USUAL_UPDATES), len(log) / BATCH)
         self.updates = count or int(np.clip(needed, FEWEST_UPDATES, MOST_UPDATES))
-        self.usable: Flags = log.terminated | (log.next_state >= 0) | (discount == 0)
         self.unit = min(REWARDS_A_UNIT, self.horizon) * float(np.sqrt(np.mean(log.reward**2))) or 1.0
+        self.usable = log.terminated | (log.next_state >= 0) | (discount == 0)
+        self.continues = np.append(self.usable[1:], False) & (log.next_state >= 0)
+        self.continues[log.episode_start[1:] - 1] = False
 
     def practice(self, rows: Indices) -> Trained:
         """The logits of the logged actions."""
-        log, network = self.log, Network(self.inputs.shape[1], HIDDEN, len(self.log.actions), layer_norm=True)
+        log = self.log
+        network = Network(self.inputs.shape[1], HIDDEN, len(log.actions), layer_norm=True)
         flat = network.initial(self.rng, 0.1)
         state = flat, fresh_adam(flat)
-        for batches, rate in self._bursts(rows, min(PRACTICE_UPDATES, PASSES * len(rows) // BATCH)):
-            inputs = self.inputs[log.state[batches]]
-            state = _imitate(network, state, inputs, log.action[batches], self.scaling, np.float32(2 * rate))
+        for batches, rate in self._bursts(rows, min(PRACTICE_UPDATES, PASSES * len(rows) // BATCH) // BURST):
+            inputs, actions = self.inputs[log.state[batches]], log.action[batches]
+            state = _imitate(network, state, inputs, actions, self.scaling, np.float32(2 * rate))
         return Trained(network, np.asarray(state[0]), self.scaling)
 
-    def q(self, rows: Indices, allowed: Callable[[Indices], Flags], first: Trained | None = None) -> Trained:
-        """Q-learning in which the next action is the best of those `allowed` at some points. If just one is
-        allowed at each, that is the value of a policy."""
-        log, actions = self.log, len(self.log.actions)
-        network = Network(
-            self.inputs.shape[1], HIDDEN, actions, layer_norm=True, dueling=True, side_outputs=actions
-        )
-        rule = QLearning(network, double=True)
-        weights = rule.initial(network.initial(self.rng, 0.1) if first is None else first.weights)
-        usable = rows[self.usable[rows]]
-        for batches, rate in self._bursts(
-            usable if len(usable) else np.flatnonzero(self.usable), self.updates
-        ):
-            reached = log.next_state[batches]
-            transitions = Transitions(
-                self.inputs[log.state[batches]], log.action[batches], log.reward[batches].astype(np.float32),
-                np.float32(self.discount) * ~log.terminated[batches], self.inputs[reached], allowed(reached),
-            )  # fmt: skip
-            rates = np.array(Rates(self.unit, rate, WEIGHT_DECAY, TAU), np.float32)
-            jax.block_until_ready(weights)  # or all bursts would queue up in memory
-            weights, _ = updates(rule, weights, transitions, self.scaling, rates)
-        if not np.isfinite(flat := np.asarray(weights.target)).all():
-            raise QroverError("fitted Q-learning diverged. Try a lower discount, or bins.")
-        return Trained(network, flat, self.scaling, self.unit)
+    def q(self, rows: Indices, chooser: Callable[[Trained | None], Chooser], logged_first: bool) -> Trained:
+        """Each round values the policy that `chooser` makes of the Q-values so far.
 
-    def drawing(self, chances: Floats) -> Callable[[Indices], Flags]:
-        """What `q` takes in order to value a policy that has these chances at each point."""
-        edges, actions = chances.cumsum(axis=1)[:, :-1], np.arange(chances.shape[1])
-        return lambda points: (
-            (self.rng.random((*points.shape, 1)) >= edges[points]).sum(-1, keepdims=True) == actions
-        )
+        With `logged_first`, the first round values past practice, and so never cuts a run of steps short.
+        """
+        actions = len(self.log.actions)
+        network = Network(self.inputs.shape[1], HIDDEN, actions, True, dueling=True, side_outputs=actions)
+        rule, q = QLearning(network, double=False), None
+        weights = rule.initial(network.initial(self.rng, 0.1))
+        usable, each = rows[self.usable[rows]], max(1, round(self.updates / ROUNDS / BURST))
+        bursts = self._bursts(usable if len(usable) else np.flatnonzero(self.usable), ROUNDS * each)
+        for number in range(ROUNDS):
+            choose = self._remembering(chooser(q))
+            for _, (batches, rate) in zip(range(each), bursts, strict=False):
+                transitions = self._transitions(batches, choose, logged=logged_first and not number)
+                rates = np.array(Rates(self.unit, rate, WEIGHT_DECAY, TAU), np.float32)
+                weights, _ = updates(rule, weights, transitions, self.scaling, rates)
+            q = Trained(network, np.asarray(weights.target), self.scaling, self.unit)
+            if not np.isfinite(q.weights).all():
+                raise QroverError("fitted Q-learning diverged. Try a lower discount, or bins.")
+        assert q is not None
+        return q
 
-    def _bursts(self, rows: Indices, count: int) -> Any:
+    def drawing(self, chances: Floats) -> Chooser:
+        """`chances` has a row for each point."""
+        return lambda points: (self.rng.random((len(points), 1)) >= chances[points].cumsum(1)[:, :-1]).sum(1)
+
+    def _remembering(self, choose: Chooser) -> Chooser:
+        chosen = np.full(len(self.inputs), -1, np.int32)
+
+        def remembered(points: Indices) -> Indices:
+            if len(new := np.unique(points[chosen[points] < 0])):
+                chosen[new] = choose(new)
+            return chosen[points]
+
+        return remembered
+
+    def _transitions(self, first: Indices, choose: Chooser, logged: bool) -> Transitions:
+        """Each row is joined with those after it, for as long as they took the policy's action."""
+        log, last, reward = self.log, first.copy(), self.log.reward[first]
+        going = np.ones(first.shape, bool)
+        for ahead in range(1, N_STEP):
+            going &= self.continues[last]
+            if not logged:
+                going[going] = choose(log.next_state[last[going]]) == log.action[last[going] + 1]
+            last += going
+            reward += going * self.discount**ahead * log.reward[last]
+        reached, discount = log.next_state[last], self.discount ** (last - first + 1) * ~log.terminated[last]
+        return Transitions(
+            self.inputs[log.state[first]], log.action[first], reward.astype(np.float32),
+            discount.astype(np.float32), self.inputs[reached],
+            choose(reached)[..., None] == np.arange(len(log.actions)),
+        )  # fmt: skip
+
+    def _bursts(self, rows: Indices, count: int) -> Iterator[tuple[Indices, float]]:
         """Batches of rows, with a learning rate that falls towards 0 in the second half."""
-        bursts = max(1, round(count / BURST))
-        for done in range(bursts):
+        for done in range(count := max(count, 1)):
             self.tick()
-            yield (
-                rows[self.rng.integers(len(rows), size=(BURST, BATCH))],
-                LEARNING_RATE * min(1, 2 - 2 * done / bursts),
-            )
+            batches = rows[self.rng.integers(len(rows), size=(BURST, BATCH))]
+            yield batches, LEARNING_RATE * min(1, 2 - 2 * done / count)
+
+
+def _scaling(sample: Floats) -> Array:
+    """Flags are only centred: a rare one would become huge."""
+    spread, flags = sample.std(axis=0), ((sample == 0) | (sample == 1)).all(axis=0)
+    return np.array([sample.mean(axis=0), 1 / np.where(flags | (spread == 0), 1, spread)], np.float32)
 
 
 def _imitation(

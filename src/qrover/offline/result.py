@@ -165,7 +165,7 @@ class Fit(Result):
         )
         lead = "" if self.gain_shown else "No gain is shown. "
         claim = (
-            "" if self.claimed is None else f" The method's own claim, {self.claimed:.4g}, is no evidence."
+            "" if self.claimed is None else f" The method's own claim, {self.claimed:,.5g}, is no evidence."
         )
         return (
             f"{lead}{past} The fitted policy{where} {'saves' if self._cost else 'gains'} {self.gain}.{claim}"

@@ -24,13 +24,14 @@ def solved(model: Counted) -> tuple[Indices, Floats]:
     matrix.eliminate_zeros()
     pairs = len(tally.owner)
     every = Dynamics(
-        np.append(tally.state_start, [pairs, pairs]), tally.action.astype(np.int32), model.reward, np.zeros(pairs),
-        matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), matrix.data, model.fixed,
+        np.append(tally.state_start, [pairs, pairs]), tally.action.astype(np.int32), model.reward,
+        np.zeros(pairs), matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), matrix.data,
+        model.fixed,
     )  # fmt: skip
     seen = np.flatnonzero(model.visits * model.known[tally.owner])
-    best = plan(take_rows(every, seen), model.discount) if len(seen) else None
-    if best is None:
+    if not len(seen):
         return np.full(tally.states, -1), model.q(model.fixed)
+    best = plan(take_rows(every, seen), model.discount)
     return np.append(seen, -1)[best.rows[:-2]], model.q(best.values)
 
 
@@ -46,7 +47,8 @@ def replayed(model: Counted, left_out: Indices, settings: FitSettings) -> tuple[
     learner = ReplayedQ(
         state_start, model.discount, rate_of(settings.learning_rate, None, model.discount), model.fixed
     )
-    row, rng, before = seen.searchsorted(tally.pair[outcome]), stream(settings.seed, "replay"), np.inf
+    row, rng = seen.searchsorted(tally.pair[outcome]), stream(settings.seed, "replay")
+    before = learner.q + np.inf
     for done in range(
         1, 1 + (settings.passes or np.clip(MOST_UPDATES // len(log), FEWEST_PASSES, MOST_PASSES))
     ):

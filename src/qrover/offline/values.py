@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from qrover.core.arrays import Flags, Floats
+from qrover.core.arrays import Array, Flags, Floats, Indices
 from qrover.core.errors import InputError
 from qrover.logs.log import Log, check_log
 from qrover.offline.checks import discount_for
@@ -16,10 +16,11 @@ from qrover.tabular.values import StateValues
 
 
 def estimate_values(log: Log, discount: float | None = None, **settings: Any) -> StateValues:
-    """By `method`: the mean return that followed each state ("direct"), one pass of "td", or the counted "model"."""
+    """By `method`: the mean return after each state ("direct"), one pass of "td", or the counted "model"."""
     chosen = Prediction.of({"discount": discount, **settings}, "estimate_values")
     discount = discount_for(check_log(log, "estimate_values", labelled=True), chosen.discount)
-    visits, trace = np.bincount(log.state, minlength=len(log.states)), None
+    visits: Indices = np.bincount(log.state, minlength=len(log.states))
+    trace = None
     if chosen.method == "model":
         tally = Tally(log)
         model = Counted(tally, tally.total, discount)
@@ -50,7 +51,7 @@ def _transitions(log: Log, used: Flags) -> Transitions:
     cut = log.next_state < 0
     cut[log.episode_start[1:] - 1] = True
     cut[:-1] |= ~used[1:]
-    columns = log.state, log.reward, np.maximum(log.next_state, 0), log.terminated, cut
+    columns: list[Array] = [log.state, log.reward, np.maximum(log.next_state, 0), log.terminated, cut]
     return Transitions.of(*(column[used] for column in columns))
 
 

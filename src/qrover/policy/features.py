@@ -49,7 +49,8 @@ class Features:
         return np.hstack([x == np.arange(len(own)) if own else x for own, x in pairs], dtype=np.float32)
 
     def to_stored(self) -> tuple[list[Any], Arrays]:
-        specs, arrays = [], {}
+        specs = []
+        arrays: Arrays = {}
         for column, (name, labels) in enumerate(zip(self.names, self.labels, strict=True)):
             spec, stored = labels.to_stored() if labels else (None, {})
             specs.append([name, spec])

@@ -13,8 +13,10 @@ from qrover.policy.table import TablePolicy
 
 
 class FittedTable(TablePolicy):
-    """Where it keeps past practice, it draws each action as often as the log did, and names the commonest as its
-    best. Where the log shows no decision, it refuses to guess."""
+    """A table that refuses to guess where the log shows no decision.
+
+    Where it keeps past practice, it draws each action as often as the log did, and calls the commonest best.
+    """
 
     kind = "fitted_table"
     origin: dict[str, Any] | None = None  # the log's fingerprint, and the value that rows held out gave
@@ -63,5 +65,6 @@ class FittedTable(TablePolicy):
 
 def _unseen(state: Any) -> InputError:
     return InputError(
-        f"the state {shown(state)} was never seen in the log, so there is no advice. policy.covers(state) tells."
+        f"the state {shown(state)} was never seen in the log, so there is no advice. policy.covers(state) "
+        "tells."
     )

@@ -38,8 +38,10 @@ def below_likeliest(logits: Floats) -> Floats:
 
 @dataclasses.dataclass(eq=False, repr=False)
 class SupportedPolicy(Policy):
-    """Of the actions that past practice took at least `support` times as often as its likeliest, the one with the
-    best Q-value, less `pull` for each factor e by which it was rarer."""
+    """The action with the best Q-value, less `pull` for each factor e by which past practice made it rarer.
+
+    One that it took less than `support` times as often as its likeliest is never chosen.
+    """
 
     kind = "supported"
 
