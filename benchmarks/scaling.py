@@ -3,7 +3,6 @@
 import os
 import tempfile
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
@@ -15,10 +14,7 @@ from qrover.envs.rollout import Collector
 from qrover.envs.settings import Working
 from qrover.envs.simulator import Simulator
 
-SWEEPS = {
-    "FrozenLake8x8-v1 --method q_learning sarsa --seeds 8 --steps 2e7": 24,
-    "Taxi-v4 --method q_learning sarsa --seeds 8 --steps 3e5": 24,
-}
+SWEEP = "FrozenLake8x8-v1 --method q_learning sarsa --seeds 8 --steps 1.8e7"
 WAIT, WORKERS, ROUNDS = 0.005, 16, 300
 
 
@@ -35,15 +31,10 @@ def sweep_seconds(arguments: str, cores: int) -> float:
 
 
 def sweep() -> None:
-    def rows() -> Iterator[list[object]]:
-        sweep_seconds(
-            "FrozenLake-v1 --method q_learning sarsa --seeds 1 --steps 1e5", 1
-        )  # fills Numba's cache
-        for arguments, runs in SWEEPS.items():
-            one, two = sweep_seconds(arguments, 1), sweep_seconds(arguments, 2)
-            yield [f"`{arguments}`", runs, one, two, f"{one / two:.2f}×"]
-
-    print_table(["qrover sweep", "Runs", "One core, s", "Two cores, s", "Faster by"], rows())
+    qr.train("FrozenLake-v1", method="sarsa", steps=100_000, film=False)  # fills Numba's cache
+    one, two = sweep_seconds(SWEEP, 1), sweep_seconds(SWEEP, 2)
+    header = ["qrover sweep", "One core, s", "Two cores, s", "Faster by"]
+    print_table(header, [[f"`{SWEEP}`", one, two, f"{one / two:.2f}×"]])
 
 
 class Waiting(gym.Wrapper[Any, Any, Any, Any]):
