@@ -14,7 +14,7 @@ from qrover.envs.rollout import Collector
 from qrover.envs.settings import Working
 from qrover.envs.simulator import Simulator
 
-SWEEP = "FrozenLake8x8-v1 --method q_learning sarsa --seeds 8 --steps 1.8e7"
+SWEEP = "FrozenLake8x8-v1 --method q_learning sarsa --seeds 8 --steps 2e7"
 WAIT, WORKERS, ROUNDS = 0.005, 16, 300
 
 
