@@ -102,7 +102,7 @@ def quality() -> None:
         worst = max(abs(run.history["value"][-1] / run.history["optimal_value"][-1] - 1) for run in runs)
         return f"{worst:.2%}, {np.median([run.steps for run in runs]) / 1e6:.2g}M"
 
-    methods = ["explore_and_plan", "q_learning", "model_based"]
+    methods = ["explore_and_plan", "q_learning"]
     rows = ([name, x[1], *(cell(*x, method) for method in methods)] for name, x in problems.items())
     print_table(["Problem", "Discount", *(f"`{method}`" for method in methods)], rows)
 

@@ -19,6 +19,7 @@ from qrover.tabular.table import CONTROL, TRANSITION, Table
 MEMORY = 2**19  # transitions
 EPSILON_STEPS = 100_000
 DOUBT = 0.1  # of the logarithm of the steps
+TRIES = 16  # before a row counts as known
 _RULES = {"sarsa": kernels.SARSA, "expected_sarsa": kernels.EXPECTED_SARSA, "double_q": kernels.DOUBLE_Q}
 _WAYS = {
     "novelty": kernels.NOVELTY,
@@ -173,7 +174,7 @@ class Planner(Student):
             table.entries["q"][tried] = found.q
             return max(100, effort, self.steps // 6)
         doubt = self.optimism * DOUBT * math.log(self.steps + 1)
-        self.set(known_from=math.ceil(doubt / DOUBT))
+        self.set(known_from=math.ceil(TRIES * self.optimism))
         unknown = (self.visits < table.control["known_from"]) & ~table.entries["barred"]
         sizes = np.diff(table.state_start)
         frontier = np.diff(np.append(0, unknown.cumsum())[table.state_start]) > 0
@@ -181,6 +182,7 @@ class Planner(Student):
         model = self.counts.hopeful_model(table.state_start, kept, found.values, self.discount, doubt)
         hopeful = best_plan(model, min(self.discount, ALMOST_ONE), self._hopeful_values)
         table.entries["q"][tried], table.entries["q"][kept] = found.q, hopeful.q
+        table.entries["mean"][tried], table.entries["age"] = found.q, self.visits  # to fall back on, and when
         self._hopeful_values, known, self._known = (
             hopeful.values,
             self._known,

@@ -133,6 +133,9 @@ def learn(table: Table, row: int, reward: float, next_state: int) -> None:
         above = (control["epsilon"] - control["epsilon_end"]) * control["epsilon_factor"]
         control["epsilon"] = control["epsilon_end"] + max(above - control["epsilon_slope"], 0.0)
     if control["rule"] == PLANNED:
+        entry = table.entries[row]
+        if control["exploration"] == OPTIMISM and entry["visits"] > 2 * entry["age"]:
+            entry["q"] = entry["mean"]  # its hope has been put to the test, so do not wait for the next plan
         return
     if next_state == ENDED and control["averaged"]:  # in short episodes, values have less far to travel
         control["endings"] += 1
