@@ -5,7 +5,7 @@ import pytest
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def browser():
     playwright = pytest.importorskip("playwright.sync_api")
     if not (path := shutil.which("chromium") or shutil.which("chromium-browser")):

@@ -96,6 +96,7 @@ def test_a_comparison_ranks_only_like_with_like(tmp_path, monkeypatch, capsys):
     run("report slips sure")
     run("report sure patient")
     assert "sure has the best value at discount 0.5: 12.5." in Path("comparison.html").read_text()
+    assert "keywords differ" in Path("comparison.html").read_text()
     assert "none is ranked first" in (second := Path("comparison-2.html").read_text())
     assert "They differ in 1 of the 4 states" in second
     assert main(["report", "slips", "sure", "--out", "comparison.html"]) == 2

@@ -12,7 +12,7 @@ from qrover.core.estimate import Estimate
 from qrover.report.blocks import HEIGHT, WIDTH, Drawing, Figure, Key, axis_names, rule, stretched, text
 from qrover.report.colours import BLUE, PALETTE
 from qrover.report.markup import clipped, data_script, joined, tag
-from qrover.report.numbers import Scale, number, percent, spread
+from qrover.report.numbers import Scale, mean_and_interval, number, percent, spread
 
 MOST_POINTS = 400  # of a series
 LEAST_LOG_RANGE = 30  # a narrower one reads better on an even scale
@@ -147,7 +147,9 @@ class Intervals(Figure):
             legend.append(Key(self.level[0], rule(0, 0.5, 1, 0.5, **pen)))
         for row, (name, each) in enumerate(self.rows):
             y = (row + 0.65) / len(self.rows)
-            label = joined([tag("tspan", clipped(name, 32), font_weight=600), "  ", number(each.mean)])
+            label = joined(
+                [tag("tspan", clipped(name, 32), font_weight=600), "  ", mean_and_interval(each)[0]]
+            )
             parts += [
                 _above(label, float(np.nan_to_num(across.share(each.mean))), y),
                 _interval(each, across, y),

@@ -46,7 +46,7 @@ def call(function: str, operand: str, settings: Mapping[str, Any]) -> str:
 
 
 def typable(value: Any) -> bool:
-    """Whether a recorded value fits a command line. An object that is not data is recorded as `<its type>`."""
+    """Whether a recorded value fits a command line. What is not data is recorded as `<its type>`."""
     if isinstance(value, Mapping | list | tuple):
         items = value.values() if isinstance(value, Mapping) else value
         return len(items) <= LONGEST_VALUE and all(map(typable, items))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -34,6 +35,8 @@ def comparison(records: Mapping[str, Record], folders: Sequence[str]) -> Page:
     ]
     blocks = [*scores, *_curves(records, pages), _runs(records, pages), _differences(records)]
     answer = _verdict(groups, len(records))
+    if len(groups) == 1 and len({repr(_keywords(record)) for record in records.values()}) > 1:
+        answer += "\nThe problem's own keywords differ between the runs, so some may have had an easier task."
     repeat = command("report", folders, {}) if folders else "qr.compare(*runs)"
     return Page(f"{len(records)} runs compared", answer, [], blocks, repeat)
 
@@ -50,6 +53,12 @@ def _verdict(groups: Mapping[tuple[str, str, bool], list[tuple[str, Estimate]]],
     if best.low <= next_best.high and next_best.low <= best.high:
         return f"{verdict}\nIts interval overlaps that of {second}, so the order may be chance."
     return f"{verdict}\nNext is {second}, at {_said(next_best)}."
+
+
+def _keywords(record: Record) -> list[Any]:
+    changing = ("env_kwargs", "vary", "sensor_noise", "action_delay", "max_episode_steps")
+    named = [record.settings.get(name) or None for name in changing]
+    return [record.details.get("parameters") or None, *named]
 
 
 def _said(estimate: Estimate) -> str:
@@ -72,6 +81,8 @@ def _curves(records: Mapping[str, Record], pages: Mapping[str, Page]) -> Iterato
                 (name, page.curve)
             )
     for (problem, title, _), charts in groups.items():
+        if len(charts) < 2:
+            continue
         series: list[Series] = [
             replace(chart.series[-1], name=name, colour=None, style="line")
             for name, chart in charts[:MOST_CURVES]
@@ -81,8 +92,16 @@ def _curves(records: Mapping[str, Record], pages: Mapping[str, Page]) -> Iterato
 
 
 def _runs(records: Mapping[str, Record], pages: Mapping[str, Page]) -> Table:
+    if len({record.kind for record in records.values()}) > 1:
+        kinds, answers = zip(*((x.kind, " ".join(x.answer.split())) for x in records.values()), strict=True)
+        return Table(
+            "Runs", columns=[Column("run", list(records)), Column("kind", kinds), Column("answer", answers)]
+        )
     facts = [{fact.name.lower(): fact.value for fact in page.facts} for page in pages.values()]
-    settings = [{"problem": record.problem, **record.settings} for record in records.values()]
+    settings = [
+        {"problem": record.problem, **record.details.get("parameters", {}), **record.settings}
+        for record in records.values()
+    ]
     columns = [Column("run", list(records))]
     for name in dict.fromkeys(name for each in facts for name in each):
         columns.append(Column(name, [each.get(name, "") for each in facts], numeric=True))

@@ -6,7 +6,7 @@ from typing import Any
 
 from markupsafe import Markup, escape
 
-LONGEST_LABEL = 120
+LONGEST_LABEL = 200
 
 
 def tag(name: str, /, *children: Any, **attributes: Any) -> Markup:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from qrover.core.arrays import Floats, Indices
+from qrover.core.estimate import Estimate
 
 MOST_TICKS = 6
 
@@ -25,6 +26,14 @@ def number(value: float | None, digits: int = 4) -> str:
 
 def percent(share: float) -> str:
     return f"{number(100 * share, 3)}%"
+
+
+def mean_and_interval(estimate: Estimate) -> tuple[str, str]:
+    """With the digits that the interval warrants. An exact figure has no count, and no interval."""
+    if not estimate.count:
+        return number(estimate.mean, 6), ""
+    mean, _, interval = str(estimate).partition(" (")
+    return mean, interval.removesuffix(")")
 
 
 def counted(count: int, noun: str) -> str:

@@ -15,8 +15,9 @@ from qrover.core.estimate import Estimate
 from qrover.report.blocks import Block, Figure
 from qrover.report.charts import Chart
 from qrover.report.markup import clipped, tag
+from qrover.report.numbers import mean_and_interval
 from qrover.report.plot import Plot
-from qrover.report.table import Table
+from qrover.report.table import ROWS_A_PAGE, Table
 
 ASSETS = Path(__file__).parent / "assets"
 
@@ -30,9 +31,7 @@ class Fact(NamedTuple):
 
     @classmethod
     def of(cls, name: str, estimate: Estimate) -> Self:
-        """With the digits that its interval warrants."""
-        mean, _, interval = str(estimate).partition(" (")
-        return cls(name, mean, interval.removesuffix(")"))
+        return cls(name, *mean_and_interval(estimate))
 
 
 class Score(NamedTuple):
@@ -82,7 +81,8 @@ class Page:
         table = next((block for block in self.blocks if isinstance(block, Table) and block), None)
         picture = Markup(Plot(self.figures[:1]).svg()) if self.figures else None
         lines = [tag("p", line) for line in self.answer.splitlines()]
-        return str(tag("div", lines, picture, table.first_rows() if table else None))
+        rest = tag("p", "See .report() for more rows.") if table and len(table) > ROWS_A_PAGE else None
+        return str(tag("div", lines, picture, table.first_rows() if table else None, rest))
 
     def _header(self) -> Markup:
         first, *others = _sentences(self.answer)
