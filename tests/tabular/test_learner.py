@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from small_worlds import blackjack, lock
 
 import qrover as qr
 from qrover import problems
 from qrover.tabular.settings import TABLE_METHODS
+from small_worlds import blackjack, lock
 
 KNOWN = {
     "rover": (lambda: problems.mars_rover(0.2), 0.5),

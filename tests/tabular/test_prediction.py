@@ -1,8 +1,8 @@
 import pytest
-from small_worlds import SelfLoop
 
 import qrover as qr
 from qrover import problems
+from small_worlds import SelfLoop
 
 METHODS = [
     {"method": "direct"},

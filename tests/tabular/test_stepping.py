@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
-from small_worlds import SelfLoop, opaque
 
 import qrover as qr
 from qrover.api.methods import choose
 from qrover.envs.simulator import Simulator
+from small_worlds import SelfLoop, opaque
 
 
 class Match(gym.Env):

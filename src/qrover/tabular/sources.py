@@ -125,4 +125,4 @@ class Sampled(Source):
 
     def _starts(self, played: Array) -> list[tuple[Any, None]]:
         few = played[:8]
-        return [(state, None) for state in self.states.take(few["start"])] if few["length"].all() else []
+        return [(state, None) for state in few["start"].tolist()] if few["length"].all() else []
