@@ -16,7 +16,7 @@ from qrover.policy.actor import log_softmax
 from qrover.policy.network import Network, standardise
 
 GRADIENT_LIMIT = 0.5
-CRITIC_PACE = 1.0  # its learning rate, as a multiple of the actor's
+CRITIC_PACE = 3.0  # its learning rate, as a multiple of the actor's
 
 
 def advantages(rollout: Rollout, value: Floats, next_value: Floats, discount: float, decay: float) -> Floats:

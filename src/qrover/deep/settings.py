@@ -147,26 +147,27 @@ class DQNSettings(NetworkSettings):
 @dataclass(frozen=True, kw_only=True)
 class PolicyGradientSettings(NetworkSettings):
     entropy: float = setting(0.01, "a bonus that keeps the policy exploring", at_least=0)
-    action_noise: float = setting(0.6, "the spread of continuous actions at first, in half-ranges", above=0)
+    action_noise: float = setting(0.5, "the spread of continuous actions at first, in half-ranges", above=0)
     stochastic: bool = setting(False, "the trained policy draws discrete actions, not always the likeliest")
 
 
 @dataclass(frozen=True, kw_only=True)
 class PPOSettings(PolicyGradientSettings):
     discount: float = with_default(NetworkSettings, "discount", 0.995)
-    learning_rate_steps: int = with_default(NetworkSettings, "learning_rate_steps", 200_000)
-    learning_rate: float = with_default(NetworkSettings, "learning_rate", 0.001)
+    learning_rate_steps: int = with_default(NetworkSettings, "learning_rate_steps", 60_000)
+    average_steps: int = with_default(NetworkSettings, "average_steps", 10_000)
+    learning_rate: float = with_default(NetworkSettings, "learning_rate", 0.0013)
     envs: int = with_default(NetworkSettings, "envs", 16)
     train_every: int = with_default(NetworkSettings, "train_every", 512)
     batch_size: int = with_default(DQNSettings, "batch_size", 128)
     epochs: int = setting(6, "passes over each batch of experience", at_least=1, at_most=1000)
     clip: float = setting(0.25, "how far an update may move an action's probability", above=0)
     gae_lambda: float = setting(
-        0.93, "advantages trust rewards at 1, and the critic at 0", at_least=0, at_most=1
+        0.96, "advantages trust rewards at 1, and the critic at 0", at_least=0, at_most=1
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReinforceSettings(PolicyGradientSettings):
-    learning_rate: float = with_default(NetworkSettings, "learning_rate", 0.005)
+    learning_rate: float = with_default(NetworkSettings, "learning_rate", 0.004)
     train_every: int = with_default(NetworkSettings, "train_every", 64)
