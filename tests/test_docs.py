@@ -18,7 +18,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.rel
 def test_the_python_runs(page, tmp_path, monkeypatch):
     blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
     if blocks:
-        monkeypatch.chdir(shutil.copytree(ROOT / "examples", tmp_path / "work"))
+        monkeypatch.chdir(shutil.copytree(ROOT / "examples", tmp_path / "examples").parent)
     namespace = {"__name__": "__main__"}
     for block in blocks:
         exec(compile(block, str(page), "exec"), namespace)
