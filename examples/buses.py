@@ -27,11 +27,8 @@ def main(path):
     log = qr.Log.read(records, episode="bus_id", time="period")
     fitted = qr.fit(log, DISCOUNT)
     print(log)
-    print(
-        fitted.to_frame().select(
-            "state", "visits", "past_share", "advised_action", "advised_visits", "advantage"
-        )
-    )
+    advice = fitted.to_frame().filter(advised_action="replace")
+    print(advice.select("state", "visits", "advised_visits", "advantage"))
     print(fitted)
     return fitted
 

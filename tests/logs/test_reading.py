@@ -83,6 +83,7 @@ def test_without_an_episode_column_rows_link_up_by_their_states():
         ("episode state action reward; 1 A _ 1; 1 B go 1", {}, "row 0: action is empty"),
         ("episode time state action reward; 1 2 A go _; 1 1 B go 1", {}, "row 0: reward is empty"),
         ("episode state action reward; 1 A go 1; 1 B go lots", {}, "row 1: reward is 'lots'"),
+        ("episode state action reward; 1 A run 1; 1 A Run 1; 1 A run 1", {}, "row 1: action is 'Run', but"),
         ("episode state action reward done; 1 A go 1 1", {}, "terminated='done'"),
         ("episode time state action reward; 1 soon A go 1", {}, "row 0: time is 'soon'"),
         ("action reward propensity; go 1 0", {"one_step": True}, "a chance above 0"),

@@ -14,6 +14,7 @@ from qrover.logs.log import Log
 from qrover.logs.ordering import Order, put_in_order
 from qrover.logs.settings import Layout
 from qrover.logs.states import read_states
+from qrover.logs.twins import refuse_twins
 
 ROLES = (
     "state",
@@ -118,6 +119,7 @@ def _actions(table: Table, names: list[str]) -> tuple[Labels, Indices]:
     ties fall the same way however the rows are shuffled."""
     parts = [codes.encode([table.column(name)], table._text) for name in names]
     actions, (action,) = parts[0] if len(parts) == 1 else codes.combine(names, parts)
+    refuse_twins(table, names, actions, action)
     if len(actions) and all(isinstance(label, str) for label in actions):
         ordered = Labels(sorted(actions))
         return ordered, np.append(ordered.find_all(actions), -1).astype(np.int32)[action]

@@ -11,6 +11,7 @@ from qrover.core.errors import InputError
 from qrover.core.labels import Labels
 from qrover.core.tables import Table
 from qrover.core.tables.numbers import readings
+from qrover.logs.twins import refuse_twins
 from qrover.policy.features import Features
 
 SAMPLE_ROWS = 20_000
@@ -42,6 +43,7 @@ def read_states(
     if continuous or any(sample is not None and _is_measured(sample) for sample in samples):
         return _measurements(table, groups, [sample is not None for sample in samples])
     labels, codes = table.labels(*groups, optional=True)
+    refuse_twins(table, names, labels, codes[0])
     return States(labels, codes[0], codes[1] if next_names else None)
 
 
@@ -81,6 +83,7 @@ def _measurements(table: Table, groups: list[Sequence[str]], numeric: list[bool]
             labels, cells = None, [table.numbers(name, optional=g > 0) for g, name in enumerate(names)]
         else:
             labels, codes = table.labels(*([name] for name in names), optional=True)
+            refuse_twins(table, names[:1], labels, codes[0])
             cells = [np.where(each < 0, np.nan, each) for each in codes]
         if labels and len(labels) > MOST_LABELS_BESIDE_MEASUREMENTS:
             raise InputError(

@@ -16,6 +16,7 @@ ALIKE_ROWS, ALIKE_SHARE = 20, 0.02  # of an action in all states, and of the var
 CLEAR_SIGN = 1.0  # the log likelihood ratio for "actions differ"
 # In standard deviations of a believed advantage, which is already shrunk.
 LEAST_CAUTION, CAUTION_IF_RARE, CAUTION_IF_NO_SIGN = 0.05, 0.5, 1.0
+OUTNUMBERED = 3  # times, by the commonest action; each factor of ten beyond that adds one to the caution
 MOST_ROUNDS = 25
 SETTLED = 0.02  # of the gain so far
 ACCURACY = 1e-5
@@ -89,9 +90,11 @@ class Judge:
     def caution(self, evidence: Evidence, min_visits: int) -> Floats:
         """How sure each advantage must be. Those who chose may have known why an action is rare."""
         visits, enough = self.model.visits, self.fewer[self.fewer >= min_visits]
-        rarity = 1 - ratio(visits, visits[best_rows(self.tally.state_start, visits)][self.owner])
+        most = visits[best_rows(self.tally.state_start, visits)][self.owner]
+        rarity, outnumbered = 1 - ratio(visits, most), ratio(most, OUTNUMBERED * evidence.rows)
         no_sign = evidence.sign < CLEAR_SIGN and len(enough) and np.median(enough) >= RICH_ROWS
-        return (CAUTION_IF_NO_SIGN if no_sign else LEAST_CAUTION) + CAUTION_IF_RARE * rarity**2
+        least = CAUTION_IF_NO_SIGN if no_sign else LEAST_CAUTION
+        return least + CAUTION_IF_RARE * rarity**2 + np.log10(np.maximum(outnumbered, 1))
 
     def _usual(self, by_pair: Floats) -> Floats:
         return self.tally.by_state(self.model.practice * by_pair)

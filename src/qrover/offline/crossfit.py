@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from qrover.core.arrays import Floats, Indices
+from qrover.core.estimate import Estimate
 from qrover.offline.cautious import ROUNDING, Advice
 from qrover.offline.counts import Counted, ratio
 from qrover.offline.folds import Folds, Verdict
@@ -126,15 +127,26 @@ class CrossFit:
         pieces, before, after, weights = zip(*self.each_fold(job, done), strict=True)
         (old, old_parts), (new, new_parts) = self.by_piece(pieces, before), self.by_piece(pieces, after)
         shift, more = self._beyond_folds(advice, np.array(weights), folds.variance(new_parts - old_parts))
-        baseline, gain = float((self.start * advice.practice_values).sum()), new - old + shift
+        modelled, gain = float((self.start * advice.practice_values).sum()), new - old + shift
         rounding = (ROUNDING * float(abs(advice.values).max())) ** 2
-        past = folds.estimate(baseline, old_parts, confidence)
+        past = self._baseline(modelled, old_parts, confidence)
         if not (self.model.practice[advice.chosen[advice.chosen >= 0]] < 1).any():  # whatever the folds did
             copying = self._copying(advice, self.practice_weight) + rounding
             return Verdict(past, past, folds.estimate(0.0, 0 * old_parts, confidence, copying))
         gained = folds.estimate(gain, new_parts - old_parts, confidence, more + rounding)
         gained = replace(gained, low=gained.low - max(shift, 0))  # no row that was held out bears this out
-        return Verdict(past, folds.estimate(baseline + gain, new_parts, confidence, more), gained)
+        value = folds.estimate(past.mean + gain, new_parts, confidence, more + (past.mean - modelled) ** 2)
+        return Verdict(past, value, gained)
+
+    def _baseline(self, modelled: float, parts: Floats, confidence: float) -> Estimate:
+        """Whole episodes need no model, so their value is right even if the states leave something out."""
+        log, discount = self.tally.log, self.model.discount
+        if log.cut_off or not self.folds.whole or discount == 1:  # at discount 1 the two are the same
+            return self.folds.estimate(modelled, parts, confidence)
+        returns = log.signed(log.returns(discount))
+        return self.folds.estimate(
+            float(returns.mean()), (returns - returns.mean()) / len(returns), confidence
+        )
 
     def _beyond_folds(self, advice: Advice, weights: Floats, sampling: float) -> tuple[float, float]:
         """What the policy of all rows gains over the folds' own, and the variance that `sampling` lacks."""
@@ -151,7 +163,11 @@ class CrossFit:
         shared = min(
             max(least, sampling), float((noise * (weights - usual) ** 2).sum()) * (1 - 1 / len(weights))
         )
-        apart = (weight - usual) * model.visits
+        taken, by_folds = weight * model.visits, usual * model.visits
+        apart = (
+            taken
+            - by_folds * ratio(self.tally.by_state(taken), self.tally.by_state(by_folds))[self.tally.owner]
+        )
         shift = float((apart * evidence.advantage).sum())
         doubt = shift**2 + float((apart**2 * evidence.variance).sum())
         return shift, max(least - sampling, 0) + shared + self._copying(advice, weight) + doubt

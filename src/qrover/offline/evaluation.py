@@ -66,7 +66,11 @@ def evaluate_on_log(
     last = log.episode_start[1:] - 1
     plain, normalised, effective = reweigh(log, found.odds, found.ahead[last], discount, chosen.confidence)
     estimates = {"doubly_robust": found.doubly_robust, "model": found.model}
-    estimates |= {"importance": plain, "weighted_importance": normalised}
+    # What follows a cut-off is valued by the model, and is as unsure as that.
+    unrecorded = float(np.mean(~log.terminated[last] * discount ** np.diff(log.episode_start)))
+    margin = unrecorded and unrecorded * (found.model.high - found.model.low) / 2
+    for name, each in (("importance", plain), ("weighted_importance", normalised)):
+        estimates[name] = replace(each, low=each.low - margin, high=each.high + margin)
     reach = _reach(log, discount, found)
     estimates = {name: signed(log, _widened(each, found.missing, reach)) for name, each in estimates.items()}
     notes = [*log.notes, *found.notes, *_held_out_instead(policy, log, discount, chosen, estimates), CAVEAT]

@@ -1,6 +1,7 @@
 """Networks fitted to a log of measured states: what past practice did, and Q-values."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -48,9 +49,23 @@ class Networks:
         self.usable = log.terminated | (log.next_state >= 0) | (discount == 0)
         self.continues = np.append(self.usable[1:], False) & (log.next_state >= 0)
         self.continues[log.episode_start[1:] - 1] = False
+        width, actions = self.inputs.shape[1], len(log.actions)
+        self.rule = QLearning(
+            Network(width, HIDDEN, actions, True, dueling=True, side_outputs=actions), False
+        )
 
     def practice(self, rows: Indices) -> Trained:
-        """The logits of the logged actions."""
+        """The logits of the logged actions. Meanwhile another core compiles what `q` will need."""
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(self._compile)
+            return self._imitated(rows)
+
+    def _compile(self) -> None:
+        transitions = self._transitions(np.zeros((BURST, BATCH), int), np.zeros_like, logged=True)
+        weights = self.rule.initial(np.zeros(self.rule.network.size, np.float32))
+        updates(self.rule, weights, transitions, self.scaling, np.ones(len(Rates._fields), np.float32))
+
+    def _imitated(self, rows: Indices) -> Trained:
         log = self.log
         network = Network(self.inputs.shape[1], HIDDEN, len(log.actions), layer_norm=True)
         flat = network.initial(self.rng, 0.1)
@@ -65,9 +80,7 @@ class Networks:
 
         With `logged_first`, the first round values past practice, and so never cuts a run of steps short.
         """
-        actions = len(self.log.actions)
-        network = Network(self.inputs.shape[1], HIDDEN, actions, True, dueling=True, side_outputs=actions)
-        rule, q = QLearning(network, double=False), None
+        rule, network, q = self.rule, self.rule.network, None
         weights = rule.initial(network.initial(self.rng, 0.1))
         usable, each = rows[self.usable[rows]], max(1, round(self.updates / ROUNDS / BURST))
         bursts = self._bursts(usable if len(usable) else np.flatnonzero(self.usable), ROUNDS * each)
