@@ -19,12 +19,12 @@ class Over(Exception):
     pass
 
 
-def mean_return(act, name, threshold, seed, **keywords):
+def mean_return(act, name, threshold, seed):
     """Over 100 episodes of Gymnasium's own simulator. A policy that is far off is dismissed after fewer."""
     import gymnasium as gym
     import numpy as np
 
-    envs, returns = [gym.make(name, **keywords) for _ in range(10)], []
+    envs, returns = [gym.make(name) for _ in range(10)], []
     for width in (2, 8, *[10] * 9):
         seen = np.array([env.reset(seed=seed + len(returns) + i)[0] for i, env in enumerate(envs)])
         totals, playing = [0.0] * width, set(range(width))
@@ -49,7 +49,7 @@ class Referee:
 
     def look(self, steps, snapshot):
         """`snapshot()` gives a function from a batch of observations to actions."""
-        if steps < self.due:
+        if steps < self.due or self.result["seconds"] < math.inf:
             return
         act = snapshot()
         paused = time.time()
@@ -58,7 +58,6 @@ class Referee:
             raise Over
         if mean_return(act, self.name, THRESHOLDS[self.name], 10**9 + steps) >= THRESHOLDS[self.name]:
             self.result["seconds"] = paused - self.started
-            raise Over
         self.started += time.time() - paused
 
 
@@ -70,16 +69,19 @@ def race(library, recipe, name, seed, referee):
             if event.task == "training":
                 referee.look(event.done, lambda: event.current.policy().batch)
 
-        run = qr.train(name, method=recipe, seed=seed, target=THRESHOLDS[name], callback=look)
+        # It goes on to its own stop, so that the policy which a user would be left with is refereed too.
+        run = qr.train(name, method=recipe, seed=seed, target=THRESHOLDS[name], callback=look, episodes=2)
         referee.due = 0
-        return referee.look(run.steps, lambda: run.policy.batch)
+        referee.look(run.steps, lambda: run.policy.batch)
+        referee.result["kept"] = mean_return(run.policy.batch, name, -math.inf, 2 * 10**9)
+        return
     model, steps = peer(library, recipe, name, seed)
 
     def on_step(*_):
         referee.look(model.num_timesteps, lambda: lambda seen: model.predict(seen, deterministic=True)[0])
-        return True
+        return referee.result["seconds"] == math.inf
 
-    return model.learn(steps, callback=on_step)
+    model.learn(steps, callback=on_step)
 
 
 def main():

@@ -12,12 +12,18 @@ from benchmarks.recipes import PIXELS, THRESHOLDS
 SEEDS = range(1_000, 1_010)  # never used in tuning
 LANDER = "LunarLander-v3"
 PEER_SEEDS = 3
-PEER_PATIENCE = 4  # times our median: a peer is stopped there, and counts as unsolved
 
 
-def race(library, recipe, name, seeds, seconds):
-    runs = [run_python("-m", "benchmarks.racer", library, recipe, name, seed, seconds) for seed in seeds]
-    return [run.json()["seconds"] for run in runs]
+def race(library, recipe, name, seed, seconds):
+    return run_python("-m", "benchmarks.racer", library, recipe, name, seed, seconds).json()
+
+
+def peer_times(library, recipe, name, count, seconds):
+    """Once most seeds are unsolved, the rest cannot change the median."""
+    times = []
+    while len(times) < count and times.count(math.inf) <= count // 2:
+        times.append(race(library, recipe, name, SEEDS[len(times)], seconds)["seconds"])
+    return times
 
 
 def listed(times):
@@ -32,7 +38,8 @@ def lander():
     """Time to a solved policy, and then the whole command with its saved policy refereed."""
     import qrover as qr
 
-    ours, peer = race("qrover", "dqn", LANDER, SEEDS, 60), race("sbx", "dqn-tuned", LANDER, SEEDS[:7], 35)
+    ours = [race("qrover", "dqn", LANDER, seed, 60)["seconds"] for seed in SEEDS]
+    peer = peer_times("sbx", "dqn-tuned", LANDER, 7, 35)
     with tempfile.TemporaryDirectory() as folder:
         command = functools.partial(run_python, "-m", "qrover", "train", LANDER, "--quiet")
         cache = {"JAX_COMPILATION_CACHE_DIR": f"{folder}/cache"}  # so the first seed is a first run
@@ -55,24 +62,20 @@ def lander():
     print(f"Peak memory: {max(run.megabytes for run in whole):.0f} MB.")
 
 
-def against_zoo(method, names):
-    def rows():
-        for name in names:
-            ours = race("qrover", method, name, SEEDS, 60)
-            median = statistics.median(ours)
-            patience = PEER_PATIENCE * median
-            peers = [race(x, f"{method}-zoo", name, SEEDS[:PEER_SEEDS], patience) for x in ("sb3", "sbx")]
-            ratio = min(map(statistics.median, peers)) / median
-            solved = f"{sum(x < math.inf for x in ours)} of {len(ours)}"
-            yield (
-                name,
-                solved,
-                median,
-                *map(listed, peers),
-                ratio if ratio < math.inf else f"over {PEER_PATIENCE}",
-            )
-
-    print_table([method, "Solved", "qrover, median s", "SB3, s", "SBX, s", "Sooner"], rows())
+def against_zoo(method, name, patience):
+    """A peer is stopped at `patience` times our median, and counts as unsolved."""
+    ours = [race("qrover", method, name, seed, 60) for seed in SEEDS]
+    median, kept = (
+        statistics.median(run["seconds"] for run in ours),
+        [run.get("kept", -math.inf) for run in ours],
+    )
+    peers = [peer_times(x, f"{method}-zoo", name, PEER_SEEDS, patience * median) for x in ("sb3", "sbx")]
+    ratio = min(map(statistics.median, peers)) / median
+    met = f"{sum(score >= THRESHOLDS[name] for score in kept)} of {len(kept)}"
+    row = name, met, min(kept), median, *map(listed, peers), ratio if ratio < math.inf else f"over {patience}"
+    print_table(
+        [method, "Kept policy solves it", "Lowest", "qrover, median s", "SB3, s", "SBX, s", "Sooner"], [row]
+    )
 
 
 def rate(library, case, steps, burst):
@@ -112,45 +115,15 @@ def pixels():
     print(f"\nUntrained: {untrained}. After 150,000 steps: {trained}.")
 
 
-def saved(method, names):
-    """What the stopping rule leaves a user with. Nothing here is timed."""
-    import qrover as qr
-
-    def row(name):
-        runs = [
-            qr.train(name, method=method, seed=seed, target=THRESHOLDS[name], episodes=2) for seed in SEEDS
-        ]
-        scores = [refereed(run.policy, name) for run in runs]
-        met = sum(score >= THRESHOLDS[name] for score in scores)
-        return (
-            name,
-            f"{met} of {len(runs)}",
-            f"{min(scores):.0f}",
-            f"{statistics.median(x.steps for x in runs):,.0f}",
-        )
-
-    print_table(
-        [f"{method}: the policy kept", "Meets the threshold", "Lowest", "Median steps"], map(row, names)
-    )
-
-
 CLASSIC = ("CartPole-v1", "Acrobot-v1", "MountainCar-v0")
 PPO = (LANDER, "LunarLanderContinuous-v3", "CartPole-v1", "Pendulum-v1")
 
 
 def main():
-    run_parts(
-        {
-            "lander": lander,
-            "classic": lambda: against_zoo("dqn", CLASSIC),
-            "classic-kept": lambda: saved("dqn", CLASSIC),
-            "textbook": textbook,
-            "textbook-curve": textbook_curve,
-            "ppo": lambda: against_zoo("ppo", PPO),
-            "ppo-kept": lambda: saved("ppo", PPO),
-            "pixels": pixels,
-        }
-    )
+    parts = {"lander": lander, "textbook": textbook, "textbook-curve": textbook_curve, "pixels": pixels}
+    parts |= {f"dqn-{name}": functools.partial(against_zoo, "dqn", name, 4) for name in CLASSIC}
+    parts |= {f"ppo-{name}": functools.partial(against_zoo, "ppo", name, 3) for name in PPO}
+    run_parts(parts)
 
 
 if __name__ == "__main__":
