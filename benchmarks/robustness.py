@@ -14,16 +14,19 @@ UNSEEN = {
 }
 
 
-def row(name, vary):
+def unseen_score(seed, varied):
     windy = {"enable_wind": True}
-    keywords = {"vary": vary, "env_kwargs": windy} if vary else {}
-    policies = [qr.train(LANDER, steps=STEPS, seed=seed, episodes=2, **keywords).policy for seed in SEEDS]
-    unseen = [qr.evaluate(each, LANDER, env_kwargs=windy, vary=UNSEEN, episodes=40).mean for each in policies]
-    return name, qr.Estimate.of(unseen)
+    keywords = {"vary": TRAINING, "env_kwargs": windy} if varied else {}
+    policy = qr.train(LANDER, steps=STEPS, seed=seed, episodes=2, **keywords).policy
+    return qr.evaluate(policy, LANDER, env_kwargs=windy, vary=UNSEEN, episodes=40).mean
 
 
 def main():
-    rows = (row(*each) for each in (("as it is", None), ("varied", TRAINING)))
+    trainings = {"As it is": False, "Varied": True}
+    rows = (
+        (name, qr.Estimate.of([unseen_score(seed, varied) for seed in SEEDS]))
+        for name, varied in trainings.items()
+    )
     print_table(["Trained", f"Score in unseen conditions, over {len(SEEDS)} seeds"], rows)
 
 

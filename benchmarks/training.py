@@ -111,8 +111,8 @@ def pixels():
         ["MinAtar Breakout", "qrover", "SB3", "Ratio"],
         [("steps/s", f"{ours:,.0f}", f"{peer:,.0f}", ours / peer)],
     )
-    untrained, trained = (qr.train(PIXELS, steps=steps, seed=SEEDS[0]).score for steps in (500, 150_000))
-    print(f"\nUntrained: {untrained}. After 150,000 steps: {trained}.")
+    untrained, trained = (qr.train(PIXELS, steps=steps, seed=SEEDS[0]).score for steps in (500, 60_000))
+    print(f"\nUntrained: {untrained}. After 60,000 steps: {trained}.")
 
 
 CLASSIC = ("CartPole-v1", "Acrobot-v1", "MountainCar-v0")
