@@ -132,6 +132,14 @@ def test_a_map_puts_each_value_and_action_in_its_place():
     assert actions.words.tolist() == [["b", ""], ["a", "a"]]
 
 
+def test_no_two_named_actions_share_a_colour():
+    states = [(i, j) for i in range(4) for j in range(5)]
+    q = np.eye(12)[[*range(12), *[11] * 8]]
+    legend = policy_maps(qr.TablePolicy.from_dense(states, "abcdefghijkl", q), {})[1].draw().legend
+    assert [key.name for key in legend] == [*"abcdefl", "5 others"]
+    assert len({key.sample for key in legend}) == 8
+
+
 @pytest.mark.parametrize("shape", [(1_000_000,), (1_000, 1_000)])
 def test_a_million_states_are_summarised(shape):
     codes, states = np.indices(shape).reshape(len(shape), -1).T, 1_000_000
@@ -178,7 +186,7 @@ def test_a_column_never_shows_a_small_number_as_zero():
 def test_figures_are_picked_by_title_and_saved(tmp_path):
     solution = qr.solve(qr.problems.gridworld(), 0.9)
     assert solution.plot().titles[:2] == ["Value of each state", "Action in each state"]
-    assert ">0.49<" in solution.plot("value").save(tmp_path / "value.svg").read_text()
+    assert ">0.491<" in solution.plot("value").save(tmp_path / "value.svg").read_text()
     with pytest.raises(qr.InputError, match="exists"):
         solution.plot().save(tmp_path / "value.svg")
     with pytest.raises(qr.InputError, match="no figure 'loss'"):

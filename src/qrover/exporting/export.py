@@ -49,7 +49,7 @@ def export(
 
     if mask is None and result is not None:
         record = result.to_record()
-        mask = record.kind == "train" and record.details.get("masked")
+        mask = False if record.kind == "fit" else record.details.get("masked")
     return save_file(path, onnx_model(policy, mask).SerializeToString(), overwrite)
 
 

@@ -13,7 +13,7 @@ from qrover.core.arrays import Array
 from qrover.report.blocks import Drawing, Figure, Key, axis_names, stretched, swatch, text
 from qrover.report.colours import BLANK, PALETTE, WALL, Ramp, ink_on, named, rgb
 from qrover.report.markup import clipped, joined, tag
-from qrover.report.numbers import number
+from qrover.report.numbers import decimals_for, number
 
 MOST_SHAPES = 1_000  # more cells than this are drawn as pixels
 MOST_LETTERED = 32  # columns
@@ -67,13 +67,29 @@ class Heatmap(Figure):
 
     def _coloured(self) -> tuple[Array, list[Key]]:
         if self.categories:
-            codes = np.nan_to_num(self.cells).astype(int) % len(PALETTE)
-            keys = [Key(name, swatch(PALETTE[i % len(PALETTE)])) for i, name in enumerate(self.categories)]
-            return rgb(PALETTE)[codes], keys[: 2 * len(PALETTE)]
+            return self._by_category()
         ramp = Ramp.over(self.cells)
         marks = np.unique(np.linspace(ramp.low, ramp.high, len(ramp.stops)))
-        keys = [Key(number(x, 3), swatch(named(pixel))) for x, pixel in zip(marks, ramp(marks), strict=True)]
+        style = f"z,.{decimals_for(np.diff(marks), 2)}f"
+        names = [format(x, style) if 1e-8 < abs(x) < 1e12 and marks[1:].size else number(x) for x in marks]
+        keys = [Key(name, swatch(named(pixel))) for name, pixel in zip(names, ramp(marks), strict=True)]
         return ramp(self.cells), keys
+
+    def _by_category(self) -> tuple[Array, list[Key]]:
+        """Where the colours run out, the rarest categories share the last."""
+        codes, count = np.nan_to_num(self.cells).astype(int), len(self.categories)
+        own = np.arange(count)
+        if count > len(PALETTE):
+            commonest = (-np.bincount(codes[~np.isnan(self.cells)], minlength=count)).argsort(kind="stable")
+            own = np.sort(commonest[: len(PALETTE) - 1])
+        colours = np.full(count, len(PALETTE) - 1)
+        colours[own] = np.arange(len(own))
+        names = [self.categories[code] for code in own] + [f"{count - len(own):,} others"] * (
+            len(own) < count
+        )
+        return rgb(PALETTE)[colours[codes]], [
+            Key(*key) for key in zip(names, map(swatch, PALETTE), strict=False)
+        ]
 
     def _shapes(self, pixels: Array) -> Markup:
         side = self._side

@@ -51,13 +51,17 @@ class RunFolder:
             cause = "it is a file" if folder.path.is_file() else error.strerror
             raise InputError(f"Cannot save in {path}: {cause}. Choose another folder.") from error
         try:
+            # Leave to replace a run is none to replace files that merely have the names of a run's.
+            folder._replacing &= folder.holds_run or commit.holds(folder.path, format.DATA)
             folder._refuse_to_replace(_USUAL_NAMES)
             yield folder
         finally:
             lock.release()
-            if new and not any(file.name != _LOCK for file in folder.path.iterdir()):
-                (folder.path / _LOCK).unlink(missing_ok=True)
-                folder.path.rmdir()
+            with contextlib.suppress(OSError):
+                if all(file.name == _LOCK for file in folder.path.iterdir()):
+                    (folder.path / _LOCK).unlink()
+                if new:
+                    folder.path.rmdir()
 
     @property
     def holds_run(self) -> bool:
@@ -139,8 +143,20 @@ def files_of(
     return shown | format.encode(record, checkpoint, list(shown)) | (views.report(record) if report else {})
 
 
-def unused_folder(problem: str, parent: Path = Path("runs")) -> Path:
-    """A name under `parent` for a run that was given no folder."""
-    stem = re.sub(r"[^\w-]+", "-", Path(problem.rpartition(":")[2]).name).strip("-") or "run"
-    names = (parent / (f"{stem}-{number}" if number > 1 else stem) for number in itertools.count(1))
-    return next(name for name in names if not name.exists())
+@contextlib.contextmanager
+def unused_folder(problem: str, parent: Path = Path("runs")) -> Iterator[Path]:
+    """A new folder for a run that was given none. It is made at once, as other runs may be starting too."""
+    stem = re.sub(r"[^\w-]+", "-", Path(problem.rpartition(":")[2]).name).strip("-")[:100] or "run"
+    try:
+        parent.mkdir(exist_ok=True)
+        for number in itertools.count(1):
+            with contextlib.suppress(FileExistsError):
+                (path := parent / (f"{stem}-{number}" if number > 1 else stem)).mkdir()
+                break
+    except OSError as error:
+        raise InputError(f"Cannot save in {parent}: {error.strerror}. Give a folder as --out.") from error
+    try:
+        yield path
+    finally:
+        with contextlib.suppress(OSError):  # it stays unless it is empty
+            path.rmdir()

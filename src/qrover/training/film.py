@@ -9,6 +9,7 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -21,10 +22,11 @@ from qrover.envs.lanes import EnvLanes
 from qrover.envs.simulator import Env, Simulator
 from qrover.policy.base import Policy
 
-FRAMES = 72
-SECONDS = 0.3  # a simulator that draws slowly gets fewer frames
+FRAMES = 60
+SECONDS = 0.15  # a simulator that draws slowly gets fewer frames
 MOST_SECONDS = 0.7  # and then the episode is cut short
 MOST_STEPS, MOST_BYTES, LONGEST_SIDE = 2_000, 3_000_000, 800
+BACKLOG = 8  # frames that may wait to be packed
 _HEADLESS = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}
 
 
@@ -70,16 +72,16 @@ class Camera:
         act = player(self.policy, simulator, stream(self.seed, "film"))
         lanes.reset(derive(self.seed, "film"))
         reel.add(env.render(), 0, 0.0)  # the first is slow, as it loads the drawing library
-        started, total, due, drawing = time.monotonic(), 0.0, 1, 0.0
+        started, total, due, drawing = _clock(), 0.0, 1, 0.0
         for number in range(1, MOST_STEPS + 1):
             (step,) = lanes.step(act(lanes.observations, lanes.stack(lanes.masks)), restart=False)
             assert step is not None
-            total, now = total + step.reward, time.monotonic()
+            total, now = total + step.reward, _clock()
             whole = step.ended or number == simulator.max_episode_steps
             last = whole or number == MOST_STEPS or now > started + MOST_SECONDS or reel.size > MOST_BYTES
             if last or number >= due:
                 reel.add(env.render(), number, total)
-                drawing += time.monotonic() - now
+                drawing += _clock() - now
                 frames = min(FRAMES, SECONDS * (len(reel) - 1) / max(drawing, 1e-9))
                 due = number + max(1, round(min(max(self.usual_length, number), MOST_STEPS) / frames))
             if last:
@@ -88,11 +90,12 @@ class Camera:
 
 
 class Reel:
-    """Each frame is a PNG of the part that changed, which takes a tenth of the time of a whole picture."""
+    """Each frame is a PNG of the part that changed. Another core packs it while the next is drawn."""
 
     def __init__(self) -> None:
         self._content = io.BytesIO()
-        self._patches: list[tuple[int, int, int, int]] = []  # step, x, y, bytes
+        self._packer = ThreadPoolExecutor(1)
+        self._patches: list[Future[tuple[int, int, int, int]]] = []  # step, x, y, bytes
         self._returns: list[float] = []
         self._last: Array | None = None
 
@@ -104,21 +107,30 @@ class Reel:
         return self._content.tell()
 
     def add(self, picture: Any, step: int, total: float) -> None:
-        from PIL import Image
-
         if np.ndim(picture) not in (2, 3):
             raise ValueError("render() gave no picture")
         every = math.ceil(max(np.shape(picture)[:2]) / LONGEST_SIDE)
-        picture = np.array(np.asarray(picture)[::every, ::every], np.uint8, order="C")
-        rows, columns = self._changed(picture)
-        before, self._last = self.size, picture
-        Image.fromarray(picture[rows, columns]).convert("RGB").save(self._content, "PNG", compress_level=3)
-        self._patches.append((step, columns.start, rows.start, self.size - before))
+        copy = np.array(
+            np.asarray(picture)[::every, ::every], np.uint8
+        )  # the simulator may draw over its own
+        if len(self._patches) >= BACKLOG:
+            self._patches[-BACKLOG].result()
+        self._patches.append(self._packer.submit(self._pack, copy, step))
         self._returns.append(total)
 
     def arrays(self) -> Arrays:
+        self._packer.shutdown()
+        patches = np.array([patch.result() for patch in self._patches])
         content = np.frombuffer(self._content.getvalue(), np.uint8)
-        return {"bytes": content, "patches": np.array(self._patches), "returns": np.array(self._returns)}
+        return {"bytes": content, "patches": patches, "returns": np.array(self._returns)}
+
+    def _pack(self, picture: Array, step: int) -> tuple[int, int, int, int]:
+        from PIL import Image
+
+        rows, columns = self._changed(picture)
+        before, self._last = self.size, picture
+        Image.fromarray(picture[rows, columns]).convert("RGB").save(self._content, "PNG", compress_level=3)
+        return step, columns.start, rows.start, self.size - before
 
     def _changed(self, picture: Array) -> tuple[slice, slice]:
         if self._last is None or self._last.shape != picture.shape:
@@ -149,3 +161,8 @@ def _headless() -> Iterator[bool]:
 
 def _has_display() -> bool:
     return "pygame" in sys.modules and sys.modules["pygame"].display.get_init()
+
+
+def _clock() -> float:
+    """Seconds, in which waiting counts half, so that a busy machine still gets a whole film."""
+    return (time.monotonic() + time.thread_time()) / 2
