@@ -8,7 +8,7 @@ import numpy as np
 from qrover.core.arrays import Flags, Floats, Indices
 from qrover.core.errors import InputError
 from qrover.core.labels import Labels
-from qrover.core.tables import Table, codes, read_table
+from qrover.core.tables import Table, read_table
 from qrover.logs.linking import Rows, link
 from qrover.logs.log import Log
 from qrover.logs.ordering import Order, put_in_order
@@ -117,8 +117,7 @@ def _read_rows(table: Table, columns: Columns, layout: Layout) -> Rows:
 def _actions(table: Table, names: list[str]) -> tuple[Labels, Indices]:
     """-1 where the action is empty, as it may be in an episode's last row. Names are put in order, so that
     ties fall the same way however the rows are shuffled."""
-    parts = [codes.encode([table.column(name)], table._text) for name in names]
-    actions, (action,) = parts[0] if len(parts) == 1 else codes.combine(names, parts)
+    actions, (action,) = table.labels(names, optional=True)
     refuse_twins(table, names, actions, action)
     if len(actions) and all(isinstance(label, str) for label in actions):
         ordered = Labels(sorted(actions))

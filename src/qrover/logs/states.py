@@ -42,7 +42,7 @@ def read_states(
     samples = [] if continuous is False else [_sample(table.column(name)) for name in names]
     if continuous or any(sample is not None and _is_measured(sample) for sample in samples):
         return _measurements(table, groups, [sample is not None for sample in samples])
-    labels, codes = table.labels(*groups, optional=True)
+    labels, codes = table.labels(*groups, optional=len(groups) > 1)
     refuse_twins(table, names, labels, codes[0])
     return States(labels, codes[0], codes[1] if next_names else None)
 
@@ -82,7 +82,7 @@ def _measurements(table: Table, groups: list[Sequence[str]], numeric: list[bool]
         if numeric[column]:
             labels, cells = None, [table.numbers(name, optional=g > 0) for g, name in enumerate(names)]
         else:
-            labels, codes = table.labels(*([name] for name in names), optional=True)
+            labels, codes = table.labels(*([name] for name in names), optional=len(names) > 1)
             refuse_twins(table, names[:1], labels, codes[0])
             cells = [np.where(each < 0, np.nan, each) for each in codes]
         if labels and len(labels) > MOST_LABELS_BESIDE_MEASUREMENTS:

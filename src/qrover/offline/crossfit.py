@@ -131,7 +131,9 @@ class CrossFit:
         rounding = (ROUNDING * float(abs(advice.values).max())) ** 2
         past = self._baseline(modelled, old_parts, confidence)
         if not (self.model.practice[advice.chosen[advice.chosen >= 0]] < 1).any():  # whatever the folds did
-            copying = self._copying(advice, self.practice_weight) + rounding
+            # With no other doubt to cover for it, differences that were shrunk away must count in full.
+            seen = float((self.practice_weight**2 * self.model.visits * advice.evidence.measured**2).sum())
+            copying = max(self._copying(advice, self.practice_weight), seen) + rounding
             return Verdict(past, past, folds.estimate(0.0, 0 * old_parts, confidence, copying))
         gained = folds.estimate(gain, new_parts - old_parts, confidence, more + rounding)
         gained = replace(gained, low=gained.low - max(shift, 0))  # no row that was held out bears this out
