@@ -74,7 +74,7 @@ def test_the_gaussian_moves_to_the_elite_and_stays_wide_along_the_way():
     moved = Gaussian(np.ones(2), np.diag([1.0, 3.0])).refitted(
         np.array([[2.0, 0], [9, 9]]), np.array([1.0, 0])
     )
-    rate = 1 / 3.5
+    rate = 0.3 / 3.5
     assert moved.mean.tolist() == [3, 1]
     assert moved.root @ moved.root.T == pytest.approx(np.diag([1 + 3 * rate, 9 * (1 - rate)]))
 

@@ -83,9 +83,8 @@ class CrossEntropy(LinearLearner):
         """An episode that step `until` cuts short is dropped, and played again if the run goes on."""
         first, left = len(self.returns), until - self.steps
         seed = derive(self.seed, "episodes", self.generation)
-        returns, discounted, steps = (self._play_compiled if self.game else self._play_lanes)(
-            first, seed, left
-        )
+        play = self._play_compiled if self.game else self._play_lanes
+        returns, discounted, steps = play(first, seed, left)
         with uninterrupted():
             self.steps += steps
             self.episodes += len(returns)
@@ -133,10 +132,8 @@ class CrossEntropy(LinearLearner):
                     rewards[lane].clear()
             steps += len(moving)
         whole = [np.array(each) for each in rewards[: playing[0] if playing else width]]
-        returns = np.array([[each.sum(), discounted_sum(each, self.discount)] for each in whole]).reshape(
-            -1, 2
-        )
-        return returns[:, 0], returns[:, 1], steps
+        discounted = [discounted_sum(each, self.discount) for each in whole]
+        return np.array([each.sum() for each in whole]), np.array(discounted), steps
 
     def _actions(self, lanes: Lanes, moving: list[int], first: int) -> list[Any]:
         """Lane i plays candidate `first + i`."""

@@ -7,6 +7,8 @@ import numpy as np
 from qrover.core.arrays import Floats, Indices
 
 RIDGE = 0.1  # on the features' correlations, so that no direction starts with a huge spread
+# A spread that narrows faster stops some runs short of the top, as noisy returns give a weak pull.
+FASTEST_BLEND = 0.3
 
 
 class Gaussian(NamedTuple):
@@ -35,7 +37,7 @@ class Gaussian(NamedTuple):
         wide along a slope, and stops a small elite from shrinking it by chance.
         """
         size, elite = len(self.mean), 1 / (shares @ shares)
-        rate = elite / (elite + size * (size + 1) / 4 + 1)
+        rate = FASTEST_BLEND * elite / (elite + size * (size + 1) / 4 + 1)
         spread = (1 - rate) * np.eye(size) + rate * (noise.T * shares) @ noise
         return type(self)(self.points(shares @ noise), self.root @ np.linalg.cholesky(spread))
 
