@@ -51,3 +51,10 @@ def test_a_small_job_is_not_compiled():
 
 def test_jobs_come_back_in_order():
     assert jit.together([lambda: 1, lambda: 2, lambda: 3]) == [1, 2, 3]
+
+
+def test_jobs_may_start_more_jobs_than_there_are_threads():
+    def inner(first, last):
+        return jit.in_ranges(lambda a, b: b - a, last - first, 5)
+
+    assert jit.in_ranges(inner, 1_000, 20) == [[10] * 5] * 20

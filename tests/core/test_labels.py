@@ -115,3 +115,8 @@ def test_tuples_from_columns(size):
     assert labels.index(["0", "low", 1, 1]) == labels.index({"wear": "low", "age": 0, "a": 1, "b": 1}) == 1
     assert labels.find_all([(2, "high", 0, 0), (2, "low", 0, 0), (0, "?", 1, 1)]).tolist() == [0, -1, -1]
     assert labels.find_all(labels).tolist() == [0, 1]
+
+
+def test_a_mapping_finds_its_tuple_by_keys_that_are_not_text():
+    labels = Labels.of_columns({"1": Labels.of(2), "2": Labels.of(2)}, np.array([[1, 0], [0, 1]]))
+    assert labels.find({2: 1, 1: 0}) == 1

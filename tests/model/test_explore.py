@@ -3,8 +3,8 @@ import enum
 import itertools
 
 import pytest
-from model_twin import optimal_values
 
+from model_twin import optimal_values
 from qrover.core.errors import InputError
 from qrover.model.mdp import MDP
 
@@ -24,6 +24,14 @@ def test_only_what_can_be_reached_is_a_state():
     mdp = MDP.from_function(lambda s: ["go"] if s < 2 else [], outcomes, start=0, terminal_value=lambda s: 8)
     assert optimal_values(mdp, 1) == {0: 8, 1: 8, 2: 8}
     assert mdp.start.tolist() == [1, 0, 0]
+
+
+def test_what_lies_beyond_an_ending_is_not_explored():
+    def outcomes(count, action):
+        return [(0.5, count + 1, 1, count == 2), (0.5, "lost", 0, True)]
+
+    mdp = MDP.from_function(["go"], outcomes, start=0, max_states=100)
+    assert optimal_values(mdp, 1) == {0: 0.875, 1: 0.75, 2: 0.5, 3: 0, "lost": 0}
 
 
 def test_labels_may_be_objects_and_starts_many():

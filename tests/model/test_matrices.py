@@ -3,9 +3,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from model_twin import dense, optimal_values
 from scipy import sparse
 
+import qrover as qr
+from model_twin import dense, optimal_values
 from qrover.core.errors import InputError
 from qrover.model.mdp import MDP
 
@@ -123,15 +124,14 @@ def test_a_large_model_is_checked_to_its_last_row_and_sorted():
         MDP.from_pairs(states, actions, rows, rewards)
 
 
-def test_a_model_does_not_follow_its_arrays_in_silence():
-    states, actions, rows, rewards = ring(5)
-    copied, shared = (MDP.from_pairs(states, actions, rows, rewards, copy=copy) for copy in (None, False))
-    assert np.shares_memory(shared.dynamics.probability, rows.data)
-    rows.indices[:], rewards[:] = 0, 0
-    assert copied.dynamics.next_state.tolist() == [1, 2, 3, 4, 0]
-    assert copied.dynamics.reward.tolist() == [0, 1, 2, 3, 4]
-    with pytest.raises(InputError, match="P has changed"):
-        _ = shared.dynamics
+@pytest.mark.parametrize("size", [5, 1_100_000])
+def test_a_model_does_not_follow_its_arrays(size):
+    states, actions, rows, rewards = ring(size)
+    mdp = MDP.from_pairs(states, actions, rows, rewards)
+    rows.indices[:], rows.data[:], rewards[:] = 0, 0, 0
+    assert np.array_equal(mdp.dynamics.next_state, np.roll(states, -1))
+    assert np.array_equal(mdp.dynamics.reward, states)
+    assert (mdp.dynamics.probability == 1).all()
 
 
 @pytest.mark.skipif("QROVER_TEST_DATA" not in os.environ, reason="QROVER_TEST_DATA is not set")
@@ -143,11 +143,30 @@ def test_icu_sepsis():
     )
 
 
-def test_a_small_edit_to_shared_memory_shows_when_the_next_model_is_built():
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda mdp: qr.solve(mdp, 0.5),
+        lambda mdp: qr.evaluate(lambda state: 0, mdp, discount=0.5),
+        MDP.to_frame,
+        MDP.to_env,
+    ],
+)
+@pytest.mark.parametrize(("array", "value"), [("indices", 3), ("data", np.nextafter(1, 0))])
+def test_any_edit_to_shared_memory_is_refused_at_the_next_use(use, array, value):
     pairs = ring(5_000)
-    first, second = (MDP.from_pairs(*pairs, copy=False) for _ in range(2))
-    assert first.dynamics.next_state[1] == second.dynamics.next_state[1] == 2
-    pairs[2].indices[1] = 3
-    assert MDP.from_pairs(*pairs, copy=False).dynamics.next_state[1] == 3
+    mdp = MDP.from_pairs(*pairs, copy=False)
+    assert np.shares_memory(mdp.dynamics.probability, pairs[2].data)
+    qr.solve(mdp, 0.5)
+    getattr(pairs[2], array)[1] = value
     with pytest.raises(InputError, match="P has changed"):
-        _ = first.dynamics
+        use(mdp)
+
+
+def test_what_outlives_a_call_shares_no_memory():
+    pairs = ring(5)
+    env = MDP.from_pairs(*pairs, copy=False).to_env()
+    solution = qr.solve(MDP.from_pairs(*pairs, copy=False), 1, horizon=3)
+    pairs[2].indices[:] = 0
+    env.reset(options={"state": 1})
+    assert (env.step(0)[0], solution.q(1, 0, step=1)) == (2, 1 + 2)

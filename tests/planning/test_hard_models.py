@@ -148,8 +148,9 @@ def test_a_loop_that_loses_very_little_is_left():
     assert (solution.policy(0), solution.value(0)) == ("end", pytest.approx(-1))
 
 
-def test_a_lake_on_which_good_policies_can_take_ages():
-    mdp = qr.MDP.from_env("FrozenLake-v1", desc=generate_random_map(30, 0.9, seed=1))
+@pytest.mark.parametrize("side", [30, 70])
+def test_a_lake_on_which_good_policies_can_take_ages(side):
+    mdp = qr.MDP.from_env("FrozenLake-v1", desc=generate_random_map(side, 0.9, seed=1))
     solution = qr.solve(mdp, 1)
     assert solution.error_bound <= 1e-6
     assert solution.values == pytest.approx(qr.evaluate_policy(mdp, solution.policy, 1).values, abs=1e-6)

@@ -21,3 +21,18 @@ def unnest(prefix: str, arrays: Arrays) -> Arrays:
     """The arrays that `nest` put under a prefix."""
     start = f"{prefix}/"
     return {name.removeprefix(start): array for name, array in arrays.items() if name.startswith(start)}
+
+
+def sort_in_place(key: Indices) -> Indices:
+    """Sort int64 keys of 0 or more, and give the stable order that did it."""
+    bits = len(key).bit_length()
+    if int(key.max()).bit_length() + bits > 62:
+        order = key.argsort(kind="stable")
+        key[:] = key[order]
+        return order
+    key <<= bits  # sorting values that carry their place is several times quicker than argsort
+    key |= np.arange(len(key), dtype=np.min_scalar_type(len(key)))
+    key.sort()
+    order = key & ((1 << bits) - 1)
+    key >>= bits
+    return order

@@ -40,7 +40,7 @@ class StopTraining(Exception):
 
 
 def did_you_mean(name: object, known: Iterable[object], most: int = 12) -> str:
-    """A sentence that offers the nearest known name, or else lists the first `most`."""
+    """A sentence that offers the nearest known name, or else lists the first `most`, if that is not 0."""
     names = [str(each) for each in known]
     by_folded = {each.casefold(): each for each in names}
     if close := difflib.get_close_matches(str(name).casefold(), by_folded, n=1, cutoff=0.7):

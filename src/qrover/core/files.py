@@ -4,7 +4,6 @@ import codecs
 import contextlib
 import gzip
 import io
-import os
 import re
 import zlib
 from pathlib import Path
@@ -30,10 +29,8 @@ def read_bytes(name: str) -> bytes:
                     )
             return unpacked.getvalue()
     except FileNotFoundError as error:
-        near = did_you_mean(path.name, os.listdir(path.parent)) if path.parent.is_dir() else ""  # noqa: PTH208
-        raise InputError(
-            f"there is no file {name}. {near if near.startswith('Did') else ''}".strip()
-        ) from error
+        near = did_you_mean(path.name, [each.name for each in path.parent.glob("*")], 0)
+        raise InputError(f"there is no file {name}. {near}".strip()) from error
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}.") from error
 

@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 # Python runs a loop of this length in less time than Numba takes to load it, let alone compile it.
 INTERPRETED_UP_TO = 20_000
+ITEMS_FOR_A_THREAD = 250_000  # for a pass over fewer, waking it costs more than it saves
 
 
 @overload
@@ -65,11 +66,33 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def threads_for(items: int) -> int:
+    return max(min(cores(), items // ITEMS_FOR_A_THREAD), 1)
+
+
 def together(jobs: Sequence[Callable[[], T]]) -> list[T]:
-    """Run calls of kernels side by side, the first on this thread."""
-    with ThreadPoolExecutor(max(len(jobs) - 1, 1)) as pool:
-        others = [pool.submit(job) for job in jobs[1:]]
-        return [jobs[0](), *(other.result() for other in others)]
+    """Run jobs side by side. This thread takes the first and any that are left waiting, so calls may nest."""
+    waiting = [_pool(os.getpid()).submit(job) for job in jobs[1:]]
+    try:
+        results = [jobs[0]()]
+        mine = {other: job() for job, other in zip(jobs[1:], waiting, strict=True) if other.cancel()}
+        return results + [mine[other] if other in mine else other.result() for other in waiting]
+    finally:
+        for other in waiting:
+            other.cancel()
+
+
+def in_ranges(job: Callable[[int, int], T], count: int, parts: int) -> list[T]:
+    """Call `job(first, last)` side by side, on equal parts of a range."""
+    return together(
+        [functools.partial(job, count * i // parts, count * (i + 1) // parts) for i in range(parts)]
+    )
+
+
+@functools.cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """Starting threads anew would double the time of a middling sweep. A forked process needs its own."""
+    return ThreadPoolExecutor(cores(), "qrover")
 
 
 class _Cache(FunctionCache):

@@ -248,7 +248,8 @@ class _Tuples(Labels):
 
     def find(self, label: Any) -> int:
         if isinstance(label, Mapping):
-            label = [label[name] for name in self.columns if name in label]
+            by_name = {str(key): part for key, part in label.items()}
+            label = [by_name[name] for name in self.columns if name in by_name]
         label = label.tolist() if isinstance(label, np.ndarray) else label
         if not isinstance(label, tuple | list) or len(label) != len(self._parts):
             return -1

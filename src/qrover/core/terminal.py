@@ -49,11 +49,11 @@ def refuse_dead_ends(
         return
     position, count = int(reached.argmax()), len(np.unique(next_state[reached]))
     label = states[next_state[position]]
-    near = did_you_mean(label, states.take(np.flatnonzero(acts)[:MOST_SUGGESTED_FROM]))
+    near = did_you_mean(label, states.take(np.flatnonzero(acts)[:MOST_SUGGESTED_FROM]), 0)
     raise InputError(
         f"{place(position)}the next state {shown(label)} has no rows of its own"
         + (f", nor have {count - 1:,} more. " if count > 1 else ". ")
-        + (f"{near} " if isinstance(label, str) and near.startswith("Did") else "")
+        + (f"{near} " if isinstance(label, str) and near else "")
         + f'If it ends the episode, declare it: terminal=[{shown(label)}], or terminal="dead-ends" for all '
         "such states (--terminal on the command line)."
     )

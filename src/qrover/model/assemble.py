@@ -3,8 +3,6 @@
 The kernels are imported on first use, so that naming `MDP` does not load Numba.
 """
 
-import functools
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,7 +17,6 @@ from qrover.model.dynamics import Dynamics, Outcomes
 SUM_SLACK = 1e-6  # wide enough for single precision, and far too narrow for a lost outcome
 ROUNDING = 2 * float(np.finfo(float).eps)  # what each term of an exact sum may be off by
 MAX_STATES = 2**31 - 1
-PARALLEL_FROM = 500_000
 
 
 @dataclass(frozen=True)
@@ -38,7 +35,6 @@ class Draft:
     terminated: Flags | None = None  # for each outcome
     terminal_value: Floats | None = None  # for each state
     cost: bool = False  # the rewards and terminal values above are costs
-    fingerprint: float | None = None  # of the outcomes, once they are checked and found exact
     # What the sum of some rows may be off by, and where some outcomes stand in the user's file.
     slack: Callable[[Indices], Floats | float] = field(default=lambda rows: SUM_SLACK)
     place: Callable[[Indices], str] = field(default=lambda outcomes: "")
@@ -53,8 +49,8 @@ class Draft:
         return int(self.row_start.searchsorted(outcome, "right")) - 1
 
 
-def assemble(draft: Draft) -> tuple[Dynamics, Outcomes, float | None]:
-    """Check a draft, lay it out, and give its fingerprint. Arrays that are right are shared, not changed."""
+def assemble(draft: Draft) -> tuple[Dynamics, Outcomes]:
+    """Check a draft and lay it out. Arrays that are right are shared, not changed."""
     if not 0 < len(draft.states) <= MAX_STATES:
         raise InputError(f"a model needs from 1 to {MAX_STATES:,} states, not {len(draft.states):,}.")
     from qrover.core import jit
@@ -67,7 +63,7 @@ def assemble(draft: Draft) -> tuple[Dynamics, Outcomes, float | None]:
         draft = select_rows(draft, np.argsort(draft.state * len(draft.actions) + draft.action, kind="stable"))
         if (row := index_rows(draft.state, draft.action, state_start)) >= 0:
             raise draft.refuse(row, "{} is given twice. Give each pair one row, with all its outcomes.")
-    return *_lay_out(draft, state_start), draft.fingerprint
+    return _lay_out(draft, state_start)
 
 
 def check_rows(draft: Draft) -> Draft:
@@ -80,8 +76,8 @@ def check_rows(draft: Draft) -> Draft:
         next_state=contiguous(draft.next_state, np.int32),
         probability=contiguous(draft.probability, np.float64),
     )
-    fingerprint = _fingerprint(draft)
-    draft = _made_exact(draft) if np.isnan(fingerprint) else replace(draft, fingerprint=fingerprint)
+    if not _is_exact(draft):
+        draft = _made_exact(draft)
     _check_rewards(draft)
     return draft
 
@@ -138,16 +134,17 @@ def _kept_starts(row_start: Indices, kept: Flags) -> Indices:
     return row_start - np.flatnonzero(~kept).searchsorted(row_start)
 
 
-def _fingerprint(draft: Draft) -> float:
+def _is_exact(draft: Draft) -> bool:
     from qrover.core import jit
     from qrover.model import kernels
 
-    outcomes = len(draft.probability)
-    scan = jit.sized(kernels.scan_rows, outcomes + len(draft.state))
-    cuts = np.linspace(0, len(draft.state), (jit.cores() if outcomes >= PARALLEL_FROM else 1) + 1).astype(int)
-    arrays = (draft.next_state, draft.probability, len(draft.states), ROUNDING)
-    jobs = [functools.partial(scan, draft.row_start[a : b + 1], *arrays) for a, b in itertools.pairwise(cuts)]
-    return sum(jit.together(jobs))
+    scan = jit.sized(kernels.rows_are_exact, len(draft.probability) + len(draft.state))
+
+    def job(first: int, last: int) -> bool:
+        starts = draft.row_start[first : last + 1]
+        return scan(starts, draft.next_state, draft.probability, len(draft.states), ROUNDING)
+
+    return all(jit.in_ranges(job, len(draft.state), jit.threads_for(len(draft.probability))))
 
 
 def _made_exact(draft: Draft) -> Draft:

@@ -14,7 +14,7 @@ from qrover.model.assemble import Draft, check_rows
 from qrover.model.start import numbers
 
 OUTCOMES_PER_STATE = 10  # of `max_states`: bounds the time that a model without end takes to refuse
-FIRST_CHECK = 1_000  # states; checked again at each tenfold, so that a broken model fails early
+EARLY_CHECK = 1_000  # states, so that a large broken model fails at once
 
 
 def start_chances(start: Any) -> Mapping[Any, float] | None:
@@ -38,34 +38,34 @@ class Explorer:
         if isinstance(actions, Iterable) and (isinstance(actions, type) or not callable(actions)):
             actions = _always(list(actions))  # a list, or an Enum
         self.actions_of, self.outcomes_of, self.max_states, self.cost = actions, outcomes, max_states, cost
+        self.most_outcomes = OUTCOMES_PER_STATE * max_states
         self.states: list[Any] = []
         self.state_codes: dict[Any, int] = {}
         self.action_codes: dict[Any, int] = {}
         self.state, self.action, self.row_start = array("q"), array("i"), array("q", [0])
         self.next_state, self.probability, self.reward = array("i"), array("d"), array("d")
-        self.endings = array("q")
+        self.endings: dict[int, Any] = {}  # the outcomes that end the episode, and where they lead
 
     def draft(self, roots: Iterable[Any], terminal_value: Callable[[Any], float] | None) -> Draft:
         for root in roots:
             if _hashable(root, "a state") not in self.state_codes:
                 self._admit(root)
-        worth, check_at, most = {}, FIRST_CHECK, OUTCOMES_PER_STATE * self.max_states
+        worth = {}
         for code, state in enumerate(self.states):  # which grows meanwhile
-            rows = len(self.state)
-            for action in self._allowed(state):
-                self._add_row(code, state, action, most)
-            if len(self.state) == rows and terminal_value is not None:
+            if not self._add_rows(code, state) and terminal_value is not None:
                 worth[code] = terminal_value(state)
-            if code == check_at:
-                check_at *= 10
+            if code == EARLY_CHECK:
                 check_rows(self._so_far())
+        for outcome, target in self.endings.items():  # what lies beyond an ending is not explored
+            found = self.state_codes.get(target)
+            self.next_state[outcome] = self._admit(target) if found is None else found
         values = np.zeros(len(self.states))
         values[list(worth)] = numbers(list(worth.values()), "terminal_value")
         return self._so_far(values)
 
     def _so_far(self, terminal_value: Any = None) -> Draft:
         terminated = np.zeros(len(self.probability), bool)
-        terminated[np.array(self.endings)] = True
+        terminated[list(self.endings)] = True
         return Draft(
             Labels(self.states),
             Labels(self.action_codes),
@@ -89,40 +89,48 @@ class Explorer:
         # The order of a set changes from run to run, and would change how ties are broken.
         return sorted(allowed, key=repr) if isinstance(allowed, set | frozenset) else allowed
 
-    def _add_row(self, code: int, state: Any, action: Any, most: float) -> None:
-        if (number := self.action_codes.get(_hashable(action, "an action"))) is None:
-            check_size(action)
-            number = self.action_codes[action] = len(self.action_codes)
-        outcomes = self.outcomes_of(state, action)
-        if not hasattr(outcomes, "__iter__"):
-            raise _malformed(state, action, outcomes)
+    def _add_rows(self, code: int, state: Any) -> int:
+        """Gives how many it added. This is all of the time that exploring takes, and so is one function."""
         known, next_state, chances, rewards = (
             self.state_codes.get,
             self.next_state,
             self.probability,
             self.reward,
         )
-        for count, outcome in enumerate(outcomes, len(chances)):
-            if count > most:
-                raise self._endless(f"{most:,.0f} outcomes", state)
+        rows, budget = len(self.state), self.most_outcomes - len(chances)
+        for action in self._allowed(state):
             try:
-                if len(outcome) == 3:
-                    chance, target, reward = outcome
-                else:
-                    chance, target, reward, ends = outcome
-                    if ends and chance != 0:
-                        self.endings.append(len(chances))
-                if chance == 0:  # it may name a state that does not exist
-                    continue
-                chances.append(chance)
-                rewards.append(reward)
-                found = known(target)
-            except (TypeError, ValueError, OverflowError, RecursionError) as error:
-                raise _malformed(state, action, outcome) from error
-            next_state.append(self._admit(target) if found is None else found)
-        self.state.append(code)
-        self.action.append(number)
-        self.row_start.append(len(chances))
+                self.action.append(self.action_codes[action])
+            except (KeyError, TypeError):
+                self.action.append(self._admit_action(action))
+            if not hasattr(outcomes := self.outcomes_of(state, action), "__iter__"):
+                raise _malformed(state, action, outcomes)
+            for outcome in outcomes:
+                if (budget := budget - 1) < 0:
+                    raise self._endless(f"{self.most_outcomes:,.0f} outcomes", state)
+                try:
+                    if len(outcome) == 3:
+                        chance, target, reward = outcome
+                        ends = False
+                    else:
+                        chance, target, reward, ends = outcome
+                    if chance == 0:  # it may name a state that does not exist
+                        continue
+                    chances.append(chance)
+                    rewards.append(reward)
+                    found = known(target)
+                    if ends:
+                        self.endings[len(next_state)], found = target, code
+                except (TypeError, ValueError, OverflowError, RecursionError) as error:
+                    raise _malformed(state, action, outcome) from error
+                next_state.append(self._admit(target) if found is None else found)
+            self.state.append(code)
+            self.row_start.append(len(chances))
+        return len(self.state) - rows
+
+    def _admit_action(self, action: Any) -> int:
+        check_size(_hashable(action, "an action"))
+        return self.action_codes.setdefault(action, len(self.action_codes))
 
     def _admit(self, state: Any) -> int:
         code = len(self.states)

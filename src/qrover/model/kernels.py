@@ -7,23 +7,29 @@ from qrover.core.jit import kernel
 
 
 @kernel
-def scan_rows(
+def rows_are_exact(
     row_start: Indices, next_state: Indices, probability: Floats, states: int, rounding: float
-) -> float:
-    """A fingerprint of the rows. NaN unless next states exist and probabilities are positive and sum to 1."""
-    fingerprint = 0.0
+) -> bool:
+    """Whether all next states exist, and the probabilities of each row are positive and sum to 1."""
     for row in range(len(row_start) - 1):
-        total, mean, sound = 0.0, 0.0, True
+        total, sound = 0.0, True
         for k in range(np.uint64(row_start[row]), np.uint64(row_start[row + 1])):  # unsigned: no wrapping
-            chance, target = probability[k], next_state[k]
-            sound &= (chance > 0) & (target >= 0) & (target < states)
-            total += chance
-            mean += total * target
+            sound &= (probability[k] > 0) & (next_state[k] >= 0) & (next_state[k] < states)
+            total += probability[k]
         if not (sound and abs(total - 1) <= rounding * (row_start[row + 1] - row_start[row])):
-            return np.nan
-        mean *= 1 + np.pi * (row & 63)
-        fingerprint += mean - np.floor(mean)  # kept small, so that one row's change is not rounded away
-    return fingerprint
+            return False
+    return True
+
+
+@kernel
+def checksum(next_state: Indices, probability_bits: Indices) -> np.uint64:
+    """A hash of each outcome with its place, summed. zlib's would take several times as long."""
+    total, odd, half = np.uint64(0), np.uint64(0x9E3779B97F4A7C15), np.uint64(32)
+    for k in range(np.uint64(len(next_state))):
+        mixed = (((np.uint64(k) << half) + np.uint64(next_state[k])) * odd) ^ probability_bits[k]
+        mixed = (mixed ^ (mixed >> half)) * odd
+        total += mixed ^ (mixed >> half)
+    return total
 
 
 @kernel

@@ -7,17 +7,15 @@ from typing import TYPE_CHECKING, Any, Literal
 from qrover.core.arrays import Floats
 from qrover.core.errors import InputError
 from qrover.core.labels import Labels
-from qrover.model import matrices
+from qrover.model import matrices, sharing
 from qrover.model.assemble import Draft, assemble
 from qrover.model.dynamics import Dynamics, Outcomes
-from qrover.model.sharing import Loan
 from qrover.model.start import start_distribution
 
 if TYPE_CHECKING:
     import gymnasium as gym
     import polars as pl
 
-SHARED_FROM = 1_000_000  # transitions; a copy of fewer costs next to nothing
 MAX_FUNCTION_STATES = 1_000_000
 
 
@@ -29,6 +27,8 @@ class MDP:
 
     states: Labels
     actions: Labels
+    dynamics: Dynamics
+    outcomes: Outcomes
     start: Floats | None  # the chance of starting in each state
     cost: bool
     name: str  # the file, built-in or simulator, as the user named it
@@ -37,30 +37,30 @@ class MDP:
     def __init__(
         self, draft: Draft, start: Any = None, name: str = "model", details: Mapping[str, Any] | None = None
     ) -> None:
-        self._dynamics, self._outcomes, self._fingerprint = assemble(draft)
+        self.dynamics, self.outcomes = assemble(draft)
         self.states, self.actions, self.cost = draft.states, draft.actions, bool(draft.cost)
         self.start = start_distribution(start, self.states)
         self.name, self.details = name, dict(details or {})
         if self.states.columns:
             self.details.setdefault("state_columns", list(self.states.columns))
-        self._loan: Loan | None = None
+        self._checksum: int | None = None  # of the user's P, while the model shares its memory
 
-    @property
-    def dynamics(self) -> Dynamics:
-        if self._loan:
-            self._loan.check()
-        return self._dynamics
+    def check_unchanged(self) -> None:
+        """Refuse to go on if the model shares the memory of a matrix that has been edited since."""
+        if self._checksum is not None and sharing.checksum(self.outcomes) != self._checksum:
+            raise InputError("P has changed since this model was built from it. Build it with copy=True.")
 
-    @property
-    def outcomes(self) -> Outcomes:
-        if self._loan:
-            self._loan.check()
-        return self._outcomes
+    def stop_sharing(self) -> None:
+        """For what goes on reading the model's arrays after a call has returned."""
+        if self._checksum is not None:
+            self.check_unchanged()
+            own, self._checksum = sharing.copied(self.outcomes), None
+            self.dynamics, self.outcomes = self.dynamics._replace(**own), self.outcomes._replace(**own)
 
     def __repr__(self) -> str:
         return (
             f"<MDP {self.name}: {len(self.states):,} states, {len(self.actions):,} actions, "
-            f"{len(self._outcomes.probability):,} transitions{', costs' if self.cost else ''}>"
+            f"{len(self.outcomes.probability):,} transitions{', costs' if self.cost else ''}>"
         )
 
     @classmethod
@@ -82,9 +82,9 @@ class MDP:
         The states in `terminal` have no actions.
         """
         draft = matrices.arrays_draft(P, R, layout, allowed, terminal, cost)
-        if matrices.is_sparse(P):
-            draft = replace(draft, next_state=draft.next_state.copy(), probability=draft.probability.copy())
-        return cls(draft, start, "arrays")
+        return cls(
+            replace(draft, **sharing.copied(draft)) if matrices.is_sparse(P) else draft, start, "arrays"
+        )
 
     @classmethod
     def from_pairs(
@@ -101,16 +101,17 @@ class MDP:
     ) -> "MDP":
         """From a row of `P` and a reward for each allowed pair `(states[i], actions[i])`, in any order.
 
-        `R` may also be a matrix like `P`. From a million transitions up, the model shares the memory of a
-        sparse `P`, which must then stay as it is; `copy=True` copies it whatever its size.
+        `R` may also be a matrix like `P`. A sparse `P` is copied, unless `copy` is False or it has 25 million
+        entries or more. The model then shares its memory, and refuses to be used once `P` has changed.
         """
         draft = matrices.pairs_draft(states, actions, P, R, terminal, cost)
-        if copy := len(draft.probability) < SHARED_FROM if copy is None else copy:
-            draft = replace(draft, next_state=draft.next_state.copy(), probability=draft.probability.copy())
+        copy = len(draft.probability) < sharing.SHARED_FROM if copy is None else copy
+        if copy and matrices.is_sparse(P):
+            draft = replace(draft, **sharing.copied(draft))
         mdp = cls(draft, start, "pairs")
-        matrices.check_dead_ends(draft, terminal, mdp._dynamics.state_start, mdp._dynamics.next_state)
+        matrices.check_dead_ends(draft, terminal, mdp.dynamics.state_start, mdp.dynamics.next_state)
         if not copy:
-            mdp._loan = Loan(mdp._dynamics, mdp._fingerprint)
+            mdp._checksum = sharing.checksum(mdp.outcomes)
         return mdp
 
     @classmethod
@@ -185,10 +186,12 @@ class MDP:
         """A row for each outcome. `from_table` makes of it a model with the same values."""
         from qrover.model.table import model_frame
 
+        self.check_unchanged()
         return model_frame(self)
 
     def to_env(self, max_steps: int | None = None) -> "gym.Env[int, int]":
         """A Gymnasium environment whose observations and actions are positions in `states` and `actions`."""
         from qrover.model.env import ModelEnv
 
+        self.stop_sharing()
         return ModelEnv(self, max_steps)

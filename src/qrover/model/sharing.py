@@ -1,33 +1,47 @@
-"""Noticing when the user changes a matrix whose memory a model shares."""
+"""Keeping a model apart from the user's sparse matrix: by a copy or, for a huge one, by a checksum."""
 
-import weakref
+from typing import Any
 
 import numpy as np
 
-from qrover.core.errors import InputError
-from qrover.model.dynamics import Dynamics
+from qrover.core.arrays import Array
+from qrover.model.assemble import Draft
+from qrover.model.dynamics import Outcomes
+
+SHARED_FROM = 25_000_000  # transitions, or 300 MB
+HUGE_PAGE = 2 << 20
 
 
-class Loan:
-    """A model's hold on the user's memory. Reading it all at each use would cost as much as a copy.
+def copied(outcomes: Draft | Outcomes) -> dict[str, Any]:
+    """New arrays for `next_state` and `probability`."""
+    from qrover.core import jit
 
-    So a use compares a sample, and a small edit shows when the next model is built from the same memory.
-    """
+    count = len(outcomes.probability)
+    copies = {"next_state": _fresh(count, np.int32), "probability": _fresh(count, np.float64)}
 
-    def __init__(self, dynamics: Dynamics, fingerprint: float | None) -> None:
-        self._arrays, self._fingerprint = (dynamics.next_state, dynamics.probability), fingerprint
-        self._sample_then, self._changed = self._sample(), False
-        for other in list(_LOANS):
-            if all(map(np.may_share_memory, self._arrays, other._arrays)):
-                other._changed |= other._fingerprint != fingerprint
-        _LOANS.add(self)
+    def job(first: int, last: int) -> None:
+        for name, copy in copies.items():
+            copy[first:last] = getattr(outcomes, name)[first:last]
 
-    def check(self) -> None:
-        if self._changed or self._sample() != self._sample_then:
-            raise InputError("P has changed since this model was built from it. Build it with copy=True.")
-
-    def _sample(self) -> bytes:
-        return b"".join(array[:: len(array) // 509 | 1].tobytes() for array in self._arrays)
+    jit.in_ranges(job, count, jit.threads_for(count))
+    return copies
 
 
-_LOANS: weakref.WeakSet[Loan] = weakref.WeakSet()
+def checksum(outcomes: Outcomes) -> int:
+    """Changes with any next state or probability."""
+    from qrover.core import jit
+    from qrover.model import kernels
+
+    def job(first: int, last: int) -> int:
+        bits = outcomes.probability[first:last].view(np.uint64)
+        return int(kernels.checksum(outcomes.next_state[first:last], bits))
+
+    return hash(tuple(jit.in_ranges(job, len(outcomes.probability), 16)))
+
+
+def _fresh(count: int, dtype: type) -> Array:
+    """A large array lies on whole huge pages: faulting in small ones takes longer than filling them."""
+    if (size := count * np.dtype(dtype).itemsize) < HUGE_PAGE:
+        return np.empty(count, dtype)
+    block = np.empty(size + 2 * HUGE_PAGE, np.uint8)
+    return block[-block.ctypes.data % HUGE_PAGE :][:size].view(dtype)

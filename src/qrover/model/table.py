@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from qrover.core.arrays import Array, Flags, Floats, Indices
+from qrover.core.arrays import Array, Flags, Floats, Indices, sort_in_place
 from qrover.core.errors import InputError
 from qrover.core.jit import together
 from qrover.core.labels import Labels, shown
@@ -63,7 +63,8 @@ def table_draft(table: Table, names: Columns, terminal: Any, start: Any) -> Draf
         return [table.require(name, role) for name in names.of(role)]
 
     state_names, action_names, next_names = columns("state"), columns("action"), columns("next_state")
-    (chance,), (role, pay) = columns("probability"), _payment(table, names)
+    (chance,) = columns("probability")
+    role, pay = table.payment(*(None if x is None else str(x) for x in (names.reward, names.cost)))
     flag = columns("terminated")[0] if names.terminated else table.find("terminated")
     terminated = None if flag is None else table.flags(flag)
     # Side by side, since each has steps that use only one core.
@@ -116,36 +117,13 @@ def _arranged(values: Array | None, order: Indices) -> Array | None:
     return None if values is None else values.take(order)
 
 
-def _payment(table: Table, names: Columns) -> tuple[str, str]:
-    """Whether the table holds rewards or costs, and in which column."""
-    named = [
-        (role, table.require(names.of(role)[0], role)) for role in ("reward", "cost") if getattr(names, role)
-    ]
-    found = named or [(role, name) for role in ("reward", "cost") if (name := table.find(role))]
-    if len(found) == 2:
-        raise InputError(f"{table.name} has both a reward and a cost. Name just one, as reward or as cost.")
-    if not found:
-        raise InputError(
-            f"{table.name} has no column 'reward' or 'cost'. {table.listing()} Name one as reward or as cost."
-        )
-    return found[0]
-
-
 def _by_pair(state: Indices, action: Indices, actions: int) -> tuple[Indices | None, Indices]:
     """The order that sorts the rows by pair (None if they are), and where each pair then begins."""
     key, order = state.astype(np.int64), None
     key *= actions
     key += action
     if (key[1:] < key[:-1]).any():
-        bits = len(key).bit_length()
-        if int(key.max()).bit_length() + bits < 63:  # sorting values is several times quicker than argsort
-            key <<= bits
-            key |= np.arange(len(key), dtype=np.uint32)
-            key.sort()
-            order = key & ((1 << bits) - 1)
-            key >>= bits
-        else:
-            key = key[order := key.argsort(kind="stable")]
+        order = sort_in_place(key)
     return order, np.concatenate([[0], np.flatnonzero(key[1:] != key[:-1]) + 1, [len(key)]])
 
 

@@ -23,6 +23,7 @@ def check_model(mdp: Any, caller: str) -> MDP:
             f"{caller} needs an MDP, not {shown(mdp)}. Build one with MDP.from_table, from_arrays, "
             "from_pairs, from_function or from_env."
         )
+    mdp.check_unchanged()
     return mdp
 
 

@@ -19,6 +19,7 @@ from qrover.planning.sweeps import expected
 DENSE_UP_TO = 99  # states; above this OpenBLAS starts threads, which crawl on a busy machine
 FACTORISED_UP_TO = 2_000_000  # transitions; the fill of a larger factorisation could exhaust memory
 LEAN_FROM = 10_000_000  # transitions
+MOST_STALLS = 2  # of BiCGSTAB, before it is no longer tried
 EASY = 10  # iterations; after a solve that took more, the next one weighs up its order
 PARTNERS = 6  # how far to look for a transition that leads straight back
 
@@ -41,16 +42,16 @@ class Factors(NamedTuple):
 class LinearSolver:
     """Dense elimination for a small model, and otherwise BiCGSTAB; where that stalls, a sparse LU."""
 
-    def __init__(self, dynamics: Dynamics, discount: float) -> None:
+    def __init__(self, dynamics: Dynamics, discount: float, direct: bool = False) -> None:
         self.dynamics, self.discount = dynamics, discount
-        self._stalls, self._easy, self._misled = 0, False, False
+        self._stalls, self._easy, self._misled = MOST_STALLS if direct else 0, False, False
 
     def solve(self, rows: Indices, b: Floats, accuracy: float, guide: Floats) -> Floats:
         """An x that misses b by about `accuracy` at most. `guide` rises the way that the policy goes."""
         if len(rows) <= DENSE_UP_TO:
             return self._dense(rows, b)
         outcomes = int(np.diff(self._spans(rows), axis=0).sum())
-        if self._stalls < 2 or outcomes > FACTORISED_UP_TO:
+        if self._stalls < MOST_STALLS or outcomes > FACTORISED_UP_TO:
             for order in self._orders(rows, guide, outcomes):
                 x, done = self._iterative(rows, order, b, accuracy, outcomes)
                 if done:

@@ -67,7 +67,9 @@ def evaluate(sweeper: Sweeper, solver: LinearSolver, rows: Indices) -> None:
         sweeper.load(values + solver.solve(rows, residual, sweeper.noise / 16, values))
 
 
-def fastest(sweeper: Sweeper, target: float, guide: Floats | None = None) -> Iterator[None]:
+def fastest(
+    sweeper: Sweeper, target: float, guide: Floats | None = None, direct: bool = False
+) -> Iterator[None]:
     """Modified policy iteration while the chain mixes well, and then policy iteration by linear solves.
 
     At discount 1 the sweeper must hold a policy that ends, and it keeps one. Give a `guide` if the
@@ -94,7 +96,8 @@ def fastest(sweeper: Sweeper, target: float, guide: Floats | None = None) -> Ite
     if sweeper.settled(target):
         return
     rows, guide = _toward_the_best(sweeper) if slow else (sweeper.fetch().rows.copy(), guide)
-    yield from _by_linear_solves(sweeper, target, rows, guide)
+    solver = LinearSolver(sweeper.dynamics, sweeper.discount, direct)
+    yield from _by_linear_solves(sweeper, solver, target, rows, guide)
 
 
 def _evaluate_by_steps(sweeper: Sweeper, target: float) -> bool:
@@ -110,9 +113,10 @@ def _evaluate_by_steps(sweeper: Sweeper, target: float) -> bool:
     return True
 
 
-def _by_linear_solves(sweeper: Sweeper, target: float, rows: Indices, guide: Floats | None) -> Iterator[None]:
+def _by_linear_solves(
+    sweeper: Sweeper, solver: LinearSolver, target: float, rows: Indices, guide: Floats | None
+) -> Iterator[None]:
     """Policy iteration with rough evaluations, made finer whenever a round brings no progress."""
-    solver = LinearSolver(sweeper.dynamics, sweeper.discount)
     share, least, most, idle, exact = 0.01, math.inf, -math.inf, 0, False
     while idle < PATIENCE:
         values, residual = _residual(sweeper, rows)

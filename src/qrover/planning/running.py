@@ -1,17 +1,15 @@
 """Calling kernels so that tiny jobs compile nothing, large ones use every core, and Ctrl-C is heard."""
 
 import collections
-import functools
 import itertools
-import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import numpy as np
 
-from qrover.core.jit import cores
+from qrover.core.jit import cores, together
 from qrover.model.dynamics import Dynamics
 
 T = TypeVar("T")
@@ -74,18 +72,8 @@ def over_states(kernel: Callable[..., T], steps: int, dynamics: Dynamics, *argum
                 return
             results.append(kernel(first, last, dynamics, *arguments))
 
-    helpers = [_pool(os.getpid()).submit(work) for _ in range(threads - 1)]
     try:
-        work()
+        together([work] * threads)
     finally:
         ranges.clear()
-    for helper in helpers:
-        if not helper.cancel():
-            helper.result()
     return results
-
-
-@functools.cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """Starting threads anew would double the time of a middling sweep. A forked process needs its own."""
-    return ThreadPoolExecutor(cores(), "qrover-sweep")

@@ -54,6 +54,8 @@ def solve(
     """
     chosen = SolveSettings.of({"discount": discount, **settings}, "solve")
     job = _job(check_model(mdp, "solve"), chosen, initial_values, initial_policy)
+    if chosen.horizon:  # the solution works out later steps from the model
+        mdp.stop_sharing()
     with watching(callback, progress) as notify:
         diary = _Diary(mdp, chosen, notify, detailed=callback is not None)
         plan, sweeps = drive(

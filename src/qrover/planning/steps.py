@@ -21,6 +21,7 @@ class Job(NamedTuple):
     rows: Indices | None = None  # the policy that policy iteration starts from
     sweeper: type[Sweeper] = Sweeper
     name: Callable[[int], str] = str  # of a state, for errors
+    direct: bool = False  # factorise each linear system, since a small residual may hide a large error
 
     def inner(self, tolerance: float) -> "Job":
         """The job of solving a derived model at discount 1."""

@@ -75,8 +75,10 @@ def undiscounted_steps(dynamics: Dynamics, job: Job, second_proof: bool = True) 
 
 
 def _bracketed(merged: Merged, job: Job, last: Step) -> Iterator[Step]:
+    inner = job.inner(job.tolerance / 8)._replace(direct=last.error_bound == math.inf)
+
     def solve(model: Dynamics) -> Plan:
-        return finish(undiscounted_steps(model, job.inner(job.tolerance / 8), second_proof=False))
+        return finish(undiscounted_steps(model, inner, second_proof=False))
 
     found = bracket(merged.dynamics, job.tolerance, solve)
     if found and (bound := found.error_bound) < last.error_bound:
@@ -100,7 +102,7 @@ def _fastest(merged: Merged, job: Job, rows: Indices, distance: Indices) -> Iter
     for attempt in range(ROUNDS):
         sweeper = job.sweeper(model, 1.0, values, rows)
         guide = base if attempt else -distance.astype(float) if values is None else None
-        for _ in methods.fastest(sweeper, target, guide):
+        for _ in methods.fastest(sweeper, target, guide, job.direct):
             yield step_of(sweeper, math.inf, so_far)
         if sweeper.gap == math.inf:
             return
@@ -125,7 +127,7 @@ def _prove(model: Dynamics, rows: Indices, noise: float, job: Job, guide: Floats
     rows, ending, bonus = first_best(model, model.reward, slack)[0], rows, 8 * slack
     sweeper = job.sweeper(model._replace(reward=model.reward + bonus), 1.0, rows=ending)
     try:
-        for _ in methods.fastest(sweeper, 2 * slack, guide):
+        for _ in methods.fastest(sweeper, 2 * slack, guide, job.direct):
             pass
     except methods.EndlessGain:
         return None

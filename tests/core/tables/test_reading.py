@@ -239,3 +239,31 @@ def test_a_true_number_among_decimal_commas_is_not_taken_for_thousands():
         0.5,
         1.125,
     ]
+
+
+@pytest.mark.parametrize("error", ["#N/A", "#DIV/0!", "#REF!"])
+@pytest.mark.parametrize("suffix", ["xlsx", "csv"])
+def test_a_formula_error_is_no_flag_number_or_label(error, suffix, tmp_path):
+    (tmp_path / "t.csv").write_text(f"state,reward\na,1\nb,\nc,{error}\n")
+    with xlsxwriter.Workbook(tmp_path / "t.xlsx") as book:
+        sheet = book.add_worksheet()
+        for number, row in enumerate([["state", "reward"], ["a", 1], ["b"], ["c"]]):
+            sheet.write_row(number, 0, row)
+        sheet.write_formula(3, 1, "=1/0", None, error)
+    table = read_table(tmp_path / f"t.{suffix}", NAMES)
+    for use in (
+        lambda: table.flags("reward"),
+        lambda: table.numbers("reward", optional=True),
+        lambda: table.labels(["reward"], optional=True),
+    ):
+        with pytest.raises(InputError, match=f" 4: reward is '{error}'"):
+            use()
+
+
+def test_lists_of_numbers_read_as_a_frame_does():
+    columns = {"state": [3, np.int64(1), 2], "reward": [1, np.float32(0.5), None], "id": [2**70, 1, 1]}
+    table = read_table(columns, NAMES)
+    assert table.labels(["state"])[0] == [1, 2, 3]
+    assert table.column("reward").to_list() == [1, 0.5, None]
+    assert table.column("reward").dtype == pl.Float64
+    assert table.labels(["id"])[0] == [2**70, 1]

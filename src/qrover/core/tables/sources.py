@@ -1,10 +1,12 @@
 """From a path or a data frame to a `Table`."""
 
+import contextlib
 import json
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from qrover.core.errors import InputError
@@ -12,6 +14,13 @@ from qrover.core.files import as_utf8, read_bytes, with_line_feeds
 from qrover.core.tables.delimited import read_delimited
 from qrover.core.tables.table import Table
 from qrover.core.tables.workbook import read_workbook
+
+_DTYPES: dict[type, type[pl.DataType]] = {
+    str: pl.String,
+    bool: pl.Boolean,
+    **dict.fromkeys([int, np.int32, np.int64], pl.Int64),
+    **dict.fromkeys([float, np.float32, np.float64], pl.Float64),
+}
 
 
 def read_table(
@@ -110,7 +119,11 @@ def _series(values: Any) -> pl.Series:
         values = values.astype(object).where(values.notna(), None).tolist()
     if isinstance(values, pl.Series) or getattr(values, "dtype", object) != object:  # noqa: E721
         return pl.Series(values)
-    kinds = set(map(type, values := list(values))) - {type(None)}
-    if len(kinds) == 1 and kinds <= {str, float, bool}:
-        return pl.Series(values)
+    values = list(values)
+    kinds = {_DTYPES.get(kind) for kind in set(map(type, values)) - {type(None)}}
+    if kinds == {pl.Int64, pl.Float64}:
+        kinds = {pl.Float64}
+    if len(kinds) == 1 and (dtype := kinds.pop()):
+        with contextlib.suppress(TypeError, OverflowError):  # an integer beyond 64 bits
+            return pl.Series(values, dtype=dtype)
     return pl.Series(values, dtype=pl.Object)

@@ -13,6 +13,7 @@ from qrover.core.tables import codes, numbers
 from qrover.core.tables.header import folded
 
 MOST_LINES_NAMED = 6
+FORMULA_ERRORS = ("#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!")
 
 
 class Table:
@@ -52,13 +53,29 @@ class Table:
     def require(self, name: str, keyword: str | None = None) -> str:
         """The same, for a column that must be there. `keyword` is the one that would name another."""
         if (found := self.find(name)) is None:
-            near = did_you_mean(name, self.names[:1000])
-            hint = f"{near} " if near.startswith("Did") else ""
+            near = did_you_mean(name, self.names[:1000], 0)
+            hint = f"{near} " if near else ""
             raise InputError(
                 f"{self.name} has no column {name!r}. {hint}{self.listing()}"
                 + (f" Name the right one as {keyword}." if keyword else "")
             )
         return found
+
+    def payment(self, reward: str | None, cost: str | None) -> tuple[str, str]:
+        """Whether the table holds a "reward" or a "cost", and in which column, which the user may name."""
+        named = {"reward": reward, "cost": cost}
+        found = [(role, self.require(name, role)) for role, name in named.items() if name]
+        found = found or [(role, name) for role in named if (name := self.find(role))]
+        if len(found) == 2:
+            raise InputError(
+                f"{self.name} has both a reward and a cost. Name just one, as reward or as cost."
+            )
+        if not found:
+            raise InputError(
+                f"{self.name} has no column 'reward' or 'cost'. {self.listing()} "
+                "Name one as reward or as cost."
+            )
+        return found[0]
 
     def listing(self) -> str:
         names = [shown(name) for name in self.names if name]
@@ -130,24 +147,31 @@ class Table:
         """One set of labels for some groups of columns, and for each group an int32 code for each row.
 
         A group of several columns gives tuples: `labels(["age", "wear"], ["next_age", "next_wear"])`.
-        If `optional`, a row may leave a group empty, except the first, and has the code -1 there.
+        If `optional`, a row may leave the last group empty, and has the code -1 there.
         """
         if len({len(group) for group in groups}) > 1:
             raise InputError(
                 f"{' and '.join(str(list(group)) for group in groups)} must have as many columns."
             )
-        parts = [
-            codes.encode(list(map(self.column, names)), self._text) for names in zip(*groups, strict=True)
-        ]
+        parts = [self._encode(names) for names in zip(*groups, strict=True)]
         for g, group in enumerate(groups):
             if any(found[g].min() < 0 for _, found in parts):
                 empty = np.stack([found[g] < 0 for _, found in parts], axis=1)
-                if optional and g > 0:
+                if optional and g == len(groups) - 1:
                     empty[empty.all(axis=1)] = False
                 if empty.any():
                     row, j = divmod(int(empty.argmax()), len(group))
                     raise self.refuse_cell(row, group[j], "a label")
         return parts[0] if len(parts) == 1 else codes.combine(groups[0], parts)
+
+    def _encode(self, names: Sequence[str]) -> codes.Coded:
+        labels, found = codes.encode(list(map(self.column, names)), self._text)
+        if self._text and len(labels) and isinstance(labels[0], str):
+            for error in set(FORMULA_ERRORS).intersection(labels):
+                for name, code in zip(names, found, strict=True):
+                    if (wrong := code == labels.index(error)).any():
+                        raise self.refuse_cell(int(wrong.argmax()), name, "a label but a formula's error")
+        return labels, found
 
     def _parse(self, name: str, beside: Sequence[str]) -> Floats:
         text = _as_text(self.column(name))

@@ -1,15 +1,21 @@
 """Excel and OpenDocument workbooks. Cells become text, as in a CSV file: a column has no one type."""
 
+import io
+import re
+import zipfile
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
 import polars as pl
 
 from qrover.core.errors import InputError, did_you_mean
+from qrover.core.files import MAX_UNPACKED_BYTES
 from qrover.core.tables.header import HEADER_WITHIN, header_score
 from qrover.core.tables.table import Table
 
 MIDNIGHT = r"^(\d{4}-\d\d-\d\d) 00:00:00$"
+ERROR_CELL = re.compile(rb"""(<(?:\w+:)?c\s[^<>]*?\bt=)["']e["']""")
 
 
 def read_workbook(data: bytes, name: str, expected: Sequence[str], sheet: str | None) -> Table:
@@ -18,16 +24,35 @@ def read_workbook(data: bytes, name: str, expected: Sequence[str], sheet: str | 
     try:
         book = fastexcel.read_excel(data)
         sheet, text, above = _find_sheet(book, name, expected, sheet)
+        if any(column.has_nulls() for column in text[above:]) and (shown := _with_errors_as_text(data, name)):
+            text = _load(fastexcel.read_excel(shown), sheet, "string")
         body = text[above:]
         if any(column.str.contains(r"^-?0$|\.\d").any() for column in body):
             body = pl.DataFrame(list(map(_in_full, body, _load(book, sheet, "float")[above:])))
-    except fastexcel.FastExcelError as error:
+    except (fastexcel.FastExcelError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{name} cannot be read as a workbook: {str(error).splitlines()[0]}") from error
     place = f"{name}, sheet {sheet!r}" if len(book.sheet_names) > 1 else name
     header = [cell or "" for cell in text.row(above - 1)]
     return Table(
         place, header, pl.DataFrame(list(map(_days, body))), "row", lambda row: above + 1 + row, text=True
     )
+
+
+def _with_errors_as_text(data: bytes, name: str) -> bytes | None:
+    """The workbook with each `#N/A` or `#REF!` as text, if it has any: fastexcel reads them as empty."""
+    if not data.startswith(b"PK"):
+        return None
+    with zipfile.ZipFile(io.BytesIO(data)) as book:
+        if sum(part.file_size for part in book.infolist()) > MAX_UNPACKED_BYTES:
+            raise InputError(f"{name} unpacks to over {MAX_UNPACKED_BYTES >> 30} GB. Save the table as CSV.")
+        parts = {part: book.read(part) for part in book.namelist()}
+    sheets = [part for part, xml in parts.items() if "worksheets/" in part and b">#" in xml]
+    if not sheets:
+        return None
+    with zipfile.ZipFile(retyped := io.BytesIO(), "w") as book:
+        for part, xml in parts.items():
+            book.writestr(part, ERROR_CELL.sub(rb'\1"str"', xml) if part in sheets else xml)
+    return retyped.getvalue()
 
 
 def _load(book: Any, sheet: str, kind: str) -> pl.DataFrame:
