@@ -84,7 +84,7 @@ class Heatmap(Figure):
             own = np.sort(commonest[: len(PALETTE) - 1])
         colours = np.full(count, len(PALETTE) - 1)
         colours[own] = np.arange(len(own))
-        names = [self.categories[code] for code in own] + [f"{count - len(own):,} others"] * (
+        names = [self.categories[code] for code in own.tolist()] + [f"{count - len(own):,} others"] * (
             len(own) < count
         )
         return rgb(PALETTE)[colours[codes]], [
