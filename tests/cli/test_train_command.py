@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 
+import gymnasium as gym
 import pytest
 
 import probes
@@ -32,6 +33,30 @@ def test_train_then_evaluate(capsys):
         1, abs=0.6
     )
     assert main(["evaluate", "runs/Noisy-v0", "CartPole-v1"]) == 2
+
+
+def test_evaluate_opens_the_problem_as_the_run_had_it(capsys):
+    solved = printed(capsys, "solve gridworld --set noise=0 --discount 0.9 --out grid")
+    assert printed(capsys, "evaluate grid --discount 0.9")["mean"] == pytest.approx(solved["start_value"])
+    qr.train(gym.make("FrozenLake-v1", is_slippery=False), steps=100, out="lake")
+    for line in ("evaluate lake", "train --out lake --resume --steps 200"):
+        assert main(line.split()) == 2
+        assert "made in Python" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("criterion", ["--discount 0.9", "--discount 0.9 --horizon 3", "--average"])
+def test_a_solved_policy_is_evaluated_exactly(capsys, criterion):
+    solved = printed(capsys, f"solve forest {criterion} --out forest")["policy"]
+    found = printed(capsys, f"evaluate forest forest {criterion}")["values"]
+    assert [row["value"] for row in found] == pytest.approx([row["value"] for row in solved], abs=1e-5)
+    assert main(f"evaluate forest {criterion}".split()) == 0
+    assert f"{solved[-1]['value']:.4g}"[:-1] in capsys.readouterr().out
+
+
+def test_what_a_simulator_prints_stays_out_of_the_json(capsys):
+    gym.register("Chatty-v0", lambda: print("hello") or probes.fork(discrete=True))
+    assert printed(capsys, "train Chatty-v0 --steps 100 --out chatty")["steps"] == 100
+    assert printed(capsys, "evaluate chatty")["count"] == 100
 
 
 @pytest.mark.parametrize(
@@ -67,6 +92,22 @@ def test_a_stopped_command_resumes(tmp_path, capsys, how):
     steps = qr.load("run").steps + 1_000
     assert main(["evaluate", "run"]) == 2  # the folder alone cannot have a module imported
     assert printed(capsys, f"{resume.removeprefix('qrover')} --steps {steps}")["steps"] == steps
+
+
+def test_ctrl_c_is_heeded_wherever_it_lands(capsys):
+    class Finalised:
+        def __del__(self):
+            raise KeyboardInterrupt
+
+    def rule(state, action, rng):
+        if env.steps_taken == 100:
+            Finalised()
+        return 0, 0.0, True
+
+    env = probes.Probe(rule, discrete=True)
+    gym.register("Finalising-v0", lambda: env)
+    assert main(["train", "Finalising-v0", "--out", "run", "--time-limit", "5", "--quiet"]) == 130
+    assert qr.load("run").steps >= 100
 
 
 def loaded_after(code):

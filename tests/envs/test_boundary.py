@@ -15,7 +15,7 @@ MASKS = [[1, 1, 0], [1, 1, 1], [0, 1, 1], [0, 0, 0]]
 
 
 def corridor():
-    """Each step pays the state that it leaves. Action 0 jumps to the end; the time limit strikes in state 2."""
+    """Each step pays the state that it leaves. Action 0 jumps to the end; time runs out in state 2."""
 
     def rule(state, action, rng):
         return (state + 1, float(state), False) if action else (3, float(state), True)
@@ -90,6 +90,49 @@ def test_a_vector_gives_its_threshold_and_limit():
         assert (simulator.name, simulator.threshold, simulator.max_episode_steps) == ("CartPole-v1", 475, 500)
 
 
+def test_a_vector_that_overruns_the_steps_asked_for_keeps_its_tally():
+    collector = Collector(Simulator(SyncVectorEnv([lambda: self_loop(time_limit=4)] * 3)), 3, seed=0)
+    for _ in range(20):
+        rollout = collector.collect(lambda features, mask: (np.ones(3, int), [1] * 3), 4, 0)
+        assert rollout.live.sum() <= 4
+    assert collector.figures() == {"episodes": 24, "return": 4}
+
+
+def test_a_threshold_does_not_hold_for_changed_rewards():
+    def scaled():
+        return gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda reward: 100 * reward)
+
+    assert Simulator(scaled).threshold is Simulator(SyncVectorEnv([scaled])).threshold is None
+
+
+def test_an_id_takes_a_longer_limit_than_its_own():
+    assert (
+        qr.evaluate(lambda observation: 1, "MountainCar-v0", max_episode_steps=300, episodes=2).mean == -300
+    )
+
+
+def test_values_are_estimated_on_an_endless_vector():
+    vector = SyncVectorEnv([lambda: Probe(lambda *_: (0, 1.0, False), discrete=True)])
+    values = qr.estimate_values(vector, {0: 0}, discount=0.5, episodes=2, max_episode_steps=5)
+    assert (values.visits[0], values.value(0)) == (10, pytest.approx(2))
+
+
+def test_a_table_takes_a_dict_with_numbers_for_keys(tmp_path):
+    env = with_observation(spaces.Dict({7: spaces.Discrete(2)}), {7: 1})
+    qr.train(env, steps=50, out=tmp_path)
+    assert qr.load(tmp_path).policy((1,)) in (0, 1)
+
+
+class OldStep(gym.Wrapper):
+    def step(self, action):
+        return self.env.step(action)[:4]
+
+
+class OldReset(gym.Wrapper):
+    def reset(self):
+        return self.env.reset()[0]
+
+
 def test_an_endless_episode_is_capped_and_says_so():
     score = qr.evaluate(lambda observation: 0, self_loop(time_limit=None), episodes=2)
     assert (score.mean, score.capped) == (10_000, 2)
@@ -126,6 +169,10 @@ def with_observation(space, value):
         ("Zzz-v0", {}, "write module:Env-v0"),
         ("no_such_module:Env-v0", {}, "No module named 'no_such_module'"),
         ("CartPole-v1", {"env_kwargs": {"gravity": 3}}, "cannot be made with {'gravity': 3}"),
+        ("machine.csv", {}, "no file machine.csv"),
+        (gym.Env, {}, "Env has no observation_space"),
+        (OldStep(fork()), {}, "does not follow Gymnasium's interface"),
+        (OldReset(fork()), {}, "does not follow Gymnasium's interface"),
         (42, {}, "not a int"),
         (lambda: None, {}, "returned a NoneType"),
         (one_choice(np.nan, np.nan), {}, "gave the reward nan"),

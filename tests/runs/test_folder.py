@@ -80,8 +80,9 @@ def test_nothing_is_replaced_unasked(tmp_path):
     with pytest.raises(qr.InputError, match="already holds a run"):
         save(tmp_path / "run", 2)
     (tmp_path / "history.csv").write_text("mine")
-    with pytest.raises(qr.InputError, match="would replace .*history.csv"):
-        save(tmp_path, 2)
+    for overwrite in (False, True):  # that replaces a run, and this is none
+        with pytest.raises(qr.InputError, match="would replace .*history.csv"):
+            save(tmp_path, 2, overwrite=overwrite)
     with pytest.raises(qr.InputError, match="it is a file"):
         save(tmp_path / "history.csv", 2)
     assert (version_of(tmp_path / "run"), (tmp_path / "history.csv").read_text()) == (1, "mine")
@@ -144,5 +145,9 @@ def test_formulas_stay_text_in_a_spreadsheet():
 
 
 def test_a_default_folder_is_a_new_one(tmp_path):
-    unused_folder("module:space/Env-v0", tmp_path).mkdir()
-    assert unused_folder("Env-v0", tmp_path).name == "Env-v0-2"
+    with unused_folder("module:space/Env-v0", tmp_path) as one, unused_folder("Env-v0", tmp_path) as other:
+        assert (one.name, other.name) == ("Env-v0", "Env-v0-2")
+        save(other, 1)
+        with RunFolder.claim(one):
+            pass
+    assert list(tmp_path.iterdir()) == [other]

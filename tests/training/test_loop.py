@@ -1,3 +1,4 @@
+import signal
 import time
 
 import numpy as np
@@ -138,9 +139,36 @@ def test_scoring_a_slow_simulator_keeps_near_the_time_limit():
         ({"learnig_rate": 0.1}, "Did you mean 'learning_rate'"),
         ({"method": "dqm"}, "There is no method 'dqm'"),
         ({"batch_size": 64, "buffer_size": 10}, "buffer_size"),
+        ({"batch_size": 65_536, "updates": 10_000}, "Lower updates × batch_size"),
+        ({"epochs": 1_000, "train_every": 10**6}, "epochs × train_every"),
+        ({"env_kwargs": "gravity=3"}, "env_kwargs maps names to values"),
     ],
 )
 def test_an_impossible_setting_is_named_and_leaves_no_folder(tmp_path, settings, message):
     with pytest.raises(qr.InputError, match=message):
         qr.train(fork, out=tmp_path / "run", **settings)
     assert not list(tmp_path.iterdir())
+
+
+def test_ctrl_c_while_saving_keeps_the_scored_run(tmp_path, monkeypatch):
+    monkeypatch.setattr("qrover.runs.views.report", lambda record: signal.raise_signal(signal.SIGINT) or {})
+    with pytest.raises(qr.Interrupted) as caught:
+        qr.train(fork(discrete=True), steps=500, out=tmp_path)
+    assert qr.load(tmp_path).score == caught.value.partial.score
+    assert caught.value.partial.score.mean == 4
+
+
+@pytest.mark.parametrize("method", ["dqn", "q_learning"])
+def test_resuming_on_other_spaces_says_so(tmp_path, method):
+    qr.train(one_choice(0, 1, discrete=True), method=method, steps=10, out=tmp_path)
+    with pytest.raises(qr.InputError, match="cannot resume: .* have changed"):
+        qr.train(one_choice(0, 1, 2, discrete=True), steps=20, out=tmp_path, resume=True)
+
+
+def test_a_slow_simulator_stops_near_the_time_limit_with_a_table():
+    slow = Probe(lambda *_: time.sleep(0.005) or (0, 1.0, True), discrete=True)
+    assert qr.train(slow, time_limit=0.1, steps=10**7, episodes=2).steps < 100
+
+
+def test_a_table_settles_where_the_best_return_is_nothing():
+    assert qr.train(one_choice(0, -1, discrete=True), max_steps=200_000).stopped == "settled"

@@ -54,6 +54,7 @@ def evaluate(
         from qrover.planning.evaluation import evaluate_policy
         from qrover.planning.solution import Solution
 
+        settings.pop("seed", None)  # nothing is drawn
         policy = whole if isinstance(whole, Solution) else policy  # it may have a policy for each step
         return evaluate_policy(problem, policy, callback=callback, progress=progress, **settings)
     playing = Playing.of({"episodes": VARIED_EPISODES} | settings if vary else settings, "evaluate")
@@ -72,9 +73,10 @@ def _simulate(
         seed = derive(settings.seed, "evaluate")
         for episodes in play(simulator, policy, seed, settings.episodes, settings.discount):
             notify(Progress("evaluating", len(episodes.returns), settings.episodes))
-    sign = -1 if simulator.mdp and simulator.mdp.cost else 1
-    returns, variation = sign * episodes.discounted, simulator.variation
+    returns, variation = simulator.sign * episodes.discounted, simulator.variation
     threshold = simulator.threshold if settings.discount == 1 else None
     across = bands(variation, seed, returns, threshold, settings.confidence) if variation else ()
     estimate = Estimate.of(returns, settings.confidence)
-    return Score(**estimate.as_dict(), capped=int(episodes.capped.sum()), across=across)
+    return Score(
+        **estimate.as_dict(), capped=int(episodes.capped.sum()), across=across, cost=simulator.sign < 0
+    )

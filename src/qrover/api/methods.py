@@ -1,9 +1,11 @@
 """The methods of `train`, and which simulators each can take."""
 
 import pkgutil
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from qrover.core.errors import InputError, did_you_mean
+from qrover.core.interrupts import uninterrupted
 from qrover.core.settings import Settings
 from qrover.deep.settings import DQNSettings, PPOSettings, ReinforceSettings
 from qrover.linear.settings import CrossEntropySettings, LinearQSettings
@@ -31,8 +33,9 @@ class Method(NamedTuple):
     takes_features: bool = False  # a feature function, as `features=`
     on_device: str | None = None  # the learner for a simulator written in JAX
 
-    def learner_class(self, simulator: "Simulator") -> "type[Learner]":
-        return pkgutil.resolve_name(self.on_device if self.on_device and simulator.compiled else self.learner)
+    def learner_class(self, simulator: "Simulator") -> "Callable[..., Learner]":
+        with uninterrupted():  # JAX aborts the process if it is interrupted while it loads
+            return pkgutil.resolve_name((simulator.compiled and self.on_device) or self.learner)
 
     def settings_for(self, simulator: "Simulator", keywords: dict[str, Any], name: str) -> Settings:
         if simulator.mdp and "discount" in self.settings.names() and "discount" not in keywords:
@@ -40,7 +43,11 @@ class Method(NamedTuple):
                 "Give a discount, such as 0.95: it changes a model's answer, so it has no default."
             )
         pixels = "preset" in self.settings.names() and Image.of(simulator.observations)
-        return self.settings.of({"preset": "pixels"} | keywords if pixels else keywords, name)
+        keywords = {"preset": "pixels"} | keywords if pixels else keywords
+        settings = self.settings.of(keywords, name)
+        if getattr(settings, "envs", simulator.workers) < simulator.workers:  # or some would be idle
+            return self.settings.of({"envs": simulator.workers} | keywords, name)
+        return settings
 
     def suits(self, simulator: "Simulator") -> bool:
         """Whether `train` would pick it unasked."""
@@ -55,8 +62,10 @@ class Method(NamedTuple):
             or observations.count <= MOST_COMBINATIONS
         )
 
-    def objection(self, simulator: "Simulator") -> str | None:
+    def objection(self, simulator: "Simulator", features: bool) -> str | None:
         observations, actions = simulator.observations, simulator.actions
+        if features and not self.takes_features:
+            return "takes no feature function"
         if not actions.count and not self.continuous_actions:
             return "needs discrete actions"
         if not actions.count and not isinstance(actions, Box):
@@ -93,20 +102,14 @@ def choose(name: str | None, simulator: "Simulator", keywords: set[str]) -> str:
     """The method asked for or, of those that fit the simulator, the first that has all the settings given."""
     if name not in (None, "auto", *METHODS):
         raise InputError(f"There is no method {name!r}. {did_you_mean(name, METHODS, 20)}")
-    fitting = [each for each, method in METHODS.items() if not method.objection(simulator)]
-    if "features" in keywords:
-        linear, keywords = [each for each in METHODS if METHODS[each].takes_features], keywords - {"features"}
-        if name in METHODS and name not in linear:
-            raise InputError(f"{name} takes no feature function. These do: {', '.join(linear)}.")
-        fitting = [each for each in fitting if each in linear]
-        name = name if fitting or name in METHODS else linear[0]
+    features, settings = "features" in keywords, keywords - {"features"}
+    objections = {each: method.objection(simulator, features) for each, method in METHODS.items()}
+    fitting = [each for each, objection in objections.items() if not objection]
     if name in fitting:
         return str(name)
     if name in METHODS or not fitting:
-        name = name if name in METHODS else "dqn"
+        name = name if name in METHODS else "linear_q" if features else "dqn"
         others = f" These would work: {', '.join(fitting)}." if fitting else ""
-        raise InputError(
-            f"{name} {METHODS[name].objection(simulator)}, so it cannot learn {simulator.name}.{others}"
-        )
+        raise InputError(f"{name} {objections[name]}, so it cannot learn {simulator.name}.{others}")
     fitting.sort(key=lambda each: not METHODS[each].suits(simulator))
-    return next((each for each in fitting if keywords <= set(METHODS[each].settings.names())), fitting[0])
+    return next((each for each in fitting if settings <= set(METHODS[each].settings.names())), fitting[0])

@@ -106,8 +106,9 @@ class _Experiment:
             finally:
                 self._stop.set()
         for method, blocks in jobs.items():
-            sums, squares, best = map(sum, zip(*(job.result() for job in blocks), strict=True))
-            self.best_mean = best / settings.runs
+            parts = zip(*(job.result() for job in blocks), strict=True)
+            sums, squares, best = (np.sum(part, axis=0) for part in parts)
+            self.best_mean = float(best) / settings.runs
             columns |= self._curves(method, sums, squares)
         return columns
 

@@ -1,10 +1,9 @@
 """`qrover bandit`."""
 
 import argparse
-import contextlib
 
 from qrover.bandits.settings import Simulating
-from qrover.cli.flags import add_out, add_settings, given_settings, literal
+from qrover.cli.flags import add_out, add_settings, claimed_out, given_settings, literal
 from qrover.cli.output import print_record, print_table
 from qrover.core.errors import InputError
 
@@ -24,10 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from qrover.bandits.simulation import simulate
-    from qrover.runs.folder import RunFolder
 
-    arms, out = _arms(arguments.arms), arguments.out
-    with RunFolder.claim(out, overwrite=arguments.overwrite) if out else contextlib.nullcontext() as folder:
+    arms = _arms(arguments.arms)
+    with claimed_out(arguments) as folder:
         result = simulate(arms or None, progress=not arguments.quiet, **given_settings(arguments))
         if folder:
             folder.write(result.to_record(), result.tables())

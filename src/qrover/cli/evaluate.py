@@ -1,19 +1,29 @@
 """`qrover evaluate`."""
 
 import argparse
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from qrover.api.evaluate import Playing, evaluate
+from qrover.api.load import load
 from qrover.cli import logs
 from qrover.cli.flags import add_settings, given_settings
 from qrover.cli.output import print_json, print_table, printable
-from qrover.cli.simulators import add_simulator_flags, allow_local_module, recorded_problem
+from qrover.cli.simulators import add_simulator_flags, recorded_problem, simulating
+from qrover.cli.solve import JSON_STATES, SHOWN_STATES
 from qrover.core.errors import InputError
-from qrover.core.estimate import Estimate
-from qrover.envs.score import Band
+from qrover.core.plain import as_text, plain
+from qrover.core.settings import Settings, setting, with_default
+from qrover.envs.score import Band, Score
 from qrover.logs.log import Log
 from qrover.offline.settings import Appraising
+from qrover.planning.settings import SolveSettings
 from qrover.record import Record
+from qrover.report.command import opened_with
 from qrover.runs.reading import read_record
+
+if TYPE_CHECKING:
+    from qrover.planning.evaluation import PolicyValues
 
 EXAMPLES = [
     "qrover evaluate runs/lander LunarLander-v3 --episodes 100",
@@ -21,7 +31,12 @@ EXAMPLES = [
     "qrover evaluate runs/machine machine.csv --discount 0.95",
     "qrover evaluate runs/history next-year.csv",
 ]
-MOST_ROWS = 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class Criterion(Settings):
+    horizon: int | None = with_default(SolveSettings, "horizon", None)
+    average: bool = setting(False, "the long-run average for each step, in place of a total")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_simulator_flags(parser)
     add_settings(parser, "settings (a model is evaluated exactly, unless --episodes is given)", Playing)
+    add_settings(parser, "on a model", Criterion)
     add_settings(parser, "on a log", Appraising)
     logs.add_log_flags(parser)
 
@@ -42,28 +58,44 @@ def run(arguments: argparse.Namespace) -> None:
     if _ran_on_log(record, arguments):
         return
     problem = arguments.problem or recorded_problem(record, arguments.folder)
-    allow_local_module(problem)
-    env_kwargs = dict(arguments.env_kwargs)
-    if not arguments.problem:
-        env_kwargs = record.settings.get("env_kwargs", {}) | env_kwargs
-    value = evaluate(
-        record.policy,
-        problem,
-        env_kwargs=env_kwargs,
-        vary=dict(arguments.vary),
-        progress=not arguments.quiet,
-        **given_settings(arguments),
-    )
-    if arguments.json:
-        print_json({"problem": problem, **value.as_dict()})
-    elif isinstance(value, Estimate):
-        print(printable(f"The policy scores {value} on {value.count:,} episodes of {problem}."))
-        if across := getattr(value, "across", ()):
-            print_table(["varied", "values", "episodes", "score", "low", "high", ""], map(_band_row, across))
+    with simulating(problem, arguments) as keywords:
+        if not arguments.problem:
+            recorded = record.settings.get("env_kwargs", opened_with(record))
+            keywords["env_kwargs"] = recorded | keywords["env_kwargs"]
+        policy = load(arguments.folder) if "horizon" in keywords else record.policy  # it may change by step
+        value = evaluate(policy, **keywords)
+    if isinstance(value, Score):
+        _print_score(value, problem, arguments.json)
     else:
-        table = value.to_frame()
-        print_table(table.columns, table.head(MOST_ROWS).iter_rows())
-        print(printable(value))
+        _print_values(value, problem, arguments.json)
+
+
+def _print_score(score: Score, problem: str, as_json: bool) -> None:
+    if as_json:
+        print_json({"problem": problem, **score.as_dict()})
+        return
+    verb = "costs" if score.cost else "scores"
+    print(printable(f"On {score.count:,} episodes of {problem}, the policy {verb} {score}."))
+    if score.across:
+        print_table(
+            ["varied", "values", "episodes", "score", "low", "high", ""], map(_band_row, score.across)
+        )
+
+
+def _print_values(exact: "PolicyValues", problem: str, as_json: bool) -> None:
+    count, most = len(exact.states), JSON_STATES if as_json else SHOWN_STATES
+    rows = list(zip(exact.states[:most], exact.values[:most].tolist(), strict=True))
+    if as_json:
+        values = [{"state": plain(state), "value": x} for state, x in rows] if count <= most else None
+        print_json(
+            {"problem": problem, "mean": exact.mean, "error_bound": exact.error_bound, "values": values}
+        )
+        return
+    print_table(["state", "value"], [(as_text(state), x) for state, x in rows])
+    if count > most:
+        print(f"... and {count - most:,} more states.\n")
+    start = "" if exact.mean is None else f" From the start, the value is {exact.mean:.6g}."
+    print(printable(f"These are the policy's values on {problem}, to within {exact.error_bound:.2g}.{start}"))
 
 
 def _ran_on_log(record: Record, arguments: argparse.Namespace) -> bool:

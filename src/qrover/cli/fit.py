@@ -1,7 +1,6 @@
 """qrover fit"""
 
 import argparse
-import contextlib
 from typing import TYPE_CHECKING, Any
 
 from qrover.cli import flags, logs
@@ -44,12 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
     from qrover.logs.log import Log
     from qrover.offline.fit import fit
 
-    with contextlib.ExitStack() as stack:
-        folder = None
-        if arguments.out:
-            from qrover.runs.folder import RunFolder
-
-            folder = stack.enter_context(RunFolder.claim(arguments.out, overwrite=arguments.overwrite))
+    with flags.claimed_out(arguments) as folder:
         fitted = fit(Log.read(arguments.log, **reading), bins=bins, progress=not arguments.quiet, **settings)
         record = fitted.to_record()
         if folder:

@@ -2,17 +2,21 @@
 
 import argparse
 import ast
+import contextlib
 import textwrap
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from qrover.core.settings import Declared, Settings, declared
+from qrover.core.settings import Declared, declared
+
+if TYPE_CHECKING:
+    from qrover.runs.folder import RunFolder
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def add_settings(parser: argparse.ArgumentParser, title: str, *classes: type[Settings]) -> None:
+def add_settings(parser: argparse.ArgumentParser, title: str, *classes: type) -> None:
     """One flag for each setting. A flag that is not typed is left out, so the library's default holds."""
     group = parser.add_argument_group(title)
     taken, shared = parser.get_default("setting_names") or [], []
@@ -67,3 +71,12 @@ def keyword(text: str) -> tuple[str, Any]:
 def add_out(parser: argparse.ArgumentParser, help: str = "save a run folder here") -> None:
     parser.add_argument("--out", metavar="FOLDER", help=help)
     parser.add_argument("--overwrite", action="store_true", help="replace a run that is already in --out")
+
+
+def claimed_out(arguments: argparse.Namespace) -> "contextlib.AbstractContextManager[RunFolder | None]":
+    """The folder of --out, if there is one. Enter it before the work, so that a refusal wastes none."""
+    if not arguments.out:
+        return contextlib.nullcontext()
+    from qrover.runs.folder import RunFolder
+
+    return RunFolder.claim(arguments.out, arguments.overwrite)

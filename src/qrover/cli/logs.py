@@ -36,13 +36,14 @@ def split(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def holds_log(name: str, reading: dict[str, Any]) -> bool:
     """Whether a file has a log's actions, and not the probabilities of a model."""
+    if not Path(name).is_file():
+        return False
     from qrover.core.tables import read_table
 
     actions = reading.get("action") or ["action"]
     with contextlib.suppress(InputError):
-        if Path(name).is_file():
-            table = read_table(name, [*actions, "probability"])
-            return bool(table.find(actions[0])) and not table.find("probability")
+        table = read_table(name, [*actions, "probability"])
+        return bool(table.find(actions[0])) and not table.find("probability")
     return False
 
 

@@ -3,9 +3,11 @@
 A command is a module of this package with `EXAMPLES`, `add_arguments(parser)` and `run(arguments)`.
 """
 
+import _thread
 import argparse
 import importlib
 import sys
+import threading
 import warnings
 from collections.abc import Sequence
 from typing import NoReturn
@@ -34,6 +36,7 @@ class Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     warnings.formatwarning = lambda message, *_, **__: f"note: {printable(message)}\n"
+    sys.unraisablehook = _repeat_lost_interrupt
     try:
         arguments = parse(sys.argv[1:] if argv is None else argv)
         arguments.run(arguments)
@@ -45,7 +48,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except (QroverError, OSError, MemoryError) as error:
         return _fail(f"error: {str(error) or 'out of memory.'}", 1)
+    except Exception as error:  # a library that is stopped while it loads reports that as its own failure
+        if not isinstance(error.__cause__ or error.__context__, KeyboardInterrupt):
+            raise
+        return _fail("Stopped.", 130)
     return 0
+
+
+def _repeat_lost_interrupt(unraisable: "sys.UnraisableHookArgs") -> None:
+    """Python drops a Ctrl-C that lands in a finaliser, or in the hook that JAX runs at each collection."""
+    if unraisable.exc_type is KeyboardInterrupt:
+        threading.Timer(0.01, _thread.interrupt_main).start()
+    else:
+        sys.__unraisablehook__(unraisable)
 
 
 def _fail(message: str, status: int) -> int:

@@ -6,8 +6,6 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qrover.core.documents import jsonable
-
 if TYPE_CHECKING:
     from qrover.record import Record
 
@@ -18,6 +16,8 @@ def printable(value: object) -> str:
 
 
 def print_json(document: dict[str, Any]) -> None:
+    from qrover.core.documents import jsonable  # NumPy must load inside `main`, where Ctrl-C is caught
+
     print(json.dumps(jsonable(document)))
 
 

@@ -4,10 +4,11 @@ import argparse
 import contextlib
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qrover.cli.flags import keyword, literal
+from qrover.cli.flags import given_settings, keyword, literal
 from qrover.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -41,14 +42,23 @@ def _varied(text: str) -> tuple[str, Any]:
     return name, choices if len(choices) > 1 else given
 
 
-def allow_local_module(problem: str) -> None:
-    """Let `module:Env-v0` find a module in the current folder, as `python -m` would."""
-    if ":" in problem:
+@contextlib.contextmanager
+def simulating(problem: str, arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    """The flags as keywords. Meanwhile, what the simulator prints is kept out of the results."""
+    if ":" in problem:  # `module:Env-v0` may be in the current folder, as with `python -m`
         sys.path.append(str(Path.cwd()))
+    with contextlib.redirect_stdout(sys.stderr):
+        yield {
+            "problem": problem,
+            "env_kwargs": dict(arguments.env_kwargs),
+            "vary": dict(arguments.vary),
+            "progress": not arguments.quiet,
+            **given_settings(arguments),
+        }
 
 
 def keep_compiled_programs() -> None:
-    """Have JAX reuse what earlier commands compiled. The setting is global, so the library leaves it alone."""
+    """Have JAX reuse what earlier commands compiled. The setting is global, so the library leaves it be."""
     import platformdirs
 
     folder = platformdirs.user_cache_path("qrover") / "jax"
@@ -59,8 +69,14 @@ def keep_compiled_programs() -> None:
 
 
 def recorded_problem(record: "Record", folder: str) -> str:
-    """The problem that a run names, unless opening it would import a module on the folder's word."""
-    name = record.details.get("id") or record.problem
+    """The problem that a run names, if that name alone opens it as it was, and imports nothing."""
+    details = record.details
+    name = details.get("builtin", record.problem) if "parameters" in details else None
+    if (name := details.get("named", name)) is None:
+        raise InputError(
+            f"{folder} is of a problem that was made in Python ({record.problem}). "
+            "Name one on the command line."
+        )
     if ":" in name and not Path(name).is_file():
         raise InputError(
             f"{folder} was trained on {name}, which imports a module. Name it on the command line."

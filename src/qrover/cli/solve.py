@@ -1,7 +1,6 @@
 """qrover solve"""
 
 import argparse
-import contextlib
 from typing import TYPE_CHECKING, Any
 
 from qrover.cli import flags
@@ -66,12 +65,7 @@ def run(arguments: argparse.Namespace) -> None:
     from qrover.problems import open_model
 
     typed = {name: value for name in _LISTS | _TEXTS if (value := getattr(arguments, name)) is not None}
-    with contextlib.ExitStack() as stack:
-        folder = None
-        if arguments.out:
-            from qrover.runs.folder import RunFolder
-
-            folder = stack.enter_context(RunFolder.claim(arguments.out, overwrite=arguments.overwrite))
+    with flags.claimed_out(arguments) as folder:
         mdp = open_model(arguments.model, **typed | dict(arguments.set))
         solution = solve(mdp, progress=not arguments.quiet, **settings)
         record = solution.to_record()

@@ -4,16 +4,14 @@ import argparse
 import itertools
 import math
 import re
-import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qrover.api.methods import METHODS
-from qrover.cli.flags import add_out, add_settings, given_settings, keyword, literal
+from qrover.cli.flags import add_out, add_settings, keyword, literal
 from qrover.cli.output import print_record, print_table
-from qrover.cli.simulators import add_simulator_flags, allow_local_module, keep_compiled_programs
-from qrover.cli.train import add_method_settings, problem_to_resume
-from qrover.core.errors import Interrupted
+from qrover.cli.simulators import add_simulator_flags
+from qrover.cli.train import add_method_settings, training
 from qrover.sweeps.settings import SEEDS, Running, Sweeping
 from qrover.training.settings import Training
 
@@ -55,38 +53,15 @@ def _axis(text: str) -> tuple[str, Any]:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from qrover.runs.folder import unused_folder
     from qrover.sweeps.sweep import sweep
 
-    problem = arguments.problem or problem_to_resume(arguments, "sweep")
-    allow_local_module(problem)
-    keep_compiled_programs()
-    out = arguments.out or (None if arguments.resume else unused_folder(f"{problem}-sweep"))
-    settings = given_settings(arguments)
-    try:
-        result = sweep(
-            problem,
-            seeds=arguments.seeds,
-            method=[name for typed in arguments.method for name in typed.split(",") if name] or None,
-            grid=dict(arguments.grid),
-            search=dict(arguments.search),
-            env_kwargs=dict(arguments.env_kwargs),
-            vary=dict(arguments.vary),
-            out=out,
-            resume=arguments.resume,
-            overwrite=arguments.overwrite,
-            progress=not arguments.quiet,
-            **settings,
-        )
-    except Interrupted as interrupt:
-        where = [
-            word for name in Running.names() if name in settings for word in (f"--{name}", settings[name])
-        ]
-        command = shlex.join(map(str, ["qrover", "sweep", problem, "--out", out, "--resume", *where]))
-        raise Interrupted(f"{interrupt} To go on:\n  {command}") from None
+    methods = [name for typed in arguments.method for name in typed.split(",") if name]
+    axes: dict[str, Any] = {"grid": dict(arguments.grid), "search": dict(arguments.search)}
+    with training(arguments, "sweep") as keywords:
+        result = sweep(seeds=arguments.seeds, method=methods or None, **axes, **keywords)
     if not arguments.json:
         _print_ranking(result)
-    print_record(result.to_record(), arguments, out and Path(out))
+    print_record(result.to_record(), arguments, Path(keywords["out"]))
 
 
 def _print_ranking(result: "Comparison") -> None:

@@ -1,18 +1,16 @@
 """`qrover train`."""
 
 import argparse
+import contextlib
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from qrover.api.methods import METHODS
-from qrover.cli.flags import add_out, add_settings, given_settings
+from qrover.cli.flags import add_out, add_settings, flag
 from qrover.cli.output import print_record
-from qrover.cli.simulators import (
-    add_simulator_flags,
-    allow_local_module,
-    keep_compiled_programs,
-    recorded_problem,
-)
+from qrover.cli.simulators import add_simulator_flags, keep_compiled_programs, recorded_problem, simulating
 from qrover.core.errors import InputError, Interrupted
 from qrover.envs.settings import Working
 from qrover.training.settings import Training
@@ -51,32 +49,34 @@ def add_method_settings(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from qrover.api.train import train
+
+    with training(arguments, "train") as keywords:
+        result = train(method=arguments.method, tensorboard=arguments.tensorboard, **keywords)
+    print_record(result.to_record(), arguments, Path(keywords["out"]))
+
+
+@contextlib.contextmanager
+def training(arguments: argparse.Namespace, command: str) -> Iterator[dict[str, Any]]:
+    """The keywords that `train` and `sweep` share. Ctrl-C inside says how to go on."""
     from qrover.runs.folder import unused_folder
 
-    problem = arguments.problem or problem_to_resume(arguments, "train")
-    allow_local_module(problem)
+    problem, out = arguments.problem or _problem_to_resume(arguments, command), arguments.out
     keep_compiled_programs()
-    out = arguments.out or (None if arguments.resume else unused_folder(problem))
-    try:
-        result = train(
-            problem,
-            method=arguments.method,
-            env_kwargs=dict(arguments.env_kwargs),
-            vary=dict(arguments.vary),
-            out=out,
-            resume=arguments.resume,
-            overwrite=arguments.overwrite,
-            tensorboard=arguments.tensorboard,
-            progress=not arguments.quiet,
-            **given_settings(arguments),
-        )
-    except Interrupted as interrupt:
-        command = shlex.join(["qrover", "train", problem, "--out", str(out), "--resume"])
-        raise Interrupted(f"{interrupt} To go on:\n  {command}") from None
-    print_record(result.to_record(), arguments, out and Path(out))
+    with contextlib.ExitStack() as stack:
+        if not (out or arguments.resume):
+            out = stack.enter_context(unused_folder(problem if command == "train" else f"{problem}-sweep"))
+        keywords = stack.enter_context(simulating(problem, arguments))
+        try:
+            yield keywords | {"out": out, "resume": arguments.resume, "overwrite": arguments.overwrite}
+        except Interrupted as interrupt:
+            words = ["qrover", command, problem, "--out", out, "--resume"]
+            for name in ("workers", "ray", "tensorboard"):  # no folder records these
+                if (value := getattr(arguments, name, None)) is not None:
+                    words += [flag(name), value]
+            raise Interrupted(f"{interrupt} To go on:\n  {shlex.join(map(str, words))}") from None
 
 
-def problem_to_resume(arguments: argparse.Namespace, command: str) -> str:
+def _problem_to_resume(arguments: argparse.Namespace, command: str) -> str:
     from qrover.runs.reading import read_record
 
     if not (arguments.resume and arguments.out):

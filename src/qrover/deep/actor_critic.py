@@ -7,9 +7,10 @@ import numpy as np
 
 from qrover.core.arrays import Array, Arrays, Flags, Floats
 from qrover.core.interrupts import uninterrupted
-from qrover.deep.learner import NetworkLearner, network_for
+from qrover.deep.learner import NetworkLearner, check_memory, network_for
 from qrover.deep.policy_gradient import PolicyGradient, Rates, Samples, advantages, updates
 from qrover.deep.settings import PolicyGradientSettings, PPOSettings, ReinforceSettings
+from qrover.deep.tables import actor_table
 from qrover.envs.rollout import Rollout, joined
 from qrover.envs.simulator import Simulator
 from qrover.policy.actor import ActorPolicy, ContinuousPolicy, to_box
@@ -103,13 +104,12 @@ class ActorCritic(NetworkLearner):
         return float(self._values(self.simulator.observations.encode([observation]))[0])
 
     def policy(self) -> Policy:
-        observations, rest = (
-            self.simulator.observations,
-            (self.rule.actor, self.rule.actor.unflatten(self.average), self._scaling),
-        )
+        simulator, actor = self.simulator, self.rule.actor
+        network = actor, actor.unflatten(self.average), self._scaling
         if self.box:
-            return ContinuousPolicy(observations, self.box, *rest)
-        return self.labelled(ActorPolicy(observations, self.simulator.actions, *rest, self.common.stochastic))
+            return ContinuousPolicy(simulator.observations, self.box, *network)
+        policy = ActorPolicy(simulator.observations, simulator.actions, *network, self.common.stochastic)
+        return actor_table(simulator.mdp, policy, self._values) if simulator.mdp else policy
 
     def restore(self, state: Arrays) -> None:
         super().restore(state)
@@ -120,6 +120,7 @@ class PPO(ActorCritic):
     def __init__(self, simulator: Simulator, settings: PPOSettings, seed: int, steps: int | None) -> None:
         super().__init__(simulator, settings, seed)
         self.settings = settings
+        check_memory(settings.batch_size, simulator, "batch_size")
 
     def advance(self, until: int) -> None:
         settings = self.settings

@@ -3,12 +3,14 @@
 import numpy as np
 
 from qrover.core.arrays import Array, Arrays, Flags, nest, unnest
+from qrover.core.errors import InputError
 from qrover.core.interrupts import uninterrupted
-from qrover.deep.learner import NetworkLearner, network_for
+from qrover.deep.learner import NetworkLearner, check_memory, network_for, transition_bytes
 from qrover.deep.q_learning import QLearning, Rates, updates
 from qrover.deep.replay import Lookahead, Replay, look_ahead, transitions_of
 from qrover.deep.scaling import reward_unit
 from qrover.deep.settings import DQNSettings
+from qrover.deep.tables import q_table
 from qrover.envs.rollout import Rollout
 from qrover.envs.simulator import Simulator
 from qrover.policy.base import Policy
@@ -27,9 +29,7 @@ def q_learning_rule(simulator: Simulator, settings: DQNSettings) -> QLearning:
 
 
 def buffer_size(simulator: Simulator, settings: DQNSettings) -> int:
-    space = simulator.observations
-    row_bytes = 2 * space.width * np.dtype(space.dtype).itemsize + simulator.actions.count
-    return settings.buffer_size or min(BUFFER_SIZE, BUFFER_BYTES // row_bytes)
+    return settings.buffer_size or min(BUFFER_SIZE, BUFFER_BYTES // transition_bytes(simulator))
 
 
 class DQN(NetworkLearner):
@@ -39,12 +39,16 @@ class DQN(NetworkLearner):
         self.rule = q_learning_rule(simulator, settings)
         self.network = self.rule.network
         self.weights = self.rule.initial(self.network.initial(self.rng, settings.output_gain))
-        space, actions, capacity = (
-            simulator.observations,
-            simulator.actions.count,
-            buffer_size(simulator, settings),
-        )
-        self.replay = Replay(capacity, space.width, space.dtype, actions, settings.n_step > 1)
+        check_memory(settings.updates * settings.batch_size, simulator, "updates × batch_size")
+        space, capacity = simulator.observations, buffer_size(simulator, settings)
+        try:
+            self.replay = Replay(
+                capacity, space.width, space.dtype, simulator.actions.count, settings.n_step > 1
+            )
+        except MemoryError:
+            raise InputError(
+                f"Replay of {capacity:,} steps does not fit in memory. Lower buffer_size."
+            ) from None
         self._scaling = self.inputs.scaling()
         self._acting = self.network.unflatten(self.weights.online)
         self.average = self.weights.online
@@ -86,7 +90,7 @@ class DQN(NetworkLearner):
         transitions, lookahead = transitions_of(rollout, self.discount), None
         if settings.n_step > 1:
             joined = look_ahead(rollout, self.discount, settings.n_step, np.array(self._explored))
-            lookahead = Lookahead(*(column[rollout.live] for column in joined))
+            lookahead = Lookahead._make(column[rollout.live] for column in joined)
         self.replay.add(transitions, lookahead)
         self.steps += len(transitions.action)
         self.inputs.add(transitions.observation)
@@ -109,10 +113,10 @@ class DQN(NetworkLearner):
         self.average = settings.averaged(self.average, acting, self.steps - settings.warmup_steps)
 
     def policy(self) -> Policy:
-        spaces, weights = (self.simulator.observations, self.simulator.actions), self.average
-        return self.labelled(
-            QNetworkPolicy(*spaces, self.network, self.network.unflatten(weights), self._scaling, self.unit)
-        )
+        simulator, weights = self.simulator, self.network.unflatten(self.average)
+        spaces = simulator.observations, simulator.actions
+        policy = QNetworkPolicy(*spaces, self.network, weights, self._scaling, self.unit)
+        return q_table(simulator.mdp, policy) if simulator.mdp else policy
 
     def figures(self) -> dict[str, float]:
         return super().figures() | {"epsilon": self.epsilon}

@@ -18,6 +18,7 @@ from qrover.policy.network import Network
 from qrover.training.learner import Learner
 
 MOST_WEIGHTS = 200_000_000
+MOST_BYTES_AT_ONCE = 4 * 10**9
 
 
 def network_for(simulator: Simulator, settings: NetworkSettings, outputs: int, **head: Any) -> Network:
@@ -30,6 +31,21 @@ def network_for(simulator: Simulator, settings: NetworkSettings, outputs: int, *
     return network
 
 
+def transition_bytes(simulator: Simulator) -> int:
+    space = simulator.observations
+    return 2 * space.width * np.dtype(space.dtype).itemsize + simulator.actions.count
+
+
+def check_memory(transitions: int, simulator: Simulator, settings: str) -> None:
+    """Each setting has a limit of its own, but memory follows their product with an observation's size."""
+    needed = transitions * (transition_bytes(simulator) + 32)  # with its reward, action and place
+    if needed > MOST_BYTES_AT_ONCE:
+        raise InputError(
+            f"{transitions:,} steps of {simulator.name} at once would take {needed / 1e9:,.0f} GB, and the "
+            f"limit is {MOST_BYTES_AT_ONCE / 1e9:.0f}. Lower {settings}."
+        )
+
+
 def arrays_of(tree: Any) -> Arrays:
     return {str(place): np.asarray(leaf) for place, leaf in enumerate(jax.tree.leaves(tree))}
 
@@ -38,8 +54,8 @@ def restored(like: Any, arrays: Arrays) -> Any:
     leaves, structure = jax.tree.flatten(like)
     saved = [arrays[str(place)] for place in range(len(arrays))]
     if [leaf.shape for leaf in leaves] != [leaf.shape for leaf in saved]:
-        raise QroverError("The simulator's observations or actions have changed since the run began.")
-    return structure.unflatten(saved)
+        raise InputError("the simulator's observations or actions have changed since the run began")
+    return jax.tree.unflatten(structure, saved)
 
 
 class NetworkLearner(Learner):
@@ -48,6 +64,7 @@ class NetworkLearner(Learner):
 
     def __init__(self, simulator: Simulator, settings: NetworkSettings, seed: int) -> None:
         self.simulator, self.discount = simulator, settings.discount
+        check_memory(settings.train_every, simulator, "train_every")
         self.rng = stream(seed, "network")
         self.collector = Collector(simulator, settings.envs, seed)
         self.inputs = ObservationScaler(simulator.observations, settings.scale_observations)

@@ -176,7 +176,9 @@ class Program:
         epsilon = settings.epsilon_at(count * self.burst, agent.tally[0], jnp)
 
         def move(lane: Lane, best: Any, bits: Any) -> tuple[Lane, Any]:
-            action = jnp.where(_uniform(bits[0]) < epsilon, (bits[1] % network.outputs).astype(int), best)
+            action: Any = jnp.where(
+                _uniform(bits[0]) < epsilon, (bits[1] % network.outputs).astype(int), best
+            )
             reached, reward, terminated, ended = self._step(lane, action, bits[2:4], params)
             following = jax.tree.map(
                 functools.partial(jnp.where, ended), self._fresh(bits[4:], params), reached

@@ -100,7 +100,7 @@ class PolicyGradient:
         steps, optimiser = optax.scale_by_adam().update(limited, weights.optimiser)
         actor, critic = (rates.learning_rate * step for step in steps)
         new = weights.actor - actor, weights.critic - CRITIC_PACE * critic
-        return Weights(*new, optimiser), error  # type: ignore[call-arg]
+        return Weights(*new, optimiser), error
 
     def updates(self, weights: Weights, samples: Samples, rows: Any, scaling: Any, rates: Any) -> Any:
         """An update for each mini-batch of `rows`."""

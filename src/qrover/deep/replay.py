@@ -92,7 +92,7 @@ class Replay:
 
     def __init__(self, capacity: int, width: int, dtype: type, actions: int, lookahead: bool) -> None:
         self.capacity, self.added, self.lookahead = capacity, 0, lookahead
-        kinds = {
+        kinds: dict[str, Any] = {
             "observation": dtype,
             "next_observation": dtype,
             "action": "i4",

@@ -166,6 +166,11 @@ class PPOSettings(PolicyGradientSettings):
         0.96, "advantages trust rewards at 1, and the critic at 0", at_least=0, at_most=1
     )
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.epochs * self.train_every > 10**8:  # every pass is shuffled in advance
+            raise InputError("epochs × train_every must be at most 100,000,000. Lower one of them.")
+
 
 @dataclass(frozen=True, kw_only=True)
 class ReinforceSettings(PolicyGradientSettings):

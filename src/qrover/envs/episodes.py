@@ -1,6 +1,7 @@
 """Playing whole episodes with a policy."""
 
 import copy
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from qrover.core.arrays import Flags, Floats, Indices
 from qrover.core.errors import InputError
+from qrover.core.labels import Labels, shown
 from qrover.core.seeds import stream
 from qrover.envs.lanes import Lanes
 from qrover.envs.simulator import Simulator
@@ -15,7 +17,7 @@ from qrover.model.env import ModelEnv
 from qrover.model.mdp import MDP
 from qrover.policy.base import Policy
 from qrover.policy.scoring import ScoringPolicy
-from qrover.policy.spaces import hashable
+from qrover.policy.spaces import Space, hashable
 from qrover.policy.table import TablePolicy
 
 WIDEST_WAVE = 32
@@ -101,10 +103,24 @@ def player(policy: Any, simulator: Simulator, rng: np.random.Generator) -> Playe
     mdp = simulator.mdp or _model_named_by(policy, simulator)
     if mdp is not None:
         return _in_positions(act, mdp, masked=getattr(policy, "actions", None) == mdp.actions)
+    if isinstance(named := getattr(policy, "actions", None), Labels):
+        act = _in_own_order(act, named, simulator.actions)
     if simulator.actions.count and len(simulator.actions.sizes) > 1:  # a table names such actions by tuples
         native = {hashable(action): action for action in simulator.actions.values}
         return lambda states, masks: [native.get(hashable(action), action) for action in act(states, masks)]
     return act
+
+
+def _in_own_order(act: Player, named: Labels, space: Space) -> Player:
+    """A policy from a log or a model may know only some of the simulator's actions, or in another order."""
+
+    @functools.cache
+    def columns() -> Indices:
+        return Labels(map(hashable, space.values)).find_all(named)
+
+    return lambda states, masks: act(
+        states, None if masks is None else masks[:, columns()] & (columns() >= 0)
+    )
 
 
 def _model_named_by(policy: Any, simulator: Simulator) -> MDP | None:
@@ -125,6 +141,11 @@ def _in_positions(act: Player, mdp: MDP, masked: bool) -> Player:
             labels = list(mdp.states.take(np.array(states)[asked]))
             chosen = act(labels, masks[asked] if masked and masks is not None else None)
             actions[asked] = mdp.actions.indices(chosen, "action")
+        if masks is not None and not (allowed := masks[np.arange(len(states)), actions]).all():
+            action, state = mdp.actions[actions[allowed.argmin()]], mdp.states[states[allowed.argmin()]]
+            raise InputError(
+                f"The policy takes action {shown(action)} in state {shown(state)}, which forbids it."
+            )
         return actions.tolist()
 
     return choose

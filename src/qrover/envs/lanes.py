@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -14,6 +15,8 @@ import numpy as np
 from qrover.core.arrays import Flags
 from qrover.core.errors import InputError, QroverError, SimulatorError
 from qrover.policy.spaces import Space
+
+_MISFIT = "unpack|keyword argument"  # how a caller fails on the wrong signature or result
 
 
 class Step(NamedTuple):
@@ -30,6 +33,11 @@ def simulator_error(name: str, error: Exception) -> QroverError:
     if isinstance(error, QroverError):
         return type(error)(str(error) if str(error).startswith(name) else f"{name}: {error}")
     frame = traceback.extract_tb(error.__traceback__)[-1]
+    if {"qrover", "gymnasium"} & set(Path(frame.filename).parts[-3:-1]) and re.search(_MISFIT, str(error)):
+        return InputError(
+            f"{name} does not follow Gymnasium's interface ({error}). reset(*, seed, options) gives "
+            "(observation, info), and step(action) gives (observation, reward, terminated, truncated, info)."
+        )
     file = frame.name if frame.filename.startswith("<") else Path(frame.filename).name  # sent to a worker
     place = f"{file}, line {frame.lineno}"
     return SimulatorError(f"{name} raised {type(error).__name__} ({place}): {error}")
@@ -37,6 +45,8 @@ def simulator_error(name: str, error: Exception) -> QroverError:
 
 class Lanes(ABC):
     """`observations` and `masks` hold what each lane shows now; they are good until the next call."""
+
+    can_idle = True  # or else a lane that is given no action takes one all the same, unseen
 
     def __init__(self, name: str, actions: Space, count: int) -> None:
         self.name, self.actions, self.count = name, actions, count

@@ -37,6 +37,12 @@ def joined(rollouts: list[Rollout]) -> Rollout:
     )
 
 
+def _first(rollout: Rollout, count: int) -> Rollout:
+    """Without the transitions after the first `count`."""
+    live = rollout.live & (rollout.live.cumsum().reshape(rollout.live.shape) <= count)
+    return rollout._replace(live=live, ended=rollout.ended | ~live)
+
+
 class Collector:
     """Keeps a simulator's lanes running, and tallies their episodes."""
 
@@ -70,16 +76,17 @@ class Collector:
         for left in range(steps, 0, -lanes.count):
             features, masks = self._features, lanes.stack(lanes.masks)
             chosen, actions = act(features, masks)
-            stepped = lanes.step(
-                self._only(actions, left) if self._resting or left < lanes.count else actions
-            )
+            if self._resting or left < lanes.count:
+                actions = self._only(actions, left if lanes.can_idle else lanes.count)
+            stepped = lanes.step(actions)
             reached, next_masks = self._advance(stepped, outcomes)
             rounds.append((features, chosen, reached, masks, next_masks))
             if whole_episodes:
                 self._resting |= {lane for lane, step in enumerate(stepped) if step and step.ended}
                 if self.between_episodes:
                     break
-        return self._assemble(rounds, outcomes)
+        rollout = self._assemble(rounds, outcomes)
+        return rollout if lanes.can_idle else _first(rollout, steps)
 
     def _only(self, actions: list[Any], count: int) -> list[Any]:
         """The actions of the first `count` lanes that are not resting."""
@@ -89,7 +96,8 @@ class Collector:
     def figures(self) -> dict[str, float]:
         """The episodes so far, and the mean return of those that ended since the last call."""
         returns, self._returns = self._returns, []
-        return {"episodes": self.episodes, "return": sum(returns) / len(returns) if returns else math.nan}
+        mean = self.simulator.sign * sum(returns) / len(returns) if returns else math.nan
+        return {"episodes": self.episodes, "return": mean}
 
     def _start(self, seed: int) -> None:
         self.lanes.reset(seed)

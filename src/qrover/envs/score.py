@@ -33,6 +33,7 @@ class Score(Estimate):
 
     capped: int = 0
     across: tuple[Band, ...] = ()
+    cost: bool = False
 
     def __str__(self) -> str:
         return super().__str__() + f", with {self.capped:,} unfinished episodes cut short" * bool(self.capped)

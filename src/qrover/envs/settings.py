@@ -14,7 +14,10 @@ MOST_WORKERS = 4096
 class SimulatorSettings(Settings):
     seed: int = setting(0, "fixes the result on one machine", at_least=0)
     max_episode_steps: int | None = setting(
-        None, "cut episodes at this length (default: the simulator's limit, or 10,000)", at_least=1
+        None,
+        "cut episodes at this length (default: the simulator's limit, or 10,000)",
+        at_least=1,
+        at_most=10**9,
     )
     sensor_noise: float = setting(0.0, "the spread of Gaussian noise on each measurement", at_least=0)
     action_delay: int = setting(0, "steps before an action takes effect", at_least=0)

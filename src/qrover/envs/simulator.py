@@ -12,11 +12,11 @@ import numpy as np
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from qrover.core.errors import InputError
+from qrover.envs import declared
 from qrover.envs.lanes import EnvLanes, Lanes, simulator_error
 from qrover.envs.making import make
 from qrover.envs.parcel import Parcel
 from qrover.envs.settings import Working
-from qrover.envs.spaces import translate
 from qrover.envs.variation import Variation, Varied, switch_for, usual_keywords
 from qrover.envs.vector import VectorLanes, final_observations_kept, wrapped_inside
 from qrover.envs.workers import Crew, WorkerLanes
@@ -25,7 +25,6 @@ from qrover.model.mdp import MDP
 Env = gym.Env[Any, Any]
 
 EPISODE_CAP = 10_000  # steps, for a simulator that declares no time limit
-_PLAIN_WRAPPERS = (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
 
 
 class Simulator(contextlib.AbstractContextManager["Simulator"]):
@@ -45,6 +44,7 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
         self.keywords = dict(env_kwargs or {})
         self.id = problem if isinstance(problem, str) else None
         self.mdp = problem if isinstance(problem, MDP) else None
+        self.sign = -1.0 if self.mdp and self.mdp.cost else 1.0  # from rewards to what the user reads
         self._problem, self._made = problem, isinstance(problem, gym.Env | VectorEnv)
         _check(problem, self.keywords)
         self._cleanup = contextlib.ExitStack()
@@ -54,18 +54,12 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
         self.variation: Variation | None = None
         self.name = self.id or getattr(problem, "__name__", "the simulator")
         self.env = problem if self._made else self._make()
-        self.name = self.id or (self.mdp.name if self.mdp else _name(self.env))
-        single = "single_" if isinstance(self.env, VectorEnv) else ""
-        self.observations = translate(getattr(self.env, f"{single}observation_space"), "observation")
-        self.actions = translate(getattr(self.env, f"{single}action_space"), "action")
-        spec = _spec(self.env)
-        self.threshold: float | None = spec and spec.reward_threshold
-        self.own_limit: int | None = _time_limit(self.env)
-        cap = self.env.metadata.get("episode_cap", EPISODE_CAP)
-        self.max_episode_steps: int = max_episode_steps or self.own_limit or cap
-        if self.own_limit and self.own_limit < self.max_episode_steps:
-            self.max_episode_steps = self.own_limit
-        self._stop_rendering(self.env)
+        self.name = self.id or (self.mdp.name if self.mdp else declared.name(self.env))
+        self.observations = declared.space(self.env, "observation")
+        self.actions = declared.space(self.env, "action")
+        self.threshold, self.own_limit = declared.threshold(self.env), declared.time_limit(self.env)
+        self.max_episode_steps = self._limit(max_episode_steps)
+        self._cleanup.enter_context(declared.not_rendering(self.env))
         if vary:
             self._vary(vary)
 
@@ -122,6 +116,15 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
             return False
         return bool(self.id or self.mdp) or self._make().unwrapped is not self.env.unwrapped
 
+    def _limit(self, asked: int | None) -> int:
+        """An id is made again with a longer limit than its own. Any other simulator's can only be cut."""
+        if not (asked and self.own_limit):
+            return asked or self.own_limit or self.env.metadata.get("episode_cap", EPISODE_CAP)
+        if asked > self.own_limit and self.id and isinstance(self.env, gym.wrappers.TimeLimit):
+            self.keywords["max_episode_steps"] = self.own_limit = asked
+            self.env = self._make()
+        return min(asked, self.own_limit)
+
     def _open(self, narrower: Lanes | None, count: int) -> Lanes:
         if isinstance(self.env, VectorEnv):
             self._cleanup.enter_context(final_observations_kept(self.env))
@@ -129,7 +132,7 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
         envs = list(narrower.envs) if isinstance(narrower, EnvLanes) else []
         while len(envs) < count:
             env, self._unused = self.env if self._unused else self._make(), False
-            self._stop_rendering(env)
+            self._cleanup.enter_context(declared.not_rendering(env))
             limited = self.max_episode_steps == self.own_limit
             envs.append(env if limited else gym.wrappers.TimeLimit(env, self.max_episode_steps))
         return EnvLanes(self.name, self.actions, envs)
@@ -154,7 +157,7 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
 
     def _vary(self, vary: Mapping[str, Any]) -> None:
         usual = usual_keywords(type(self.env.unwrapped), *[self._problem] * callable(self._problem))
-        usual |= getattr(_spec(self.env), "kwargs", {}) | self.keywords
+        usual |= getattr(declared.spec(self.env), "kwargs", {}) | self.keywords
         variation, inner = Variation(vary, usual), self.env.unwrapped
         if self.mdp or (isinstance(inner, VectorEnv) and not isinstance(inner, SyncVectorEnv)):
             raise InputError(f"To vary {self.name}, give a function that makes one environment of it.")
@@ -175,15 +178,6 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
             self._cleanup.enter_context(wrapped_inside(inner, lambda env: Varied(env, variation, None)))
         else:
             self.env = self._make() if self._copyable else Varied(self.env, variation, None)
-
-    def _stop_rendering(self, env: Any) -> None:
-        """Gymnasium's own simulators run many times slower with a render mode, and act the same without."""
-        for copy in getattr(env, "envs", [env]):
-            while isinstance(copy, _PLAIN_WRAPPERS):
-                copy = copy.env
-            if type(copy).__module__.startswith("gymnasium.envs.") and copy.render_mode:
-                self._cleanup.callback(setattr, copy, "render_mode", copy.render_mode)
-                copy.render_mode = None
 
 
 def _reopen(keywords: dict[str, Any], cap: int, variation: Variation | None, problem: Any) -> Simulator:
@@ -207,23 +201,3 @@ def _check(problem: Any, keywords: dict[str, Any]) -> None:
             "A simulator is a Gymnasium id, an env, a function that makes one, a VectorEnv or an MDP, "
             f"not a {type(problem).__name__}."
         )
-
-
-def _spec(env: Any) -> Any:
-    """The registration. A wrapper's own `spec` copies the keywords, which can be slow or impossible."""
-    if not isinstance(env, VectorEnv):
-        return env.unwrapped.spec
-    inner = env.unwrapped
-    return inner.spec or (inner.get_attr("spec")[0] if hasattr(inner, "get_attr") else None)
-
-
-def _name(env: Any) -> str:
-    spec = _spec(env)
-    return spec.id if spec else type(getattr(env.unwrapped, "envs", [env])[0].unwrapped).__name__
-
-
-def _time_limit(env: Any) -> int | None:
-    if isinstance(env, VectorEnv):
-        spec = _spec(env)
-        return spec and spec.max_episode_steps
-    return env.get_wrapper_attr("_max_episode_steps") if env.has_wrapper_attr("_max_episode_steps") else None

@@ -162,4 +162,4 @@ def _trace(env: Env) -> list[Any]:
             trace.append((np.array(spaces.flatten(env.observation_space, observation)), float(reward)))
             if terminated or truncated:
                 _, info = env.reset()
-        return trace
+    return trace

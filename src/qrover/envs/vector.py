@@ -32,6 +32,8 @@ def final_observations_kept(vector: VectorEnv[Any, Any, Any]) -> contextlib.Abst
 
 
 class VectorLanes(Lanes):
+    can_idle = False
+
     def __init__(self, name: str, actions: Space, vector: VectorEnv[Any, Any, Any]) -> None:
         super().__init__(name, actions, vector.num_envs)
         self.vector = vector
@@ -71,7 +73,7 @@ class VectorLanes(Lanes):
         reached, masks = list(self.observations), list(self.masks)
         if self.mode is AutoresetMode.SAME_STEP and ended.any():
             final_masks = self._masks_in(info.get("final_info", {})) or masks_before
-            for lane in np.flatnonzero(ended):
+            for lane in np.flatnonzero(ended).tolist():
                 reached[lane] = info["final_obs"][lane]
                 final = final_masks[lane]
                 masks[lane] = (
@@ -89,8 +91,9 @@ class VectorLanes(Lanes):
 
     def _batch(self, actions: Sequence[Any]) -> Any:
         space = self.vector.single_action_space
+        batch: Any = create_empty_array(space, self.count)
         filled = [self._filler(lane) if action is None else action for lane, action in enumerate(actions)]
-        return concatenate(space, filled, create_empty_array(space, self.count))
+        return concatenate(space, filled, batch)
 
     def _filler(self, lane: int) -> Any:
         """A vector steps all of its lanes, so an idle one still needs an allowed action."""

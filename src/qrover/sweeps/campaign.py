@@ -7,12 +7,12 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 
+from qrover.api.resuming import with_features
 from qrover.core.errors import Interrupted, StopTraining
 from qrover.core.interrupts import uninterrupted
 from qrover.core.progress import Callback, Progress
 from qrover.envs.processes import Failure
 from qrover.policy.base import Policy
-from qrover.policy.linear import LinearPolicy
 from qrover.runs.folder import RunFolder
 from qrover.sweeps.comparison import Comparison
 from qrover.sweeps.design import Configuration, Design
@@ -149,5 +149,4 @@ class Campaign:
         if not scores:
             return None
         policy = self.shelf.get(winner.folder(max(scores, key=scores.__getitem__))).policy
-        features = winner.keywords.get("features")  # a folder holds no code
-        return policy.with_features(features) if features and isinstance(policy, LinearPolicy) else policy
+        return policy and with_features(policy, winner.keywords.get("features"))

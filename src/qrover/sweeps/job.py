@@ -89,7 +89,7 @@ class Trainer:
 def _loop(task: Task, keywords: dict[str, Any]) -> Iterator[Loop]:
     own = {"film": False, **keywords, "env_kwargs": task.env_kwargs}
     with contextlib.ExitStack() as stack:
-        loop = start(stack, task.problem, own, own.pop("features", None), None, Working())
+        loop = start(stack, task.problem, own, None, Working())
         loop.recorded["env_kwargs"] = jsonable(keywords.get("env_kwargs", {}))
         loop.origin = task.origin | {"given": sorted(keywords)}
         yield loop

@@ -46,10 +46,19 @@ class Shelf:
         return self.kept[name] if self.path is None else read_record(self.path / name)
 
 
-def remove_runs(path: Path, mark: str) -> None:
-    """Delete the runs of a sweep that is being replaced. Anything else in its folder is the user's."""
-    for inner in filter(Path.is_dir, list(path.iterdir())):
-        with contextlib.suppress(InputError):
-            if not inner.is_symlink() and read_manifest(inner)["details"].get("sweep") == mark:
-                with RunFolder.claim(inner, overwrite=True) as folder:
-                    folder.remove()
+def remove_runs(path: Path) -> None:
+    """Delete the runs of any sweep that is saved at `path`. Anything else in its folder is the user's."""
+    if (mark := _mark(path, "sweep")) is None:
+        return
+    for inner in list(path.iterdir()):
+        if not inner.is_symlink() and _mark(inner, "train") == mark:
+            with contextlib.suppress(InputError), RunFolder.claim(inner, overwrite=True) as folder:
+                folder.remove()
+
+
+def _mark(path: Path, kind: str) -> str | None:
+    try:
+        manifest = read_manifest(path)
+    except InputError:
+        return None
+    return manifest["details"].get("sweep") if manifest["kind"] == kind else None

@@ -4,19 +4,16 @@ import contextlib
 import os
 import uuid
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
-from qrover.api.problem import resolve
+from qrover.api import resuming
+from qrover.api.problem import name_of, resolve
 from qrover.core.documents import jsonable
 from qrover.core.errors import InputError
 from qrover.core.progress import Callback, watching
 from qrover.envs.cluster import place_for
 from qrover.envs.parcel import Parcel
 from qrover.envs.simulator import Simulator
-from qrover.record import Record
-from qrover.runs.folder import RunFolder
-from qrover.runs.reading import read_record
 from qrover.sweeps.campaign import Campaign, Executor
 from qrover.sweeps.comparison import Comparison
 from qrover.sweeps.design import CHOOSING, Design, tidied
@@ -56,24 +53,21 @@ def sweep(
     at fixed steps and no checkpoint.
     """
     running = Running(workers=workers, ray=ray)
-    _check(running, out, resume, overwrite)
+    if ray is not None and workers == 0:
+        raise InputError("With workers=0 the runs stay in this process, so leave out that or ray.")
     keywords = tidied({"seeds": seeds, "method": method, "grid": grid, "search": search, **settings})
     with contextlib.ExitStack() as stack:
-        folder = None if out is None else stack.enter_context(RunFolder.claim(out, overwrite or resume))
-        earlier = _earlier(folder, resume)
-        keywords = _continued(earlier, keywords) if resume and earlier else keywords
-        mark = earlier.details["sweep"] if resume and earlier else uuid.uuid4().hex
+        folder, earlier = resuming.claim(stack, "sweep", out, resume, overwrite)
+        keywords = resuming.continued(earlier, keywords, CHOOSING) if earlier else keywords
+        mark = earlier.details["sweep"] if earlier else uuid.uuid4().hex
         task, design = _open(problem, keywords, mark, saving=folder is not None)
         blank = _blank(design, keywords, task)
-        if resume and earlier and earlier.problem != blank.problem:
-            raise InputError(
-                f"The sweep was of {earlier.problem}, not {blank.problem}. Choose another folder."
-            )
+        if earlier:
+            resuming.check_problem(earlier, blank.problem)
         shelf = Shelf(folder.path if folder else None, mark, resume, overwrite)
         campaign, execute = Campaign(design, shelf, blank, folder), _executor(stack, task, running)
-        if folder and not (resume and earlier):
-            if earlier and earlier.kind == "sweep":
-                remove_runs(folder.path, earlier.details["sweep"])
+        if folder and not earlier:
+            remove_runs(folder.path)
             folder.write(blank.to_record(), report=False)
         result = campaign.run(execute, stack.enter_context(watching(callback, progress)))
     if result.finished and not result.best and (failure := campaign.first_failure):
@@ -81,50 +75,17 @@ def sweep(
     return result
 
 
-def _check(running: Running, out: Any, resume: bool, overwrite: bool) -> None:
-    if running.ray is not None and running.workers == 0:
-        raise InputError("With workers=0 the runs stay in this process, so leave out that or ray.")
-    if resume and (out is None or overwrite):
-        raise InputError("To resume, give the sweep's folder as --out (out=), and leave out --overwrite.")
-    if resume and not Path(out).expanduser().is_dir():
-        raise InputError(f"There is no folder {out} to resume. Check its name, or leave out --resume.")
-
-
-def _earlier(folder: RunFolder | None, resume: bool) -> Record | None:
-    if not (folder and folder.holds_run):
-        return None
-    with contextlib.suppress(*[InputError] * (not resume)):  # what is damaged can still be replaced
-        record = read_record(folder.path)
-        if resume and record.kind != "sweep":
-            raise InputError(f"{folder.path} holds the result of {record.kind}. Choose another folder.")
-        return record
-    return None
-
-
-def _continued(earlier: Record, keywords: dict[str, Any]) -> dict[str, Any]:
-    """The earlier keywords. Only those that say which runs there are may change."""
-    if "features" in earlier.settings and "features" not in keywords:
-        raise InputError("The sweep has a feature function, and code is never saved. Give it again.")
-    for name in keywords.keys() - set(CHOOSING):
-        if (was := earlier.settings.get(name)) != (now := jsonable(keywords[name])):
-            raise InputError(
-                f"The sweep has {name}={was!r}, so it cannot resume with {now!r}. Leave that out."
-            )
-    return earlier.settings | keywords
-
-
 def _open(problem: Any, keywords: dict[str, Any], mark: str, saving: bool) -> tuple[Task, Design]:
     opened, env_kwargs = resolve(problem, keywords.get("env_kwargs"))
     with Simulator(opened, env_kwargs, vary=keywords.get("vary")) as simulator:
         design = Design(keywords, simulator)
-    named = os.fspath(problem) if isinstance(problem, str | os.PathLike) else None
-    return Task(opened, dict(env_kwargs or {}), {"named": named, "sweep": mark}, saving), design
+    return Task(opened, dict(env_kwargs or {}), {"named": name_of(problem), "sweep": mark}, saving), design
 
 
 def _blank(design: Design, keywords: dict[str, Any], task: Task) -> Comparison:
     simulator = design.simulator
     details = task.origin | {"id": simulator.id}
-    cost = bool(simulator.mdp and simulator.mdp.cost)
+    cost = simulator.sign < 0
     return Comparison(simulator.name, jsonable(keywords), [], None, None, [], False, cost, {}, details)
 
 

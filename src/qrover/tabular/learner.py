@@ -29,6 +29,7 @@ UNCACHED_ROWS = 100_000  # beyond these, a step waits on memory and takes ten ti
 class Pace(NamedTuple):
     """In steps. A sampled step is hundreds of times cheaper than a simulator's."""
 
+    least_chunk: int
     chunk: int
     first_look: int  # at whether learning has settled
     first_trial: int
@@ -37,8 +38,8 @@ class Pace(NamedTuple):
 
 
 SAMPLED, STEPPED = (
-    Pace(2_000_000, 800_000, 2_000, 100_000_000, 0.015),
-    Pace(5_000, 40_000, 20_000, 10_000_000, 0.035),
+    Pace(FEWEST_STEPS_A_ROW, 2_000_000, 800_000, 2_000, 100_000_000, 0.015),
+    Pace(20, 5_000, 40_000, 20_000, 10_000_000, 0.035),
 )
 
 
@@ -83,7 +84,8 @@ class TableLearner(Learner):
         student, replays = self.student, getattr(self.settings, "planning_steps", 0)
         if self.steps >= self.film.due:
             self.film.shoot(self.policy(), self.steps, self.episodes)
-        chunk = max(FEWEST_STEPS_A_ROW, self.steps // 20, self._asked // 500, self._rows // 4)
+        chunk = max(self.pace.least_chunk, self.steps // 20, self._rows // 4)
+        chunk = max(chunk, self._asked // 500) if self.exact else chunk
         chunk = min(chunk, self.pace.chunk, SAMPLED.chunk // (1 + replays + 9 * (self._rows > UNCACHED_ROWS)))
         look = math.inf if self._asked else max(self.settling.due, self.steps + 1)
         until = int(min(until, self.steps + chunk, self.film.due, student.due, look))

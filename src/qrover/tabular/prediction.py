@@ -84,7 +84,7 @@ def predict(simulator: Simulator, policy: Any, settings: Watching, notify: Callb
             estimator.learn(batch)
         episodes += int(batch.ended.sum())
         notify(Progress("estimating", episodes, settings.episodes))
-    values, sign = np.where(estimator.visits > 0, estimator.values, np.nan), -1 if mdp and mdp.cost else 1
+    values, sign = np.where(estimator.visits > 0, estimator.values, np.nan), simulator.sign
     if mdp:
         values = np.where(np.diff(mdp.dynamics.state_start) == 0, mdp.dynamics.terminal_value, values)
     trace = _trace_frame(states, traced, sign) if traced else None
@@ -138,11 +138,12 @@ def _stepped(
     episodes, steps, seed = 0, 0, derive(settings.seed, "prediction")
     while True:
         lanes.reset(seed + episodes, 1)
-        state, ended = positions.of(lanes.observations[0]), False
+        state, ended, last = positions.of(lanes.observations[0]), False, steps + simulator.max_episode_steps
         while not ended:
             step = lanes.step(act(lanes.observations[:1], lanes.stack(lanes.masks[:1])), restart=False)[0]
             assert step is not None
-            reached, ended = ENDED if step.terminated else positions.of(step.observation), step.ended
+            reached = ENDED if step.terminated else positions.of(step.observation)
+            ended = step.ended or steps + 1 == last  # a vector's episodes are not cut for us
             rows.append((state, step.reward, reached, step.terminated, ended))
             state, steps = reached, steps + 1
         episodes += 1

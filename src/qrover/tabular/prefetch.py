@@ -17,7 +17,7 @@ def prefetch(array: Array, index: int) -> None:
 @overload(prefetch)
 def _compiled(array: Array, index: int) -> Any:
     def hint(array: Array, index: int) -> None:
-        _prefetch_address(array.ctypes.data + index * array.itemsize)
+        _prefetch_address(array.ctypes.data + index * array.itemsize)  # type: ignore[call-arg]
 
     return hint
 

@@ -28,7 +28,7 @@ class Transitions(NamedTuple):
         """With the one set of types that the kernels are compiled for."""
         columns = (state, reward, next_state, terminated, ended)
         types = (np.int32, float, np.int32, bool, bool)
-        return cls(*(np.require(x, kind, "CW") for x, kind in zip(columns, types, strict=True)))
+        return cls(*(np.require(x, kind, ["C", "W"]) for x, kind in zip(columns, types, strict=True)))
 
 
 class Trace(NamedTuple):
@@ -109,7 +109,8 @@ class ReplayedQ:
     def learn(self, row: Indices, transitions: Transitions, order: Indices | None = None) -> None:
         """One pass, in `order` or as recorded. `row` is the pair that each transition took."""
         row, order = (
-            np.require(x, np.int64, "CW") for x in (row, np.arange(len(row)) if order is None else order)
+            np.require(x, np.int64, ["C", "W"])
+            for x in (row, np.arange(len(row)) if order is None else order)
         )
         _replay(
             self.entries, self.state_start, self.leaves, row, transitions, order, self.discount, self.rate

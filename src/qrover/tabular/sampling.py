@@ -106,7 +106,7 @@ def practise(world: World, table: Table, walks: Array, steps: int) -> None:
         next_state, reward = np.int64(world.next_state[outcome]), world.reward[outcome]
         if next_state != ENDED:  # in a large model, fetch its outcomes while its entries are on their way
             prefetch(world.row_start, world.state_start[next_state])
-        learn(table, row, reward, next_state)
+        learn(table, row, reward, int(next_state))
         walk["total"] += world.plain_reward[outcome]
         walk["length"] += 1
         walk["idle"] = (walk["idle"] + 1) * (next_state == state)

@@ -40,12 +40,11 @@ class Settling:
         rows = np.flatnonzero((visits > 0) & np.isfinite(earlier.q))
         state, weight = self.state_start.searchsorted(rows, "right") - 1, visits[rows]
         value = now.q[now.chosen[state]]
-        lost = value - now.q[earlier.chosen[state]]
+        lost = (weight * (value - now.q[earlier.chosen[state]])).sum()
+        moved = (weight * np.abs(now.q[rows] - earlier.q[rows])).sum()
         with np.errstate(all="ignore"):
-            drift = (weight * np.abs(now.q[rows] - earlier.q[rows])).sum() / (
-                weight * np.abs(now.q[rows])
-            ).sum()
-            return float(drift), float((weight * lost).sum() / (weight * np.abs(value)).sum())
+            drift = moved / (weight * np.abs(now.q[rows])).sum()
+            return float(drift), float(lost and lost / (weight * np.abs(value)).sum())  # the best may be 0
 
     def state(self) -> Arrays:
         return {"looks": np.array([self.due, self.calm, self.tried])} | (

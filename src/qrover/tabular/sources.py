@@ -58,10 +58,6 @@ class Source(ABC):
         policy.space = space
         return policy
 
-    def _capped(self, unfinished: Flags, lengths: Indices) -> Flags:
-        cap = self.simulator.max_episode_steps
-        return unfinished & (lengths == cap) & (cap != self.simulator.own_limit)
-
 
 def known_model(simulator: Simulator) -> MDP | None:
     """The model, if drawing from it is known to be the same as stepping the simulator."""
@@ -103,7 +99,7 @@ class Sampled(Source):
             follow(self.world, totals, self.discount, walk, episodes, np.empty(0, STEP))
             played = np.concatenate([played.view(np.int64), episodes.view(np.int64)]).view(EPISODE)
             wave = max(1, min(len(played), int(STEPS_A_WAVE / (1 + episodes["length"].mean()))))
-            capped = self._capped(played["last"] != ENDED, played["length"])
+            capped = self.simulator.capped(played["length"], played["last"] == ENDED)
             yield Episodes(
                 played["total"], played["discounted"], played["length"], capped, self._starts(played)
             )
@@ -123,6 +119,6 @@ class Sampled(Source):
             ended[ends] = True
             yield steps[: ends[-1]], ended[1:]
 
-    def _starts(self, played: Array) -> list[tuple[Any, None]]:
+    def _starts(self, played: Array) -> list[tuple[Any, Flags | None]]:
         few = played[:8]
         return [(state, None) for state in few["start"].tolist()] if few["length"].all() else []

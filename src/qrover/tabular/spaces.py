@@ -23,7 +23,7 @@ def labels_of(space: Space, name: str) -> Labels:
         options, starts = (np.reshape(x, (space.shape[0], -1)).tolist() for x in (space.options, space.start))
         parts = [Choice(tuple(n), tuple(x), space.shape[1:]) for n, x in zip(options, starts, strict=True)]
         keys = None
-    names = keys or [f"{name}_{place}" for place in range(len(parts))]
+    names = list(map(str, keys)) if keys else [f"{name}_{place}" for place in range(len(parts))]
     columns = {name: labels_of(part, name) for name, part in zip(names, parts, strict=True)}
     codes = np.indices([len(column) for column in columns.values()], np.int32).reshape(len(parts), -1)
     return Labels.of_columns(columns, codes.T)

@@ -137,8 +137,10 @@ class Stepped(Source):
                 played.append(self._episode(lanes, policy, chosen, state, mask, read_mask))
             steps += played[-1][2]
             if number + 1 in (first, count) or steps >= 2_000:
-                returns, discounted, lengths, unfinished = map(np.array, zip(*played, strict=True))
-                yield Episodes(returns, discounted, lengths, self._capped(unfinished, lengths), starts)
+                returns, discounted, lengths, terminated = map(np.array, zip(*played, strict=True))
+                yield Episodes(
+                    returns, discounted, lengths, self.simulator.capped(lengths, terminated), starts
+                )
                 steps = -len(played) // 4  # so that copying them all stays a small share
 
     def _episode(
@@ -165,7 +167,7 @@ class Stepped(Source):
                 length + 1,
             )
             if terminated or truncated:
-                return total, discounted, length, not terminated
+                return total, discounted, length, bool(terminated)
             state, mask = self.positions.of(observation), lanes.flags(0, read_mask(info))
 
     @contextlib.contextmanager

@@ -154,7 +154,8 @@ class Planner(Student):
         self.set(rule=kernels.PLANNED, exploration=kernels.NOVELTY if optimism is None else kernels.OPTIMISM)
         self.optimism, self.counts = optimism, Counts()
         self.due, self._counted, self._plan_due, self._known = 1, 0, 1, 0
-        self._values = self._hopeful_values = np.zeros(1)
+        self._values: Floats = np.zeros(1)
+        self._hopeful_values: Floats = np.zeros(1)
 
     def review(self) -> None:
         table, steps = self.table, self.steps

@@ -24,7 +24,7 @@ STEPS_A_SIZE = 100  # for a larger one, the steps that must pass for each unit o
 class Truth:
     def __init__(self, source: Sampled) -> None:
         self.source, self.size = source, size(source.mdp.dynamics)
-        self.sign = -1.0 if source.mdp.cost else 1.0
+        self.sign = source.simulator.sign
 
     def affordable(self, steps: int) -> bool:
         return self.size <= ALWAYS_SOLVED or steps >= STEPS_A_SIZE * self.size

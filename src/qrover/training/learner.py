@@ -1,6 +1,5 @@
 """What the training loop asks of a method."""
 
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
@@ -11,8 +10,6 @@ from qrover.core.arrays import Arrays, Flags
 from qrover.envs.episodes import Episodes, play
 from qrover.envs.simulator import Simulator
 from qrover.policy.base import Policy
-from qrover.policy.scoring import ScoringPolicy
-from qrover.policy.table import TablePolicy
 
 
 class Learner(ABC):
@@ -26,10 +23,9 @@ class Learner(ABC):
     settled = False  # more steps would change nothing that matters
     converges = False  # its latest policy is the one to keep, and it runs until settled, past any threshold
 
-    @functools.cached_property
+    @property
     def sign(self) -> float:
-        """-1 where the user reads costs."""
-        return -1.0 if self.simulator.mdp and self.simulator.mdp.cost else 1.0
+        return self.simulator.sign
 
     @abstractmethod
     def advance(self, until: int) -> None:
@@ -58,7 +54,7 @@ class Learner(ABC):
         return play(self.simulator, policy, seed, count, self.discount, first)
 
     def truth(self, policy: Policy) -> dict[str, float]:
-        """Exact figures, where the model is known. A `value` among them ranks policies, with no trials."""
+        """Exact figures for the history, where the model is known."""
         return {}
 
     def predicted(self, policy: Policy, observation: Any, mask: Flags | None) -> float:
@@ -66,16 +62,6 @@ class Learner(ABC):
         mdp = self.simulator.mdp
         values = self.sign * policy.q_values(mdp.states[observation] if mdp else observation)
         return float(np.max(values if mask is None else values[mask]))
-
-    def labelled(self, policy: ScoringPolicy) -> Policy:
-        """On a model, whose simulator only numbers the states, the same policy as a table of its labels."""
-        if (mdp := self.simulator.mdp) is None:
-            return policy
-        start, action = mdp.dynamics.state_start, mdp.dynamics.action
-        blocks = np.array_split(np.arange(len(mdp.states)), len(mdp.states) // 256 + 1)
-        scores = np.concatenate([policy.scores(policy.observations.encode(block)) for block in blocks])
-        q = scores[np.repeat(np.arange(len(mdp.states)), np.diff(start)), action].astype(float)
-        return TablePolicy(mdp.states, mdp.actions, start, action, q, cost=mdp.cost)
 
     def exhibits(self) -> tuple[dict[str, Any], Arrays]:
         """What else a report could show, as a record's `details` and `arrays`."""

@@ -9,6 +9,7 @@ from typing import Any
 from qrover.core.arrays import Arrays, nest, unnest
 from qrover.core.errors import Interrupted, QroverError, StopTraining
 from qrover.core.estimate import Estimate
+from qrover.core.interrupts import uninterrupted
 from qrover.core.progress import Callback, Progress
 from qrover.runs.folder import RunFolder
 from qrover.training.film import Camera
@@ -51,20 +52,22 @@ class Loop:
 
     def run(self, notify: Callback) -> Run:
         """Train, choose, score and save. Whatever cuts that short, the work so far is saved first."""
+        run = None
         try:
             run = self._finish(self._train(notify), notify)
+            if self.folder:
+                with uninterrupted():
+                    self.folder.write(run.to_record(), run.tables(), self.state())
+                run.illustrate(self.folder)
         except KeyboardInterrupt:
-            partial = self._checkpoint()
+            partial = run or self._checkpoint()
             saved = f", and saved in {self.folder.path}" if self.folder else ""
             raise Interrupted(f"Stopped after {partial.steps:,} steps{saved}.", partial) from None
         except Exception:
-            if self.learner.steps > self._earlier_steps:
+            if run is None and self.learner.steps > self._earlier_steps:
                 with contextlib.suppress(QroverError):  # the first failure is the one to report
                     self._checkpoint()
             raise
-        if self.folder:
-            self.folder.write(run.to_record(), run.tables(), self.state())
-            run.illustrate(self.folder)
         return run
 
     def _train(self, notify: Callback) -> Stopped:

@@ -40,7 +40,6 @@ class Selection:
         self.target = None if target is None else learner.sign * target
         self.shortlist: list[Candidate] = []
         self.confirmed: Candidate | None = None
-        self.exact = False
         self.last = self.spent = 0  # the step of the last trial, and the steps that it took
         self.deadline = math.inf
 
@@ -58,21 +57,13 @@ class Selection:
         """Try the learner's policy, and give the figures for the history."""
         learner = self.learner
         policy, steps = learner.policy(), learner.steps
-        figures = learner.truth(policy)
-        self.exact, spent, met = "value" in figures and not learner.converges, 0, False
-        if self.exact:
-            score = learner.sign * figures["value"]
-            met = self.target is not None and score >= self.target
-        else:
-            episodes, met = self._play_trial(policy)
-            score, spent = float(episodes.returns.mean()), int(episodes.lengths.sum())
-            figures |= self._figures(policy, episodes)
-        candidate = Candidate(score, steps, policy)
+        episodes, met = self._play_trial(policy)
+        figures = learner.truth(policy) | self._figures(policy, episodes)
+        candidate = Candidate(float(episodes.returns.mean()), steps, policy)
         if not learner.converges:
-            ranked = sorted([*self.shortlist, candidate], key=_rank)
-            self.shortlist = ranked[-1 if self.exact else -SHORTLIST :]
+            self.shortlist = sorted([*self.shortlist, candidate], key=_rank)[-SHORTLIST:]
         self.confirmed = candidate if met else None
-        self.last, self.spent = steps, spent
+        self.last, self.spent = steps, int(episodes.lengths.sum())
         return figures
 
     def leader(self) -> Candidate:
@@ -83,8 +74,8 @@ class Selection:
 
     def winner(self) -> Candidate:
         """The best of the shortlist and the latest policy, all on the same episodes."""
-        if self.confirmed or self.exact:
-            return self.leader()
+        if self.confirmed:
+            return self.confirmed
         finalists = {each.steps: each.policy for each in self.shortlist} | {
             self.learner.steps: self.learner.policy()
         }
@@ -147,14 +138,14 @@ class Selection:
         return {name: float(figure) for name, figure in figures.items()}
 
     def state(self) -> Arrays:
-        state = {"schedule": np.array([self.last, self.spent, self.exact])}
+        state = {"schedule": np.array([self.last, self.spent])}
         state["shortlist"] = np.array([[each.score, each.steps] for each in self.shortlist])
         for place, each in enumerate(self.shortlist):
             state |= nest(str(place), pack_policy(each.policy))
         return state
 
     def restore(self, state: Arrays) -> None:
-        self.last, self.spent, self.exact = state["schedule"].tolist()
+        self.last, self.spent = state["schedule"].tolist()
         self.shortlist = [
             Candidate(score, int(steps), unpack_policy(unnest(str(place), state)))
             for place, (score, steps) in enumerate(state["shortlist"].tolist())

@@ -1,0 +1,57 @@
+"""Going on from a folder, for `train` and `sweep` alike."""
+
+import contextlib
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from qrover.core.documents import jsonable
+from qrover.core.errors import InputError
+from qrover.policy.base import Policy
+from qrover.policy.linear import LinearPolicy
+from qrover.record import Record
+from qrover.runs.folder import RunFolder
+from qrover.runs.reading import read_record
+
+
+def claim(
+    stack: contextlib.ExitStack, kind: str, out: str | os.PathLike[str] | None, resume: bool, overwrite: bool
+) -> tuple[RunFolder | None, Record | None]:
+    """The folder, held until `stack` closes, and the run of this `kind` to go on from, if there is one."""
+    if resume and (out is None or overwrite):
+        raise InputError("To resume, give the run's folder as --out (out=), and leave out --overwrite.")
+    if out is None:
+        return None, None
+    if resume and not Path(out).expanduser().is_dir():
+        raise InputError(f"There is no folder {out} to resume. Check its name, or leave out --resume.")
+    folder = stack.enter_context(RunFolder.claim(out, overwrite or resume))
+    earlier = read_record(folder.path) if resume and folder.holds_run else None
+    if earlier and earlier.kind != kind:
+        raise InputError(f"{out} holds the result of {earlier.kind}, not of {kind}. Choose another folder.")
+    return folder, earlier
+
+
+def continued(earlier: Record, keywords: dict[str, Any], may_change: Collection[str]) -> dict[str, Any]:
+    """The earlier run's keywords, with those that are given now."""
+    if "features" in earlier.settings and "features" not in keywords:
+        raise InputError(
+            "The run has a feature function, and code is never saved. Give it again as features=."
+        )
+    if "features" in keywords and "features" not in earlier.settings:
+        raise InputError("The run has no feature function, so it cannot resume with one. Leave that out.")
+    for name in keywords.keys() - {*may_change, "features"}:
+        was, now = earlier.settings.get(name), jsonable(keywords[name])
+        if was not in (now, [now]):
+            raise InputError(f"The run has {name}={was!r}, so it cannot resume with {now!r}. Leave that out.")
+    return earlier.settings | keywords
+
+
+def check_problem(earlier: Record, name: str) -> None:
+    if earlier.problem != name:
+        raise InputError(f"The run was trained on {earlier.problem}, not {name}. Choose another folder.")
+
+
+def with_features(saved: Policy, features: Any) -> Policy:
+    """A saved policy with the feature function that its folder could not hold."""
+    return saved.with_features(features) if features and isinstance(saved, LinearPolicy) else saved
