@@ -9,9 +9,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from mortals import alive, wait_for
 
 import qrover as qr
+from mortals import alive, wait_for
 from qrover.cli.main import main, parse
 
 SIMULATOR = """

@@ -3,9 +3,9 @@ import jax
 import numpy as np
 import pytest
 from gymnasium import spaces
-from probes import Probe, fork, seen, self_loop
 
 import qrover as qr
+from probes import Probe, fork, seen, self_loop
 from qrover.deep.policy_gradient import PolicyGradient, Rates, Samples, advantages, clipped_objective
 from qrover.envs.rollout import Collector, Rollout
 from qrover.envs.simulator import Simulator

@@ -7,9 +7,9 @@ from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from probes import Probe, fork
 
 import qrover as qr
+from probes import Probe, fork
 from qrover.cli.main import main
 from qrover.envs.simulator import Simulator
 from qrover.envs.variation import Spread

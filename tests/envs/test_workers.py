@@ -9,11 +9,11 @@ import time
 
 import gymnasium as gym
 import numpy as np
-import probes
 import pytest
-from mortals import alive, corridor, dying_once, wait_for
 
+import probes
 import qrover as qr
+from mortals import alive, corridor, dying_once, wait_for
 from qrover.envs.episodes import play
 from qrover.envs.rollout import Collector
 from qrover.envs.settings import Working

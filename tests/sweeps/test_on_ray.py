@@ -5,12 +5,12 @@ import socket
 import time
 
 import numpy as np
-import probes
 import pytest
+
+import probes
+import qrover as qr
 from mortals import dying_once
 from ray_cluster import loopback_cluster
-
-import qrover as qr
 
 pytestmark = pytest.mark.xdist_group("ray")
 TABLE = {"method": "q_learning", "steps": 400, "episodes": 20}

@@ -4,10 +4,10 @@ import signal
 
 import gymnasium as gym
 import numpy as np
-import probes
 import pytest
 from scipy.stats import trim_mean
 
+import probes
 import qrover as qr
 from qrover.core.seeds import derive
 
