@@ -61,6 +61,7 @@ def test_inventory_equals_its_plain_description():
         ("gridworld", {"map": "S . / . x"}, "row 2: 'x' is not a cell"),
         ("gridworld", {"map": "S . 1\n\n. ."}, "row 3: there are 2 cells"),
         ("gridworld", {"map": "# #"}, "no cell to stand on"),
+        ("code/tank.py", {}, "is a program.* train tank:Env-v0"),
         ("m.csv", {"noise": 0}, "a table has no parameter 'noise'"),
     ],
 )

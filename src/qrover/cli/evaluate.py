@@ -2,10 +2,12 @@
 
 import argparse
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from qrover.api.evaluate import Playing, evaluate
 from qrover.api.load import load
+from qrover.api.problem import resolve
 from qrover.cli import logs
 from qrover.cli.flags import add_settings, given_settings
 from qrover.cli.output import print_json, print_table, printable
@@ -16,6 +18,7 @@ from qrover.core.plain import as_text, plain
 from qrover.core.settings import Settings, setting, with_default
 from qrover.envs.score import Band, Score
 from qrover.logs.log import Log
+from qrover.model.mdp import MDP
 from qrover.offline.settings import Appraising
 from qrover.planning.settings import SolveSettings
 from qrover.record import Record
@@ -46,7 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_simulator_flags(parser)
     add_settings(parser, "settings (a model is evaluated exactly, unless --episodes is given)", Playing)
-    add_settings(parser, "on a model", Criterion)
+    add_settings(parser, "on a model (default: the run's discount, horizon or average)", Criterion)
+    parser.add_argument("--start", metavar="TEXT", help="the state that a model's table starts in")
     add_settings(parser, "on a log", Appraising)
     logs.add_log_flags(parser)
 
@@ -59,15 +63,28 @@ def run(arguments: argparse.Namespace) -> None:
         return
     problem = arguments.problem or recorded_problem(record, arguments.folder)
     with simulating(problem, arguments) as keywords:
-        if not arguments.problem:
+        if not arguments.problem or ("table" in record.details and Path(problem).is_file()):
             recorded = record.settings.get("env_kwargs", opened_with(record))
             keywords["env_kwargs"] = recorded | keywords["env_kwargs"]
+        if arguments.start is not None:
+            keywords["env_kwargs"]["start"] = arguments.start
+        keywords["problem"], keywords["env_kwargs"] = resolve(problem, keywords["env_kwargs"])
+        if isinstance(keywords["problem"], MDP) and not keywords["vary"]:
+            keywords |= _recorded_criterion(record, keywords)
         policy = load(arguments.folder) if "horizon" in keywords else record.policy  # it may change by step
         value = evaluate(policy, **keywords)
     if isinstance(value, Score):
         _print_score(value, problem, arguments.json)
     else:
         _print_values(value, problem, arguments.json)
+
+
+def _recorded_criterion(record: Record, typed: dict[str, Any]) -> dict[str, Any]:
+    """A model is valued as the run valued it, unless flags say otherwise."""
+    names = ["discount", *Criterion.names()]
+    if typed.keys() & {*names, "episodes"}:
+        return {}
+    return {name: record.settings[name] for name in names if record.settings.get(name) is not None}
 
 
 def _print_score(score: Score, problem: str, as_json: bool) -> None:
@@ -104,7 +121,8 @@ def _ran_on_log(record: Record, arguments: argparse.Namespace) -> bool:
     fitted = record.kind == "fit"
     reading = (logs.split(record.settings)[0] if fitted else {}) | typed
     name = arguments.problem or record.problem
-    if not (typed or (fitted and not arguments.problem) or logs.holds_log(name, reading)):
+    chance = record.settings.get("env_kwargs", opened_with(record)).get("probability", "probability")
+    if not (typed or (fitted and not arguments.problem) or logs.holds_log(name, reading, chance)):
         return False
     log = Log.read(name, **reading)
     settings = {"discount": record.settings.get("discount")} | settings

@@ -34,7 +34,7 @@ def split(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     return reading, {name: value for name, value in settings.items() if name not in READING}
 
 
-def holds_log(name: str, reading: dict[str, Any]) -> bool:
+def holds_log(name: str, reading: dict[str, Any], probability: str) -> bool:
     """Whether a file has a log's actions, and not the probabilities of a model."""
     if not Path(name).is_file():
         return False
@@ -42,17 +42,20 @@ def holds_log(name: str, reading: dict[str, Any]) -> bool:
 
     actions = reading.get("action") or ["action"]
     with contextlib.suppress(InputError):
-        table = read_table(name, [*actions, "probability"])
-        return bool(table.find(actions[0])) and not table.find("probability")
+        table = read_table(name, [*actions, probability])
+        return bool(table.find(actions[0])) and not table.find(probability)
     return False
 
 
 def print_score(score: "LogScore", name: str, cost: bool) -> None:
     rows = ((method, each.mean, each.low, each.high) for method, each in score.estimates.items())
     print_table(["method", "cost" if cost else "value", "low", "high"], rows)
+    covered = (
+        f"does not cover {100 * score.uncovered:.3g}% of its" if score.uncovered else "covers all of its"
+    )
     lines = [
         f"On {name}, the policy {'costs' if cost else 'earns'} {score}, by {score.method}.",
-        f"The log does not cover {score.uncovered:.1%} of its decisions. The effective sample size is "
+        f"The log {covered} decisions. The effective sample size is "
         f"{score.effective_rows:,.0f} rows, or {score.effective_sample_size:,.1f} episodes for "
         "importance sampling.",
         *score.notes,

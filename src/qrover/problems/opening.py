@@ -28,6 +28,11 @@ def open_model(source: str | os.PathLike[str], /, **parameters: Any) -> MDP:
         return PROBLEMS[builtin].build(**parameters)
     if name.lower() in SIMULATORS and not path.is_file():
         raise InputError(f"{name} has too many states for a model. Use train: qrover train {name}")
+    if path.suffix == ".py":
+        raise InputError(
+            f"{name} is a program, not a table. For a simulator that it registers with Gymnasium, "
+            f"run from its folder: qrover train {path.stem}:Env-v0"
+        )
     if path.is_file() and _is_map(path):
         mdp = gridworld(str(path), **parameters)
         mdp.name = name
