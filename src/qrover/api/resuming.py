@@ -26,7 +26,9 @@ def claim(
     if resume and not Path(out).expanduser().is_dir():
         raise InputError(f"There is no folder {out} to resume. Check its name, or leave out --resume.")
     folder = stack.enter_context(RunFolder.claim(out, overwrite or resume))
-    earlier = read_record(folder.path) if resume and folder.holds_run else None
+    # Arrays without their run.json are a damaged run, which starting anew would replace.
+    begun = folder.holds_run or any(folder.path.glob("*.safetensors"))
+    earlier = read_record(folder.path) if resume and begun else None
     if earlier and earlier.kind != kind:
         raise InputError(f"{out} holds the result of {earlier.kind}, not of {kind}. Choose another folder.")
     return folder, earlier

@@ -13,8 +13,10 @@ from pathlib import Path
 MANIFEST = "run.json"
 
 
-def commit(folder: Path, files: Mapping[str, bytes], obsolete: Iterable[str] = ()) -> None:
-    """The caller holds the folder's lock."""
+def commit(
+    folder: Path, files: Mapping[str, bytes], obsolete: Iterable[str] = (), first: Iterable[str] = ()
+) -> None:
+    """The caller holds the folder's lock. `first` is deleted once the new files are known to fit."""
     settle(folder)
     staging = folder / ".staging"
     staging.mkdir()
@@ -24,6 +26,8 @@ def commit(folder: Path, files: Mapping[str, bytes], obsolete: Iterable[str] = (
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
+        for name in first:
+            (folder / name).unlink(missing_ok=True)
         staging.rename(folder / ".commit")
     finally:
         settle(folder)

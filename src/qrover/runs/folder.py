@@ -51,6 +51,7 @@ class RunFolder:
             cause = "it is a file" if folder.path.is_file() else error.strerror
             raise InputError(f"Cannot save in {path}: {cause}. Choose another folder.") from error
         try:
+            commit.settle(folder.path)  # a killed run's files come into view, even if nothing more is saved
             # Leave to replace a run is none to replace files that merely have the names of a run's.
             folder._replacing &= folder.holds_run or commit.holds(folder.path, format.DATA)
             folder._refuse_to_replace(_USUAL_NAMES)
@@ -102,10 +103,8 @@ class RunFolder:
     def _commit(self, files: Mapping[str, bytes], obsolete: Set[str] = frozenset()) -> None:
         try:
             with uninterrupted():
-                commit.settle(self.path)
-                if REPORT in obsolete:  # first, so that it is never found beside a newer run
-                    (self.path / REPORT).unlink(missing_ok=True)
-                commit.commit(self.path, files, obsolete)
+                # A report is never found beside a newer run than its own.
+                commit.commit(self.path, files, obsolete, first=obsolete & {REPORT})
                 self._replacing = True
         except OSError as error:
             kept = " What was saved there before is intact." if self.holds_run else ""
