@@ -120,3 +120,13 @@ def test_tuples_from_columns(size):
 def test_a_mapping_finds_its_tuple_by_keys_that_are_not_text():
     labels = Labels.of_columns({"1": Labels.of(2), "2": Labels.of(2)}, np.array([[1, 0], [0, 1]]))
     assert labels.find({2: 1, 1: 0}) == 1
+
+
+def test_a_whole_number_finds_its_text_with_or_without_a_point():
+    assert Labels(["0.5", "1.0", "2", "3", "3.0"]).find_all([1, 2.0, 3, 3.0, 2.5]).tolist() == [
+        1,
+        2,
+        3,
+        4,
+        -1,
+    ]

@@ -59,6 +59,21 @@ def test_rows_are_not_paired_across_a_missing_time():
     assert "a time is skipped" in log.notes[0]
 
 
+@pytest.mark.parametrize("spelling", ["%Y%m", "%Y%m%d"])
+def test_a_new_year_is_no_missing_time(spelling):
+    months = [datetime.date(2020 + i // 12, 1 + i % 12, 15) for i in range(40) if i != 30]
+    times = [int(month.strftime(spelling)) for month in months]
+    log = qr.Log.read(
+        {"episode": [1] * 39, "time": times} | dict.fromkeys(["state", "action", "reward"], [0] * 39)
+    )
+    assert np.flatnonzero(log.next_state < 0).tolist() == [29, 38]
+
+
+def test_a_log_need_not_reach_every_terminal_state():
+    log = log_of(FOUR_EPISODES, terminal=["x", "y"])
+    assert (log.cut_off, log.notes) == (0, ("The log never reaches the terminal states ['y'].",))
+
+
 def test_without_an_episode_column_rows_link_up_by_their_states():
     columns = table(FOUR_EPISODES)
     del columns["episode"]
@@ -88,6 +103,17 @@ def test_without_an_episode_column_rows_link_up_by_their_states():
         ("episode time state action reward; 1 soon A go 1", {}, "row 0: time is 'soon'"),
         ("action reward propensity; go 1 0", {"one_step": True}, "a chance above 0"),
         (FOUR_EPISODES, {}, "row 2: the next state 'x' has no rows.*terminal=\\['x'\\]"),
+        (FOUR_EPISODES, {"terminal": ["y"]}, "no terminal state 'y'"),
+        (
+            "episode state action reward; 1 A go 1; 1 won _ _; 2 A go 1; 2 lost _ _",
+            {"terminal": ["won", "los"]},
+            "no terminal state 'los'. Did you mean 'lost'",
+        ),
+        (
+            "time state action reward; 0 A go 1; 1 B go 1; 0 C go 1; 1 D go 1",
+            {"consecutive": True},
+            "rows 0, 2: the log has two rows at time '0'",
+        ),
         (FOUR_EPISODES, {"terminl": ["x"]}, "no setting 'terminl'"),
         ("episode state action next_state reward; 1 C a A 0; 1 B a C 0; 1 A a B 0", {}, "Name the time"),
     ],

@@ -174,3 +174,18 @@ def test_bins_make_a_table_that_takes_measurements(bins, tmp_path):
 def test_bad_settings_are_refused(history, keywords, message):
     with pytest.raises(qr.InputError, match=message):
         qr.fit(history, **keywords)
+
+
+def test_a_loop_that_only_a_break_in_the_record_leaves_has_a_value():
+    whole = "".join(f"{i} A go x 1;" for i in range(30))
+    log = log_of(f"episode state action next_state reward; {whole} z B go B 0; z A go x 1", terminal=["x"])
+    assert qr.fit(log, 1).baseline.mean == pytest.approx(30 / 31)
+
+
+def test_a_fitted_policy_meets_the_masks_of_a_model_in_its_own_order():
+    rows = {"state": [0.0, 1.0] * 40, "action": ["a", "a", "b", "b"] * 20, "reward": [1, 1, 0, 0] * 20}
+    policy = qr.fit(qr.Log.read(rows, one_step=True), bins=2).policy
+    mdp = qr.MDP.from_function(
+        lambda s: ["b"] if s == 0 else ["b", "a"], lambda s, a: [(1, s, a == "a")], states=[0, 1]
+    )
+    assert qr.evaluate(policy, mdp, discount=0).values.tolist() == [0, 1]

@@ -98,3 +98,9 @@ def test_tic_tac_toe():
     square = pl.col("state").str.slice(pl.col("advised_action").str.tail(1).cast(int) - 1, 1)
     assert fitted.to_frame().select((square == ".").all()).item()
     assert fitted.gain.low > 0.7
+
+
+def test_an_unbounded_counted_model_is_named_in_the_labels_of_the_log():
+    log = log_of("episode state action next_state reward; 1 A spin A 1; 1 A quit x 0", terminal=["x"])
+    with pytest.raises(qr.Unbounded, match="state 'A'"):
+        qr.fit(log, 1, method="model")

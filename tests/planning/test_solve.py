@@ -3,12 +3,12 @@ import signal
 import subprocess
 import sys
 
-import naive_planning as naive
 import numpy as np
 import pytest
-from naive_planning import build
 
+import naive_planning as naive
 import qrover as qr
+from naive_planning import build
 from qrover import problems
 from qrover.planning import running
 from qrover.planning.driver import plan
@@ -178,3 +178,9 @@ def test_ctrl_c_is_heard_between_chunks(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         running.over_states(interrupted, 10, problems.gridworld().dynamics)
     assert calls == [0]
+
+
+def test_editing_the_values_leaves_the_solution_alone():
+    solution = qr.solve(qr.problems.mars_rover(), 0.5)
+    solution.values[:] = 0
+    assert solution.value(2) == solution.to_frame()["value"][1] == 50

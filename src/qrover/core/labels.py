@@ -219,6 +219,8 @@ def _spellings(label: Any) -> Iterator[Any]:
                     yield number(label)
     else:
         yield plain.as_text(label)
+        if type(label) in (int, float) and abs(label) < 2**53 and label == int(label):
+            yield from (str(int(label)), str(float(label)))
         if isinstance(label, tuple) and len(label) == 1:
             yield label[0]
 

@@ -7,7 +7,7 @@ import numbers
 import operator
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, Self
 
 from qrover.core.errors import InputError, did_you_mean
@@ -66,11 +66,13 @@ def _is_a(kind: type, value: Any) -> bool:
     return kind is float or value == math.floor(value)
 
 
-@functools.cache
-def declared(settings: type) -> tuple[Declared, ...]:
+def _declared(settings: type) -> tuple[Declared, ...]:
     """The fields of a settings class. Each is a bool, int, float, str, Literal or tuple, perhaps `| None`."""
     hints = typing.get_type_hints(settings)
     return tuple(_declare(field, hints[field.name]) for field in dataclasses.fields(settings))
+
+
+declared: Callable[[type], tuple[Declared, ...]] = functools.cache(_declared)
 
 
 def _declare(field: dataclasses.Field[Any], hint: Any) -> Declared:

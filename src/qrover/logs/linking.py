@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from qrover.core.arrays import Flags, Floats, Indices
-from qrover.core.errors import InputError
-from qrover.core.labels import Labels, shown
+from qrover.core.errors import InputError, did_you_mean
+from qrover.core.labels import MOST_SUGGESTED_FROM, Labels, shown
 from qrover.core.tables import Table
 from qrover.core.tables.codes import ranks
 from qrover.core.terminal import declared_terminal, refuse_dead_ends, terminal_rule
@@ -78,7 +78,23 @@ class _Linker:
                 f"the states of {self.table.name} are measurements, so none can be named as terminal. Mark "
                 "the endings with terminated=, or read the states as labels with continuous=False."
             )
+        if isinstance(terminal, list | set | range | np.ndarray) and terminal_rule(terminal) is None:
+            terminal = self._those_reached(terminal)
         return declared_terminal(terminal, states.labels, self._acting())
+
+    def _those_reached(self, terminal: Any) -> Any:
+        """A log need not reach every ending. A name that is near an undeclared state's is a mistake."""
+        labels = self.rows.states.labels
+        reached = [each for each in terminal if each in labels]
+        absent = [each for each in terminal if each not in labels]
+        if not reached or not absent or getattr(terminal, "dtype", None) == np.bool_:
+            return terminal
+        others = np.delete(np.arange(len(labels)), labels.find_all(reached))[:MOST_SUGGESTED_FROM]
+        names = [name for name in labels.take(others[~self._acting()[others]]) if isinstance(name, str)]
+        if any(did_you_mean(each, names, 0) for each in absent):
+            return terminal
+        self.notes.append(f"The log never reaches the terminal states {shown(absent)}.")
+        return reached
 
     def imply_next_states(self, ends: Flags, complete: bool) -> None:
         """A last row with no action, or in a terminal state, only shows where the row before it led."""

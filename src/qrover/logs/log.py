@@ -148,7 +148,7 @@ class Log:
         """Tells whether a policy was fitted to these very rows."""
         columns = self.episode_start, self.action, self.reward
         return functools.reduce(
-            lambda crc, x: zlib.crc32(x[:100_000].astype(float).tobytes(), crc), columns, 0
+            lambda crc, x: zlib.crc32(x[:100_000].astype(float).tobytes(), crc), columns, len(self)
         )
 
     def for_rows(self, by_episode: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from qrover.core.arrays import Array, Flags, Indices
+from qrover.core.arrays import Array, Flags, Indices, sort_in_place
 from qrover.core.errors import InputError
 from qrover.core.labels import Labels, shown
 from qrover.core.tables import Table
@@ -30,21 +30,25 @@ class Order(NamedTuple):
         if self.time is None:
             return np.zeros(len(self.unit) - 1, bool)
         steps, within = np.diff(self.time), self.unit[1:] == self.unit[:-1]
-        if len(sample := steps[:STEPS_SAMPLED][within[:STEPS_SAMPLED]]):
-            usual = np.median(sample)
-            if np.mean(abs(sample - usual) <= 0.15 * usual) >= REGULAR_SHARE:  # months differ in length
-                return within & (steps > 1.75 * usual) & ~_calendar(self.time, steps, usual)
+        if len(sample := np.flatnonzero(within[:STEPS_SAMPLED])):
+            usual = np.median(steps[sample])
+            turning = _calendar_turns(self.time, usual)
+            alike = abs(steps[sample] - usual) <= 0.15 * usual  # months differ in length
+            if np.mean(alike | turning[sample]) >= REGULAR_SHARE:
+                return within & (steps > 1.75 * usual) & ~turning
         return np.zeros(len(steps), bool)
 
 
-def _calendar(time: Array, steps: Array, usual: float) -> Flags:
-    """202412 is followed by 202501: a long step that always leads to the same last digits is no gap."""
-    if usual != 1 or time[0] < 10_000:
-        return np.zeros(len(steps), bool)
-    return (steps > 1) & (time[1:] % 100 == 1)
+def _calendar_turns(time: Array, usual: float) -> Flags:
+    """202412 is followed by 202501, and 20241215 by 20250115: a step to a first month or day is no gap."""
+    if usual not in (1, 100) or not 10_000 * usual <= time[0] < 10**8:
+        return np.zeros(len(time) - 1, bool)
+    return time[1:] // int(usual) % 100 == 1
 
 
-def put_in_order(table: Table, episode: Sequence[str], time: str | None, date_format: str | None) -> Order:
+def put_in_order(
+    table: Table, episode: Sequence[str], time: str | None, date_format: str | None, consecutive: bool
+) -> Order:
     """Without times, the rows of an episode keep the order of the table."""
     labels, (code,) = table.labels(episode) if episode else (Labels([0]), [np.zeros(len(table), np.int32)])
     first, *others = [None] if time is None else readings(table, time, date_format)
@@ -59,13 +63,13 @@ def put_in_order(table: Table, episode: Sequence[str], time: str | None, date_fo
     times = None if first is None else order.arranged(first)
     code = order.arranged(code)
     twice = np.zeros(0, bool) if times is None else (times[1:] == times[:-1]) & (code[1:] == code[:-1])
-    if time and episode and twice.any():
+    if time and (episode or (consecutive and rows is not None)) and twice.any():
         at = int(twice.argmax())
         pair = order.arranged(np.arange(len(table)))[at : at + 2]
+        whose = f"{' and '.join(episode)} {shown(labels[code[at]])}" if episode else "the log"
         raise InputError(
-            f"{table.place(pair)}{' and '.join(episode)} {shown(labels[code[at]])} has two rows at "
-            f"{time} {shown(table.column(time)[int(pair[0])])}. Remove one, or name finer times or "
-            "episodes."
+            f"{table.place(pair)}{whose} has two rows at {time} {shown(table.column(time)[int(pair[0])])}. "
+            "Remove one, or name finer times or episodes."
         )
     return Order(rows, _ranked(labels, code), None if others else times)
 
@@ -79,19 +83,14 @@ def _sorting(code: Indices, time: Array | None) -> Indices | None:
     rising |= (code[1:] == code[:-1]) & (True if time is None else time[1:] >= time[:-1])
     if rising.all():
         return None
-    key, bits = code.astype(np.int64), len(code).bit_length()
+    key = code.astype(np.int64)
     if time is not None:
         place = (
             ranks([time.astype(np.int64)])[1][0] if time.dtype.kind in "iu" else pl.Series(time).rank("dense")
         )
         key *= int(np.asarray(place).max()) + 1
         key += np.asarray(place)
-    if int(key.max()).bit_length() + bits > 62:
-        return key.argsort(kind="stable")
-    key <<= bits  # sorting values is several times quicker than argsort
-    key |= np.arange(len(key))
-    key.sort()
-    return key & ((1 << bits) - 1)
+    return sort_in_place(key)
 
 
 def _ranked(labels: Labels, code: Indices) -> Indices:

@@ -48,7 +48,8 @@ def read_log(source: Any, keywords: Mapping[str, Any], terminal: Any) -> Log:
     if layout.one_step and not columns["episode"]:
         order = Order(None, np.zeros(len(table), np.int32), None)
     else:
-        order = put_in_order(table, columns["episode"], next(iter(columns["time"]), None), layout.date_format)
+        time = next(iter(columns["time"]), None)
+        order = put_in_order(table, columns["episode"], time, layout.date_format, layout.consecutive)
     repeat = {name: x for name, x in layout.as_dict().items() if name in given}
     repeat |= {"terminal": terminal} if isinstance(terminal, str | list | int) else {}
     return link(table, columns, rows, order, layout, terminal, repeat)
@@ -67,20 +68,16 @@ def _named(layout: Layout, role: str) -> list[str]:
 def _find_columns(table: Table, layout: Layout) -> Columns:
     columns = {role: [table.require(name, role) for name in _named(layout, role)] for role in ROLES}
     taken = {name for names in columns.values() for name in names}
+    role, pay = table.payment(layout.reward, layout.cost, taken)
+    columns[role] = [pay]
     for role in ROLES:
-        paid = role in ("reward", "cost") and (layout.reward or layout.cost)
-        if not columns[role] and not paid and (name := table.find(role)) and name not in taken:
+        unnamed = not columns[role] and role not in ("reward", "cost")
+        if unnamed and (name := table.find(role)) and name not in taken:
             columns[role] = [name]
     for role in ("action",) if layout.one_step else ("state", "action"):
         columns[role] = columns[role] or [table.require(role, role)]
     if not layout.next_state and all(found := [table.find(f"next_{name}") for name in columns["state"]]):
         columns["next_state"] = [name for name in found if name]
-    if columns["reward"] and columns["cost"]:
-        raise InputError(f"{table.name} has both a reward and a cost. Name just one, as reward or as cost.")
-    if not columns["reward"] and not columns["cost"]:
-        raise InputError(
-            f"{table.name} has no column 'reward' or 'cost'. {table.listing()} Name one as reward or as cost."
-        )
     if not columns["terminated"] and not columns["truncated"] and not (layout.one_step or layout.complete):
         _refuse_unnamed_flag(table, taken)
     return columns

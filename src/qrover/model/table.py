@@ -64,7 +64,7 @@ def table_draft(table: Table, names: Columns, terminal: Any, start: Any) -> Draf
 
     state_names, action_names, next_names = columns("state"), columns("action"), columns("next_state")
     (chance,) = columns("probability")
-    role, pay = table.payment(*(None if x is None else str(x) for x in (names.reward, names.cost)))
+    role, pay = table.payment(names.reward and names.of("reward")[0], names.cost and names.of("cost")[0])
     flag = columns("terminated")[0] if names.terminated else table.find("terminated")
     terminated = None if flag is None else table.flags(flag)
     # Side by side, since each has steps that use only one core.

@@ -8,25 +8,27 @@ from scipy import sparse
 
 from qrover.core.arrays import Array, Indices
 from qrover.core.errors import InputError
-from qrover.core.labels import Labels, shown
+from qrover.core.labels import shown
 from qrover.logs.log import Log
+from qrover.policy.asking import looked_up, normalised, not_a_policy, spread_out
 from qrover.policy.base import Policy
 from qrover.policy.binned import BinnedPolicy
 from qrover.policy.spaces import hashable
 from qrover.policy.table import TablePolicy
-
-SUM_SLACK = 1e-6
 
 
 def choices(policy: Any, log: Log) -> sparse.csr_array:
     """The chance of each of the log's actions in each state. What the policy does besides is left out."""
     policy = policy.table if isinstance(policy, BinnedPolicy) else policy
     if isinstance(policy, TablePolicy) and not log.features:
-        state, action, chance = _from_table(policy, log)
+        state, action, chance = policy.choices()
+        state, action = (
+            log.states.find_all(policy.states)[state],
+            log.actions.find_all(policy.actions)[action],
+        )
     else:
         asked = np.arange(len(log.states)) if log.features else np.flatnonzero(np.bincount(log.state))
-        place, action, chance = _from_answers(_answers(policy, _states(log, asked), log), log.actions)
-        state = asked[place]
+        state, action, chance = _from_answers(log, asked, _answers(policy, log, asked))
     if not (known := (state >= 0) & (action >= 0) & (chance > 0)).any():
         raise InputError(
             f"the policy takes none of the actions of {log.name}, {log.actions!r}, in any of its states, "
@@ -37,26 +39,16 @@ def choices(policy: Any, log: Log) -> sparse.csr_array:
     )
 
 
-def _from_table(policy: TablePolicy, log: Log) -> tuple[Indices, Indices, Array]:
-    rows = (
-        policy.chosen[policy.chosen >= 0]
-        if policy.probability is None
-        else np.flatnonzero(policy.probability)
-    )
-    state = log.states.find_all(policy.states)[policy.state_start.searchsorted(rows, "right") - 1]
-    chance = np.ones(len(rows)) if policy.probability is None else policy.probability[rows]
-    return state, log.actions.find_all(policy.actions)[policy.action[rows]], chance
-
-
 def _states(log: Log, asked: Indices) -> Sequence[Any] | Array:
     if log.observations is not None:
         return [log.observations[point] for point in asked.tolist()]
     return log.features.states(log.points[asked]) if log.features else log.states.take(asked)
 
 
-def _answers(policy: Any, states: Sequence[Any] | Array, log: Log) -> Any:
+def _answers(policy: Any, log: Log, asked: Indices) -> Any:
     """For each state an action, chances by action, or None."""
     if isinstance(policy, Policy):
+        states = _states(log, asked)
         if type(policy).sample is Policy.sample:  # it never draws at random
             return policy.batch(states)
         covers = getattr(policy, "covers", lambda state: True)
@@ -64,31 +56,15 @@ def _answers(policy: Any, states: Sequence[Any] | Array, log: Log) -> Any:
     if isinstance(policy, Mapping):
         if log.features:
             raise InputError(f"the states of {log.name} are measurements, so the policy cannot be a mapping.")
-        by_place = dict(zip(Labels(states).find_all(list(policy)).tolist(), policy.values(), strict=True))
-        default = getattr(policy, "default_factory", None) or (lambda: None)
-        return [by_place[place] if place in by_place else default() for place in range(len(states))]
+        return map(looked_up(policy, log.states), asked.tolist())
     if callable(policy):
-        return [policy(state) for state in states]
-    raise InputError(
-        f"a policy is a Policy, a mapping from state to action or a function, not {shown(policy)}."
-    )
+        return map(policy, _states(log, asked))
+    raise not_a_policy(policy)
 
 
-def _from_answers(answers: Any, actions: Labels) -> tuple[Indices, Indices, Array]:
+def _from_answers(log: Log, asked: Indices, answers: Any) -> tuple[Indices, Indices, Array]:
     if isinstance(answers, np.ndarray) and answers.ndim == 1:
-        return np.arange(len(answers)), actions.find_all(answers), np.ones(len(answers))
-    places, taken, chances = [], [], []
-    for place, answer in enumerate(answers):
-        for action, chance in answer.items() if isinstance(answer, Mapping) else [(answer, 1.0)]:
-            places.append(place)
-            taken.append(hashable(action))
-            chances.append(chance)
-    try:
-        numbers = np.array(chances, float)
-    except (TypeError, ValueError):
-        raise InputError("the policy's chances must be numbers.") from None
-    totals = np.bincount(places, np.where(numbers >= 0, numbers, np.nan), len(answers))
-    if (wrong := ~(abs(totals - 1) <= SUM_SLACK)).any():
-        answer = shown(answers[int(wrong.argmax())])
-        raise InputError(f"the policy's chances must be from 0 to 1 and add up to 1, unlike {answer}.")
-    return np.array(places), actions.find_all(taken), numbers
+        return asked, log.actions.find_all(answers), np.ones(len(answers))
+    states, actions, chances = spread_out(asked, answers, log.actions)
+    chances = normalised(states, chances, lambda state: _states(log, np.array([state]))[0])
+    return states, log.actions.find_all(list(map(hashable, actions))), chances

@@ -44,7 +44,8 @@ class Tally:
         self.pair_start = self.pair.searchsorted(np.arange(len(self.owner) + 1)).astype(np.int32)
         self.rows = np.bincount(self.outcome, minlength=len(keys))  # for each outcome
         self.weight = self._weights()
-        self.loose = log.cut_off > 0 or log.episodes < FEWEST_CLUSTERS  # some of its rows may lead to no end
+        # Whether some of its rows may lead to no end: a whole episode that links up always does.
+        self.loose = log.cut_off > 0 or log.episodes < FEWEST_CLUSTERS or _has_breaks(log)
         self.mean_reward, self.ending_rate = float(log.reward.mean()), (log.episodes - log.cut_off) / len(log)
 
     def _weights(self) -> Floats:
@@ -85,6 +86,10 @@ class Tally:
     def matrix(self, by_outcome: Floats) -> sparse.csr_array:
         """Pairs by places."""
         return sparse.csr_array((by_outcome, self.reached, self.pair_start), (len(self.owner), self.places))
+
+
+def _has_breaks(log: Log) -> bool:
+    return bool(((log.next_state[:-1] != log.state[1:]) & ~log.terminated[:-1]).any())
 
 
 def grouped(major: Indices, span: int, minor: Indices) -> tuple[Indices, Indices]:

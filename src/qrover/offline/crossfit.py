@@ -6,7 +6,6 @@ doubly robust estimate with marginal weights (Kallus and Uehara, "Double reinfor
 Past practice is valued by the same rows, so that the luck which both share cancels.
 """
 
-import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -16,6 +15,7 @@ import numpy as np
 
 from qrover.core.arrays import Floats, Indices
 from qrover.core.estimate import Estimate
+from qrover.core.jit import cores
 from qrover.offline.cautious import ROUNDING, Advice
 from qrover.offline.counts import Counted, ratio
 from qrover.offline.folds import Folds, Verdict
@@ -81,9 +81,7 @@ class CrossFit:
             return job(held, Counted(tally, others, model.discount))
 
         results = []
-        pool = ThreadPoolExecutor(
-            min(os.cpu_count() or 1, MOST_THREADS) if len(tally.pair) > THREADED_FROM else 1
-        )
+        pool = ThreadPoolExecutor(min(cores(), MOST_THREADS) if len(tally.pair) > THREADED_FROM else 1)
         try:
             for result in pool.map(run, range(self.folds.size)):
                 results.append(result)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from qrover.core.arrays import Floats, Indices
+from qrover.core.labels import shown
 from qrover.core.seeds import stream
 from qrover.model.dynamics import Dynamics
 from qrover.offline.counts import Counted
@@ -31,7 +32,7 @@ def solved(model: Counted) -> tuple[Indices, Floats]:
     seen = np.flatnonzero(model.visits * model.known[tally.owner])
     if not len(seen):
         return np.full(tally.states, -1), model.q(model.fixed)
-    best = plan(take_rows(every, seen), model.discount)
+    best = plan(take_rows(every, seen), model.discount, name=lambda state: shown(tally.log.states[state]))
     return np.append(seen, -1)[best.rows[:-2]], model.q(best.values)
 
 

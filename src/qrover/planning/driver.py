@@ -17,13 +17,18 @@ from qrover.planning.undiscounted import undiscounted_steps
 
 
 def plan(
-    dynamics: Dynamics, discount: float, *, tolerance: float | None = None, values: Floats | None = None
+    dynamics: Dynamics,
+    discount: float,
+    *,
+    tolerance: float | None = None,
+    values: Floats | None = None,
+    name: Callable[[int], str] = str,
 ) -> Plan:
     """Solve a model, at a discount from 0 to 1. `values` from a similar model make it quicker.
 
     Raises `Unbounded` or `NotConverged` as `solve` does, with a `Plan` as the partial result.
     """
-    job = Job(discount, tolerance or TOLERANCE, values=values)
+    job = Job(discount, tolerance or TOLERANCE, values=values, name=name)
     result, sweeps = drive(steps_for(dynamics, job))
     if fault := shortfall(result, tolerance, sweeps, MAX_SWEEPS):
         raise NotConverged(fault, result)

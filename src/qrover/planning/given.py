@@ -7,14 +7,13 @@ import numpy as np
 
 from qrover.core.arrays import Floats
 from qrover.core.errors import InputError
-from qrover.core.labels import shown
+from qrover.core.labels import Labels, shown
 from qrover.model.mdp import MDP
 from qrover.planning.graph import owners
 from qrover.planning.sweeps import is_terminal
+from qrover.policy.asking import looked_up, normalised, not_a_policy, spread_out
 from qrover.policy.base import Policy
 from qrover.policy.table import TablePolicy
-
-SUM_SLACK = 1e-6
 
 
 def check_model(mdp: Any, caller: str) -> MDP:
@@ -66,44 +65,33 @@ def row_chances(mdp: MDP, policy: Any) -> Floats:
             raise InputError(f"the policy lists {len(policy):,} actions, for {len(mdp.states):,} states.")
         return _from_choices(mdp, lambda state: policy[state])
     if isinstance(policy, Policy):
-        return _from_choices(mdp, lambda state: _ask(policy, mdp, state))
+        return _from_choices(mdp, _asking(policy, mdp))
     if isinstance(policy, Mapping):
-        by_index = dict(zip(mdp.states.find_all(list(policy)).tolist(), policy.values(), strict=True))
-        if set(by_index) == {-1}:
-            mdp.states.index(next(iter(policy)), "state")
-        default = getattr(policy, "default_factory", None) or (lambda: None)
-        return _from_choices(mdp, lambda state: by_index[state] if state in by_index else default())
+        return _from_choices(mdp, looked_up(policy, mdp.states))
     if callable(policy):
         return _from_choices(mdp, lambda state: policy(mdp.states[state]))
-    raise InputError(
-        f"a policy is a Policy, a mapping from state to action or a function, not {shown(policy)}."
-    )
+    raise not_a_policy(policy)
 
 
-def _ask(policy: Policy, mdp: MDP, state: int) -> dict[Any, float]:
-    """As in the model's simulator, the policy sees which actions are allowed."""
-    start, mask = mdp.dynamics.state_start, np.zeros(len(mdp.actions), bool)
-    mask[mdp.dynamics.action[start[state] : start[state + 1]]] = True
-    return policy.probabilities(mdp.states[state], None if mask.all() else mask)
+def _asking(policy: Policy, mdp: MDP) -> Callable[[int], dict[Any, float]]:
+    """As in the model's simulator, the policy sees which actions are allowed, but in its own order."""
+    own = getattr(policy, "actions", None)
+    order = mdp.actions.find_all(own) if isinstance(own, Labels) else np.arange(len(mdp.actions))
+    start, action = mdp.dynamics.state_start, mdp.dynamics.action
+
+    def ask(state: int) -> dict[Any, float]:
+        allowed = np.zeros(len(mdp.actions) + 1, bool)  # the last is for an action that the model lacks
+        allowed[action[start[state] : start[state + 1]]] = True
+        mask = allowed[order]
+        return policy.probabilities(mdp.states[state], None if mask.all() else mask)
+
+    return ask
 
 
 def _from_choices(mdp: MDP, choose: Callable[[int], Any]) -> Floats:
-    states, actions, chances = [], [], []
-    for state in np.flatnonzero(~is_terminal(mdp.dynamics)).tolist():
-        choice = choose(state)
-        if choice is None and None not in mdp.actions:
-            continue
-        for action, chance in choice.items() if isinstance(choice, Mapping) else [(choice, 1.0)]:
-            states.append(state)
-            actions.append(action)
-            chances.append(chance)
-    try:
-        numbers = np.array(chances, float)
-    except (TypeError, ValueError):
-        raise InputError("the policy's chances must be numbers.") from None
-    return _place(
-        mdp, np.array(states, np.int64), mdp.actions.find_all(actions), numbers, actions.__getitem__
-    )
+    live = np.flatnonzero(~is_terminal(mdp.dynamics))
+    states, actions, chances = spread_out(live, map(choose, live.tolist()), mdp.actions)
+    return _place(mdp, states, mdp.actions.find_all(actions), chances, actions.__getitem__)
 
 
 def _from_matrix(mdp: MDP, matrix: Floats) -> Floats:
@@ -116,16 +104,10 @@ def _from_matrix(mdp: MDP, matrix: Floats) -> Floats:
 
 
 def _from_table(mdp: MDP, policy: TablePolicy) -> Floats:
-    if policy.probability is None:
-        rows = policy.chosen[policy.chosen >= 0]
-        chances: Floats = np.ones(len(rows))
-    else:
-        rows = np.flatnonzero(policy.probability)
-        chances = policy.probability[rows]
-    states = mdp.states.find_all(policy.states)[policy.state_start.searchsorted(rows, "right") - 1]
+    states, own, chances = policy.choices()
+    states = mdp.states.find_all(policy.states)[states]
     used = (states >= 0) & ~is_terminal(mdp.dynamics)[states]
-    own = policy.action[rows[used]]
-    actions = mdp.actions.find_all(policy.actions)[own]
+    actions = mdp.actions.find_all(policy.actions)[own := own[used]]
     return _place(mdp, states[used], actions, chances[used], lambda i: policy.actions[own[i]])
 
 
@@ -142,8 +124,6 @@ def _place(mdp: MDP, states: Any, actions: Any, chances: Floats, label: Callable
             f"the policy takes action {shown(label(at))} in state {shown(mdp.states[state])}, which allows "
             f"{', '.join(map(shown, allowed))}."
         )
-    totals = np.bincount(states, np.where(chances >= 0, chances, np.nan), len(mdp.states))
-    if (wrong := ~(np.abs(totals[states] - 1) <= SUM_SLACK)).any():
-        state = shown(mdp.states[states[wrong.argmax()]])
-        raise InputError(f"the policy's chances in state {state} must be from 0 to 1 and add up to 1.")
-    return np.bincount(rows, chances / totals[states], len(pairs))[:-1].astype(float)
+    return np.bincount(rows, normalised(states, chances, mdp.states.__getitem__), len(pairs))[:-1].astype(
+        float
+    )

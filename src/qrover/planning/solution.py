@@ -1,5 +1,6 @@
 """What `solve` returns. Opening a saved one loads no compiler."""
 
+import functools
 import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
@@ -44,10 +45,10 @@ class Solution(Result):
     def states(self) -> Labels:
         return self.policy.states
 
-    @property
+    @functools.cached_property
     def values(self) -> Floats:
-        """The value of each state, in the order of `states`."""
-        return self.policy.state_values()
+        """The value of each state, in the order of `states`. Editing it changes nothing else."""
+        return self.policy.state_values().copy()
 
     @property
     def bias(self) -> Floats:
@@ -146,7 +147,7 @@ class Solution(Result):
         )
 
     def _answer(self) -> str:
-        settings, values = self.settings, self.values
+        settings, values = self.settings, self.policy.state_values()
         aim = "for the long-run average" if settings.average else f"at discount {settings.discount:.12g}"
         aim += f" over {settings.horizon:,} steps" if settings.horizon else ""
         verb, each = "costs" if self.policy.cost else "earns", " a step" if settings.average else ""

@@ -6,7 +6,9 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from qrover.core.arrays import Array, Arrays
+from qrover.core.arrays import Array, Arrays, Flags, Indices
+from qrover.core.errors import InputError
+from qrover.core.labels import Labels
 
 
 class Stored(NamedTuple):
@@ -53,3 +55,23 @@ class Policy(ABC):
     @classmethod
     @abstractmethod
     def from_stored(cls, stored: Stored) -> Self: ...
+
+
+def named_actions(actions: Labels, chosen: Indices) -> Sequence[Any] | Array:
+    """What `batch` gives: an array where the actions are integers, and otherwise a list."""
+    named = actions.take_array(chosen)
+    return named.tolist() if named.dtype == object else named
+
+
+def checked_mask(mask: Any, actions: Labels, leading: tuple[int, ...]) -> Flags | None:
+    """A row of flags for each state. `leading` is empty for one state, and else holds their number."""
+    if mask is None:
+        return None
+    shape = (*leading, len(actions))
+    try:
+        flags = np.asarray(mask)
+    except ValueError:  # rows of different lengths
+        flags = np.empty(0)
+    if flags.shape != shape or flags.dtype.kind not in "biuf":
+        raise InputError(f"mask must have the shape {shape}: a flag for each of {actions!r}.")
+    return flags.astype(bool).reshape(-1, len(actions))

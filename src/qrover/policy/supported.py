@@ -9,7 +9,7 @@ import numpy as np
 from qrover.core.arrays import Array, Flags, Floats, Indices, nest, unnest
 from qrover.core.errors import InputError
 from qrover.core.labels import Labels
-from qrover.policy.base import Policy, Stored
+from qrover.policy.base import Policy, Stored, checked_mask, named_actions
 from qrover.policy.features import Features
 from qrover.policy.network import Network, standardise
 from qrover.policy.scoring import greedy
@@ -66,14 +66,10 @@ class SupportedPolicy(Policy):
         return greedy(self.q(inputs) + self.pull * rarity, np.exp(rarity) >= max(self.support, 1e-30))
 
     def batch(self, states: Sequence[Any] | Array, mask: Any = None) -> Sequence[Any] | Array:
-        if mask is not None:
-            mask = np.asarray(mask, bool)
-            if mask.shape != (len(states), len(self.actions)) or not mask.any(axis=1).all():
-                raise InputError(
-                    f"mask must have a flag for each of {self.actions!r}, and allow at least one."
-                )
-        actions = self.actions.take_array(self.choose(self._inputs(states), mask))
-        return actions.tolist() if actions.dtype == object else actions
+        flags = checked_mask(mask, self.actions, (len(states),))
+        if flags is not None and not flags.any(axis=1).all():
+            raise InputError("the mask must allow at least one action.")
+        return named_actions(self.actions, self.choose(self._inputs(states), flags))
 
     def probabilities(self, state: Any, mask: Any = None) -> dict[Any, float]:
         best = self(state, mask)

@@ -8,7 +8,7 @@ import numpy as np
 from qrover.core.arrays import Array, Flags, Floats, Indices, nest, unnest
 from qrover.core.errors import InputError
 from qrover.core.labels import Labels, shown
-from qrover.policy.base import Policy, Stored
+from qrover.policy.base import Policy, Stored, checked_mask, named_actions
 
 if TYPE_CHECKING:
     import polars as pl
@@ -116,6 +116,12 @@ class TablePolicy(Policy):
         # Of clocks that ring at random at these rates, each is the first with its own chance.
         return self._named(rows[best_rows(starts, chances / rng.exponential(size=len(rows)))])
 
+    def choices(self) -> tuple[Indices, Indices, Floats]:
+        """The positions of the state and the action, and the chance, of all that the policy may do."""
+        rows = self.chosen[self.chosen >= 0] if self.probability is None else np.flatnonzero(self.probability)
+        chances = np.ones(len(rows)) if self.probability is None else self.probability[rows]
+        return self.state_start.searchsorted(rows, "right") - 1, self.action[rows], chances
+
     def state_values(self) -> Floats:
         """What the table expects from each state, in the order of `states`. A cost is shown as a cost."""
         if self.value is not None:
@@ -162,20 +168,10 @@ class TablePolicy(Policy):
         return 0.0 - values if self.cost else values  # -values would show a cost of -0.0
 
     def _named(self, rows: Indices) -> Sequence[Any] | Array:
-        actions = self.actions.take_array(self.action[rows])
-        return actions.tolist() if actions.dtype == object else actions
+        return named_actions(self.actions, self.action[rows])
 
     def _mask(self, mask: Any, leading: tuple[int, ...]) -> Flags | None:
-        if mask is None:
-            return None
-        shape = (*leading, len(self.actions))
-        try:
-            flags = np.asarray(mask)
-        except ValueError:  # rows of different lengths
-            flags = np.empty(0)
-        if flags.shape != shape or flags.dtype.kind not in "biuf":
-            raise InputError(f"mask must have the shape {shape}: a flag for each of {self.actions!r}.")
-        return flags.astype(bool).reshape(-1, len(self.actions))
+        return checked_mask(mask, self.actions, leading)
 
     def _no_action(self, index: int) -> InputError:
         return InputError(f"the policy has no action in state {shown(self.states[index])}: it is terminal.")

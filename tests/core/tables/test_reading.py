@@ -260,6 +260,16 @@ def test_a_formula_error_is_no_flag_number_or_label(error, suffix, tmp_path):
             use()
 
 
+def test_a_formula_without_its_value_is_not_an_empty_cell(tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "t.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write_row(0, 0, ["state", "terminated"])
+        sheet.write(1, 0, "a")
+        sheet.write_formula(1, 1, "=1=1", None, "")
+    with pytest.raises(InputError, match="row 2: terminated is '#UNCALCULATED'"):
+        read_table(tmp_path / "t.xlsx", NAMES).flags("terminated")
+
+
 def test_lists_of_numbers_read_as_a_frame_does():
     columns = {"state": [3, np.int64(1), 2], "reward": [1, np.float32(0.5), None], "id": [2**70, 1, 1]}
     table = read_table(columns, NAMES)

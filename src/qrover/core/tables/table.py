@@ -1,6 +1,6 @@
 """A table that knows where each row came from, and reads its columns as numbers, flags or labels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,18 @@ from qrover.core.tables import codes, numbers
 from qrover.core.tables.header import folded
 
 MOST_LINES_NAMED = 6
-FORMULA_ERRORS = ("#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!")
+FORMULA_ERRORS = (
+    "#N/A",
+    "#REF!",
+    "#VALUE!",
+    "#DIV/0!",
+    "#NAME?",
+    "#NUM!",
+    "#NULL!",
+    "#SPILL!",
+    "#CALC!",
+    "#UNCALCULATED",
+)
 
 
 class Table:
@@ -61,11 +72,11 @@ class Table:
             )
         return found
 
-    def payment(self, reward: str | None, cost: str | None) -> tuple[str, str]:
+    def payment(self, reward: str | None, cost: str | None, taken: Container[str] = ()) -> tuple[str, str]:
         """Whether the table holds a "reward" or a "cost", and in which column, which the user may name."""
         named = {"reward": reward, "cost": cost}
         found = [(role, self.require(name, role)) for role, name in named.items() if name]
-        found = found or [(role, name) for role in named if (name := self.find(role))]
+        found = found or [(role, name) for role in named if (name := self.find(role)) and name not in taken]
         if len(found) == 2:
             raise InputError(
                 f"{self.name} has both a reward and a cost. Name just one, as reward or as cost."

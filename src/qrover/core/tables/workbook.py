@@ -16,6 +16,7 @@ from qrover.core.tables.table import Table
 
 MIDNIGHT = r"^(\d{4}-\d\d-\d\d) 00:00:00$"
 ERROR_CELL = re.compile(rb"""(<(?:\w+:)?c\s[^<>]*?\bt=)["']e["']""")
+UNCALCULATED_CELL = re.compile(rb'(<c r="\w+"(?: s="\d+")?)><f>[^<]*</f>(?:<v ?/>|<v></v>)?</c>')
 
 
 def read_workbook(data: bytes, name: str, expected: Sequence[str], sheet: str | None) -> Table:
@@ -39,19 +40,23 @@ def read_workbook(data: bytes, name: str, expected: Sequence[str], sheet: str | 
 
 
 def _with_errors_as_text(data: bytes, name: str) -> bytes | None:
-    """The workbook with each `#N/A` or `#REF!` as text, if it has any: fastexcel reads them as empty."""
+    """The workbook with its failed or uncalculated formulas as text, if it has any. They read as empty."""
     if not data.startswith(b"PK"):
         return None
     with zipfile.ZipFile(io.BytesIO(data)) as book:
         if sum(part.file_size for part in book.infolist()) > MAX_UNPACKED_BYTES:
             raise InputError(f"{name} unpacks to over {MAX_UNPACKED_BYTES >> 30} GB. Save the table as CSV.")
         parts = {part: book.read(part) for part in book.namelist()}
-    sheets = [part for part, xml in parts.items() if "worksheets/" in part and b">#" in xml]
-    if not sheets:
+    changed = False
+    for part in (part for part in parts if "worksheets/" in part):
+        xml, errors = ERROR_CELL.subn(rb'\1"str"', parts[part]) if b">#" in parts[part] else (parts[part], 0)
+        parts[part], formulas = UNCALCULATED_CELL.subn(rb'\1 t="str"><v>#UNCALCULATED</v></c>', xml)
+        changed |= bool(errors or formulas)
+    if not changed:
         return None
     with zipfile.ZipFile(retyped := io.BytesIO(), "w") as book:
         for part, xml in parts.items():
-            book.writestr(part, ERROR_CELL.sub(rb'\1"str"', xml) if part in sheets else xml)
+            book.writestr(part, xml)
     return retyped.getvalue()
 
 
