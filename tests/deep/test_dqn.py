@@ -32,8 +32,8 @@ def test_exploration_does_not_leak_into_multi_step_targets():
 
 @pytest.mark.parametrize("size", [1e-4, 1e5])
 def test_rewards_of_any_size_are_learned(size):
-    run = learn(lambda: one_choice(size, 3 * size), steps=10_000)
-    assert run.policy.q_values(seen(0, 1)) == pytest.approx([size, 3 * size], rel=0.05)
+    run = learn(lambda: one_choice(size, 3 * size))
+    assert run.policy.q_values(seen(0, 1)) == pytest.approx([size, 3 * size], rel=0.025)
 
 
 def test_a_rare_large_loss_counts_in_full():

@@ -108,9 +108,10 @@ class DQN(NetworkLearner):
         )
         self.weights, losses = updates(self.rule, before, batches, self._scaling, rates)
         self.losses.append(losses)
-        acting = np.asarray((before if settings.overlap else self.weights).online)
-        self._acting = self.network.unflatten(acting)
-        self.average = settings.averaged(self.average, acting, self.steps - settings.warmup_steps)
+        ready = before if settings.overlap else self.weights
+        self._acting = self.network.unflatten(np.asarray(ready.online))
+        steady = np.asarray(ready.target if settings.average_steps else ready.online)
+        self.average = settings.averaged(self.average, steady, self.steps - settings.warmup_steps)
 
     def policy(self) -> Policy:
         simulator, weights = self.simulator, self.network.unflatten(self.average)

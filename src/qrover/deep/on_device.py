@@ -167,7 +167,8 @@ class Program:
         unit = reward_unit(agent.rewards, jnp) if settings.scale_rewards else 1.0
         rates = Rates(unit, learning_rate, settings.weight_decay, settings.tau)
         weights, losses = jax.lax.scan(update, agent.weights, sampling.reshape(settings.updates, -1))
-        average = settings.averaged(agent.average, weights.online, steps - settings.warmup_steps, jnp)
+        steady = weights.target if settings.average_steps else weights.online
+        average = settings.averaged(agent.average, steady, steps - settings.warmup_steps, jnp)
         return agent._replace(weights=weights, average=average, tally=agent.tally.at[2].set(losses.mean()))
 
     def _collect(self, agent: Agent, params: Any, count: Any, bits: Any) -> Agent:
