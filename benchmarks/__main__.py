@@ -1,4 +1,4 @@
-"""`python -m benchmarks` prints every table of docs/benchmarks/ that this machine has the peers and hardware for."""
+"""`python -m benchmarks` prints the tables of docs/benchmarks/, the GPU's only where there is one."""
 
 import shutil
 import subprocess
@@ -13,6 +13,7 @@ ON_CPU = (
     "bandits",
     "fitting",
     "features",
+    "reporting",
     "scaling",
     "compiled cpu",
 )

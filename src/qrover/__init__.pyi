@@ -14,8 +14,8 @@ from .core.errors import StopTraining as StopTraining
 from .core.estimate import Estimate as Estimate
 from .core.labels import Labels as Labels
 from .core.progress import Progress as Progress
-from .logs.log import Log as Log
 from .exporting.export import export as export
+from .logs.log import Log as Log
 from .model.mdp import MDP as MDP
 from .offline.fit import fit as fit
 from .offline.model import estimate_model as estimate_model

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 from gymnasium.envs.toy_text import FrozenLakeEnv
 from gymnasium.utils.env_checker import check_env
-from model_twin import optimal_values
 
+from model_twin import optimal_values
 from qrover import problems
 from qrover.core.errors import InputError
 from qrover.model.gym_table import table_equals_step

@@ -3,8 +3,8 @@ from pathlib import Path
 import pandas as pd
 import polars as pl
 import pytest
-from model_twin import dense, optimal_values
 
+from model_twin import dense, optimal_values
 from qrover import problems
 from qrover.core.errors import InputError
 from qrover.model.mdp import MDP

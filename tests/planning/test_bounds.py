@@ -2,10 +2,10 @@
 
 import itertools
 
-import naive_planning as naive
 import numpy as np
 import pytest
 
+import naive_planning as naive
 from qrover.core.errors import NotConverged
 from qrover.planning import linear, methods
 from qrover.planning.evaluation import evaluate_policy

@@ -3,9 +3,9 @@ import math
 
 import numpy as np
 import pytest
-from naive_planning import build
 
 import qrover as qr
+from naive_planning import build
 from qrover import problems
 from qrover.planning.evaluation import policy_values
 

@@ -1,9 +1,9 @@
 import itertools
 
-import naive_planning as naive
 import numpy as np
 from scipy.sparse import csgraph
 
+import naive_planning as naive
 from qrover.planning.graph import distances, find_loops, owners, search
 
 

@@ -3,14 +3,14 @@
 import tracemalloc
 from fractions import Fraction
 
-import naive_planning as naive
 import numpy as np
 import pytest
 from gymnasium.envs.toy_text.frozen_lake import generate_random_map
-from naive_planning import build
 from scipy import sparse
 
+import naive_planning as naive
 import qrover as qr
+from naive_planning import build
 from qrover import problems
 from qrover.planning import linear
 

@@ -4,8 +4,8 @@ import sys
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from model_twin import optimal_values
 
+from model_twin import optimal_values
 from qrover import problems
 from qrover.core.errors import InputError
 from qrover.problems.maps import parse_map

@@ -8,7 +8,7 @@ import numpy as np
 
 
 def jsonable(value: Any) -> Any:
-    """Infinities and NaN become None, as JSON has none; an object that is not data becomes its type's name."""
+    """Infinities and NaN become None, as JSON has none; an object that is not data becomes its name."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Mapping):

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 @dataclass(frozen=True)
 class Estimate:
-    """A `mean` that lies between `low` and `high` with the given confidence, from `count` episodes or runs."""
+    """A `mean` that lies between `low` and `high` with some `confidence`, from `count` episodes or runs."""
 
     mean: float
     low: float

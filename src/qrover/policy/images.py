@@ -65,7 +65,7 @@ class Image:
 
 
 def convolve(frames: Any, kernel: Any, stride: int, xp: Any) -> Any:
-    """Without padding, as one product of patches. Inside a loop, XLA's own is several times slower on a CPU."""
+    """Without padding, as one product of patches. In a loop on a CPU, XLA's own takes twice as long."""
     size, filters = len(kernel), kernel.shape[-1]
     height, width = (side - size + 1 for side in frames.shape[1:3])
     rows = xp.concatenate([frames[:, :, x : x + width : stride] for x in range(size)], axis=-1)
