@@ -1,0 +1,47 @@
+"""The scripts in examples/ run from any folder, and their answers are right."""
+
+import runpy
+from pathlib import Path
+
+import openpyxl
+import pytest
+
+import qrover as qr
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda name: runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+
+
+def test_the_shop_refills_to_one_level_once_stock_is_low(example):
+    names = example("stock")
+    _, *rows = openpyxl.load_workbook("orders.xlsx").active.values
+    assert [row[:2] for row in rows] == [(stock, 8 - stock if stock <= 2 else 0) for stock in range(13)]
+    # A full shop meets all demand, which averages 2.25, and needs a delivery unless nothing was sold.
+    assert names["habit"].mean == pytest.approx(150 * 2.25 - 90 * 0.9 - 10 * (12 - 2.25))
+
+
+def test_the_fitted_maintenance_beats_practice_and_the_handbook(example):
+    names = example("maintenance")
+    fitted = qr.load("runs/maintenance")
+    assert fitted.policy(("old", "high")) == "replace"
+    assert fitted.value.high < min(fitted.baseline.low, names["handbook"].low)
+    assert openpyxl.load_workbook("advice.xlsx").active.max_row == 1 + 6
+
+
+def test_the_exported_pump_acts_as_the_trained_one(example):
+    names = example("tank")
+    assert names["run"].score.low > names["float_switch"].high
+    assert list(names["pumps"]) == list(names["run"].policy.batch(names["moments"]))
+
+
+def test_the_log_the_simulator_and_the_model_agree(example):
+    names = example("chain")
+    exact, on_log, simulated = names["exact"].mean, names["on_log"], names["simulated"]
+    assert exact == pytest.approx(names["optimal"].mean)
+    assert on_log.low < exact < on_log.high
+    assert simulated.low < exact < simulated.high
