@@ -73,3 +73,9 @@ def test_the_command_names_the_fix_and_replaces_nothing_unasked(solution, tmp_pa
     assert main(["export", folder, str(mine), "--overwrite", "--json"]) == 0
     assert json.loads(capsys.readouterr().out) == {"out": str(mine)}
     assert mine.read_text().startswith("state,action,value")
+
+
+def test_a_horizon_too_long_for_a_run_folder_is_exported_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr("qrover.planning.solution.MOST_ROWS_BY_STEP", 5)
+    path = qr.export(qr.solve(qr.problems.forest(), 0.9, horizon=3), tmp_path / "p.parquet")
+    assert pl.read_parquet(path).filter(state=1)["action"].to_list() == ["wait", "wait", "cut"]

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qrover.core.errors import InputError, require
+from qrover.planning.solution import Solution
 from qrover.policy.base import Policy
 from qrover.policy.binned import BinnedPolicy
 from qrover.policy.table import TablePolicy
@@ -71,8 +72,10 @@ def _table(result: Result | None, policy: Policy | None, q_values: bool) -> "pl.
         raise InputError(f"This policy is not a table, so it has no rows. Export it as {NETWORK}.")
     if policy is not None and (q_values or result is None):
         return q_frame(policy) if q_values else policy.to_frame()
+    if isinstance(result, Solution):  # with a horizon, one step is not the whole policy
+        return result.to_frame() if result.settings.horizon else result.policy.to_frame()
     tables = result.tables() if result and not q_values else {}
     if not tables:
         raise InputError("This result has no policy to export. Give one of solve, fit or train.")
-    # With a horizon, one step is not the whole policy; and a fit's is more than its commonest action.
-    return tables[next(name for name in ("policy_by_step", "advice", *tables) if name in tables)]
+    # A fit's policy is more than its commonest action.
+    return tables["advice" if "advice" in tables else next(iter(tables))]
