@@ -5,6 +5,7 @@ from pathlib import Path
 
 import polars as pl
 import pytest
+import xlsxwriter
 
 import qrover as qr
 from qrover.cli.main import main
@@ -38,3 +39,19 @@ def test_a_warning_is_one_plain_note(tmp_path):
     command = [sys.executable, "-m", "qrover", "evaluate", tmp_path, "FrozenLake", "--quiet"]
     (note,) = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
     assert note.startswith("note: Using the latest versioned environment")
+
+
+@pytest.mark.parametrize(
+    ("verb", "table", "flags"),
+    [
+        ("solve", MACHINE, ""),
+        ("fit", MACHINE.with_name("history.csv"), "--state wear --action decision --episode machine"),
+    ],
+)
+def test_a_run_finds_its_workbook_of_several_sheets_again(verb, table, flags, capsys, tmp_path):
+    with xlsxwriter.Workbook(path := tmp_path / "book.xlsx") as book:
+        book.add_worksheet("Notes").write(0, 0, "See the next sheet")
+        pl.read_csv(table).write_excel(book, "Data")
+    result(capsys, verb, path, *flags.split(), "--discount", 0.9, "--out", tmp_path / "run")
+    assert result(capsys, "evaluate", tmp_path / "run")["problem"] == str(path)
+    assert f"qrover {verb} {path} " in (tmp_path / "run" / "report.html").read_text()

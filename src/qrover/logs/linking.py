@@ -204,7 +204,7 @@ class _Linker:
         first = episode_start[:-1]
         unit = ranks([self.unit[first]])[1][0] if self.columns["episode"] else np.arange(len(first))
         return Log(
-            self.table.name, states.labels, rows.actions, states.state, rows.action, rows.reward,
+            self.table.source, states.labels, rows.actions, states.state, rows.action, rows.reward,
             states.next_state, rows.terminated, episode_start, unit,
             cost=bool(self.columns["cost"]), propensity=rows.propensity, loose_starts=self.loose_starts,
             features=states.features, points=states.points, notes=tuple(self.notes), layout=keywords,

@@ -144,7 +144,7 @@ class MDP:
         keywords = names._asdict() | {"terminal": terminal, "start": start}
         keywords |= {"sheet": sheet, "encoding": encoding, "decimal": decimal}
         details = table.origin(source, keywords)
-        return cls(table.table_draft(read, names, terminal, start), start, read.name, details)
+        return cls(table.table_draft(read, names, terminal, start), start, read.source, details)
 
     @classmethod
     def from_function(

@@ -277,3 +277,12 @@ def test_lists_of_numbers_read_as_a_frame_does():
     assert table.column("reward").to_list() == [1, 0.5, None]
     assert table.column("reward").dtype == pl.Float64
     assert table.labels(["id"])[0] == [2**70, 1]
+
+
+@pytest.mark.parametrize(("opening", "closing"), [("[", "]"), ('{"a":', "}")])
+def test_json_lines_may_nest_up_to_a_limit(opening, closing, tmp_path):
+    for depth in (64, 65):
+        (tmp_path / f"{depth}.jsonl").write_text(f'{{"state": 1, "x": {opening * depth}1{closing * depth}}}')
+    assert len(read_table(tmp_path / "64.jsonl", NAMES)) == 1
+    with pytest.raises(InputError, match="nested over 64 deep"):
+        read_table(tmp_path / "65.jsonl", NAMES)

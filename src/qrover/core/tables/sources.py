@@ -11,6 +11,7 @@ import polars as pl
 
 from qrover.core.errors import InputError
 from qrover.core.files import as_utf8, read_bytes, with_line_feeds
+from qrover.core.plain import MAX_NESTING
 from qrover.core.tables.delimited import read_delimited
 from qrover.core.tables.table import Table
 from qrover.core.tables.workbook import read_workbook
@@ -39,6 +40,7 @@ def read_table(
         raise InputError(f'decimal must be "." or ",", not {decimal!r}.')
     if isinstance(source, str | os.PathLike):
         table = _read_file(os.fspath(source), expected, sheet, encoding)
+        table.source = os.fspath(source)
     else:
         names, cells = _columns(source)
         table = Table("the table", names, cells, "row", lambda row: row)
@@ -77,7 +79,10 @@ def _read_json(data: bytes, name: str) -> Table:
         return [(number, line) for number, line in enumerate(data.split(b"\n"), 1) if line.strip()]
 
     try:
-        cells = pl.read_ndjson(data, infer_schema_length=None)
+        schema = pl.scan_ndjson(data, infer_schema_length=None).collect_schema()
+        if _too_deep(list(schema.values())):
+            raise InputError(f"{name} has values nested over {MAX_NESTING} deep. Give each cell one value.")
+        cells = pl.read_ndjson(data, schema=schema)
     except pl.exceptions.PolarsError:
         for number, line in lines():
             try:
@@ -89,6 +94,14 @@ def _read_json(data: bytes, name: str) -> Table:
                 ) from None
         raise
     return Table(name, cells.columns, cells, "line", lambda row: lines()[row][0])
+
+
+def _too_deep(types: list[Any]) -> bool:
+    """The time that Polars takes grows with the cube of the depth."""
+    for _ in range(MAX_NESTING + 1):
+        fields = [field.dtype for each in types if isinstance(each, pl.Struct) for field in each.fields]
+        types = fields + [each.inner for each in types if isinstance(each, pl.List)]
+    return bool(types)
 
 
 def _not_a_number(constant: str) -> None:

@@ -34,6 +34,7 @@ class Table:
     """
 
     decimal: str | None = None  # the decimal mark, where the user has stated it
+    source = "the table"  # or the path that reads it again; `name` may have a workbook's sheet too
 
     def __init__(
         self,
