@@ -6,6 +6,7 @@ A command is a module of this package with `EXAMPLES`, `add_arguments(parser)` a
 import _thread
 import argparse
 import importlib
+import re
 import sys
 import threading
 import warnings
@@ -15,6 +16,7 @@ from typing import NoReturn
 from qrover import __version__
 from qrover.cli.output import printable
 from qrover.core.errors import InputError, QroverError, did_you_mean
+from qrover.core.interrupts import uninterrupted
 
 COMMANDS = {
     "solve": "solve a known model exactly",
@@ -35,10 +37,12 @@ class Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    warnings.formatwarning = lambda message, *_, **__: f"note: {printable(message)}\n"
+    noted: set[str] = set()
+    warnings.formatwarning = lambda message, *_, **__: _note(str(message), noted)
     sys.unraisablehook = _repeat_lost_interrupt
     try:
-        arguments = parse(sys.argv[1:] if argv is None else argv)
+        with uninterrupted():  # NumPy loads here, and would blame its installation
+            arguments = parse(sys.argv[1:] if argv is None else argv)
         arguments.run(arguments)
     except KeyboardInterrupt as interrupt:
         return _fail(str(interrupt) or "Stopped.", 130)
@@ -53,6 +57,15 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         return _fail("Stopped.", 130)
     return 0
+
+
+def _note(message: str, noted: set[str]) -> str:
+    """Gymnasium colours its warnings, and repeats them for each copy of a simulator."""
+    if message in noted:
+        return ""
+    noted.add(message)
+    text = re.sub(r"\x1b\[\d+m(WARN: )?", "", message)
+    return f"note: {printable(text)}\n"
 
 
 def _repeat_lost_interrupt(unraisable: "sys.UnraisableHookArgs") -> None:
