@@ -125,7 +125,7 @@ class Design:
 
 
 def _fields(methods: Iterable[str]) -> dict[str, Declared]:
-    classes = [Training, *(METHODS[name].settings for name in methods)]
+    classes: list[type] = [Training, *(METHODS[name].settings for name in methods)]
     return {each.name: each for settings in classes for each in declared(settings)}
 
 
