@@ -25,7 +25,8 @@ class Shelf:
         if self.path is None or self._overwrite or not commit.holds(self.path / name, commit.MANIFEST):
             return None
         try:
-            record = read_record(self.path / name)
+            with RunFolder.claim(self.path / name, overwrite=True):  # it finishes a save that was cut short
+                record = read_record(self.path / name)
         except InputError:
             if self._resume:  # it is damaged, and its seed will give it back
                 return None
