@@ -76,12 +76,14 @@ class DQN(NetworkLearner):
 
     def _act(self, features: Array, mask: Flags | None) -> tuple[Array, list[object]]:
         """ε-greedy among the allowed actions."""
-        q = self.network(self._acting, standardise(features, self._scaling))
-        chosen = best = greedy(q, mask)
-        explore = self.rng.random(len(best)) < self._epsilon
-        if np.count_nonzero(explore):
-            chosen = np.where(explore, greedy(self.rng.random(q.shape), mask), best)
-        self._explored.append(chosen != best)
+        explore = self.rng.random(len(features)) < self._epsilon
+        exploring, looks_ahead = np.count_nonzero(explore), self.settings.n_step > 1
+        if exploring:
+            chosen = greedy(self.rng.random((len(features), self.network.outputs)), mask)
+        if exploring < len(features) or looks_ahead:  # or else the network's choice is of no use
+            best = greedy(self.network(self._acting, standardise(features, self._scaling)), mask)
+            chosen = np.where(explore, chosen, best) if exploring else best
+            self._explored.append(chosen != best)
         values = self.simulator.actions.values
         return chosen, [values[index] for index in chosen.tolist()]
 
