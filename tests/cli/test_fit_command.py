@@ -34,6 +34,7 @@ def test_the_command_matches_the_library_and_its_run_can_be_evaluated(capsys, tm
     fitted = qr.fit(qr.Log.read(HISTORY, **HISTORY_COLUMNS), 0.95)
     assert (result["gain"], len(result["advice"])) == (fitted.gain.as_dict(), 6)
     assert pl.read_csv(tmp_path / "a" / "policy.csv").columns == ["age", "wear", "action", "value"]
+    assert not (tmp_path / "a" / "history.csv").exists()  # a fit has none
     pl.read_csv(HISTORY).tail(960).write_csv(later := tmp_path / "later.csv")
     score = qr.evaluate(fitted, qr.Log.read(later, **HISTORY_COLUMNS), discount=0.95)
     assert json.loads(printed(capsys, "evaluate", tmp_path / "a", later, "--json"))["low"] == score.low

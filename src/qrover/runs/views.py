@@ -19,7 +19,7 @@ _FORMULA, _NUMBER = r"^\s*[=+\-@]|^[\t\r]", r"^[+\-]\d+(\.\d+)?$"
 
 def views(record: Record, tables: Mapping[str, "pl.DataFrame"]) -> dict[str, bytes]:
     files = {f"{name}.csv": spreadsheet_csv(table) for name, table in tables.items()}
-    return files | {"history.csv": _history_csv(record.history)}
+    return files | ({"history.csv": _history_csv(record.history)} if record.history else {})
 
 
 def report(record: Record) -> dict[str, bytes]:
