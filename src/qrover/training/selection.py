@@ -21,7 +21,8 @@ SHORTLIST = 3
 PLAYOFF_EPISODES = 16
 # A run looks at its target many times, so each look must be far surer than 95%.
 CONFIDENCE = 0.998
-FEWEST_TO_CONFIRM, MOST_TO_CONFIRM = 32, 2_000
+# Fewer episodes too often miss a failure that strikes one in twenty.
+FEWEST_TO_CONFIRM, MOST_TO_CONFIRM = 64, 2_000
 
 
 class Candidate(NamedTuple):
