@@ -279,10 +279,12 @@ def test_lists_of_numbers_read_as_a_frame_does():
     assert table.labels(["id"])[0] == [2**70, 1]
 
 
+@pytest.mark.parametrize("frame", ["%s", "[%s]"])
 @pytest.mark.parametrize(("opening", "closing"), [("[", "]"), ('{"a":', "}")])
-def test_json_lines_may_nest_up_to_a_limit(opening, closing, tmp_path):
-    for depth in (64, 65):
-        (tmp_path / f"{depth}.jsonl").write_text(f'{{"state": 1, "x": {opening * depth}1{closing * depth}}}')
-    assert len(read_table(tmp_path / "64.jsonl", NAMES)) == 1
+def test_json_may_nest_up_to_a_limit(frame, opening, closing, tmp_path):
+    for depth in (62, 64):
+        record = f'{{"state": "{"[" * 99}", "x": {opening * depth}1{closing * depth}}}'
+        (tmp_path / f"{depth}.json").write_text(frame % record)
+    assert len(read_table(tmp_path / "62.json", NAMES)) == 1
     with pytest.raises(InputError, match="nested over 64 deep"):
-        read_table(tmp_path / "65.jsonl", NAMES)
+        read_table(tmp_path / "64.json", NAMES)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -71,6 +72,9 @@ def _read_file(name: str, expected: Sequence[str], sheet: str | None, encoding: 
 
 def _read_json(data: bytes, name: str) -> Table:
     data = with_line_feeds(data)
+    # Polars' time grows with the cube of the depth. Brackets in text are slow to rule out, so that is last.
+    if _too_deep(data) and (deep := _too_deep(re.sub(rb'"(?:[^"\\\n]|\\.)*+"', b"", data))):
+        raise InputError(f"{name}, line {deep}: values are nested over {MAX_NESTING} deep. Flatten them.")
     if data.lstrip().startswith(b"["):
         cells = pl.read_json(data, infer_schema_length=None)
         return Table(name, cells.columns, cells, "record", lambda row: row + 1)
@@ -79,10 +83,7 @@ def _read_json(data: bytes, name: str) -> Table:
         return [(number, line) for number, line in enumerate(data.split(b"\n"), 1) if line.strip()]
 
     try:
-        schema = pl.scan_ndjson(data, infer_schema_length=None).collect_schema()
-        if _too_deep(list(schema.values())):
-            raise InputError(f"{name} has values nested over {MAX_NESTING} deep. Give each cell one value.")
-        cells = pl.read_ndjson(data, schema=schema)
+        cells = pl.read_ndjson(data, infer_schema_length=None)
     except pl.exceptions.PolarsError:
         for number, line in lines():
             try:
@@ -96,12 +97,12 @@ def _read_json(data: bytes, name: str) -> Table:
     return Table(name, cells.columns, cells, "line", lambda row: lines()[row][0])
 
 
-def _too_deep(types: list[Any]) -> bool:
-    """The time that Polars takes grows with the cube of the depth."""
-    for _ in range(MAX_NESTING + 1):
-        fields = [field.dtype for each in types if isinstance(each, pl.Struct) for field in each.fields]
-        types = fields + [each.inner for each in types if isinstance(each, pl.List)]
-    return bool(types)
+def _too_deep(data: bytes) -> int | None:
+    """The first line on which over `MAX_NESTING` brackets are open."""
+    others = bytes(set(range(256)) - set(b"[{]}\n"))
+    steps = data.translate(bytes.maketrans(b"[{]}\n", b"\x01\x01\xff\xff\x00"), others)
+    deep = np.frombuffer(steps, np.int8).cumsum() > MAX_NESTING
+    return steps.count(0, 0, deep.argmax()) + 1 if deep.any() else None
 
 
 def _not_a_number(constant: str) -> None:
