@@ -11,7 +11,14 @@ from pathlib import Path
 from qrover.core.errors import InputError, did_you_mean
 
 MAX_UNPACKED_BYTES = 8 << 30
+MAX_GROWTH, ANY_GROWTH_BYTES = 200, 128 << 20  # real tables grow about tenfold
 ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+
+
+def check_unpacked(name: str, packed: int, unpacked: int) -> None:
+    limit = min(MAX_UNPACKED_BYTES, max(ANY_GROWTH_BYTES, MAX_GROWTH * packed))
+    if unpacked > limit:
+        raise InputError(f"{name} unpacks to over {limit >> 20:,} MB. Save the table as plain CSV.")
 
 
 def read_bytes(name: str) -> bytes:
@@ -23,10 +30,8 @@ def read_bytes(name: str) -> bytes:
             return data
         with gzip.open(io.BytesIO(data)) as packed, io.BytesIO() as unpacked:
             while block := packed.read(1 << 24):
-                if unpacked.write(block) and unpacked.tell() > MAX_UNPACKED_BYTES:
-                    raise InputError(
-                        f"{name} unpacks to over {MAX_UNPACKED_BYTES >> 30} GB. Unpack it first."
-                    )
+                unpacked.write(block)
+                check_unpacked(name, len(data), unpacked.tell())
             return unpacked.getvalue()
     except FileNotFoundError as error:
         near = did_you_mean(path.name, [each.name for each in path.parent.glob("*")], 0)

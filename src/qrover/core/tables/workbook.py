@@ -10,7 +10,7 @@ from typing import Any
 import polars as pl
 
 from qrover.core.errors import InputError, did_you_mean
-from qrover.core.files import MAX_UNPACKED_BYTES
+from qrover.core.files import check_unpacked
 from qrover.core.tables.header import HEADER_WITHIN, header_score
 from qrover.core.tables.table import Table
 
@@ -44,8 +44,8 @@ def _with_errors_as_text(data: bytes, name: str) -> bytes | None:
     if not data.startswith(b"PK"):
         return None
     with zipfile.ZipFile(io.BytesIO(data)) as book:
-        if sum(part.file_size for part in book.infolist()) > MAX_UNPACKED_BYTES:
-            raise InputError(f"{name} unpacks to over {MAX_UNPACKED_BYTES >> 30} GB. Save the table as CSV.")
+        sizes = book.infolist()
+        check_unpacked(name, sum(x.compress_size for x in sizes), sum(x.file_size for x in sizes))
         parts = {part: book.read(part) for part in book.namelist()}
     changed = False
     for part in (part for part in parts if "worksheets/" in part):
