@@ -14,6 +14,7 @@ from typing import Any, TypeVar, cast, overload
 import numba
 import numpy as np
 from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 from numba.extending import is_jitted
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -27,22 +28,27 @@ ITEMS_FOR_A_THREAD = 250_000  # for a pass over fewer, waking it costs more than
 @overload
 def kernel(function: F, /) -> F: ...
 @overload
-def kernel(*, inline: bool = False, allocates: bool = True) -> Callable[[F], F]: ...
-def kernel(function: Any = None, /, *, inline: bool = False, allocates: bool = True) -> Any:
+def kernel(*, inline: bool = False, allocates: bool = True, inner: bool = False) -> Callable[[F], F]: ...
+def kernel(
+    function: Any = None, /, *, inline: bool = False, allocates: bool = True, inner: bool = False
+) -> Any:
     """Compile a function on its first call. Division follows NumPy: by zero it gives inf or NaN.
 
     The cached code is dropped when a kernel, constant or named tuple that it uses changes, in any file.
     A kernel that `allocates` no array counts no references, and is merged into the kernels that call it.
+    An `inner` kernel compiles sooner, as only other kernels may call it.
     """
     if function is None:
-        return functools.partial(kernel, inline=inline, allocates=allocates)
+        return functools.partial(kernel, inline=inline, allocates=allocates, inner=inner)
     options: dict[str, Any] = {
         "nogil": True,
         "error_model": "numpy",
         "inline": "always" if inline else "never",
+        "no_cfunc_wrapper": True,
+        "no_cpython_wrapper": inner,
     }
     if not allocates:
-        options |= {"_nrt": False, "forceinline": True, "no_cfunc_wrapper": True}
+        options |= {"_nrt": False, "forceinline": True}
     compiled = numba.njit(function, **options)
     if is_jitted(compiled):  # it is not under NUMBA_DISABLE_JIT
         with contextlib.suppress(RuntimeError, OSError):  # no folder is writable: compile in each process
@@ -105,8 +111,10 @@ class _Cache(FunctionCache):
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         # Stamped now and not at import, since a callee may be defined further down.
         self._cache_file._source_stamp = _stamp(self._py_func)
+        # Numba would first import all that it can compile, SciPy's BLAS included: a third of a second.
+        rtsys.initialize(target_context)
         with contextlib.suppress(Exception):  # a damaged or outdated cache costs only a compilation
-            return super().load_overload(sig, target_context)
+            return self._load_overload(sig, target_context)
         with contextlib.suppress(OSError):
             self.flush()
         return None
