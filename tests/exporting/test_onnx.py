@@ -183,3 +183,9 @@ def test_a_trained_agent_acts_alike_on_ten_thousand_real_observations(exported, 
     clear = np.abs(np.diff(found["q_values"])[:, 0]) > 1e-6 * np.abs(found["q_values"]).max()  # of rounding
     assert clear.mean() > 0.99
     assert np.array_equal(found["action"][clear], policy.batch(states)[clear])
+
+
+def test_a_simulator_that_plays_its_own_episodes_still_asks_for_its_mask(tmp_path):
+    run = qr.train("tetris", steps=500, episodes=2, max_episode_steps=20)
+    session = runtime.InferenceSession(qr.export(run, tmp_path / "p.onnx"))
+    assert "mask" in [each.name for each in session.get_inputs()]

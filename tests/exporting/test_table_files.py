@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -7,6 +8,7 @@ import pytest
 import qrover as qr
 from qrover.cli.main import main
 
+SAVED = Path(__file__).parents[1] / "saved"
 LABELS = [
     "=1+1",
     "{=1+1}",
@@ -79,3 +81,16 @@ def test_a_horizon_too_long_for_a_run_folder_is_exported_whole(tmp_path, monkeyp
     monkeypatch.setattr("qrover.planning.solution.MOST_ROWS_BY_STEP", 5)
     path = qr.export(qr.solve(qr.problems.forest(), 0.9, horizon=3), tmp_path / "p.parquet")
     assert pl.read_parquet(path).filter(state=1)["action"].to_list() == ["wait", "wait", "cut"]
+
+
+@pytest.mark.parametrize("name", ["sweep", "table", "agent", "solve_average"])
+def test_a_folder_exports_its_policy_and_no_other_table(name, tmp_path):
+    folder = SAVED / name
+    table = pl.read_parquet(qr.export(folder, tmp_path / "p.parquet"))
+    assert table.equals(qr.load(folder).to_record().policy.to_frame())
+
+
+@pytest.mark.parametrize("name", ["fit_table", "fit_binned", "live_bandit"])
+def test_a_fit_exports_its_advice_and_a_bandit_its_arms(name, tmp_path):
+    table = pl.read_parquet(qr.export(SAVED / name, tmp_path / "p.parquet"))
+    assert table.columns == qr.load(SAVED / name).to_frame().columns

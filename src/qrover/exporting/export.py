@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qrover.core.errors import InputError, require
-from qrover.planning.solution import Solution
 from qrover.policy.base import Policy
 from qrover.policy.binned import BinnedPolicy
 from qrover.policy.table import TablePolicy
+from qrover.record import Record
 from qrover.report.saving import refuse_to_replace, save_file
 from qrover.runs.result import Result
 
@@ -36,11 +36,14 @@ def export(
     if suffix not in (*TABLES, NETWORK):
         raise InputError(f"The ending of {path} must give the format: {', '.join(TABLES)} or {NETWORK}.")
     refuse_to_replace(path, overwrite)
-    result, policy = _opened(source)
+    source = _opened(source)
+    record = source.to_record() if isinstance(source, Result) else None
+    policy = record.policy if record else source
+    policy = policy.table if isinstance(policy, BinnedPolicy) else policy
     if suffix != NETWORK:
         from qrover.exporting.tables import table_file
 
-        return save_file(path, table_file(_table(result, policy, q_values), suffix), overwrite)
+        return save_file(path, table_file(_table(source, record, policy, q_values), suffix), overwrite)
     if policy is None or isinstance(policy, TablePolicy):
         raise InputError(
             f"Only a network or linear policy goes to ONNX. Export a table as {', '.join(TABLES)}."
@@ -48,34 +51,32 @@ def export(
     require("onnx", "onnx", "Export to ONNX")
     from qrover.exporting.policies import onnx_model
 
-    if mask is None and result is not None:
-        record = result.to_record()
+    if mask is None and record:
         mask = False if record.kind == "fit" else record.details.get("masked")
     return save_file(path, onnx_model(policy, mask).SerializeToString(), overwrite)
 
 
-def _opened(source: Any) -> tuple[Result | None, Policy | None]:
+def _opened(source: Any) -> Result | Policy:
     if isinstance(source, str | os.PathLike):
         from qrover.api.load import load
 
         source = load(source)
     if not isinstance(source, Result | Policy):
         raise InputError(f"export takes a result, a policy or a run folder, not a {type(source).__name__}.")
-    result, policy = (source, source.to_record().policy) if isinstance(source, Result) else (None, source)
-    return result, policy.table if isinstance(policy, BinnedPolicy) else policy
+    return source
 
 
-def _table(result: Result | None, policy: Policy | None, q_values: bool) -> "pl.DataFrame":
+def _table(result: Any, record: Record | None, policy: Policy | None, q_values: bool) -> "pl.DataFrame":
     from qrover.exporting.tables import q_frame
 
-    if policy is not None and not isinstance(policy, TablePolicy):
+    kind = record and record.kind
+    if policy is None and (q_values or kind != "live_bandit"):
+        raise InputError("This result has no policy to export. Give one of solve, fit, train or sweep.")
+    if not isinstance(policy, TablePolicy | None):
         raise InputError(f"This policy is not a table, so it has no rows. Export it as {NETWORK}.")
-    if policy is not None and (q_values or result is None):
-        return q_frame(policy) if q_values else policy.to_frame()
-    if isinstance(result, Solution):  # with a horizon, one step is not the whole policy
-        return result.to_frame() if result.settings.horizon else result.policy.to_frame()
-    tables = result.tables() if result and not q_values else {}
-    if not tables:
-        raise InputError("This result has no policy to export. Give one of solve, fit or train.")
-    # A fit's policy is more than its commonest action.
-    return tables["advice" if "advice" in tables else next(iter(tables))]
+    if policy is not None and q_values:
+        return q_frame(policy)
+    # A fit's policy is more than its commonest action, and a horizon's is more than its first step.
+    if policy is None or kind == "fit" or (record and "stage_choices" in record.arrays):
+        return result.to_frame()
+    return policy.to_frame()
