@@ -135,3 +135,15 @@ def test_an_unsupported_simulator_names_methods_that_work():
         train("Pendulum-v1")
     with pytest.raises(qr.InputError, match="at most 32 measurements.*dqn"):
         train(Probe(None, states=33))
+
+
+@pytest.mark.parametrize("own", [False, True])
+def test_a_terminal_state_is_worth_its_own_reward_and_has_no_actions(own):
+    rover = qr.problems.mars_rover()
+
+    def features(square, move):
+        assert square not in (1, 6)
+        return np.eye(8)[2 * (square - 2) + (move == "left")]
+
+    run = train(rover, discount=0.5, features=features if own else None)
+    assert run.policy.state_values() == pytest.approx(qr.solve(rover, 0.5).values, abs=0.2)

@@ -18,7 +18,6 @@ from qrover.linear.search import Gaussian, advantages, elite_shares
 from qrover.linear.settings import CrossEntropySettings
 from qrover.policy.base import Policy
 from qrover.policy.basis import Basis, Plain
-from qrover.policy.table import TablePolicy
 
 MOST_WEIGHTS = 1_000
 LARGEST_GENERATION = 4_096
@@ -31,6 +30,8 @@ BUDGET, COMPILED_BUDGET = 1_000_000, 60_000_000
 
 class CrossEntropy(LinearLearner):
     """Generations grow, as ever smaller differences have to be told from luck."""
+
+    scores_are_values = False
 
     def __init__(
         self,
@@ -45,8 +46,7 @@ class CrossEntropy(LinearLearner):
         self._check_size("cross_entropy", MOST_WEIGHTS)
         self.game = compiled(simulator, self.basis)
         self.max_steps = COMPILED_BUDGET if self.game else BUDGET
-        self.episodes, self._last_mean = 0, math.inf
-        self._recent: list[float] = []
+        self._last_mean = math.inf
         self._length = float(simulator.max_episode_steps)  # of the latest episodes
         self._begin(0, Gaussian.around_zero(self._moments()))
 
@@ -153,17 +153,16 @@ class CrossEntropy(LinearLearner):
         )
         return min(fading, self.simulator.max_episode_steps)
 
-    def _table(self, policy: TablePolicy) -> TablePolicy:
-        policy.q = np.full_like(policy.q, np.nan)  # the scores chose the actions, but they are not values
-        return policy
-
     def predicted(self, policy: Policy, observation: Any, mask: Flags | None) -> float:
         return math.nan
 
     def figures(self) -> dict[str, float]:
-        recent, self._recent = self._recent, []
-        mean = self.sign * float(np.mean(recent)) if recent else math.nan
-        return {"episodes": self.episodes, "return": mean, "generation": self.generation}
+        return super().figures() | {"generation": self.generation}
+
+    def exhibits(self) -> tuple[dict[str, Any], Arrays]:
+        """Compiled episodes show no masks, and an export has to know of them."""
+        details, arrays = super().exhibits()
+        return details | {"masked": self.survey.seen[0][1] is not None}, arrays
 
     def state(self) -> Arrays:
         own = {"counts": np.array([self.generation, self.episodes]), "last_mean": np.array(self._last_mean)}

@@ -11,7 +11,7 @@ from qrover.core.arrays import Flags
 from qrover.core.errors import InputError
 from qrover.core.seeds import derive, stream
 from qrover.envs.simulator import Simulator
-from qrover.policy.basis import Computed, Offered, as_given, numbers_from, takes_action
+from qrover.policy.basis import Computed, Offered, numbers_from, takes_action
 from qrover.policy.scoring import greedy
 from qrover.policy.spaces import Box
 from qrover.policy.tiles import Tiles, measurements
@@ -53,12 +53,16 @@ def computed(function: Callable[..., Any], survey: Survey) -> Computed:
     """The function is tried on a first state, to learn the shape of what it gives."""
     simulator, by_action = survey.simulator, takes_action(function)
     name = getattr(function, "__name__", "features").replace("<lambda>", "features")
-    observation, mask = survey.first
-    (state,), actions = as_given([observation], simulator.actions, simulator.mdp)
-    action = actions[0 if mask is None else int(mask.argmax())]
+    if (mdp := simulator.mdp) is None:
+        state, mask = survey.first
+        action = simulator.actions.values[0 if mask is None else int(mask.argmax())]
+    else:  # its first allowed pair, since an episode may start at an end
+        state = mdp.states[int(np.diff(mdp.dynamics.state_start).astype(bool).argmax())]
+        action = mdp.actions[mdp.dynamics.action[0]]
+    count = simulator.actions.count
     shape = numbers_from(name, function(state, action) if by_action else function(state)).shape
-    if not shape[-1] or shape[:-1] not in ((), () if by_action else (len(actions),)):
-        rows = "" if by_action else f", or a row of them for each of the {len(actions)} actions"
+    if not shape[-1] or shape[:-1] not in ((), () if by_action else (count,)):
+        rows = "" if by_action else f", or a row of them for each of the {count} actions"
         raise InputError(f"{name} must return a list of numbers{rows}, not an array of shape {shape}.")
     spaces = simulator.observations, simulator.actions
     return Computed(*spaces, name, list(shape), by_action, function, simulator.mdp)

@@ -1,5 +1,6 @@
 """What the linear learners share."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,7 +16,7 @@ from qrover.linear.playing import play
 from qrover.policy.base import Policy
 from qrover.policy.basis import Active, Basis, Computed, offered_features
 from qrover.policy.linear import LinearPolicy
-from qrover.policy.table import TablePolicy
+from qrover.policy.table import TablePolicy, best_rows
 from qrover.runs.format import pack_policy, unpack_policy
 from qrover.training.learner import Learner
 
@@ -26,10 +27,13 @@ class LinearLearner(Learner):
     """The features are the user's function, or else those that the simulator offers, or else a default."""
 
     weights: Floats
+    scores_are_values = True  # or else they only rank the actions
 
     def __init__(self, simulator: Simulator, seed: int, features: Callable[..., Any] | None) -> None:
         self.simulator, self.seed = simulator, seed
         self.survey = choices.Survey(simulator, seed)
+        self.episodes = 0
+        self._recent: list[float] = []  # returns, since the last row of the history
         self.basis: Basis
         if features is not None:
             self.basis = choices.computed(features, self.survey)
@@ -68,10 +72,16 @@ class LinearLearner(Learner):
             owner = np.repeat(np.arange(len(block)), start[block + 1] - start[block])
             allowed[owner, action[start[block[0]] : start[block[-1] + 1]]] = True
             q.append(self._active(block.tolist(), allowed).scores(self.weights)[allowed])
-        return self._table(TablePolicy(mdp.states, mdp.actions, start, action, np.hstack(q), cost=mdp.cost))
+        scores = np.hstack(q)
+        chosen = best_rows(start, scores)
+        scores = scores if self.scores_are_values else np.full_like(scores, np.nan)
+        value = np.where(chosen >= 0, scores[chosen], mdp.dynamics.terminal_value)
+        return TablePolicy(mdp.states, mdp.actions, start, action, scores, chosen, value=value, cost=mdp.cost)
 
-    def _table(self, policy: TablePolicy) -> TablePolicy:
-        return policy
+    def figures(self) -> dict[str, float]:
+        recent, self._recent = self._recent, []
+        mean = self.sign * float(np.mean(recent)) if recent else math.nan
+        return {"episodes": self.episodes, "return": mean}
 
     def play(self, policy: Policy, seed: int, count: int, first: int) -> Iterator[Episodes]:
         return play(self.simulator, policy, seed, count, self.discount, first)

@@ -17,7 +17,7 @@ from qrover.linear.features import tiled
 from qrover.linear.learner import LinearLearner
 from qrover.linear.settings import LinearQSettings
 from qrover.policy.base import Policy
-from qrover.policy.basis import Active, Basis
+from qrover.policy.basis import Active, Basis, are_terminal
 from qrover.policy.scoring import greedy
 from qrover.policy.tiles import Tiles
 
@@ -100,8 +100,7 @@ class LinearQ(LinearLearner):
         self.weights = np.zeros(self.basis.size)
         self.usage = Usage(np.zeros(self.basis.size), np.zeros(self.basis.size), np.zeros(1))
         self.rng, self.lanes = stream(seed, "linear_q"), simulator.lanes("training", settings.envs)
-        self.episodes, self._resets = 0, -1
-        self._returns: list[float] = []
+        self._resets = -1
 
     def _default_basis(self) -> Basis:
         return tiled(self.survey, self.settings.tilings, self.settings.tiles)
@@ -113,21 +112,15 @@ class LinearQ(LinearLearner):
         return end + (start - end) * left
 
     def advance(self, until: int) -> None:
-        settings, goal = self.settings, min(until, self.steps + STEPS_A_CALL)
+        goal = min(until, self.steps + STEPS_A_CALL)
+        rates = self.discount, self.settings.trace_decay, self.settings.learning_rate
         if self._resets != self.lanes.resets:  # at the start, or after a trial has borrowed the lanes
             self.lanes.reset(derive(self.seed, "training", self.steps))
             self._resets, self._totals = self.lanes.resets, [0.0] * self.lanes.count
         while self.steps < goal:
             seen = self._collect(until - self.steps)
             with uninterrupted():
-                learn(
-                    self.weights,
-                    self.usage,
-                    seen,
-                    self.discount,
-                    settings.trace_decay,
-                    settings.learning_rate,
-                )
+                learn(self.weights, self.usage, seen, *rates)
                 self.steps += int(seen.live.sum())
 
     def _collect(self, most: int) -> Stretch:
@@ -158,7 +151,11 @@ class LinearQ(LinearLearner):
 
     def _look(self, observations: list[Any], masks: list[Flags | None]) -> tuple[Active, Floats]:
         active = self._active(observations, self.lanes.stack(masks))
-        return active, active.scores(self.weights)
+        q = active.scores(self.weights)
+        if (mdp := self.simulator.mdp) is not None:  # what an end is worth is known, and has no features
+            ends = are_terminal(mdp, observations)[:, None]
+            q = np.where(ends, mdp.dynamics.terminal_value[observations, None], q)
+        return active, q
 
     def _choose(self, q: Floats) -> Indices:
         """ε-greedy among the allowed actions, with ties broken at random."""
@@ -174,7 +171,7 @@ class LinearQ(LinearLearner):
         self._totals[lane] += step.reward
         if not step.ended:
             return step.reward, 0.0, False, True
-        self._returns.append(self._totals[lane])
+        self._recent.append(self._totals[lane])
         self._totals[lane], self.episodes = 0.0, self.episodes + 1
         last_value = 0.0 if step.terminated else self._look([step.observation], [step.mask])[1].max()
         return step.reward, last_value, True, True
@@ -183,9 +180,7 @@ class LinearQ(LinearLearner):
         return float(self._look([observation], [mask])[1].max())
 
     def figures(self) -> dict[str, float]:
-        returns, self._returns = self._returns, []
-        mean = self.sign * float(np.mean(returns)) if returns else math.nan
-        return {"episodes": self.episodes, "return": mean, "epsilon": self.epsilon}
+        return super().figures() | {"epsilon": self.epsilon}
 
     def state(self) -> Arrays:
         own = {"episodes": np.array(self.episodes), "rng": stream_state(self.rng)}

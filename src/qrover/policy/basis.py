@@ -160,11 +160,15 @@ class Computed(Basis):
                 f"This policy needs its feature function, {self.name}, and code is never saved. "
                 f"In Python, give it again: policy.with_features({self.name})."
             )
-        states, actions = as_given(states, self.actions, self.model)
+        actions: Any = self.actions.values
+        live: Any = True
+        if (model := self.model) is not None:  # its simulator numbers them, and takes any action at an end
+            live = ~are_terminal(model, states)[:, None]
+            states, actions = model.states.take(np.array(states)), model.actions
         if self.by_action:
             allowed = np.ones((len(states), self.actions.count), bool) if mask is None else mask
             value: Floats = np.zeros((*allowed.shape, self.size))
-            for row, action in np.argwhere(allowed).tolist():
+            for row, action in np.argwhere(allowed & live).tolist():
                 value[row, action] = self._call(states[row], actions[action])
         else:
             value = np.array([self._call(state) for state in states]).reshape(len(states), *self.shape)
@@ -187,11 +191,9 @@ class Computed(Basis):
         return value
 
 
-def as_given(states: Values, actions: Space, model: Any) -> tuple[Any, Any]:
-    """States and all actions as the user knows them: a model's simulator only numbers them."""
-    if model is None:
-        return states, actions.values
-    return list(model.states.take(np.array(states))), model.actions
+def are_terminal(model: Any, states: Values) -> Flags:
+    start, at = model.dynamics.state_start, np.asarray(states)
+    return start[at] == start[at + 1]
 
 
 def numbers_from(name: str, features: Any) -> Floats:
