@@ -19,10 +19,17 @@ class Features:
     labels: tuple[Labels | None, ...]  # None for a measurement
 
     def points(self, states: Sequence[Any] | Array) -> Floats:
-        """A state is a sequence in the order of the columns, a mapping by column, or a lone number."""
+        """A state is a sequence in the order of the columns, a mapping by column, or a lone number.
+
+        A data frame, or a row of one, that has all the columns is read by their names.
+        """
+        if set(self.names) <= set(getattr(states, "columns", ())):
+            frame: Any = states
+            columns = [frame[name].to_list() if any(self.labels) else frame[name] for name in self.names]
+            states = list(zip(*columns, strict=True)) if any(self.labels) else np.column_stack(columns)
         shape = len(states), len(self.names)
         try:
-            if any(self.labels) or (len(states) and isinstance(states[0], Mapping | tuple)):
+            if any(self.labels) or (len(states) and (isinstance(states[0], tuple) or _has_keys(states[0]))):
                 states = [self._point(state) for state in states]
             points = np.asarray(states, float).reshape(shape)
         except InputError:
@@ -66,10 +73,20 @@ class Features:
         return cls(tuple(name for name, _ in specs), tuple(labels))
 
     def _point(self, state: Any) -> list[Any]:
-        if isinstance(state, Mapping) and all(name in state for name in self.names):
+        if _has_keys(state) and all(name in state for name in self.names):
             state = [state[name] for name in self.names]
+        elif isinstance(state, Mapping) and len(state) > 1 and self.names[0] != "x0":
+            # Only a log that was recorded from a simulator has its columns, x0 on, in the order of the keys.
+            missing = next(name for name in self.names if name not in state)
+            raise InputError(f"the state {shown(state)} has no {missing!r}. Give {', '.join(self.names)}.")
+        elif _has_keys(state) and not isinstance(state, Mapping):
+            state = list(state)
         columns = zip(self.names, self.labels, flattened(state), strict=True)
         return [labels.index(cell, name) if labels else cell for name, labels, cell in columns]
+
+
+def _has_keys(state: Any) -> bool:
+    return hasattr(state, "keys")  # a row of pandas has them too, and is no Mapping
 
 
 def flattened(state: Any) -> Iterator[Any]:
