@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from qrover.api.problem import resolve
+from qrover.core.errors import InputError
 from qrover.core.estimate import Estimate
 from qrover.core.progress import Callback, Progress, watching
 from qrover.core.seeds import derive
@@ -43,23 +44,37 @@ def evaluate(
     simulator it is the mean return of fresh episodes (`.mean`, `.low`, `.high`); with `vary`,
     `.across` has the score in each part of each range.
     """
-    whole, policy = policy, policy.to_record().policy if isinstance(policy, Result) else policy
     settings = {name: value for name, value in settings.items() if value is not None}
     if isinstance(problem, Log):
         from qrover.offline.evaluation import evaluate_on_log
 
-        return evaluate_on_log(policy, problem, callback=callback, progress=progress, **settings)
+        if env_kwargs or vary:
+            raise InputError("env_kwargs and vary go with a simulator, not with a log. Leave them out.")
+        return evaluate_on_log(_one_policy(policy), problem, callback=callback, progress=progress, **settings)
     problem, env_kwargs = resolve(problem, env_kwargs)
     if isinstance(problem, MDP) and "episodes" not in settings and not vary:
         from qrover.planning.evaluation import evaluate_policy
         from qrover.planning.solution import Solution
 
         settings.pop("seed", None)  # nothing is drawn
-        policy = whole if isinstance(whole, Solution) else policy  # it may have a policy for each step
+        policy = policy if isinstance(policy, Solution) else _one_policy(policy)
         return evaluate_policy(problem, policy, callback=callback, progress=progress, **settings)
     playing = Playing.of({"episodes": VARIED_EPISODES} | settings if vary else settings, "evaluate")
     with watching(callback, progress) as notify:
-        return _simulate(policy, problem, env_kwargs, playing.varying(vary), playing, notify)
+        return _simulate(_one_policy(policy), problem, env_kwargs, playing.varying(vary), playing, notify)
+
+
+def _one_policy(source: Any) -> Any:
+    """A result's policy. Episodes and logs cannot follow one that changes with the step."""
+    if not isinstance(source, Result):
+        return source
+    record = source.to_record()
+    if (choices := record.arrays.get("stage_choices")) is not None and (choices != choices[0]).any():
+        raise InputError(
+            "This solution's actions change with the step, so only its model can value it: give "
+            f"horizon={len(choices)} and no episodes. To follow its first step throughout, give its .policy."
+        )
+    return record.policy
 
 
 def _simulate(
