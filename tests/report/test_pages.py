@@ -193,3 +193,21 @@ def test_figures_are_picked_by_title_and_saved(tmp_path):
         solution.plot("loss")
     pytest.importorskip("resvg_py")
     assert solution.plot(0).save(tmp_path / "value.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("columns", [1, 2])
+def test_numbers_that_name_states_and_actions_are_not_rounded(columns):
+    prices = [149.99, 199.99, 249.99, 12499.5, 12499.75]
+    states = [(2020 + k, 1000.25)[:columns] for k in range(15)]
+    page = policy_maps(qr.TablePolicy.from_dense(states, prices, np.eye(5)[[*range(5)] * 3]), {})[1].html()
+    for price in prices:
+        assert f'"{price}"' in page or f"second part 1000.25: {price}<" in page
+    assert columns == 1 or ">2034<" in page
+
+
+def test_a_method_without_values_shows_none_and_no_next_best():
+    options = {"discount": 0.5, "steps": 500, "episodes": 2, "max_episode_steps": 5}
+    page = page_of(qr.train("mars-rover", method="cross_entropy", **options).to_record())
+    assert [column.name for column in page.blocks[-1].columns][1:] == ["action"]
+    assert "Value of each state" not in [figure.title for figure in page.figures]
+    assert "own estimates" not in page.html()

@@ -9,6 +9,7 @@ from markupsafe import Markup
 from qrover.report.markup import clipped, joined, tag
 
 WIDTH, HEIGHT = 560, 230  # of a figure's drawing, in a file of its own
+BOTTOM = 42  # room for the labels below it
 
 
 @dataclass
@@ -57,7 +58,6 @@ class Drawing(NamedTuple):
     body: Markup
     legend: list[Key]
     left: int = 56  # room for the labels outside it
-    bottom: int = 42
     height: float = HEIGHT
     width: float | None = None  # the largest, if it must keep its shape
 
@@ -80,7 +80,7 @@ class Figure(Block):
             ratio = drawing.width / drawing.height
             shape = f"align-self:center;max-width:{drawing.width:.0f}px;aspect-ratio:{ratio:.4f}"
         picture = tag("svg", drawing.body, role="img", aria_label=self.title, style=shape)
-        room = f"padding:8px 16px {drawing.bottom}px {drawing.left}px"
+        room = f"padding:8px 16px {BOTTOM}px {drawing.left}px"
         return [tag("div", keys, class_="legend"), tag("div", picture, class_="drawing", style=room)]
 
 

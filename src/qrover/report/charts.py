@@ -1,6 +1,6 @@
 """Charts of lines, dots and intervals."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal, Self
 
@@ -12,7 +12,7 @@ from qrover.core.estimate import Estimate
 from qrover.report.blocks import HEIGHT, WIDTH, Drawing, Figure, Key, axis_names, rule, stretched, text
 from qrover.report.colours import BLUE, PALETTE
 from qrover.report.markup import clipped, data_script, joined, tag
-from qrover.report.numbers import Scale, mean_and_interval, number, percent, spread
+from qrover.report.numbers import LABEL_DIGITS, Scale, mean_and_interval, number, percent, spread
 
 MOST_POINTS = 400  # of a series
 LEAST_LOG_RANGE = 30  # a narrower one reads better on an even scale
@@ -66,6 +66,7 @@ class Chart(Figure):
     shares: bool = False  # y runs from 0 to 100%
     levels: Sequence[tuple[str, float]] = ()
     categories: Sequence[str] = ()
+    spell: Callable[[float], str] = number  # a height under the pointer
 
     def __post_init__(self) -> None:
         heights = np.concatenate([[], *(each.y for each in self.series)])
@@ -85,8 +86,12 @@ class Chart(Figure):
     def content(self) -> list[Any]:
         across = self._scales()[0]
         readings = [
-            {"name": clipped(each.name, 40), "at": across.share(each.x).round(4).tolist()}
-            | {"x": [number(x) for x in each.x.tolist()], "y": list(map(self._reading, each.y.tolist()))}
+            {
+                "name": clipped(each.name, 40),
+                "at": across.share(each.x).round(4).tolist(),
+                "x": [number(x, LABEL_DIGITS) for x in each.x.tolist()],
+                "y": list(map(self._reading, each.y.tolist())),
+            }
             for each in self.series[: len(PALETTE)]
         ]
         return [*super().content(), data_script({"x": clipped(self.x, 40), "series": readings})]
@@ -117,13 +122,9 @@ class Chart(Figure):
         return across, Scale.over(np.concatenate(heights), self.log_y, 0.04, percent if self.shares else None)
 
     def _reading(self, y: float) -> str:
-        return (
-            clipped(self.categories[int(y)], 40)
-            if self.categories
-            else percent(y)
-            if self.shares
-            else number(y)
-        )
+        if self.categories:
+            return clipped(self.categories[int(y)], 40)
+        return percent(y) if self.shares else self.spell(y)
 
 
 @dataclass(kw_only=True)

@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -41,6 +41,7 @@ class Heatmap(Figure):
     categories: Sequence[str] = ()
     words: Array | None = None
     blank: str = BLANK
+    spell: Callable[[float], str] = lambda value: number(value, 6)  # a cell under the pointer
 
     def draw(self) -> Drawing:
         rows, columns = self.cells.shape
@@ -111,7 +112,7 @@ class Heatmap(Figure):
             word = tag("text", self.words[cell], x=UNIT * j + 50, y=round(UNIT * i + 50 + size / 3))
         places = ((self.down.name, self.down.labels[i]), (self.across.name, self.across.labels[j]))
         where = ", ".join(f"{name} {label}" for name, label in places if name)
-        what = self.categories[int(value)] if self.categories else number(value, 6)
+        what = self.categories[int(value)] if self.categories else self.spell(value)
         hint = tag("title", clipped(f"{where}: {what}"))
         return tag("g", hint, box, word, fill=ink_on(pixel))
 

@@ -12,6 +12,7 @@ from qrover.core.arrays import Floats, Indices
 from qrover.core.estimate import Estimate
 
 MOST_TICKS = 6
+LABEL_DIGITS = 12
 
 
 def number(value: float | None, digits: int = 4) -> str:
@@ -22,6 +23,11 @@ def number(value: float | None, digits: int = 4) -> str:
     if 10 ** (digits - 1) <= abs(value) < 1e15:
         return f"{value:,.0f}"
     return f"{value:z,.{digits}g}".replace("e-0", "e-")
+
+
+def as_typed(value: float) -> str:
+    """A number that names a state or an action: a price of 199.99 is not 200, nor is a year 2,024."""
+    return f"{value:z.{LABEL_DIGITS}g}"
 
 
 def percent(share: float) -> str:

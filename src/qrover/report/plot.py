@@ -1,14 +1,14 @@
 """Figures as pictures of their own."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from markupsafe import Markup
 
 from qrover.core.errors import InputError, did_you_mean, require
-from qrover.report.blocks import WIDTH, Figure, Key
+from qrover.report.blocks import BOTTOM, WIDTH, Figure, Key
 from qrover.report.colours import INK, PAPER
 from qrover.report.markup import clipped, tag
 from qrover.report.saving import save_file
@@ -29,9 +29,6 @@ class Plot:
 
     def __len__(self) -> int:
         return len(self._figures)
-
-    def __iter__(self) -> Iterator["Plot"]:
-        return (Plot([figure]) for figure in self._figures)
 
     def __getitem__(self, which: int | str) -> "Plot":
         """By position, or the first whose title has these words in it."""
@@ -78,7 +75,7 @@ def _placed(figure: Figure, top: float) -> tuple[list[Any], float, float]:
     box = {"x": drawing.left + 6, "y": top + 8, "width": drawing.width or WIDTH, "height": drawing.height}
     picture = tag("svg", drawing.body, **box, overflow="visible")
     right = drawing.left + max(drawing.width or WIDTH, WIDTH if legend else 0) + 2 * EDGE
-    return [title, legend, picture], right, top + drawing.height + drawing.bottom + EDGE
+    return [title, legend, picture], right, top + drawing.height + BOTTOM + EDGE
 
 
 def _legend(keys: list[Key], top: float) -> tuple[list[Markup], float]:

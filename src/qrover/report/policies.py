@@ -22,15 +22,18 @@ def policy_table(policy: TablePolicy, details: Mapping[str, Any], note: str = ""
     """`tie` is the largest difference between two values that means nothing."""
     widest = int(np.diff(policy.state_start).max(initial=1))
     shown = spread(len(policy.states), max(1, min(MOST_ROWS, MOST_COMPARED_ROWS // max(widest, 1))))
-    second, gap = runners_up(policy, shown)
     columns = [
         *state_columns(policy.states, shown, details),
         action_column("action", policy, policy.chosen[shown], "(end)"),
-        Column.of_numbers(value_name(policy), policy.state_values()[shown]),
-        action_column("next best", policy, second),
-        Column.of_numbers("worse by", np.where(np.abs(gap) <= tie, 0, gap), 4),
     ]
-    note += " “Worse by” is what it loses to take the next-best action once, and follow the policy after."
+    if has_values := _has_values(policy):
+        columns.append(Column.of_numbers(value_name(policy), policy.state_values()[shown]))
+    note *= has_values
+    if not np.isnan(policy.q).all():  # a method that learns no Q-values knows no next best
+        second, gap = runners_up(policy, shown)
+        gap = np.where(np.abs(gap) <= tie, 0, gap)
+        columns += [action_column("next best", policy, second), Column.of_numbers("worse by", gap, 4)]
+        note += " “Worse by” is what it loses to take the next-best action once, and follow the policy after."
     return Table("Policy", note + sampling(len(shown), len(policy.states)), columns=columns)
 
 
@@ -38,10 +41,14 @@ def policy_maps(policy: TablePolicy, details: Mapping[str, Any]) -> list[Figure]
     if (layout := Layout.of(policy.states, details)) is None or not len(policy.action):
         return []
     name = value_name(policy)
-    return [
-        layout.figure(f"{name.capitalize()} of each state", name, policy.state_values()),
-        *layout.actions(policy.actions, {"Action in each state": actions_at(policy, policy.chosen)}),
-    ]
+    maps = layout.actions(policy.actions, {"Action in each state": actions_at(policy, policy.chosen)})
+    if _has_values(policy):
+        maps.insert(0, layout.figure(f"{name.capitalize()} of each state", name, policy.state_values()))
+    return maps
+
+
+def _has_values(policy: TablePolicy) -> bool:
+    return not (len(policy.action) and np.isnan(policy.state_values()[policy.chosen >= 0]).all())
 
 
 def runners_up(policy: TablePolicy, states: Indices) -> tuple[Indices, Floats]:

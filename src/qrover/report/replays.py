@@ -1,6 +1,5 @@
 """Replays of learning and of play. Each is a function that gives a record's player, or None."""
 
-import pkgutil
 from typing import Any
 
 import numpy as np
@@ -8,24 +7,19 @@ import numpy as np
 from qrover.core.arrays import Arrays, Indices, unnest
 from qrover.policy.table import TablePolicy, best_rows
 from qrover.record import Record
+from qrover.report import tetris
 from qrover.report.blocks import Figure
 from qrover.report.colours import TWO_SIDED, rgb
 from qrover.report.numbers import counted, decimals_for, number, spread
 from qrover.report.player import Player, packed
 
-REPLAYS = [
-    "qrover.report.replays:grid",
-    "qrover.report.replays:crawler",
-    "qrover.report.replays:film",
-    "qrover.report.tetris:replay",
-]
 MOST_NUMBERS = 500_000  # in all the frames of a grid
 GAIT_MOVES, FRAMES_A_MOVE = 100, 3
 LONGEST_FILM = 6.0  # seconds; a longer episode is played faster
 
 
 def replays(record: Record) -> list[Player]:
-    return [player for name in REPLAYS if (player := pkgutil.resolve_name(name)(record))]
+    return [player for replay in (grid, crawler, film, tetris.replay) if (player := replay(record))]
 
 
 def shown_and_spare(maps: list[Figure], players: list[Player]) -> tuple[list[Figure], list[Figure]]:

@@ -16,7 +16,7 @@ from qrover.report.charts import Chart, Series
 from qrover.report.colours import BLANK, PALETTE, WALL
 from qrover.report.maps import MOST_SHAPES, Axis, Heatmap
 from qrover.report.markup import clipped
-from qrover.report.numbers import decimals_for, number
+from qrover.report.numbers import as_typed, decimals_for
 
 MOST_STATES = 120_000  # more are sampled
 MOST_BINS, SAMPLED_BINS = 400, 100  # on each axis
@@ -95,9 +95,9 @@ class Layout:
 
     def _amounts(self, title: str, amounts: Floats) -> Figure:
         if self._is_line:
-            return self._chart(title, "action", amounts, "dots")
+            return self._chart(title, "action", amounts, "dots", spell=as_typed)
         cells, down, across = self._binned(amounts)
-        return self._map(title, cells, down, across, words=_written(cells, number))
+        return self._map(title, cells, down, across, words=_written(cells, as_typed), spell=as_typed)
 
     def _kinds(self, title: str, codes: Floats, names: list[str]) -> Figure:
         if self._is_line:
@@ -147,7 +147,7 @@ class Layout:
         most = MOST_BINS if len(self.chosen) == self.total else SAMPLED_BINS
         levels = levels[:: -(-len(levels) // most)]
         bins = levels.searchsorted(self.points[:, j], "right") - 1
-        return bins, Axis(self.names[j], [number(x) for x in levels.tolist()])
+        return bins, Axis(self.names[j], [as_typed(x) for x in levels.tolist()])
 
     def _levels(self, j: int) -> Array:
         return np.arange(self.grid[j]) if self.grid else np.unique(self.points[:, j])

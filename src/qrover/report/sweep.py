@@ -1,6 +1,5 @@
 """The page of a sweep."""
 
-import math
 import re
 from typing import Any
 
@@ -92,7 +91,7 @@ def _effects(record: Record, word: str) -> list[Chart]:
 
 
 def _effect(runs: list[dict[str, Any]], name: str, word: str) -> Chart:
-    runs = sorted((run for run in runs if run.get(name) is not None), key=lambda run: run[name])
+    runs = sorted((run for run in runs if type(run.get(name)) in (int, float)), key=lambda run: run[name])
     series = []
     for method in sorted({run["method"] for run in runs}):
         points = np.array([(run[name], run["reached"]) for run in runs if run["method"] == method], float)
@@ -132,7 +131,7 @@ def _runs(record: Record, word: str) -> Table:
 
 def _numbers(title: str, rows: list[dict[str, Any]], key: str) -> Column:
     values = np.array([row.get(key) for row in rows], float)
-    return Column.of_numbers(title, np.where(np.isfinite(values), values, math.nan), 4)
+    return Column.of_numbers(title, np.where(np.isfinite(values), values, np.nan), 4)
 
 
 def _command(record: Record) -> str:
