@@ -139,3 +139,12 @@ def test_it_is_listed_and_solve_points_to_train(capsys):
     assert "qrover train tetris --env-kwargs height=10" in capsys.readouterr().out
     assert main(["solve", "tetris", "--discount", "0.9"]) == 2
     assert "qrover train tetris" in capsys.readouterr().err
+
+
+def test_weights_carry_over_to_another_height_under_a_wrapper_too():
+    policy = qr.train("tetris", steps=500, episodes=2, max_episode_steps=20).policy
+    plain, wrapped = (
+        qr.evaluate(policy, env, episodes=3, max_episode_steps=30)
+        for env in (qr.problems.tetris(6), gym.Wrapper(qr.problems.tetris(6)))
+    )
+    assert wrapped == plain

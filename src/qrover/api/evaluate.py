@@ -80,8 +80,8 @@ def _one_policy(source: Any) -> Any:
 def _simulate(
     policy: Any, problem: Any, env_kwargs: Any, vary: dict[str, Any], settings: Playing, notify: Callback
 ) -> Score:
+    from qrover.envs.episodes import play
     from qrover.envs.simulator import Simulator
-    from qrover.linear.playing import play
 
     with Simulator(problem, env_kwargs, settings.max_episode_steps, vary) as simulator:
         simulator.hire(settings)

@@ -12,10 +12,13 @@ from qrover.core.errors import InputError
 from qrover.core.labels import Labels, shown
 from qrover.core.seeds import stream
 from qrover.envs.lanes import Lanes
+from qrover.envs.linear_games import compiled, play_compiled
 from qrover.envs.simulator import Simulator
 from qrover.model.env import ModelEnv
 from qrover.model.mdp import MDP
 from qrover.policy.base import Policy
+from qrover.policy.basis import Offered, offered_features
+from qrover.policy.linear import LinearPolicy
 from qrover.policy.scoring import ScoringPolicy
 from qrover.policy.spaces import Space, hashable
 from qrover.policy.table import TablePolicy
@@ -49,6 +52,7 @@ def play(
     A function is given one episode at a time, as it may keep state.
     """
     act = player(policy, simulator, stream(seed, "policy"))
+    game = compiled(simulator, policy.basis) if isinstance(policy, LinearPolicy) else None
     # Workers that would be idle play later episodes early, unless that would change the policy's draws.
     spare = 0 if getattr(policy, "stochastic", False) else min(simulator.workers, WIDEST_WAVE)
     so_far, done, goal = None, 0, 0
@@ -56,8 +60,12 @@ def play(
         goal = min(count, goal + min(max(first, goal), WIDEST_WAVE))
         while done < goal:
             width = min(max(goal - done, spare), count - done) if isinstance(policy, Policy | Mapping) else 1
-            lanes = simulator.lanes("evaluation", width)
-            wave = _wave(simulator, lanes, act, seed + done, min(width, lanes.count), discount)
+            if game:
+                weights, seeds = [policy.weights] * width, range(seed + done, seed + done + width)
+                wave = Episodes(*play_compiled(simulator, game, weights, seeds, discount), starts=[])
+            else:
+                lanes = simulator.lanes("evaluation", width)
+                wave = _wave(simulator, lanes, act, seed + done, min(width, lanes.count), discount)
             so_far = wave if so_far is None else so_far.joined(wave)
             done = len(so_far.returns)
         assert so_far is not None
@@ -95,7 +103,10 @@ def player(policy: Any, simulator: Simulator, rng: np.random.Generator) -> Playe
     """A `Policy`, a mapping or a function, made to speak the simulator's observations and actions."""
     act = _chooser(policy, rng)
     if isinstance(policy, ScoringPolicy):
-        if (policy.observations.width, policy.actions) != (simulator.observations.width, simulator.actions):
+        spaces = [policy.observations, simulator.observations]
+        if isinstance(policy, LinearPolicy) and isinstance(policy.basis, Offered):  # it reads nothing else
+            spaces = [offered_features(space) or space for space in spaces]
+        if (spaces[0].width, policy.actions) != (spaces[1].width, simulator.actions):
             raise InputError(
                 f"The policy was made for other observations or actions than {simulator.name} has."
             )

@@ -11,9 +11,9 @@ from qrover.core.arrays import Arrays, Flags, Floats
 from qrover.core.interrupts import uninterrupted
 from qrover.core.seeds import derive, stream
 from qrover.envs.lanes import Lanes
+from qrover.envs.linear_games import compiled, discounted_sum, play_compiled
 from qrover.envs.simulator import Simulator
 from qrover.linear.learner import LinearLearner
-from qrover.linear.playing import compiled, discounted_sum, play_compiled
 from qrover.linear.search import Gaussian, advantages, elite_shares
 from qrover.linear.settings import CrossEntropySettings
 from qrover.policy.base import Policy
@@ -107,10 +107,12 @@ class CrossEntropy(LinearLearner):
         assert self.game is not None
         batch = slice(first, first + max(RIVALS, int(min(left, COMPILED_STEPS_A_CALL) / self._length)))
         weights, seeds = list(self.candidates[batch]), (seed + self.group[batch]).tolist()
-        played = play_compiled(self.simulator, self.game, weights, seeds, self.discount)
-        self._length = 2 * played.lengths.mean()
-        within = played.lengths.cumsum() <= left
-        return played.returns[within], played.discounted[within], min(left, int(played.lengths.sum()))
+        returns, discounted, lengths, _ = play_compiled(
+            self.simulator, self.game, weights, seeds, self.discount
+        )
+        self._length = 2 * lengths.mean()
+        within = lengths.cumsum() <= left
+        return returns[within], discounted[within], min(left, int(lengths.sum()))
 
     def _play_lanes(self, first: int, seed: int, left: int) -> tuple[Floats, Floats, int]:
         """One wave, of policies whose episodes have successive seeds."""

@@ -2,17 +2,15 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from qrover.core.arrays import Arrays, Flags, Floats, nest, unnest
 from qrover.core.errors import InputError
-from qrover.envs.episodes import Episodes
 from qrover.envs.simulator import Simulator
 from qrover.linear import features as choices
-from qrover.linear.playing import play
 from qrover.policy.base import Policy
 from qrover.policy.basis import Active, Basis, Computed, offered_features
 from qrover.policy.linear import LinearPolicy
@@ -82,9 +80,6 @@ class LinearLearner(Learner):
         recent, self._recent = self._recent, []
         mean = self.sign * float(np.mean(recent)) if recent else math.nan
         return {"episodes": self.episodes, "return": mean}
-
-    def play(self, policy: Policy, seed: int, count: int, first: int) -> Iterator[Episodes]:
-        return play(self.simulator, policy, seed, count, self.discount, first)
 
     def exhibits(self) -> tuple[dict[str, Any], Arrays]:
         return {}, {"weights": self.sign * self.weights} if self.simulator.mdp else {}

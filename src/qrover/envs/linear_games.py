@@ -1,20 +1,17 @@
-"""Whole episodes of linear policies: in a simulator's own compiled code, where it has some."""
+"""Whole episodes of linear policies, in a simulator's own compiled code."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from qrover.core.arrays import Floats
+from qrover.core.arrays import Array, Floats
 from qrover.core.errors import InputError
-from qrover.envs import episodes
-from qrover.envs.episodes import WIDEST_WAVE, Episodes
 from qrover.envs.lanes import simulator_error
 from qrover.envs.simulator import Simulator
 from qrover.policy.basis import Basis, Offered, offered_features
-from qrover.policy.linear import LinearPolicy
 
 # From weights, a seed and the most steps to the rewards of an episode, and whether it ended by itself.
 Compiled = Callable[[Floats, int, int], tuple[Any, bool]]
@@ -45,9 +42,12 @@ def discounted_sum(rewards: Floats, discount: float) -> float:
 
 def play_compiled(
     simulator: Simulator, game: Compiled, weights: Sequence[Floats], seeds: Sequence[int], discount: float
-) -> Episodes:
-    """An episode for each row of weights, on all cores. The result does not depend on their number."""
-    from qrover.core.jit import cores
+) -> tuple[Array, Array, Array, Array]:
+    """The return, discounted return, length and capping of an episode for each row of weights.
+
+    They are played on all cores, and do not depend on their number.
+    """
+    from qrover.core.threads import cores
 
     cap = simulator.max_episode_steps
 
@@ -59,29 +59,8 @@ def play_compiled(
             raise simulator_error(simulator.name, error) from error
         if not (np.isfinite(total := rewards.sum()) and rewards.ndim == 1 and 1 <= len(rewards) <= cap):
             raise InputError(f"{simulator.name}: play_linear must give a finite reward for each step taken.")
-        return (
-            total,
-            discounted_sum(rewards, discount),
-            len(rewards),
-            not ended and cap != simulator.own_limit,
-        )
+        return total, discounted_sum(rewards, discount), len(rewards), bool(ended)
 
     with ThreadPoolExecutor(cores()) as pool:
-        columns = zip(*pool.map(one, weights, seeds), strict=True)
-    return Episodes._make([*map(np.array, columns), []])
-
-
-def play(
-    simulator: Simulator, policy: Any, seed: int, count: int, discount: float = 1.0, first: int = WIDEST_WAVE
-) -> Iterator[Episodes]:
-    """As `envs.episodes.play`, with the same result."""
-    game = compiled(simulator, policy.basis) if isinstance(policy, LinearPolicy) else None
-    if game is None:
-        yield from episodes.play(simulator, policy, seed, count, discount, first)
-        return
-    so_far, done = None, 0
-    while done < count:
-        seeds = range(seed + done, seed + min(count, done + min(max(first, done), WIDEST_WAVE)))
-        wave = play_compiled(simulator, game, [policy.weights] * len(seeds), seeds, discount)
-        so_far, done = wave if so_far is None else so_far.joined(wave), done + len(seeds)
-        yield so_far
+        returns, discounted, lengths, ended = map(np.array, zip(*pool.map(one, weights, seeds), strict=True))
+    return returns, discounted, lengths, simulator.capped(lengths, ended)
