@@ -21,6 +21,15 @@ def test_interleaved_rows_are_paired_by_episode_and_time():
     assert [row[:2] for row in steps(log)] == [("A", "B"), ("B", "C"), ("C", None), ("X", "Y"), ("Y", None)]
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "keywords"),
+    [("1", "2", {}), ("cut", "weld", {}), ("13/01/24", "01/02/24", {}), ("2", "1", {"consecutive": True})],
+)
+def test_an_unnamed_time_leaves_the_order_alone(first, second, keywords):
+    log = log_of(f"episode step state action reward; 1 {first} A go 1; 1 {second} B go 1", **keywords)
+    assert steps(log)[0][:2] == ("A", "B")
+
+
 def test_a_last_row_is_kept_and_is_a_cut_off_unless_marked():
     text = "episode state action reward; 1 A go 1; 1 B go 2"
     assert (len(log := log_of(text)), log.transitions, log.cut_off) == (2, 1, 1)
@@ -100,6 +109,17 @@ def test_without_an_episode_column_rows_link_up_by_their_states():
         ("episode state action reward; 1 A go 1; 1 B go lots", {}, "row 1: reward is 'lots'"),
         ("episode state action reward; 1 A run 1; 1 A Run 1; 1 A run 1", {}, "row 1: action is 'Run', but"),
         ("episode state action reward done; 1 A go 1 1", {}, "terminated='done'"),
+        ("episode state action reward dones truncated; 1 A go 1 1 0", {}, "terminated='dones'"),
+        (
+            "episode state action reward; pump1 A go 1; Pump1 A go 1; pump1 B go 1",
+            {},
+            "row 1: episode is 'Pump1'",
+        ),
+        (
+            "episode Date state action reward; 1 2024-02-01 B go 1; 1 2024-01-01 A go 1",
+            {},
+            "row 1: .*time='Date'",
+        ),
         ("episode time state action reward; 1 soon A go 1", {}, "row 0: time is 'soon'"),
         ("action reward propensity; go 1 0", {"one_step": True}, "a chance above 0"),
         (FOUR_EPISODES, {}, "row 2: the next state 'x' has no rows.*terminal=\\['x'\\]"),

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from model_twin import dense, optimal_values
 from qrover import problems
 from qrover.core.errors import InputError
+from qrover.model import pairs
 from qrover.model.mdp import MDP
 
 MACHINE = Path(__file__).parents[2] / "examples" / "machine.csv"
@@ -127,12 +129,36 @@ def test_a_frame_may_hold_tuples():
             {"header": HEADER.replace("reward", "profit")},
             "no column 'reward' or 'cost'.*'profit'",
         ),
+        (
+            ["very old,run,very old,1,0", "very  old,fix,very old,1,5"],
+            {},
+            "nothing leads to the state 'very  old'",
+        ),
+        (["a,go,a,60,0", "a,go,a,40,0"], {}, "add up to 100, not 1. Do percentages lack"),
+        (["b,go,a,1,1,0", "a,go,b,1,1,1"], {"header": HEADER + ",Done"}, "say terminated='Done'"),
         (["worn,run,worn,1,0", "Worn,fix,worn,1,5"], {}, "line 3: nothing leads to the state 'Worn'"),
     ],
 )
 def test_a_broken_table_is_refused(model, rows, options, message):
     with pytest.raises(InputError, match=message):
         model(*rows, **options)
+
+
+def test_a_column_of_endings_is_ignored_where_that_is_harmless_or_asked_for(model):
+    resting = model("b,go,b,1,0,1", "a,go,b,1,3,1", header=HEADER + ",done")
+    assert optimal_values(resting, 0.5) == {"a": 3, "b": 0}
+    assert len(model("a,go,a,1,1,1", header=HEADER + ",done", terminal="none").states) == 1
+    assert len(model("a,go,a,1,1,north", header=HEADER + ",terminal").states) == 1
+
+
+@pytest.mark.parametrize("span", [30, 10**12])
+@pytest.mark.parametrize("compiled_from", [0, 10**6])
+def test_lines_are_grouped_as_a_stable_sort_would(monkeypatch, span, compiled_from):
+    monkeypatch.setattr(pairs, "COMPILED_FROM", compiled_from)
+    key = np.random.default_rng(0).integers(1, span, 100).repeat(2)
+    grouped = pairs.by_pair(key)
+    assert grouped.lines(np.arange(200)).tolist() == key.argsort(kind="stable").tolist()
+    assert grouped.keys.repeat(np.diff(grouped.row_start)).tolist() == sorted(key)
 
 
 def test_states_may_differ_only_in_case(model):

@@ -1,7 +1,6 @@
 """The bytes and text of a user's file."""
 
 import codecs
-import contextlib
 import gzip
 import io
 import re
@@ -12,7 +11,9 @@ from qrover.core.errors import InputError, did_you_mean
 
 MAX_UNPACKED_BYTES = 8 << 30
 MAX_GROWTH, ANY_GROWTH_BYTES = 200, 128 << 20  # real tables grow about tenfold
-ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+EXAMINED_BYTES = 16 << 20
+OTHER_ENCODING = "Save it as UTF-8, or name its encoding, as in encoding='cp1252'."
 
 
 def check_unpacked(name: str, packed: int, unpacked: int) -> None:
@@ -48,19 +49,17 @@ def with_line_feeds(data: bytes) -> bytes:
 
 
 def as_utf8(data: bytes, name: str, encoding: str | None = None) -> bytes:
-    if encoding is None:
-        with contextlib.suppress(UnicodeError):
-            if b"\0" not in data[:4] and (data.isascii() or data.decode()):  # as most files are already
-                return data.removeprefix(codecs.BOM_UTF8)
-        import charset_normalizer
+    """UTF-8 is passed on as it is. Past the bytes examined, it is for the parser to refuse what is not."""
+    import chardet
 
-        found = charset_normalizer.from_bytes(data, cp_isolation=ENCODINGS, preemptive_behaviour=False).best()
-        if found is None:
-            raise InputError(
-                f"{name} is not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8, or give its encoding."
-            )
-        encoding = found.encoding
+    found = (
+        encoding or chardet.detect(data, max_bytes=EXAMINED_BYTES, include_encodings=ENCODINGS)["encoding"]
+    )
+    if found is None:
+        raise InputError(f"{name} is not UTF-8, UTF-16 or Windows-1252 text. {OTHER_ENCODING}")
+    if encoding is None and found in ("ascii", "utf-8"):
+        return data
     try:
-        return data.decode(encoding).encode().removeprefix(codecs.BOM_UTF8)
+        return data.decode(found).encode().removeprefix(codecs.BOM_UTF8)
     except (LookupError, UnicodeError) as error:
-        raise InputError(f"{name} cannot be read as {encoding}: {error}.") from error
+        raise InputError(f"{name} cannot be read as {found}: {error}. {OTHER_ENCODING}") from error

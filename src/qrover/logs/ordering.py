@@ -1,6 +1,6 @@
 """Putting a log's rows in order: by episode, and then by time."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,10 +11,19 @@ from qrover.core.errors import InputError
 from qrover.core.labels import Labels, shown
 from qrover.core.tables import Table
 from qrover.core.tables.codes import ranks
+from qrover.core.tables.header import folded
 from qrover.logs.times import readings
+from qrover.logs.twins import refuse_twins
 
 REGULAR_SHARE = 0.9  # of the steps in time that must be alike before a longer one counts as a gap
 STEPS_SAMPLED = 100_000
+TIMES = (
+    "date",
+    "datetime",
+    "timestamp",
+    "step",
+    "timestep",
+)  # unlike a day or a month, these never come round
 
 
 class Order(NamedTuple):
@@ -51,6 +60,7 @@ def put_in_order(
 ) -> Order:
     """Without times, the rows of an episode keep the order of the table."""
     labels, (code,) = table.labels(episode) if episode else (Labels([0]), [np.zeros(len(table), np.int32)])
+    refuse_twins(table, episode, labels, code)
     first, *others = [None] if time is None else readings(table, time, date_format)
     rows = _sorting(code, first)
     if time and any(not _same(rows, _sorting(code, other)) for other in others):
@@ -72,6 +82,26 @@ def put_in_order(
             "Remove one, or name finer times or episodes."
         )
     return Order(rows, _ranked(labels, code), None if others else times)
+
+
+def refuse_unnamed_time(table: Table, order: Order, taken: Container[str], date_format: str | None) -> None:
+    """Many exports put the newest row first. To keep that order would run each episode backwards."""
+    within = order.unit[1:] == order.unit[:-1]
+    for name in table.names:
+        if folded(name) not in TIMES or name in taken:
+            continue
+        try:
+            times = [order.arranged(each) for each in readings(table, name, date_format)]
+        except InputError:  # it holds something else
+            continue
+        falls = [within & (each[1:] < each[:-1]) for each in times]
+        if not all(each.any() for each in falls):
+            continue
+        row = int(order.arranged(np.arange(len(table)))[falls[0].argmax() + 1])
+        raise InputError(
+            f"{table.place(row)}{name} is earlier than in the episode's row before. To sort by it, say "
+            f"time={name!r}; to keep the table's order, consecutive=True."
+        )
 
 
 def _same(one: Indices | None, other: Indices | None) -> bool:

@@ -11,7 +11,7 @@ from qrover.core.labels import Labels
 from qrover.core.tables import Table, read_table
 from qrover.logs.linking import Rows, link
 from qrover.logs.log import Log
-from qrover.logs.ordering import Order, put_in_order
+from qrover.logs.ordering import Order, put_in_order, refuse_unnamed_time
 from qrover.logs.settings import Layout
 from qrover.logs.states import read_states
 from qrover.logs.twins import refuse_twins
@@ -38,6 +38,8 @@ def read_log(source: Any, keywords: Mapping[str, Any], terminal: Any) -> Log:
     table = read_table(source, expected, sheet=layout.sheet, encoding=layout.encoding, decimal=layout.decimal)
     columns = _find_columns(table, layout)
     rows = _read_rows(table, columns, layout)
+    if not (columns["terminated"] or layout.one_step or layout.complete) and terminal is None:
+        _refuse_unnamed_endings(table, columns, rows.truncated)
     linked = rows.states.next_state is not None or columns["episode"] or layout.consecutive
     if not linked and not rows.terminated.all():
         raise InputError(
@@ -50,6 +52,8 @@ def read_log(source: Any, keywords: Mapping[str, Any], terminal: Any) -> Log:
     else:
         time = next(iter(columns["time"]), None)
         order = put_in_order(table, columns["episode"], time, layout.date_format, layout.consecutive)
+        if not (time or columns["next_state"] or layout.consecutive):
+            refuse_unnamed_time(table, order, _taken(columns), layout.date_format)
     repeat = {name: x for name, x in layout.as_dict().items() if name in given}
     repeat |= {"terminal": terminal} if isinstance(terminal, str | list | int) else {}
     return link(table, columns, rows, order, layout, terminal, repeat)
@@ -66,30 +70,30 @@ def _named(layout: Layout, role: str) -> list[str]:
 
 
 def _find_columns(table: Table, layout: Layout) -> Columns:
-    columns = {role: [table.require(name, role) for name in _named(layout, role)] for role in ROLES}
-    taken = {name for names in columns.values() for name in names}
-    role, pay = table.payment(layout.reward, layout.cost, taken)
-    columns[role] = [pay]
+    needed = ("action",) if layout.one_step else ("state", "action")
+    wanted = {role: _named(layout, role) or [role] * (role in needed) for role in ROLES}
+    columns: Columns = {role: [] for role in ROLES} | table.columns(wanted)
+    taken = _taken(columns)
     for role in ROLES:
         unnamed = not columns[role] and role not in ("reward", "cost")
         if unnamed and (name := table.find(role)) and name not in taken:
             columns[role] = [name]
-    for role in ("action",) if layout.one_step else ("state", "action"):
-        columns[role] = columns[role] or [table.require(role, role)]
     if not layout.next_state and all(found := [table.find(f"next_{name}") for name in columns["state"]]):
         columns["next_state"] = [name for name in found if name]
-    if not columns["terminated"] and not columns["truncated"] and not (layout.one_step or layout.complete):
-        _refuse_unnamed_flag(table, taken)
     return columns
 
 
-def _refuse_unnamed_flag(table: Table, taken: set[str]) -> None:
-    """To ignore such a column would turn every ending into a cut-off."""
-    for word in ("done", "terminal", "terminals", "terminations"):
-        if (name := table.find(word)) and name not in taken:
+def _taken(columns: Columns) -> set[str]:
+    return {name for names in columns.values() for name in names}
+
+
+def _refuse_unnamed_endings(table: Table, columns: Columns, truncated: Flags) -> None:
+    """To ignore a column such as `done` would turn every ending into a cut-off."""
+    for name, marked in table.ending_flags(_taken(columns)):
+        if (marked & ~truncated).any():
             raise InputError(
                 f"{table.name} has a column {name!r}. If it marks endings, say terminated={name!r}; if it "
-                f"marks records that were cut off, truncated={name!r}."
+                f'marks records that were cut off, truncated={name!r}; if neither, terminal="none".'
             )
 
 

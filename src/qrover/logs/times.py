@@ -8,7 +8,7 @@ import polars as pl
 from qrover.core.arrays import Array
 from qrover.core.errors import InputError
 from qrover.core.tables import Table
-from qrover.core.tables.codes import apply, distinct_text
+from qrover.core.tables.codes import apply, as_array, distinct_text
 
 # For text whose punctuation is now single spaces. %y comes first, or %Y would take 24 for the year 24.
 _CLOCKS = ("", " %H:%M:%S%.f", " %H:%M", " %I:%M:%S %p", " %I:%M %p", " %H:%M:%S%.f%#z", " %H:%M%#z")
@@ -46,7 +46,7 @@ def readings(table: Table, name: str, date_format: str | None) -> list[Array]:
     column, cell = column.cast(pl.String), pl.col("cell")
     counts = date_format is None and not column.head(100).cast(pl.Int64, strict=False).has_nulls()
     if counts and not (whole := apply(column, cell.cast(pl.Int64, strict=False))).has_nulls():
-        return [whole.to_numpy()]
+        return [as_array(whole)]
     distinct, (places,) = distinct_text([column])
     text = distinct.str.normalize("NFKC").str.strip_chars()
     if date_format is None and _are_numbers(text):

@@ -9,18 +9,19 @@ from qrover.core.arrays import Indices
 from qrover.core.errors import InputError
 from qrover.core.labels import Labels, shown
 from qrover.core.tables import Table
+from qrover.core.tables.codes import loosely
 
 MOST_WORDS = 1_000  # a column with more holds codes, in which letter case may mean something
 
 
 def refuse_twins(table: Table, names: Sequence[str], labels: Labels, code: Indices) -> None:
-    """Refuse a word that differs from a commoner one only in letter case or a full stop."""
+    """Refuse a word that differs from a commoner one only by a likely slip."""
     for name, cells in zip(names, labels.to_columns("label").values(), strict=False):
         if cells.dtype != pl.String or cells.n_unique() > MOST_WORDS:
             continue
-        key = pl.col("word").str.normalize("NFKC").str.to_lowercase().str.strip_suffix(".").alias("key")
-        words = cells.alias("word").unique().to_frame().with_columns(key)
-        twins = words.filter(pl.col("key").is_duplicated() & pl.col("key").str.contains(r"^\pL{3}"))
+        words = cells.unique()
+        twins = pl.DataFrame({"word": words, "key": loosely(words)}).drop_nulls()
+        twins = twins.filter(pl.col("key").is_duplicated())
         if len(twins):
             spellings = twins.filter(key=twins["key"].min())["word"].sort()
             rows = {word: np.append((cells == word).to_numpy(), False)[code] for word in spellings}

@@ -17,6 +17,7 @@ from qrover.model.dynamics import Dynamics, Outcomes
 SUM_SLACK = 1e-6  # wide enough for single precision, and far too narrow for a lost outcome
 ROUNDING = 2 * float(np.finfo(float).eps)  # what each term of an exact sum may be off by
 MAX_STATES = 2**31 - 1
+COMPILED_FROM = 2_000_000  # outcomes of a table; for fewer, compiling the check costs more than it saves
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Draft:
     terminated: Flags | None = None  # for each outcome
     terminal_value: Floats | None = None  # for each state
     cost: bool = False  # the rewards and terminal values above are costs
+    typed: bool = False  # from a table, which takes far longer to read than NumPy does to check it
     # What the sum of some rows may be off by, and where some outcomes stand in the user's file.
     slack: Callable[[Indices], Floats | float] = field(default=lambda rows: SUM_SLACK)
     place: Callable[[Indices], str] = field(default=lambda outcomes: "")
@@ -135,16 +137,20 @@ def _kept_starts(row_start: Indices, kept: Flags) -> Indices:
 
 
 def _is_exact(draft: Draft) -> bool:
-    from qrover.core import jit
+    """A short cut past `_made_exact`, where there are outcomes enough to be worth compiling it."""
+    from qrover.core import jit, threads
     from qrover.model import kernels
 
-    scan = jit.sized(kernels.rows_are_exact, len(draft.probability) + len(draft.state))
+    if len(draft.probability) <= (COMPILED_FROM if draft.typed else jit.INTERPRETED_UP_TO):
+        return False
 
     def job(first: int, last: int) -> bool:
         starts = draft.row_start[first : last + 1]
-        return scan(starts, draft.next_state, draft.probability, len(draft.states), ROUNDING)
+        return kernels.rows_are_exact(
+            starts, draft.next_state, draft.probability, len(draft.states), ROUNDING
+        )
 
-    return all(jit.in_ranges(job, len(draft.state), jit.threads_for(len(draft.probability))))
+    return all(threads.in_ranges(job, len(draft.state), threads.threads_for(len(draft.probability))))
 
 
 def _made_exact(draft: Draft) -> Draft:
@@ -156,6 +162,7 @@ def _made_exact(draft: Draft) -> Draft:
         if (wrong := (abs(totals[off] - 1) > draft.slack(off)) | (totals[off] == 0)).any():
             row = int(off[wrong.argmax()])
             hint = "Is an outcome missing?" if totals[row] < 1 else "Is an outcome or the pair given twice?"
+            hint = "Do percentages lack their % sign?" if abs(totals[row] - 100) <= 2 else hint
             raise draft.refuse(row, f"the probabilities for {{}} add up to {totals[row]:.10g}, not 1. {hint}")
         probability = np.repeat(totals, sizes)
         np.divide(draft.probability, probability, out=probability)
@@ -221,9 +228,9 @@ def _lay_out(draft: Draft, state_start: Indices) -> tuple[Dynamics, Outcomes]:
 
 def _expected(row_start: Indices, probability: Floats, reward: Floats) -> tuple[Floats, Floats]:
     """The mean reward of each row, and the rewards of the outcomes unless each row pays just one."""
-    from qrover.core import jit
-    from qrover.model import kernels
-
-    mean = np.empty(len(row_start) - 1)
-    varies = jit.sized(kernels.mean_rewards, len(reward))(row_start, probability, reward, mean)
-    return mean, reward if varies else np.empty(0)
+    first, differs = row_start[:-1], np.append(False, reward[1:] != reward[:-1])
+    differs[first] = False
+    if not differs.any():
+        return reward[first], np.empty(0)
+    mean = np.add.reduceat(probability * reward, first)
+    return np.where(np.logical_or.reduceat(differs, first), mean, reward[first]), reward  # a sure one stays

@@ -55,13 +55,13 @@ def copy_rows(values: Array, begin: Indices, row_start: Indices, out: Array) -> 
 
 
 @kernel
-def mean_rewards(row_start: Indices, probability: Floats, reward: Floats, mean: Floats) -> bool:
-    varies = False
-    for row in range(len(mean)):
-        first, total, same = reward[row_start[row]], 0.0, True
-        for k in range(row_start[row], row_start[row + 1]):
-            total += probability[k] * reward[k]
-            same &= reward[k] == first
-        mean[row] = first if same else total  # a sure reward stays exactly as typed
-        varies |= not same
-    return varies
+def counting_sort(row: Indices, row_start: Indices, places: Indices) -> None:
+    """Fill `row_start`, which is all 0, and the place of each item once they are in order of `row`."""
+    for each in row:
+        row_start[each + 1] += 1
+    total = 0
+    for each in range(1, len(row_start)):  # a row's beginning goes where its end will be, and moves up to it
+        row_start[each], total = total, total + row_start[each]
+    for item in range(len(row)):
+        places[item] = row_start[row[item] + 1]
+        row_start[row[item] + 1] += 1

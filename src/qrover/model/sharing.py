@@ -14,7 +14,7 @@ HUGE_PAGE = 2 << 20
 
 def copied(outcomes: Draft | Outcomes) -> dict[str, Any]:
     """New arrays for `next_state` and `probability`."""
-    from qrover.core import jit
+    from qrover.core import threads
 
     count = len(outcomes.probability)
     copies = {"next_state": _fresh(count, np.int32), "probability": _fresh(count, np.float64)}
@@ -23,20 +23,20 @@ def copied(outcomes: Draft | Outcomes) -> dict[str, Any]:
         for name, copy in copies.items():
             copy[first:last] = getattr(outcomes, name)[first:last]
 
-    jit.in_ranges(job, count, jit.threads_for(count))
+    threads.in_ranges(job, count, threads.threads_for(count))
     return copies
 
 
 def checksum(outcomes: Outcomes) -> int:
     """Changes with any next state or probability."""
-    from qrover.core import jit
+    from qrover.core import threads
     from qrover.model import kernels
 
     def job(first: int, last: int) -> int:
         bits = outcomes.probability[first:last].view(np.uint64)
         return int(kernels.checksum(outcomes.next_state[first:last], bits))
 
-    return hash(tuple(jit.in_ranges(job, len(outcomes.probability), 16)))
+    return hash(tuple(threads.in_ranges(job, len(outcomes.probability), 16)))
 
 
 def _fresh(count: int, dtype: type) -> Array:

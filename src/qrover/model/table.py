@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from qrover.core.arrays import Array, Flags, Floats, Indices, sort_in_place
+from qrover.core.arrays import Flags, Floats, Indices
 from qrover.core.errors import InputError
-from qrover.core.jit import together
 from qrover.core.labels import Labels, shown
 from qrover.core.tables import Table, read_table
+from qrover.core.tables.codes import loosely
 from qrover.core.terminal import declared_terminal, refuse_dead_ends
+from qrover.core.threads import together
 from qrover.model.assemble import SUM_SLACK, Draft, row_sums, select_rows
+from qrover.model.pairs import Pairs, by_pair
 
 if TYPE_CHECKING:
     from qrover.model.mdp import MDP
@@ -59,72 +61,67 @@ def origin(source: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def table_draft(table: Table, names: Columns, terminal: Any, start: Any) -> Draft:
-    def columns(role: str) -> list[str]:
-        return [table.require(name, role) for name in names.of(role)]
-
-    state_names, action_names, next_names = columns("state"), columns("action"), columns("next_state")
-    (chance,) = columns("probability")
-    role, pay = table.payment(names.reward and names.of("reward")[0], names.cost and names.of("cost")[0])
-    flag = columns("terminated")[0] if names.terminated else table.find("terminated")
+    needed = {role: names.of(role) for role in ("state", "action", "next_state", "probability")}
+    columns = table.columns(needed | {role: names.of(role) for role in names._fields if getattr(names, role)})
+    (chance,), (pay,) = columns["probability"], columns.get("reward") or columns["cost"]
+    flag = columns["terminated"][0] if names.terminated else table.find("terminated")
     terminated = None if flag is None else table.flags(flag)
     # Side by side, since each has steps that use only one core.
     jobs: list[Callable[[], Any]] = [
-        lambda: _pairs(table, state_names, action_names, next_names, terminated),
+        lambda: _pairs(table, columns, terminated),
         lambda: [table.numbers(chance, beside=[pay]), table.numbers(pay, beside=[chance])],
     ]
-    (states, actions, state, action, next_state, order, row_start), numbers = together(jobs)
-
-    def source(outcomes: Indices) -> Indices:
-        return outcomes if order is None else order[outcomes]
-
+    (states, actions, pairs, next_state), numbers = together(jobs)
     cells: list[Any] = [*numbers, next_state, terminated]
-    if order is not None:
-        cells = together([functools.partial(_arranged, values, order) for values in cells])
+    if pairs.places is not None:
+        cells = together([functools.partial(pairs.arranged, values) for values in cells])
     draft = Draft(
         states,
         actions,
-        state,
-        action,
-        row_start,
-        **dict(zip(("probability", "reward", "next_state", "terminated"), cells, strict=True)),
-        cost=role == "cost",
-        place=lambda outcomes: table.place(source(outcomes)),
+        pairs.keys // len(actions),
+        pairs.keys % len(actions),
+        pairs.row_start,
+        probability=cells[0],
+        reward=cells[1],
+        next_state=cells[2],
+        terminated=cells[3],
+        cost="cost" in columns,
+        typed=True,
+        place=lambda outcomes: table.place(pairs.lines(outcomes)),
     )
-    slack = functools.partial(_rounding, draft, lambda outcomes: table.decimals(chance, source(outcomes)))
+    slack = functools.partial(_rounding, draft, lambda some: table.decimals(chance, pairs.lines(some)))
+    if flag is None and terminal is None:
+        _refuse_unnamed_endings(table, columns, draft, pairs)
     return _with_endings(replace(draft, slack=slack), terminal, start)
 
 
 def _pairs(
-    table: Table,
-    state_names: list[str],
-    action_names: list[str],
-    next_names: list[str],
-    terminated: Flags | None,
-) -> tuple[Labels, Labels, Indices, Indices, Indices, Indices | None, Indices]:
-    """The labels; each pair's state and action; each line's next state; and the result of `_by_pair`."""
-    states, (state, next_state) = table.labels(state_names, next_names, optional=True)
-    actions, (action,) = table.labels(action_names)
+    table: Table, columns: Mapping[str, list[str]], terminated: Flags | None
+) -> tuple[Labels, Labels, Pairs, Indices]:
+    """The states, the actions, the lines grouped by both, and each line's next state."""
+    states, (state, next_state) = table.labels(columns["state"], columns["next_state"], optional=True)
+    actions, (action,) = table.labels(columns["action"])
     if (blank := next_state < 0).any():  # where the episode ends, it does not matter
         if (needed := blank if terminated is None else blank & ~terminated).any():
-            raise table.refuse_cell(int(needed.argmax()), next_names[0], "a label")
+            raise table.refuse_cell(int(needed.argmax()), columns["next_state"][0], "a label")
         next_state = np.where(blank, state, next_state)
-    order, row_start = _by_pair(state, action, len(actions))
-    first = row_start[:-1] if order is None else order[row_start[:-1]]
-    return states, actions, state[first], action[first], next_state, order, row_start
-
-
-def _arranged(values: Array | None, order: Indices) -> Array | None:
-    return None if values is None else values.take(order)
-
-
-def _by_pair(state: Indices, action: Indices, actions: int) -> tuple[Indices | None, Indices]:
-    """The order that sorts the rows by pair (None if they are), and where each pair then begins."""
-    key, order = state.astype(np.int64), None
-    key *= actions
+    key = np.multiply(state, len(actions), dtype=np.int32 if len(states) * len(actions) < 2**31 else np.int64)
     key += action
-    if (key[1:] < key[:-1]).any():
-        order = sort_in_place(key)
-    return order, np.concatenate([[0], np.flatnonzero(key[1:] != key[:-1]) + 1, [len(key)]])
+    return states, actions, by_pair(key), next_state
+
+
+def _refuse_unnamed_endings(
+    table: Table, columns: Mapping[str, list[str]], draft: Draft, pairs: Pairs
+) -> None:
+    """To ignore a column such as `done` does no harm only if it leads to states where nothing happens."""
+    for name, marked in table.ending_flags([name for names in columns.values() for name in names]):
+        state, lively = np.repeat(draft.state, np.diff(draft.row_start)), np.zeros(len(draft.states), bool)
+        lively[state[(draft.next_state != state) | (draft.reward != 0)]] = True
+        if lively[draft.next_state[pairs.arranged(marked)]].any():
+            raise InputError(
+                f"{table.name} has a column {name!r}. If it marks endings, say terminated={name!r}; if "
+                'not, say terminal="none".'
+            )
 
 
 def _rounding(draft: Draft, decimals: Callable[[Indices], Indices], rows: Indices) -> Floats:
@@ -174,12 +171,12 @@ def _refuse_near_twins(draft: Draft, start: Any) -> None:
     if reached.all():
         return
     text = draft.states.to_columns("state")["state"].cast(pl.String)
-    key = text.str.normalize("NFKC").str.to_lowercase().str.strip_chars_end(".")
-    twins = (key.is_in(key.filter(reached).implode()) & key.str.contains(r"\pL{3}")).to_numpy() & ~reached
+    key = loosely(text)
+    twins = key.is_in(key.filter(reached).implode()).fill_null(False).to_numpy() & ~reached
     if (rows := twins[draft.state]).any():
         row = int(rows.argmax())
         index = int(draft.state[row])
-        other = draft.states[int(((key == key[index]).to_numpy() & reached).argmax())]
+        other = draft.states[int((key.eq_missing(key[index]).to_numpy() & reached).argmax())]
         place = draft.place(draft.row_start[row : row + 1])
         raise InputError(
             f"{place}nothing leads to the state {shown(draft.states[index])}. "

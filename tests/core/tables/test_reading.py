@@ -9,8 +9,9 @@ import xlsxwriter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from qrover.core import files
 from qrover.core.errors import InputError
-from qrover.core.tables import hashing, read_table
+from qrover.core.tables import codes, hashing, read_table
 
 CLEAN = "state,next_state,reward\ntrès usé,007,1250.5\n007,NA,-0.25\nNA,très usé,3\n"
 FRAME = {
@@ -50,6 +51,8 @@ FORMS = {
     "words": CLEAN.replace("next_state", "Next State"),
     "trailing separator": CLEAN.replace("5\n", "5,\n"),
     "decomposed accent": CLEAN.replace("é", "e\u0301", 1),
+    "no-break space": CLEAN.replace(" ", "\u00a0", 1),
+    "invisible space": CLEAN.replace("usé", "u\u200bsé", 1),
     "old mac": CLEAN.replace("\n", "\r"),
     **{
         x: CLEAN.replace("\n", "\r\n").encode(x)
@@ -196,7 +199,7 @@ def test_tuples_survive_a_file(tmp_path_factory, rows, separator):
         ("state,reward\n,\n", "no rows"),
         ("state,reward\na,1\nb,0,5\n", "line 3: there are 3 cells"),
         ('state,reward\na,1\n"b,2\nc,3\n', "line 3: a cell does not end"),
-        ("state,rewrd\na,1\n", "Did you mean 'rewrd'\\? Its columns are 'state', 'rewrd'"),
+        ("a,go,a,1\nb,go,a,2\n", "no column 'reward'. Its columns are 'a', 'go', 'a', '1'"),
         ("state,reward,reward\na,1,2\n", "2 columns named 'reward'"),
         ('{"reward": 1}\n\n{"reward": NaN}\n', "line 3: NaN"),
         ('{"reward": 1}\n\n{"reward": "x"}\n', "line 3: reward is 'x'"),
@@ -217,6 +220,40 @@ def test_an_encoding_can_be_named(read):
     assert read("state\nизношен\n".encode("cp1251"), encoding="cp1251").labels(["state"])[0] == ["изношен"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-32"])
+@pytest.mark.parametrize("label", ["€", "é", "±", "ÉÈ", "a\u00a0b"])
+@pytest.mark.parametrize("rows", [1, 500])
+def test_symbols_survive_their_encoding(read, encoding, label, rows):
+    text = "state,reward\n" + "".join(f"{label},{label}{i}\n" for i in range(rows))
+    assert read(text.encode(encoding)).labels(["state"])[0] == [label]
+
+
+def test_text_past_what_is_examined_is_utf8_or_refused(read, monkeypatch):
+    monkeypatch.setattr(files, "EXAMINED_BYTES", 100)
+    text = "state\n" + "a\n" * 100 + "usé\n"
+    assert read(text).labels(["state"])[0] == ["a", "usé"]
+    with pytest.raises(InputError, match="line 102: this is not UTF-8 text"):
+        read(text.encode("cp1252"))
+
+
+def test_all_missing_columns_are_named_at_once(read):
+    wanted = {"state": ["state"], "action": ["action"], "next_state": ["next_state"]}
+    with pytest.raises(InputError) as refusal:
+        read("state,acton,to,profit\na,1,2,3\n").columns(wanted)
+    assert str(refusal.value).endswith(
+        "no column 'action', no 'next_state', no 'reward' or 'cost'. Did you mean 'acton'? Its columns are "
+        "'state', 'acton', 'to', 'profit'. Name the right ones with action=, next_state=, reward= or cost=."
+    )
+
+
+@pytest.mark.parametrize("prefix", ["s", None])
+def test_long_columns_are_numbered_as_short_ones_are(prefix):
+    cells = pl.Series(np.random.default_rng(0).integers(0, 50_000, 150_000))
+    cells = prefix + cells.cast(pl.String) if prefix else cells
+    for compiled, plain in zip(hashing.factorize(cells), codes.factorize(cells), strict=True):
+        assert np.array_equal(compiled, plain)
+
+
 def test_a_missing_file_suggests_its_neighbour(tmp_path):
     (tmp_path / "machine.csv").touch()
     with pytest.raises(InputError, match="Did you mean 'machine.csv'"):
@@ -228,7 +265,8 @@ def test_cells_with_one_hash_stay_apart(monkeypatch):
     monkeypatch.setattr(
         hashing, "_by_hash", lambda cells, seed: by_hash(cells if seed else cells.str.head(1), seed)
     )
-    distinct, places = hashing.factorize(pl.Series(["ab", None, "ac", "ab"]))
+    monkeypatch.setattr(codes, "COMPILED_FROM", 0)
+    distinct, places = codes.factorize(pl.Series(["ab", None, "ac", "ab"]))
     assert (distinct.to_list(), places.tolist()) == (["ab", "ac"], [0, -1, 1, 0])
 
 

@@ -9,16 +9,43 @@ import polars as pl
 from qrover.core.arrays import Array, Indices
 from qrover.core.labels import Labels
 from qrover.core.plain import check_size, plain
-from qrover.core.tables.hashing import factorize
 
 Coded = tuple[Labels, list[Indices]]
 SAMPLE_ROWS = 10_000
+COMPILED_FROM = 2_000_000  # cells; Polars numbers fewer in less time than Numba takes to load
+# Pasted text has these inside. A label that has them is the same as one that merely looks like it.
+LOOKALIKES = dict.fromkeys("\u00a0\u2009\u202f\u3000", " ") | dict.fromkeys("\u00ad\u200b\u2060\ufeff", "")
 _CELL = pl.col("cell")
 
 
 def apply(column: pl.Series, expression: pl.Expr) -> pl.Series:
     """An expression of `pl.col("cell")`. The lazy engine uses all cores on one column; the eager does not."""
     return column.to_frame("cell").lazy().select(expression).collect().to_series()
+
+
+def as_array(column: pl.Series) -> Array:
+    """A writable copy. NumPy's memory is several times quicker to fill than that of Polars."""
+    return np.concatenate([chunk.to_numpy() for chunk in column.get_chunks()])
+
+
+def factorize(cells: pl.Series) -> tuple[pl.Series, Indices]:
+    """The different cells in order of appearance, and each cell's place among them; -1 for null."""
+    if cells.has_nulls():
+        distinct, filled = factorize(cells.drop_nulls())
+        places: Indices = np.full(len(cells), -1, np.int32)
+        places[cells.is_not_null().to_numpy()] = filled
+        return distinct, places
+    if len(cells) >= COMPILED_FROM:
+        from qrover.core.tables import hashing
+
+        return hashing.factorize(cells)
+    distinct = cells.unique(maintain_order=True)
+    return distinct, _places(cells, distinct)
+
+
+def _places(cells: pl.Series, distinct: pl.Series) -> Indices:
+    places = pl.Series(np.arange(len(distinct), dtype=np.int32))
+    return as_array(cells.replace_strict(distinct, places, default=-1, return_dtype=pl.Int32))
 
 
 def distinct_text(columns: Sequence[pl.Series]) -> tuple[pl.Series, list[Indices]]:
@@ -93,13 +120,11 @@ def _plain_integers(column: pl.Series) -> pl.Series:
 
 def _encode_sorted(columns: Sequence[pl.Series]) -> Coded:
     if columns[0].dtype == pl.Int64 and not any(column.has_nulls() for column in columns):
-        distinct, codes = ranks([column.to_numpy() for column in columns])
+        distinct, codes = ranks(list(map(as_array, columns)))
         return Labels(distinct), codes
     values = pl.concat([column.unique() for column in columns]).unique().drop_nulls().sort()
-    places = pl.Series(np.arange(len(values), dtype=np.int32))
-    found = [column.replace_strict(values, places, default=-1, return_dtype=pl.Int32) for column in columns]
     labels = Labels(values.to_numpy() if values.dtype == pl.Int64 else values.to_list())
-    return labels, [each.to_numpy(writable=True) for each in found]
+    return labels, [_places(column, values) for column in columns]
 
 
 def ranks(arrays: Sequence[Indices]) -> tuple[Indices, list[Indices]]:
@@ -129,6 +154,9 @@ def _encode_text(columns: Sequence[pl.Series], text: bool) -> Coded:
         .str.normalize("NFC")
         .replace("", None)
     )
+    if tidy.str.contains(f"[{''.join(LOOKALIKES)}]").any():
+        seen = tidy.str.replace_many(LOOKALIKES)
+        tidy = seen.zip_with(seen.is_in(tidy.implode()), tidy)
     if text and _are_integers(tidy):
         labels, (merged,) = _encode_sorted([_plain_integers(tidy.str.strip_suffix(".0"))])
     elif tidy.equals(typed):
@@ -138,6 +166,16 @@ def _encode_text(columns: Sequence[pl.Series], text: bool) -> Coded:
         labels = Labels(distinct.to_list())
     merged = np.append(merged, np.int32(-1))
     return labels, [merged[each] for each in codes]
+
+
+def loosely(labels: pl.Series) -> pl.Series:
+    """What a word has in common with its likely slips: of case, a doubled space or a final full stop.
+
+    Null for a short code, in which those may mean something.
+    """
+    key = labels.str.normalize("NFKC").str.replace_all(r"(\p{Ll}{3})\s+", "$1 ").str.to_lowercase()
+    key = key.str.strip_chars_end(".")
+    return key.set(~key.str.contains(r"\pL{3}"), None)
 
 
 def _are_integers(texts: pl.Series) -> bool:

@@ -1,4 +1,4 @@
-"""Numbering the different cells of a column. Polars' categories are too slow at this when there are many."""
+"""Numbering the different cells of a long column. Polars is too slow at this when there are many."""
 
 import functools
 import itertools
@@ -7,19 +7,16 @@ import numpy as np
 import polars as pl
 
 from qrover.core.arrays import Indices
-from qrover.core.jit import kernel, sized, together
+from qrover.core.jit import kernel
+from qrover.core.threads import together
 
 FIRST_SLOTS = 1 << 12
 BLOCK = 1 << 16  # cells handled at once, so that what is made of them stays in the cache
+PLACE = (1 << 31) - 1  # the bits of a slot that hold a place plus one; the others are of the hash
 
 
 def factorize(cells: pl.Series) -> tuple[pl.Series, Indices]:
-    """The different cells in order of appearance, and each cell's place among them; -1 for null."""
-    if cells.has_nulls():
-        distinct, filled = factorize(cells.drop_nulls())
-        places: Indices = np.full(len(cells), -1, np.int32)
-        places[cells.is_not_null().to_numpy()] = filled
-        return distinct, places
+    """The different cells in order of appearance, and each cell's place among them. None may be null."""
     for seed in itertools.count():  # again only if two different cells had one hash
         first, places = _by_hash(cells, seed)
         distinct = cells.gather(first).rechunk()
@@ -30,16 +27,15 @@ def factorize(cells: pl.Series) -> tuple[pl.Series, Indices]:
 
 def _by_hash(cells: pl.Series, seed: int) -> tuple[Indices, Indices]:
     """Where each different hash first occurs, and each cell's place among those."""
-    hashes = (
-        cells.to_frame().lazy().select(pl.first().hash(seed).reinterpret(signed=True)).collect().to_series()
-    )
-    number, places = sized(_number, len(cells)), np.empty(len(cells), np.int32)
-    keys, slots = hashes.to_numpy(), FIRST_SLOTS
-    while True:
-        first = np.empty(slots // 2, np.int64)
-        if (count := number(keys, np.zeros(slots, np.int32), first, places)) >= 0:
-            return first[:count], places
-        slots *= 4
+    places, size, count = np.empty(len(cells), np.int32), FIRST_SLOTS, -1
+    while count < 0:
+        slots, first, count = np.zeros(size, np.int64), np.empty(size // 2, np.int64), 0
+        for at in range(0, len(cells), BLOCK):
+            hashes = cells.slice(at, BLOCK).hash(seed).to_numpy(writable=True).view(np.int64)
+            if (count := _number(hashes, at, count, slots, first, places)) < 0:
+                break
+        size *= 4
+    return first[:count], places
 
 
 def _agree(cells: pl.Series, distinct: pl.Series, places: Indices, half: int) -> bool:
@@ -49,18 +45,18 @@ def _agree(cells: pl.Series, distinct: pl.Series, places: Indices, half: int) ->
 
 
 @kernel
-def _number(hashes: Indices, slots: Indices, first: Indices, places: Indices) -> int:
-    """Open addressing; a slot holds a place plus one. Gives the count, or -1 if `first` is too short."""
-    count, last, known = 0, len(slots) - 1, np.empty(len(first), np.int64)
+def _number(hashes: Indices, at: int, count: int, slots: Indices, first: Indices, places: Indices) -> int:
+    """Open addressing, for the cells from `at` on. Gives the new count, or -1 if `first` is too short."""
+    last = len(slots) - 1
     for cell in range(len(hashes)):
-        slot = (hashes[cell] ^ (hashes[cell] >> 32)) & last
-        while slots[slot] and known[slots[slot] - 1] != hashes[cell]:
+        slot, mark = (hashes[cell] ^ (hashes[cell] >> 32)) & last, hashes[cell] & ~PLACE
+        while slots[slot] and slots[slot] & ~PLACE != mark:
             slot = (slot + 1) & last
         if not slots[slot]:
             if count == len(first):
                 return -1
-            known[count], first[count] = hashes[cell], cell
+            first[count] = at + cell
             count += 1
-            slots[slot] = count
-        places[cell] = slots[slot] - 1
+            slots[slot] = mark | count
+        places[at + cell] = (slots[slot] & PLACE) - 1
     return count

@@ -14,6 +14,6 @@ def folded(name: object) -> str:
 
 def header_score(row: Sequence[str | None], expected: Iterable[str]) -> tuple[int, int]:
     """The header is the first row with the most expected names or, if none has any, the most cells."""
-    names = {folded(cell[:200]) for cell in row if cell and cell.strip()}
-    matches = len(names & set(map(folded, expected)))
+    names = [folded(cell[:200]) for cell in row if cell and cell.strip()]
+    matches = len(set(map(folded, expected)).intersection(names))
     return matches, 0 if matches else len(names)

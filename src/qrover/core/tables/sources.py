@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from qrover.core.errors import InputError
-from qrover.core.files import as_utf8, read_bytes, with_line_feeds
+from qrover.core.files import OTHER_ENCODING, as_utf8, read_bytes, with_line_feeds
 from qrover.core.plain import MAX_NESTING
 from qrover.core.tables.delimited import read_delimited
 from qrover.core.tables.table import Table
@@ -66,6 +66,9 @@ def _read_file(name: str, expected: Sequence[str], sheet: str | None, encoding: 
         if b"".join(data[:200].split()).startswith((b'{"', b'[{"')) or name.lower().endswith(".jsonl"):
             return _read_json(data, name)
         return read_delimited(data, name, expected)
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{name}, line {line}: this is not UTF-8 text. {OTHER_ENCODING}") from None
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
         raise InputError(f"{name} cannot be read: {str(error).splitlines()[0]}") from error
 

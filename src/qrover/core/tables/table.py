@@ -1,6 +1,6 @@
 """A table that knows where each row came from, and reads its columns as numbers, flags or labels."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from qrover.core.tables import codes, numbers
 from qrover.core.tables.header import folded
 
 MOST_LINES_NAMED = 6
+PAYMENTS = ("reward", "cost")
+ENDINGS = ("done", "terminal", "termination", "terminated")
 FORMULA_ERRORS = (
     "#N/A",
     "#REF!",
@@ -28,7 +30,7 @@ FORMULA_ERRORS = (
 
 
 class Table:
-    """Columns go by the names in `names`; `find` and `require` match a name however it is spelled.
+    """Columns go by the names in `names`; `find` and `columns` match a name however it is spelled.
 
     Rows are numbered from 0, without the empty ones. An error names the row as the user's file does.
     """
@@ -62,32 +64,43 @@ class Table:
             raise InputError(f"{self.name} has {len(matches)} columns named {name!r}. Rename all but one.")
         return matches[0] if matches else None
 
-    def require(self, name: str, keyword: str | None = None) -> str:
-        """The same, for a column that must be there. `keyword` is the one that would name another."""
-        if (found := self.find(name)) is None:
-            near = did_you_mean(name, self.names[:1000], 0)
-            hint = f"{near} " if near else ""
-            raise InputError(
-                f"{self.name} has no column {name!r}. {hint}{self.listing()}"
-                + (f" Name the right one as {keyword}." if keyword else "")
-            )
-        return found
+    def columns(self, wanted: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
+        """The same for the columns of some roles, and of the "reward" or else the "cost".
 
-    def payment(self, reward: str | None, cost: str | None, taken: Container[str] = ()) -> tuple[str, str]:
-        """Whether the table holds a "reward" or a "cost", and in which column, which the user may name."""
-        named = {"reward": reward, "cost": cost}
-        found = [(role, self.require(name, role)) for role, name in named.items() if name]
-        found = found or [(role, name) for role in named if (name := self.find(role)) and name not in taken]
-        if len(found) == 2:
+        One error names all that are missing.
+        """
+        found = {role: [self.find(name) for name in names] for role, names in wanted.items() if names}
+        missing = [(role, name) for role in found for name in wanted[role] if self.find(name) is None]
+        if not found.keys() & PAYMENTS:
+            taken = {name for names in found.values() for name in names}
+            found |= {role: [name] for role in PAYMENTS if (name := self.find(role)) and name not in taken}
+        if missing or not found.keys() & PAYMENTS:
+            raise self._lacking(missing, unpaid=not found.keys() & PAYMENTS)
+        if found.keys() >= {*PAYMENTS}:
             raise InputError(
-                f"{self.name} has both a reward and a cost. Name just one, as reward or as cost."
+                f"{self.name} has both a reward and a cost. Name just one, with reward= or cost=."
             )
-        if not found:
-            raise InputError(
-                f"{self.name} has no column 'reward' or 'cost'. {self.listing()} "
-                "Name one as reward or as cost."
-            )
-        return found[0]
+        return {role: [name for name in names if name] for role, names in found.items()}
+
+    def _lacking(self, missing: Sequence[tuple[str, str]], unpaid: bool) -> InputError:
+        names = [repr(name) for _, name in missing] + ["'reward' or 'cost'"] * unpaid
+        keywords = [*dict.fromkeys(f"{role}=" for role, _ in missing)] + ["reward= or cost="] * unpaid
+        others = [name for name in self.names[:1000] if folded(name) not in ("state", "action", "nextstate")]
+        near = dict.fromkeys(f"{hint} " for _, name in missing if (hint := did_you_mean(name, others, 0)))
+        return InputError(
+            f"{self.name} has no column {', no '.join(names)}. {''.join(near)}{self.listing()} "
+            f"Name the right {'one' if len(names) == 1 else 'ones'} with {', '.join(keywords)}."
+        )
+
+    def ending_flags(self, taken: Container[str]) -> Iterator[tuple[str, Flags]]:
+        """The columns of flags that seem, by their names, to mark endings, although none was named."""
+        for name in self.names:
+            if folded(name).removeprefix("is").removesuffix("s") in ENDINGS and name not in taken:
+                try:
+                    marked = self.flags(name)
+                except InputError:  # a terminal may be an airport's
+                    continue
+                yield name, marked
 
     def listing(self) -> str:
         names = [shown(name) for name in self.names if name]
@@ -95,7 +108,9 @@ class Table:
 
     def column(self, name: str) -> pl.Series:
         """The cells as they were read: all text, if from a CSV file."""
-        return self._cells.to_series(self.names.index(self.require(name)))
+        if (found := self.find(name)) is None:
+            raise InputError(f"{self.name} has no column {name!r}. {self.listing()}")
+        return self._cells.to_series(self.names.index(found))
 
     def place(self, rows: int | Sequence[int] | Indices) -> str:
         """The start of an error about some rows, such as "machine.csv, lines 14-16: "."""
@@ -121,7 +136,7 @@ class Table:
         """
         column = self.column(name)
         if column.dtype.is_numeric() or column.dtype == pl.Boolean:
-            values = column.cast(pl.Float64).to_numpy(writable=True)
+            values = codes.as_array(column.cast(pl.Float64))
         else:
             values = self._parse(
                 name, [other for other in beside if not self.column(other).dtype.is_numeric()]
@@ -194,7 +209,7 @@ class Table:
         if self.decimal == "." or (self.decimal is None and not commas):
             plain = codes.parse(text, pl.col("cell").cast(pl.Float64, strict=False))
             if plain.null_count() == text.null_count():
-                return plain.to_numpy(writable=True)
+                return codes.as_array(plain)
         distinct, (places,) = codes.distinct_text([text])
         read = numbers.readings(distinct)
         marks = {self.decimal} if self.decimal else numbers.marks_shown(read)

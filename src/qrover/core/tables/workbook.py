@@ -89,5 +89,7 @@ def _find_sheet(
         raise InputError(f"{name} is empty.")
     best = max(found, key=lambda candidate: candidate[0])
     if best[0][0] and len(tied := [each for score, each, *_ in found if score == best[0]]) > 1:
-        raise InputError(f"{name} has such a table on several sheets: {', '.join(tied)}. Name one as sheet.")
+        raise InputError(
+            f"{name} has such a table on several sheets: {', '.join(tied)}. Name one with sheet=."
+        )
     return best[1:]
