@@ -9,7 +9,7 @@ from qrover.api.evaluate import Playing, evaluate
 from qrover.api.load import load
 from qrover.api.problem import resolve
 from qrover.cli import logs
-from qrover.cli.flags import add_settings, given_settings
+from qrover.cli.flags import TABLE_KEYWORDS, add_settings, given_settings
 from qrover.cli.output import print_json, print_table, printable
 from qrover.cli.simulators import add_simulator_flags, recorded_problem, simulating
 from qrover.cli.solve import JSON_STATES, SHOWN_STATES
@@ -63,6 +63,7 @@ def run(arguments: argparse.Namespace) -> None:
         return
     problem = arguments.problem or recorded_problem(record, arguments.folder)
     with simulating(problem, arguments) as keywords:
+        keywords["env_kwargs"] |= {name: keywords.pop(name) for name in TABLE_KEYWORDS & keywords.keys()}
         if not arguments.problem or ("table" in record.details and Path(problem).is_file()):
             recorded = record.settings.get("env_kwargs", opened_with(record))
             keywords["env_kwargs"] = recorded | keywords["env_kwargs"]
@@ -122,8 +123,10 @@ def _ran_on_log(record: Record, arguments: argparse.Namespace) -> bool:
     reading = (logs.split(record.settings)[0] if fitted else {}) | typed
     name = arguments.problem or record.problem
     chance = record.settings.get("env_kwargs", opened_with(record)).get("probability", "probability")
-    if not (typed or (fitted and not arguments.problem) or logs.holds_log(name, reading, chance)):
-        return False
+    if not (typed.keys() - TABLE_KEYWORDS or (fitted and (typed or not arguments.problem))):
+        kind = logs.table_kind(name, reading, chance)
+        if kind == "model" or not (kind or typed):
+            return False
     log = Log.read(name, **reading)
     settings = {"discount": record.settings.get("discount")} | settings
     score = evaluate(record.policy, log, progress=not arguments.quiet, **settings)

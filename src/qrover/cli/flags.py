@@ -11,6 +11,11 @@ from qrover.core.settings import Declared, declared
 if TYPE_CHECKING:
     from qrover.runs.folder import RunFolder
 
+TABLE_KEYWORDS = frozenset(
+    {"state", "action", "next_state", "probability", "reward", "cost", "terminated", "terminal"}
+    | {"sheet", "encoding", "decimal"}
+)
+
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")

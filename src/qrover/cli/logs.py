@@ -34,17 +34,20 @@ def split(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     return reading, {name: value for name, value in settings.items() if name not in READING}
 
 
-def holds_log(name: str, reading: dict[str, Any], probability: str) -> bool:
-    """Whether a file has a log's actions, and not the probabilities of a model."""
+def table_kind(name: str, reading: dict[str, Any], probability: str) -> str | None:
+    """A file of actions is a "model" if it has probabilities and no episodes, and otherwise a "log"."""
     if not Path(name).is_file():
-        return False
+        return None
     from qrover.core.tables import read_table
 
     actions = reading.get("action") or ["action"]
     with contextlib.suppress(InputError):
-        table = read_table(name, [*actions, probability])
-        return bool(table.find(actions[0])) and not table.find(probability)
-    return False
+        table = read_table(
+            name, [*actions, probability], **{x: reading.get(x) for x in ("sheet", "encoding")}
+        )
+        if table.find(actions[0]):
+            return "model" if table.find(probability) and not table.find("episode") else "log"
+    return None
 
 
 def print_score(score: "LogScore", name: str, cost: bool) -> None:

@@ -10,11 +10,12 @@ import re
 import sys
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NoReturn
 
 from qrover import __version__
 from qrover.cli.output import printable
+from qrover.cli.spelling import as_flags
 from qrover.core.errors import InputError, QroverError, did_you_mean
 from qrover.core.interrupts import uninterrupted
 
@@ -40,18 +41,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     noted: set[str] = set()
     warnings.formatwarning = lambda message, *_, **__: _note(str(message), noted)
     sys.unraisablehook = _repeat_lost_interrupt
+    flags: Container[str] = ()
     try:
         with uninterrupted():  # NumPy loads here, and would blame its installation
             arguments = parse(sys.argv[1:] if argv is None else argv)
+        flags = arguments.flags
         arguments.run(arguments)
     except KeyboardInterrupt as interrupt:
         return _fail(str(interrupt) or "Stopped.", 130)
     except InputError as error:
-        return _fail(f"error: {error}", 2)
+        return _fail(f"error: {as_flags(str(error), flags)}", 2)
     except BrokenPipeError:
         return 1
     except (QroverError, OSError, MemoryError) as error:
-        return _fail(f"error: {str(error) or 'out of memory.'}", 1)
+        return _fail(f"error: {as_flags(str(error), flags) or 'out of memory.'}", 1)
     except Exception as error:  # a library that is stopped while it loads reports that as its own failure
         if not isinstance(error.__cause__ or error.__context__, KeyboardInterrupt):
             raise
@@ -105,5 +108,5 @@ def _fill(parser: argparse.ArgumentParser, name: str) -> argparse.ArgumentParser
     module.add_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
     parser.add_argument("--quiet", action="store_true", help="show no progress")
-    parser.set_defaults(run=module.run)
+    parser.set_defaults(run=module.run, flags=frozenset(parser._option_string_actions))
     return parser

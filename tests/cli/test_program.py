@@ -1,0 +1,52 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from qrover.cli.main import main
+from qrover.cli.spelling import as_flags
+
+FLAGS = {"--terminal", "--one-step", "--continuous", "--decimal", "--cost", "--overwrite", "--tau"}
+
+
+@pytest.mark.parametrize(
+    ("keywords", "flags"),
+    [
+        (
+            "terminal=['sold out', 3], or terminal=\"none\".",
+            "--terminal 'sold out' --terminal 3, or --terminal none.",
+        ),
+        ("the row's one_step=True; it's continuous=False", "the row's --one-step; it's --no-continuous"),
+        ('decimal="," or cost=.', "--decimal ',' or --cost."),
+        ("use --overwrite (overwrite=True).", "use --overwrite."),
+        ("'a cost=5 b', cost=5.csv, x/cost=5 and --search tau=0.1 and copy=True", None),
+    ],
+)
+def test_keywords_become_flags_and_the_users_text_stays(keywords, flags):
+    assert as_flags(keywords, FLAGS) == (flags or keywords)
+
+
+def test_each_command_takes_the_flag_that_its_error_names(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in "m.csv", "other.csv":
+        (tmp_path / name).write_text("state,action,next_state,probability,reward\na,sell,sold,1,5\n")
+    assert main(["solve", "m.csv", "--discount", "1"]) == 2
+    assert "declare it: --terminal sold, or --terminal dead-ends" in capsys.readouterr().err
+    assert main(["train", "m.csv", "--discount", "1"]) == 2
+    assert "or --env-kwargs terminal=" in capsys.readouterr().err
+    assert main(["solve", "m.csv", "--discount", "1", "--terminal", "sold", "--out", "run"]) == 0
+    capsys.readouterr()
+    assert main(["evaluate", "run", "other.csv", "--terminal", "dead-ends", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["values"][0] == {"state": "a", "value": 5}
+
+
+def test_ctrl_c_while_the_program_loads_prints_one_word():
+    code = (
+        "import signal, sys; from qrover.__main__ import console\n"
+        "sys.addaudithook(lambda event, about: event == 'import' and about[0] == 'argparse' "
+        "and signal.raise_signal(signal.SIGINT))\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler); sys.exit(console())"
+    )
+    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr) == (130, "Stopped.\n")
