@@ -16,6 +16,15 @@ def outer(x):
     return SCALE * callee.inner(x)
 print(outer(1), len(outer.stats.cache_hits))
 """
+LOADER = """
+import sys
+import numpy as np
+from qrover.core.jit import kernel
+@kernel
+def steps(n):
+    return np.arange(n)
+print(steps(4).sum(), "numba.np.arraymath" in sys.modules)
+"""
 
 
 def test_the_cache_follows_callees_and_constants_in_other_files_and_nothing_else(tmp_path):
@@ -49,12 +58,8 @@ def test_a_small_job_is_not_compiled():
     assert jit.sized(double, 10**6) is double
 
 
-def test_jobs_come_back_in_order():
-    assert jit.together([lambda: 1, lambda: 2, lambda: 3]) == [1, 2, 3]
-
-
-def test_jobs_may_start_more_jobs_than_there_are_threads():
-    def inner(first, last):
-        return jit.in_ranges(lambda a, b: b - a, last - first, 5)
-
-    assert jit.in_ranges(inner, 1_000, 20) == [[10] * 5] * 20
+def test_loading_a_cached_kernel_does_not_load_the_compiler(tmp_path):
+    (tmp_path / "job.py").write_text(LOADER)
+    env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    first, later = (subprocess.check_output([sys.executable, "job.py"], cwd=tmp_path, env=env) for _ in "12")
+    assert (first.split(), later.split()) == ([b"6", b"True"], [b"6", b"False"])

@@ -4,9 +4,7 @@ import contextlib
 import functools
 import hashlib
 import inspect
-import os
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, TypeVar, cast, overload
@@ -18,11 +16,9 @@ from numba.core.runtime import rtsys
 from numba.extending import is_jitted
 
 F = TypeVar("F", bound=Callable[..., Any])
-T = TypeVar("T")
 
 # Python runs a loop of this length in less time than Numba takes to load it, let alone compile it.
 INTERPRETED_UP_TO = 20_000
-ITEMS_FOR_A_THREAD = 250_000  # for a pass over fewer, waking it costs more than it saves
 
 
 @overload
@@ -65,40 +61,6 @@ def direct(function: F, *like: Any) -> F:
     """The kernel for arguments of exactly these types, without the check of them that costs a microsecond."""
     compiled: Any = function
     return cast(F, compiled.compile(tuple(map(numba.typeof, like)))) if is_jitted(function) else function
-
-
-def cores() -> int:
-    """How many cores this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def threads_for(items: int) -> int:
-    return max(min(cores(), items // ITEMS_FOR_A_THREAD), 1)
-
-
-def together(jobs: Sequence[Callable[[], T]]) -> list[T]:
-    """Run jobs side by side. This thread takes the first and any that are left waiting, so calls may nest."""
-    waiting = [_pool(os.getpid()).submit(job) for job in jobs[1:]]
-    try:
-        results = [jobs[0]()]
-        mine = {other: job() for job, other in zip(jobs[1:], waiting, strict=True) if other.cancel()}
-        return results + [mine[other] if other in mine else other.result() for other in waiting]
-    finally:
-        for other in waiting:
-            other.cancel()
-
-
-def in_ranges(job: Callable[[int, int], T], count: int, parts: int) -> list[T]:
-    """Call `job(first, last)` side by side, on equal parts of a range."""
-    return together(
-        [functools.partial(job, count * i // parts, count * (i + 1) // parts) for i in range(parts)]
-    )
-
-
-@functools.cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """Starting threads anew would double the time of a middling sweep. A forked process needs its own."""
-    return ThreadPoolExecutor(cores(), "qrover")
 
 
 class _Cache(FunctionCache):

@@ -11,15 +11,13 @@ import numpy as np
 from scipy.cluster.vq import vq
 
 from qrover.core.arrays import Array, Arrays, Floats, Indices
-from qrover.core.estimate import Estimate
 from qrover.core.labels import Labels
 from qrover.logs.log import Log
 from qrover.offline.counts import Counted, Sums, Tally, ratio
-from qrover.offline.folds import Folds
+from qrover.offline.folds import RECENT_STEPS, Folds
 
 ROWS_A_CELL, MOST_CELLS = 300, 200
-RECENT_STEPS = 3  # whose odds count too: within a cell, the policy drifts to where its own actions lead
-HIGHEST_ODDS = 3.0  # of each of those
+HIGHEST_ODDS = 3.0  # of each of the recent steps
 
 
 class Corrected(NamedTuple):
@@ -71,12 +69,3 @@ class Cells:
     def _like(self, model: Floats, weight: Floats) -> Floats:
         """`weight`, scaled so that in each cell it adds up as `model` does."""
         return weight * ratio(np.bincount(self.cell, model), np.bincount(self.cell, weight))[self.cell]
-
-
-def allowing_for_drift(estimate: Estimate, gain: float, horizon: float) -> Estimate:
-    """Over more steps than the weights look back, a policy can leave the log's states without a trace in it.
-
-    Its gain is then overrated, so as much as half of it is in doubt.
-    """
-    doubt = abs(gain) / 2 * (1 - 1 / horizon) ** (RECENT_STEPS + 1)
-    return replace(estimate, low=estimate.low - doubt, high=estimate.high + doubt / 2)

@@ -1,10 +1,14 @@
 """What must hold before a log is valued, and what its user should know."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from qrover.core.errors import InputError
 from qrover.logs.log import Log
-from qrover.offline.counts import Counted
+
+if TYPE_CHECKING:
+    from qrover.offline.counts import Counted
 
 FEW_ROWS = 30
 
@@ -30,7 +34,7 @@ def discount_for(log: Log, discount: float | None) -> float:
     return discount
 
 
-def remarks(model: Counted) -> list[str]:
+def remarks(model: "Counted") -> list[str]:
     """On a log that a table was fitted to."""
     log, tally, notes = model.tally.log, model.tally, []
     if np.diff(tally.state_start).max() == 1:

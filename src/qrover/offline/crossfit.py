@@ -15,7 +15,7 @@ import numpy as np
 
 from qrover.core.arrays import Floats, Indices
 from qrover.core.estimate import Estimate
-from qrover.core.jit import cores
+from qrover.core.threads import cores
 from qrover.offline.cautious import ROUNDING, Advice
 from qrover.offline.counts import Counted, ratio
 from qrover.offline.folds import Folds, Verdict

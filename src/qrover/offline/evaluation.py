@@ -16,7 +16,7 @@ from qrover.offline.checks import discount_for
 from qrover.offline.choices import choices
 from qrover.offline.counts import Counted, Tally
 from qrover.offline.crossfit import CrossFit, Held, Terms
-from qrover.offline.folds import deal, signed
+from qrover.offline.folds import allowing_for_drift, deal, signed
 from qrover.offline.importance import effective_size, reweigh
 from qrover.offline.settings import CAVEAT, Appraising
 from qrover.policy.binned import BinnedPolicy
@@ -181,7 +181,6 @@ def _by_network(
 ) -> Modelled:
     from scipy.special import softmax
 
-    from qrover.offline.cells import allowing_for_drift
     from qrover.offline.fitted_q import APPROXIMATE, logged_chances, prepare
 
     networks, cells = prepare(log, discount, settings, notify)

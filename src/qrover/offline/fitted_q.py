@@ -1,22 +1,25 @@
 """`fit` for measured states: fitted Q-learning, held to the actions that it supports."""
 
 import itertools
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-from scipy.special import softmax
 
 from qrover.core.arrays import Floats, Indices
 from qrover.core.errors import InputError
 from qrover.core.plain import plain
 from qrover.core.progress import Callback, Progress
 from qrover.logs.log import Log
-from qrover.offline.cells import Cells, allowing_for_drift
-from qrover.offline.folds import Folds, Verdict, deal
+from qrover.offline.folds import Folds, Verdict, allowing_for_drift, deal
 from qrover.offline.networks import BURST, Chooser, Networks
+from qrover.offline.result import Found
 from qrover.offline.settings import FitSettings, Judging
+from qrover.policy.actor import log_softmax
 from qrover.policy.network import standardise
 from qrover.policy.supported import SupportedPolicy, Trained
+
+if TYPE_CHECKING:
+    from qrover.offline.cells import Cells
 
 FOLDS = 4  # one is held out
 FEWEST_ROWS = 100
@@ -27,7 +30,7 @@ LEAST_CHANCE = 0.01  # that a logged action is taken to have had
 APPROXIMATE = "The states are measurements, so the intervals rest on fitted networks and are approximate."
 
 
-def prepare(log: Log, discount: float, settings: Judging, notify: Callback) -> tuple[Networks, Cells]:
+def prepare(log: Log, discount: float, settings: Judging, notify: Callback) -> tuple[Networks, "Cells"]:
     if len(log) < FEWEST_ROWS:
         raise InputError(
             f"{log.name} has {len(log)} rows of measurements, and a network needs {FEWEST_ROWS} at the "
@@ -37,7 +40,10 @@ def prepare(log: Log, discount: float, settings: Judging, notify: Callback) -> t
     networks = Networks(
         log, discount, settings.seed, settings.updates, lambda: notify(Progress("fitting", next(done)))
     )
-    return networks, Cells(log, standardise(networks.inputs, networks.scaling), discount, networks.rng)
+    with networks.compiling():
+        from qrover.offline.cells import Cells  # SciPy takes about as long to load
+
+        return networks, Cells(log, standardise(networks.inputs, networks.scaling), discount, networks.rng)
 
 
 def logged_chances(log: Log, practice: Floats) -> Floats:
@@ -49,16 +55,14 @@ def logged_chances(log: Log, practice: Floats) -> Floats:
     )
 
 
-def fit_network(
-    log: Log, discount: float, settings: FitSettings, notify: Callback
-) -> tuple[SupportedPolicy, Verdict, list[str], list[dict[str, Any]]]:
-    """The policy, its verdict, notes, and how often it and past practice take each action."""
+def fit_network(log: Log, discount: float, settings: FitSettings, notify: Callback) -> Found:
     networks, cells = prepare(log, discount, settings, notify)
     folds = deal(log, FOLDS, settings.seed)
     learner = _Learner(networks, np.delete(np.arange(len(log)), folds.rows(0)[0]), settings)
     policy = learner.learn()
-    advised = policy.choose(networks.inputs)
-    verdict = _judge(learner, cells, folds, policy.q, advised)
+    q = policy.q(networks.inputs)
+    advised = policy.best(q, learner.logits)
+    verdict = _judge(learner, cells, folds, q, advised)
     past, new = (
         np.bincount(x, minlength=len(log.actions)) / len(log) for x in (log.action, advised[log.state])
     )
@@ -69,7 +73,7 @@ def fit_network(
     notes = [APPROXIMATE]
     if learner.chances[log.state, log.action].mean() > HARDLY_VARIED:
         notes.append("Past practice hardly ever varied in a state, so there is little to compare.")
-    return policy, verdict, notes, shares
+    return Found(policy, verdict, notes, {}, {"actions": shares})
 
 
 class _Learner:
@@ -78,7 +82,8 @@ class _Learner:
     def __init__(self, networks: Networks, rows: Indices, settings: FitSettings) -> None:
         self.networks, self.rows, self.settings = networks, rows, settings
         self.practice = networks.practice(rows)
-        self.chances = softmax(self.practice(networks.inputs), axis=1)  # of past practice, at each point
+        self.logits = self.practice(networks.inputs)  # of past practice, at each point
+        self.chances = np.exp(log_softmax(self.logits, None))
         self.rounds: list[Trained] = []  # the Q-values of each; the first are those of past practice
         self.sample = networks.inputs[networks.log.state[rows[:: 1 + len(rows) // SAMPLE_ROWS]]]
         seen = networks.log.points[networks.log.state]
@@ -92,7 +97,7 @@ class _Learner:
             return self.networks.drawing(self.chances)
         self.rounds.append(q)
         policy = self._policy(q)
-        return lambda points: policy.choose(self.networks.inputs[points])
+        return lambda points: policy.best(q(self.networks.inputs[points]), self.logits[points])
 
     def _policy(self, q: Trained) -> SupportedPolicy:
         log, caution = self.networks.log, self.settings.caution
@@ -104,9 +109,9 @@ class _Learner:
         return SupportedPolicy(log.features, log.actions, q, self.practice, *held, log.cost)
 
 
-def _judge(learner: _Learner, cells: Cells, folds: Folds, q: Trained, advised: Indices) -> Verdict:
+def _judge(learner: _Learner, cells: "Cells", folds: Folds, new_q: Floats, advised: Indices) -> Verdict:
     networks, confidence, held = learner.networks, learner.settings.confidence, folds.rows(0)[1]
-    log, new_q = networks.log, q(networks.inputs)
+    log = networks.log
     old_values = (learner.chances * learner.rounds[0](networks.inputs)).sum(axis=1)
     usual = cells.weights(np.ones(len(log))), old_values, old_values[log.state]
     whole, old = (cells.correct(folds, pieces, *usual) for pieces in (np.arange(len(folds.cluster)), held))

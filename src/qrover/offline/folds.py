@@ -11,6 +11,8 @@ from qrover.core.estimate import Estimate
 from qrover.core.seeds import stream
 from qrover.logs.log import Log
 
+RECENT_STEPS = 3  # whose odds count too: among measured states, a policy drifts to where its own actions lead
+
 FEWEST_CLUSTERS = 20  # with fewer episodes, each is cut into stretches
 SHORTEST_STRETCH = 10  # rows
 ROUNDING = 1e-9
@@ -81,3 +83,12 @@ def signed(log: Log, estimate: Estimate) -> Estimate:
     if not log.cost:
         return estimate
     return replace(estimate, mean=0.0 - estimate.mean, low=0.0 - estimate.high, high=0.0 - estimate.low)
+
+
+def allowing_for_drift(estimate: Estimate, gain: float, horizon: float) -> Estimate:
+    """Over more steps than the weights look back, a policy can leave the log's states without a trace in it.
+
+    Its gain is then overrated, so as much as half of it is in doubt.
+    """
+    doubt = abs(gain) / 2 * (1 - 1 / horizon) ** (RECENT_STEPS + 1)
+    return replace(estimate, low=estimate.low - doubt, high=estimate.high + doubt / 2)

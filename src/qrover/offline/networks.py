@@ -1,5 +1,6 @@
 """Networks fitted to a log of measured states: what past practice did, and Q-values."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -53,21 +54,24 @@ class Networks:
         self.rule = QLearning(
             Network(width, HIDDEN, actions, True, dueling=True, side_outputs=actions), False
         )
+        self.imitator = Network(width, HIDDEN, actions, layer_norm=True)
+
+    @contextlib.contextmanager
+    def compiling(self) -> Iterator[None]:
+        """Meanwhile, other threads compile what `practice` and `q` will need."""
+        batches = self._transitions(np.zeros((BURST, BATCH), int), np.zeros_like, logged=True)
+        weights = self.rule.initial(np.zeros(self.rule.network.size, np.float32))
+        flat, rates = np.zeros(self.imitator.size, np.float32), np.ones(len(Rates._fields), np.float32)
+        with ThreadPoolExecutor(2) as pool:
+            pool.submit(updates, self.rule, weights, batches, self.scaling, rates)
+            pool.submit(
+                _imitate, self.imitator, (flat, fresh_adam(flat)), *batches[:2], self.scaling, rates[0]
+            )
+            yield
 
     def practice(self, rows: Indices) -> Trained:
-        """The logits of the logged actions. Meanwhile another core compiles what `q` will need."""
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(self._compile)
-            return self._imitated(rows)
-
-    def _compile(self) -> None:
-        transitions = self._transitions(np.zeros((BURST, BATCH), int), np.zeros_like, logged=True)
-        weights = self.rule.initial(np.zeros(self.rule.network.size, np.float32))
-        updates(self.rule, weights, transitions, self.scaling, np.ones(len(Rates._fields), np.float32))
-
-    def _imitated(self, rows: Indices) -> Trained:
-        log = self.log
-        network = Network(self.inputs.shape[1], HIDDEN, len(log.actions), layer_norm=True)
+        """The logits of the logged actions."""
+        log, network = self.log, self.imitator
         flat = network.initial(self.rng, 0.1)
         state = flat, fresh_adam(flat)
         for batches, rate in self._bursts(rows, min(PRACTICE_UPDATES, PASSES * len(rows) // BATCH) // BURST):

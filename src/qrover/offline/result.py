@@ -1,13 +1,14 @@
 """What `fit` returns. Opening a saved one loads no compiler."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
 from qrover.core.arrays import Arrays
 from qrover.core.errors import InputError
 from qrover.core.estimate import Estimate
+from qrover.offline.folds import Verdict
 from qrover.offline.settings import CAVEAT
 from qrover.policy.binned import BinnedPolicy
 from qrover.policy.fitted import FittedTable
@@ -20,6 +21,17 @@ if TYPE_CHECKING:
 
 THIN_ROWS = 30  # a state with fewer tells little
 FittedPolicy = FittedTable | BinnedPolicy | SupportedPolicy
+
+
+class Found(NamedTuple):
+    """What a method hands to `fit`."""
+
+    policy: FittedTable | SupportedPolicy
+    verdict: Verdict
+    notes: list[str]
+    arrays: Arrays
+    details: dict[str, Any]
+    claimed: float | None = None
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from qrover.core.jit import cores, together
+from qrover.core.threads import cores, together
 from qrover.model.dynamics import Dynamics
 
 T = TypeVar("T")

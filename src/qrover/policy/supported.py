@@ -14,7 +14,7 @@ from qrover.policy.features import Features
 from qrover.policy.network import Network, standardise
 from qrover.policy.scoring import greedy
 
-ROWS_AT_ONCE = 4096  # which stay in the cache
+ROWS_AT_ONCE = 1024  # which stay in the cache
 
 
 class Trained(NamedTuple):
@@ -60,10 +60,13 @@ class SupportedPolicy(Policy):
         point = self.features.points([state])[0]
         return bool(((self.extent[0] <= point) & (point <= self.extent[1])).all())
 
-    def choose(self, inputs: Array, mask: Flags | None = None) -> Indices:
-        logits = self.practice(inputs)
+    def best(self, q: Floats, logits: Floats, mask: Flags | None = None) -> Indices:
+        """From what the two networks say of some states."""
         rarity = below_likeliest(logits if mask is None else np.where(mask, logits, -1e30))
-        return greedy(self.q(inputs) + self.pull * rarity, np.exp(rarity) >= max(self.support, 1e-30))
+        return greedy(q + self.pull * rarity, np.exp(rarity) >= max(self.support, 1e-30))
+
+    def choose(self, inputs: Array, mask: Flags | None = None) -> Indices:
+        return self.best(self.q(inputs), self.practice(inputs), mask)
 
     def batch(self, states: Sequence[Any] | Array, mask: Any = None) -> Sequence[Any] | Array:
         flags = checked_mask(mask, self.actions, (len(states),))
