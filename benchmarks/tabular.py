@@ -10,6 +10,7 @@ import scipy.sparse
 
 import qrover as qr
 from benchmarks.harness import best_time, print_table, run_parts, run_python
+from qrover.core.estimate import Estimate
 
 PLAIN = {"epsilon": 0.1, "learning_rate": 0.1}
 SEEDS = range(10)
@@ -54,33 +55,35 @@ def sampled() -> None:
 
 
 def stepped() -> None:
-    steps = 100_000
-
-    def bare(env: gym.Env[Any, Any]) -> None:
+    def bare(env: gym.Env[Any, Any], steps: int) -> None:
         env.reset(seed=0)
         for action in np.random.default_rng(0).integers(env.action_space.n, size=steps).tolist():
             _, _, terminated, truncated, _ = env.step(action)
             if terminated or truncated:
                 env.reset()
 
-    def rows() -> Iterator[list[object]]:
-        for name in ("FrozenLake8x8-v1", "Taxi-v4", "Blackjack-v1"):
-            env, repeats = gym.Wrapper(gym.make(name, disable_env_checker=True)), 1 if "jack" in name else 2
-            qr.train(env, steps=2_000, episodes=2)
-            alone = best_time(lambda env=env: bare(env), repeats)
-            jobs = [lambda env=env, x=x: qr.train(env, method=x, steps=steps) for x in ("q_learning", None)]
-            yield [name, alone / steps * 1e6, *(f"{best_time(job, repeats) / alone:.2f}×" for job in jobs)]
+    def row(name: str, steps: int, repeats: int) -> list[object]:
+        env, methods = gym.Wrapper(gym.make(name, disable_env_checker=True)), ("q_learning", None)
+        for method in methods:
+            qr.train(env, method=method, steps=2_000, episodes=2)
+        alone = best_time(lambda: bare(env, steps), repeats)
+        ours = (best_time(lambda x=x: qr.train(env, method=x, steps=steps), repeats) for x in methods)
+        return [name, f"{steps:,}", alone / steps * 1e6, *(f"{x / alone:.2f}×" for x in ours)]
 
-    print_table(["Wrapped environment", "Bare, µs a step", "`q_learning`", "Default method"], rows())
+    cases = [("FrozenLake8x8-v1", 100_000, 2), ("Taxi-v4", 100_000, 2), ("Blackjack-v1", 30_000, 1)]
+    header = ["Wrapped environment", "Steps", "Bare, µs a step", "`q_learning`", "Default method"]
+    print_table(header, (row(*case) for case in cases))
 
 
 def command() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        cache = {"NUMBA_CACHE_DIR": f"{folder}/cache"}
-        words = ["-m", "qrover", "train", "Taxi-v4", "--out", f"{folder}/run", "--overwrite", "--quiet"]
-        runs = [run_python(*words, env=cache) for _ in range(2)]
+    def row(line: str) -> list[object]:
+        with tempfile.TemporaryDirectory() as folder:
+            cache = {"NUMBA_CACHE_DIR": f"{folder}/cache"}
+            words = ["-m", "qrover", *line.split(), "--out", f"{folder}/run", "--overwrite", "--quiet"]
+            return [f"`qrover {line}`", *(run_python(*words, env=cache).seconds for _ in range(2))]
+
     print_table(
-        ["Command", "First run, s", "Later runs, s"], [["`qrover train Taxi-v4`", *(x.seconds for x in runs)]]
+        ["Command", "First run, s", "Later runs, s"], map(row, ["train Taxi-v4", "bandit 0.1 0.5 0.9"])
     )
 
 
@@ -107,9 +110,37 @@ def quality() -> None:
     print_table(["Problem", "Discount", *(f"`{method}`" for method in methods)], rows)
 
 
+def winnings(policy: Any, hands: int) -> Estimate:
+    """By Blackjack-v1's rules, all hands at once: stepping a million would take minutes."""
+    rng, hits = np.random.default_rng(0), np.zeros((32, 11, 2), bool)
+    hits[:22] = np.reshape(policy.batch(list(np.ndindex(22, 11, 2))), (22, 11, 2))
+
+    def cards() -> Any:
+        return np.minimum(rng.integers(1, 14, hands), 10)
+
+    def played(first: Any, wants: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+        """The final totals, and which are naturals."""
+        hard, ace, going, naturals = first, first == 1, np.ones(hands, bool), None
+        while going.any():
+            card = cards() * going
+            hard, ace = hard + card, ace | (card == 1)
+            usable = (ace & (hard <= 11)).astype(int)
+            total = hard + 10 * usable
+            going &= wants(total, usable)
+            naturals = total == 21 if naturals is None else naturals & (card == 0)
+        return total, naturals
+
+    showing = cards()
+    own, natural = played(cards(), lambda total, usable: hits[total, showing, usable])
+    other, matched = played(showing, lambda total, usable: total < 17)
+    wins = (other > 21) | (natural & ~matched)
+    return Estimate.of(np.where(own > 21, -1.0, np.where(wins, 1, np.sign(own - other))))
+
+
 def blackjack() -> None:
-    run = qr.train("Blackjack-v1", episodes=1_000_000)
-    print_table(["Steps", "Mean of a million hands"], [[f"{run.steps:,}", run.score]])
+    runs = ((seed, qr.train("Blackjack-v1", seed=seed)) for seed in range(3))
+    rows = ([seed, f"{run.steps:,}", winnings(run.policy, 4_000_000)] for seed, run in runs)
+    print_table(["Seed", "Steps", "Mean of 4 million hands"], rows)
 
 
 def exploration() -> None:

@@ -1,3 +1,4 @@
+import pickle
 from dataclasses import dataclass
 
 import numpy as np
@@ -48,6 +49,12 @@ def test_a_loaded_agent_goes_on_as_the_saved_one(method, name, tmp_path):
     loaded = qr.load(agent.save(tmp_path))
     assert walk(loaded, 300, name) == walk(agent, 300, name)
     assert (loaded.steps, len(loaded.policy.states)) == (1_000, len(agent.policy.states))
+
+
+def test_a_pickled_agent_goes_on_too():
+    agent = qr.Agent(["left", "right"])
+    walk(agent, 100)
+    assert walk(pickle.loads(pickle.dumps(agent)), 300) == walk(agent, 300)
 
 
 def test_masks_bind_choices_and_targets():

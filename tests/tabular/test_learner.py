@@ -65,6 +65,36 @@ def test_optimism_has_a_tenth_of_the_regret_of_epsilon_greedy():
     assert regret(method="model_based") < regret(method="q_learning", epsilon=0.1) / 10
 
 
+def test_optimism_follows_up_many_lucky_actions():
+    run = qr.train(problems.gambler(50), method="model_based", discount=1, steps=1_500_000)
+    assert run.history["value"][-1] == pytest.approx(0.4, rel=0.02)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_optimism_finds_a_prize_too_rare_for_its_first_tries(seed):
+    def outcomes(state, action):
+        return [(1.0, 1 - state, 1.0)] if action == "safe" else [(0.99, 1 - state, 0.0), (0.01, 0, 300.0)]
+
+    lottery = qr.MDP.from_function(["safe", "risky"], outcomes, 0)
+    run = qr.train(lottery, method="model_based", discount=0.95, steps=4_000_000, seed=seed)
+    assert [run.policy(0), run.policy(1)] == ["risky"] * 2
+
+
+def test_without_optimism_the_counted_model_is_followed():
+    arms = qr.MDP.from_function(range(5), lambda s, a: [(1.0, s, 1.0 + a, True)], 0)
+    run = qr.train(arms, method="model_based", optimism=0, discount=1, steps=5_000)
+    assert run.history["regret"][-1] == pytest.approx(4 + 3 + 2 + 1)
+
+
+def test_a_run_on_a_model_tells_its_discounted_value_first(tmp_path):
+    qr.train(problems.mars_rover(), discount=0.5, steps=50_000, out=tmp_path)
+    best = qr.solve(rover := problems.mars_rover(), 0.5).values @ rover.start
+    first, second = qr.load(tmp_path).to_record().answer.splitlines()[:2]
+    assert first == f"At discount 0.5, the policy is worth {best:g} from the start. The optimum is {best:g}."
+    assert second.startswith("Without discount, it scores")
+    assert qr.train("FrozenLake-v1", steps=1_000).to_record().answer.startswith("The policy scores")
+
+
 def test_regret_is_what_the_actions_gave_away():
     arms = qr.MDP.from_function("ab", lambda s, a: [(1.0, s, 3.0 * (a == "a"), True)], 0)
     history = qr.train(arms, discount=1, epsilon=1, steps=500).history

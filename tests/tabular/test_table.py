@@ -5,7 +5,7 @@ import pytest
 
 from qrover.tabular.settings import TABLE_METHODS
 from qrover.tabular.student import student_for
-from qrover.tabular.table import ENDED, react
+from qrover.tabular.table import ENDED
 
 
 def student(method="q_learning", q=(0, 0, 0, 1, 5, 3), **settings):
@@ -16,12 +16,12 @@ def student(method="q_learning", q=(0, 0, 0, 1, 5, 3), **settings):
 
 
 def learned(made, reward=2.0, next_state=1):
-    react(made.table, 0, reward, next_state, ENDED)
+    made.react(0, reward, next_state, ENDED)
     return made.table.entries["q"][0]
 
 
 def shares(made, draws=6000):
-    return np.bincount([react(made.table, -1, 0.0, ENDED, 1) - 3 for _ in range(draws)], minlength=3) / draws
+    return np.bincount([made.react(-1, 0.0, ENDED, 1) - 3 for _ in range(draws)], minlength=3) / draws
 
 
 def test_q_learning_moves_towards_the_best_next_value():
@@ -51,7 +51,7 @@ def test_expected_sarsa_weighs_by_its_own_exploration():
 def test_sarsa_takes_the_action_that_it_learned_from():
     made, taken = student("sarsa", learning_rate=1, epsilon=1), set()
     for _ in range(30):
-        row = react(made.table, 0, 2.0, 1, 1)
+        row = made.react(0, 2.0, 1, 1)
         assert made.table.entries["q"][0] == 2 + 0.5 * made.table.entries["q"][row]
         taken.add(row)
     assert taken == {3, 4, 5}

@@ -25,7 +25,7 @@ def choose(arms: Array, rule: Rule, lot: float) -> tuple[int, float]:
     return index, arms[index]["chance"]
 
 
-@kernel
+@kernel(inner=True)
 def _chances_of_best(arms: Array, gaussian: bool) -> None:
     """Integrate f(x) × Π F(x) of the others, downwards from the top, until some arm is surely above."""
     count = len(arms)
@@ -58,7 +58,7 @@ def _chances_of_best(arms: Array, gaussian: bool) -> None:
         arms[i]["chance"] /= total
 
 
-@kernel(allocates=False)
+@kernel(allocates=False, inner=True)
 def _support(arm: Array, gaussian: bool) -> tuple[float, float, float]:
     """Where a belief begins and ends, and the logarithm of the constant in its density."""
     centre, spread = arm["centre"], arm["spread"]
@@ -70,7 +70,7 @@ def _support(arm: Array, gaussian: bool) -> tuple[float, float, float]:
     return max(low, 0.0), min(high, 1.0), math.lgamma(a + b) - math.lgamma(a) - math.lgamma(b)
 
 
-@kernel(allocates=False)
+@kernel(allocates=False, inner=True)
 def _masses(
     arms: Array, gaussian: bool, bottom: float, top: float, high: Floats, scale: Floats, mass: Floats
 ) -> None:

@@ -39,13 +39,13 @@ def record(arms: Array, index: int, reward: float) -> None:
     arm["squares"] += error * (reward - arm["mean"])
 
 
-@kernel(allocates=False)
+@kernel(allocates=False, inner=True)
 def beta_of(arm: Any) -> tuple[float, float]:
     """The posterior of a Bernoulli arm, from a uniform prior."""
     return 1 + arm["pulls"] * arm["mean"], 1 + arm["pulls"] * (1 - arm["mean"])
 
 
-@kernel(allocates=False)
+@kernel(allocates=False, inner=True)
 def believe(arms: Array, rule: Rule) -> None:
     """Set each arm's `centre` and `spread`. Every arm has been pulled."""
     prior = _prior_squares(arms) if rule.gaussian and not rule.noise else 0.0
@@ -58,7 +58,7 @@ def believe(arms: Array, rule: Rule) -> None:
             arm["spread"] = math.sqrt(centre * (1 - centre) / (arm["pulls"] + 3))
 
 
-@kernel(allocates=False)
+@kernel(allocates=False, inner=True)
 def _prior_squares(arms: Array) -> float:
     """The variance within arms and among them, with a weight that keeps growing.
 
@@ -97,7 +97,7 @@ def upper_mean(mean: float, divergence: float) -> float:
     return q
 
 
-@kernel(allocates=False)
+@kernel(allocates=False, inner=True)
 def pulls_so_far(arms: Array) -> tuple[float, bool]:
     """Their number, and whether every arm has had one."""
     total, all_tried = 0.0, True
@@ -106,7 +106,7 @@ def pulls_so_far(arms: Array) -> tuple[float, bool]:
     return total, all_tried
 
 
-@kernel(allocates=False)
+@kernel(allocates=False, inner=True)
 def rank(arms: Array, rule: Rule) -> None:
     """Set each arm's `chance` by its index: the best ones share what epsilon leaves."""
     total, all_tried = pulls_so_far(arms)
@@ -128,7 +128,7 @@ def rank(arms: Array, rule: Rule) -> None:
         arm["chance"] = rule.epsilon / len(arms) + (1 - rule.epsilon) / ties * (arm["chance"] == highest)
 
 
-@kernel(allocates=False)
+@kernel(allocates=False, inner=True)
 def pick(arms: Array, lot: float) -> int:
     """The arm that a uniform number falls on. It never has a chance of 0."""
     picked = 0

@@ -17,10 +17,11 @@ from qrover.core.arrays import Array, Arrays, Floats, Indices
 from qrover.core.errors import InputError
 from qrover.core.estimate import Estimate
 from qrover.core.given import distinct_labels, finite_number
-from qrover.core.jit import cores, kernel
+from qrover.core.jit import kernel
 from qrover.core.plain import as_text, told_apart
 from qrover.core.progress import Callback, Progress, watching
 from qrover.core.seeds import stream
+from qrover.core.threads import cores
 
 POINTS = 200  # of each curve
 WORK_A_CALL = 500_000  # pulls × arms
@@ -187,7 +188,7 @@ def _pull(
             hits[run, point] += gaps[run, arm] == 0
 
 
-@kernel
+@kernel(inner=True)
 def _thompson(arms: Array, rule: Rule, rng: np.random.Generator) -> int:
     """No chance has to be reported here, and drawing from the beliefs is quicker than integrating them."""
     best, highest = 0, -math.inf

@@ -15,7 +15,7 @@ from qrover.record import Record
 from qrover.runs.result import Result
 from qrover.tabular.settings import TABLE_METHODS, ModelBased
 from qrover.tabular.student import student_for
-from qrover.tabular.table import ENDED, react
+from qrover.tabular.table import ENDED
 
 if TYPE_CHECKING:
     import polars as pl
@@ -60,7 +60,7 @@ class Agent(Result):
                 : len(self.actions)
             ]
             return self.policy(self._states[position], ~barred)
-        return self.actions[react(self._student.table, -1, 0.0, ENDED, position) % len(self.actions)]
+        return self.actions[self._student.react(-1, 0.0, ENDED, position) % len(self.actions)]
 
     def observe(
         self, state: Any, action: Any, reward: float, next_state: Any, terminated: bool, next_mask: Any = None
@@ -69,7 +69,7 @@ class Agent(Result):
         column, reward = self.actions.index(action, "action"), finite_number(reward, "reward")
         row = self._position(state, None) * len(self.actions) + column
         reached = ENDED if terminated else self._position(next_state, next_mask)
-        react(self._student.table, row, reward, reached, ENDED)
+        self._student.react(row, reward, reached, ENDED)
         self.steps, self._policy = self.steps + 1, None
         if self.steps >= self._student.due:
             self._student.review()

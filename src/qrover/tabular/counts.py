@@ -13,6 +13,7 @@ from qrover.tabular.table import ENDED
 
 ALMOST_ONE = 0.999  # stands in for discount 1 while the counts show no way to end
 UNKNOWN_WORTH = 100.0  # in spans of value, so that a frontier draws the learner from far away
+NOISE_DOUBT = 2.0  # an action that was unlucky at first must get its second chance
 _SHIFT = 32
 
 
@@ -22,12 +23,14 @@ class Counts:
     def __init__(self) -> None:
         self.pairs, self.times = np.empty(0, np.int64), np.empty(0)  # (row, next state), in rising order
         self.sums = np.empty((3, 0))  # for each row: of 1, of the reward and of its square
+        self.richest = 0.0  # of all single rewards
 
     def add(self, transitions: Array, rows: int) -> None:
         row, reward = transitions["row"].copy(), transitions["reward"].copy()
         if rows > self.sums.shape[1]:
             self.sums = np.pad(self.sums, [(0, 0), (0, rows - self.sums.shape[1])])
         self.sums += [np.bincount(row, weights, rows) for weights in (None, reward, reward**2)]
+        self.richest = float(reward.max(initial=self.richest))
         keys = (row << _SHIFT) + transitions["next_state"]
         pairs, times = np.unique(keys[transitions["next_state"] != ENDED], return_counts=True)
         places = self.pairs.searchsorted(pairs)
@@ -58,27 +61,35 @@ class Counts:
     ) -> Dynamics:
         """Each row may lead to a place better than any seen, with a chance that falls as it is tried.
 
-        `values` are those of the plain model. They set the scale, so the units of reward do not matter.
+        `values` are those of the plain model. With the richest reward seen they set the scale, so the units
+        of reward do not matter.
         """
         model, visits = self.model(state_start, kept, 0.0), self.sums[0, kept]
-        span = max(np.ptp(values), np.abs(model.reward).max(initial=0)) or 1.0
-        top, owner = max(values.max(), 0.0), np.arange(len(visits)).repeat(np.diff(model.row_start))
+        live = values[np.diff(model.state_start) > 0] if len(visits) else np.zeros(1)
+        span = max(np.ptp(live), np.abs(model.reward).max(initial=0), self.richest) or 1.0
+        top, owner = max(live.max(), 0.0), np.arange(len(visits)).repeat(np.diff(model.row_start))
         ahead = discount * values[model.next_state]
         mean, square = (np.bincount(owner, model.probability * x, len(visits)) for x in (ahead, ahead**2))
         spread = np.sqrt(np.maximum(square - mean**2 + self.sums[2, kept] / visits - model.reward**2, 0))
-        hope = np.minimum(doubt / visits + spread / span * np.sqrt(doubt / visits), 0.5)
+        hope = np.minimum(doubt / visits + NOISE_DOUBT * spread / span * np.sqrt(doubt / visits), 0.5)
         return model._replace(
-            reward=model.reward + hope * (values.max() + span - model.reward),
+            reward=model.reward + hope * (live.max() + span - model.reward),
             ending=model.ending + hope * (1 - model.ending),
             probability=model.probability * (1 - hope[owner]),
             terminal_value=np.where(np.diff(model.state_start) == 0, top + UNKNOWN_WORTH * span, 0.0),
         )
 
     def state(self) -> Arrays:
-        return {"pairs": self.pairs, "times": self.times, "sums": self.sums}
+        return {
+            "pairs": self.pairs,
+            "times": self.times,
+            "sums": self.sums,
+            "richest": np.array([self.richest]),
+        }
 
     def restore(self, state: Arrays) -> None:
         self.pairs, self.times, self.sums = (state[name].copy() for name in ("pairs", "times", "sums"))
+        self.richest = float(state.get("richest", [0])[0])
 
 
 def unit_of(model: Dynamics) -> float:

@@ -136,6 +136,7 @@ class TableLearner(Learner):
 
     def exhibits(self) -> tuple[dict[str, Any], Arrays]:
         details = {"discount": self.discount, "sampled": self.exact is not None}
+        details["model"] = self.simulator.mdp is not None
         film = self.film.arrays((self.policy(), self.steps, self.episodes))
         return (self.simulator.mdp.details if self.simulator.mdp else {}) | details, nest("film", film)
 

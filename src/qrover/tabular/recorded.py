@@ -161,7 +161,7 @@ def _td(
             working.target[t], working.error[t], working.value[t] = target, error, entry["q"]
 
 
-@kernel(allocates=False)
+@kernel(allocates=False, inner=True)
 def _pass_back(
     entries: Array, traces: Floats, traced: Indices, count: int, current: int, error: float, decay: float
 ) -> int:

@@ -14,7 +14,7 @@ ENTRY = np.dtype(
     [
         ("q", "f8"),
         ("mean", "f8"),  # of q, with later values weighing more
-        ("age", "f8"),  # the updates that its rate has counted
+        ("age", "f8"),  # the updates that its rate has counted; under optimism, the tries that it is due
         ("visits", "f8"),
         ("novelty", "f4"),  # how little tried it is, or what it leads to
         ("barred", "?"),  # by the mask that its state last came with
@@ -36,12 +36,12 @@ def estimates(entries: Array, rate: Rate) -> Floats:
     return entries["mean" if rate.averaged else "q"].copy()
 
 
-@kernel(allocates=False)
+@kernel(allocates=False, inner=True)
 def td_target(reward: float, next_value: float, discount: float, terminated: bool) -> float:
     return reward if terminated else reward + discount * next_value
 
 
-@kernel(allocates=False)
+@kernel(allocates=False, inner=True)
 def step_size(rate: Rate, age: float) -> float:
     if rate.power == 0:
         return rate.first
@@ -51,7 +51,7 @@ def step_size(rate: Rate, age: float) -> float:
     return rate.first * left**rate.power
 
 
-@kernel(allocates=False)
+@kernel(allocates=False, inner=True)
 def move_towards(entry: Any, target: float, rate: Rate) -> None:
     error, age = target - entry["q"], entry["age"]
     entry["q"] += step_size(rate, age) * error
@@ -62,7 +62,7 @@ def move_towards(entry: Any, target: float, rate: Rate) -> None:
     entry["age"] = age + 1
 
 
-@kernel(allocates=False)
+@kernel(allocates=False, inner=True)
 def best_value(entries: Array, first: int, last: int) -> float:
     """The highest Q-value among the allowed entries from `first` up to `last`."""
     best = -math.inf

@@ -8,7 +8,7 @@ from qrover.core.arrays import Array, Flags, Floats, Indices
 from qrover.core.jit import kernel
 from qrover.model.mdp import MDP
 from qrover.tabular.prefetch import prefetch
-from qrover.tabular.table import ENDED, Table, choose, learn, uniform
+from qrover.tabular.table import ENDED, Table, choose, learn, natural, uniform
 
 STUCK_AFTER = 16  # steps
 
@@ -73,7 +73,7 @@ def new_walk(seed: int) -> Array:
     return walk
 
 
-@kernel(allocates=False)
+@kernel(allocates=False, inner=True)
 def draw(totals: Floats, first: int, last: int, walk: Any) -> int:
     """One of `first` up to `last`, whose chances add up to 1. The search has no branch to mispredict."""
     count = last - first
@@ -81,32 +81,32 @@ def draw(totals: Floats, first: int, last: int, walk: Any) -> int:
         point = totals[first] + uniform(walk)
         while count > 1:
             half = count >> 1
-            first += half * (totals[first + half] <= point)
+            first += half * (totals[natural(first + half)] <= point)
             count -= half
-    return first
+    return natural(first)
 
 
-@kernel(allocates=False)
+@kernel(allocates=False, inner=True)
 def _outcome(world: World, row: int, walk: Any) -> int:
-    first = world.row_start[row]
+    first = natural(world.row_start[row])
     prefetch(world.next_state, first)
     prefetch(world.reward, first)
     return draw(world.chances, first, world.row_start[row + 1], walk)
 
 
 @kernel(allocates=False)
-def practise(world: World, table: Table, walks: Array, steps: int) -> None:
+def practise(world: World, table: Table, rule: int | None, walks: Array, steps: int) -> None:
     """Act and learn for some steps. Some start must not be terminal."""
     walk, state = walks[0], walks[0]["state"]
     for _ in range(steps):
         while state == ENDED or world.state_start[state] == world.state_start[state + 1]:
             state = world.starts[draw(world.start_chances, 0, len(world.starts), walk)]
-        row = choose(table, state)
+        row = natural(choose(table, state))
         outcome = _outcome(world, row, walk)
         next_state, reward = np.int64(world.next_state[outcome]), world.reward[outcome]
         if next_state != ENDED:  # in a large model, fetch its outcomes while its entries are on their way
             prefetch(world.row_start, world.state_start[next_state])
-        learn(table, row, reward, int(next_state))
+        learn(table, rule, row, reward, int(next_state))
         walk["total"] += world.plain_reward[outcome]
         walk["length"] += 1
         walk["idle"] = (walk["idle"] + 1) * (next_state == state)
@@ -119,7 +119,7 @@ def practise(world: World, table: Table, walks: Array, steps: int) -> None:
     walk["state"] = state
 
 
-@kernel(allocates=False)
+@kernel(allocates=False, inner=True)
 def _absorbs(table: Table, state: int) -> bool:
     """Many models write an ending as a state that is never left. Cutting it short there loses nothing."""
     for row in range(table.state_start[state], table.state_start[state + 1]):

@@ -59,6 +59,13 @@ class Source(ABC):
         return policy
 
 
+def sure_chances(policy: TablePolicy) -> Floats:
+    """For each row: 1 if it is the one chosen, and otherwise 0."""
+    chances = np.zeros(len(policy.q))
+    chances[policy.chosen[policy.chosen >= 0]] = 1
+    return chances
+
+
 def known_model(simulator: Simulator) -> MDP | None:
     """The model, if drawing from it is known to be the same as stepping the simulator."""
     if simulator.mdp or not table_equals_step(env := simulator.env) or env.has_wrapper_attr("action_masks"):
@@ -87,12 +94,10 @@ class Sampled(Source):
         return mask and np.concatenate([mask(state) for state in self.states]) > 0
 
     def teach(self, student: Student, steps: int) -> None:
-        practise(self.world, student.table, self.walk, steps)
+        practise(self.world, student.table, student.rule, self.walk, steps)
 
     def play(self, policy: TablePolicy, seed: int, count: int, first: int) -> Iterator[Episodes]:
-        chances = np.zeros(len(self.action))
-        chances[policy.chosen[policy.chosen >= 0]] = 1
-        totals, walk, played = running_total(chances), new_walk(seed), np.empty(0, EPISODE)
+        totals, walk, played = running_total(sure_chances(policy)), new_walk(seed), np.empty(0, EPISODE)
         wave = first
         while len(played) < count:
             episodes = np.empty(min(wave, count - len(played)), EPISODE)

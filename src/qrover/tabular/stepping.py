@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from qrover.core.arrays import Flags
-from qrover.core.jit import direct
 from qrover.core.seeds import derive
 from qrover.envs.episodes import Episodes, play
 from qrover.envs.lanes import EnvLanes, checked_reward, mask_reader, simulator_error
@@ -16,7 +15,7 @@ from qrover.policy.table import TablePolicy
 from qrover.tabular.sources import Source
 from qrover.tabular.spaces import Positions
 from qrover.tabular.student import Student
-from qrover.tabular.table import ENDED, Table, react
+from qrover.tabular.table import ENDED
 
 
 class Stepped(Source):
@@ -31,7 +30,6 @@ class Stepped(Source):
         self._masks: dict[int, bytes] = {}  # the latest of each state, as the simulator gave it
         self._rows: list[int] = []  # that each lane takes next
         self._totals: list[float] = []
-        self._kernel: Callable[..., int] | None = None
         self._episodes, self._returns = self.walk["episodes"], self.walk["returns"]
 
     def teach(self, student: Student, steps: int) -> None:
@@ -50,9 +48,9 @@ class Stepped(Source):
 
     def _teach_one(self, student: Student, steps: int, lanes: EnvLanes) -> None:
         """What `_teach_many` does, without `Lanes.step`, which costs half as much as a small simulator."""
-        env, table, width, actions = lanes.envs[0], student.table, self.width, self.simulator.actions.values
+        env, width, actions = lanes.envs[0], self.width, self.simulator.actions.values
         step, positions, read_mask = env.step, self.positions, mask_reader(env)
-        react, always_masked = self._react(table), env.has_wrapper_attr("action_masks")
+        react, always_masked = student.react, env.has_wrapper_attr("action_masks")
         row, total = self._rows[0], self._totals[0]
         for _ in range(steps):
             observation, reward, terminated, truncated, info = step(actions[row % width])
@@ -63,17 +61,13 @@ class Stepped(Source):
             if (always_masked or "action_mask" in info) and not terminated:
                 self._note_mask(student, state, read_mask(info), truncated)
             if terminated or truncated:
-                react(table, row, reward, next_state, ENDED)
+                react(row, reward, next_state, ENDED)
                 self._tally(total)
                 observation, info = env.reset()
                 row, total, state = -1, 0.0, positions.of(observation)
                 self._note_mask(student, state, read_mask(info), False)
-            row = react(table, row, reward, next_state, state)
+            row = react(row, reward, next_state, state)
         self._rows[0], self._totals[0] = row, total
-
-    def _react(self, table: Table) -> Callable[..., int]:
-        self._kernel = self._kernel or direct(react, table, 0, 0.0, 0, 0)
-        return self._kernel
 
     def _teach_many(self, student: Student, until: int) -> None:
         lanes, actions = self.lanes, self.simulator.actions.values
@@ -82,7 +76,7 @@ class Stepped(Source):
                 if step is not None:
                     reached = ENDED if step.terminated else self._arrive(student, step.observation, step.mask)
                     if student.steps < until:
-                        react(student.table, self._rows[lane], step.reward, reached, ENDED)
+                        student.react(self._rows[lane], step.reward, reached, ENDED)
                     self._totals[lane] += step.reward
                     if step.ended:
                         self._tally(self._totals[lane])
@@ -96,7 +90,7 @@ class Stepped(Source):
         observation, mask = self.lanes.observations[lane], self.lanes.masks[lane]
         if maybe_final and observation not in self.states:
             return 0
-        return react(student.table, -1, 0.0, ENDED, self._arrive(student, observation, mask))
+        return student.react(-1, 0.0, ENDED, self._arrive(student, observation, mask))
 
     def _arrive(self, student: Student, observation: Any, mask: Flags | None) -> int:
         state = self.positions.of(observation)

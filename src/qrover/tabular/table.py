@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qrover.core.arrays import Array, Indices
+from qrover.core.arrays import Array, Floats, Indices
 from qrover.core.jit import kernel
 from qrover.tabular.rates import Rate
 from qrover.tabular.rules import best_value, move_towards, td_target
@@ -20,6 +20,7 @@ GREEDY_SHARE, RANDOM_SHARE = 0.4, 0.2  # of the spells of exploration by novelty
 LONGEST_SPELL = 10_000
 NOVELTY_DISCOUNT, NOVELTY_RATE = 0.99, 0.3
 LEAK = 0.3
+FOLLOWING = 0.3  # the rate at which a plan's Q-values follow those of the next states
 SHORTEST_DELAY = 10.0
 
 _WHOLE = ("rule", "exploration", "planning_steps", "steps", "endings", "promised", "spell", "way")
@@ -40,11 +41,18 @@ class Table(NamedTuple):
     state_start: Indices  # int64, states + 1: the rows of a state, one for each of its actions
     entries: Array  # for each row
     twins: Array  # double Q-learning's second table; otherwise empty
-    memory: Array  # a ring of the latest transitions, for methods that plan; otherwise empty
+    memory: Array  # a ring of the latest 2**n transitions, for methods that plan; otherwise empty
+    planned: Floats  # under optimism, the value of each state in the latest plan; otherwise empty
     control: Array  # one record: the settings, and all else that changes from step to step
 
 
-@kernel(allocates=False)
+@kernel(allocates=False, inner=True)
+def natural(index: int) -> int:
+    """An index that the compiler can tell is not negative, so that it adds no code to count from the end."""
+    return index & (2**62 - 1)
+
+
+@kernel(allocates=False, inner=True)
 def uniform(stream: Any) -> float:
     """SplitMix64 on a record's `random`. Passing a NumPy generator in would cost more than a step."""
     stream["random"] += np.uint64(0x9E3779B97F4A7C15)
@@ -54,10 +62,16 @@ def uniform(stream: Any) -> float:
     return float(np.int64(bits >> np.uint64(11))) * 2.0**-53
 
 
-@kernel(allocates=False)
+@kernel(allocates=False, inner=True)
+def rows_of(table: Table, state: int) -> tuple[int, int]:
+    """The first, and one past the last."""
+    return natural(table.state_start[natural(state)]), table.state_start[natural(state + 1)]
+
+
+@kernel(allocates=False, inner=True)
 def choose(table: Table, state: int) -> int:
     """The row to take. SARSA takes the one that its last update counted on."""
-    control, first, last = table.control[0], table.state_start[state], table.state_start[state + 1]
+    control, (first, last) = table.control[0], rows_of(table, state)
     promised, control["promised"] = control["promised"], -1
     if first <= promised < last and not table.entries[promised]["barred"]:
         return promised
@@ -67,12 +81,13 @@ def choose(table: Table, state: int) -> int:
             row = first + int(uniform(control) * (last - first))
             if not table.entries[row]["barred"]:
                 return row
-    best, highest, tied = first, -math.inf, False
-    for row in range(first, last):
-        score = -math.inf if table.entries[row]["barred"] else _score(table, row, way)
-        tied = (score == highest) | (tied & (score < highest))
-        best += (row - best) * (score > highest)  # as arithmetic, since a branch here is mispredicted
-        highest = max(highest, score)
+    # The usual ways each get a loop with no branch in it. Bare constants would each be compiled anew.
+    if way == NOVELTY:
+        best, highest, tied = _top(table, first, last, np.int64(NOVELTY))
+    elif way == GREEDY and not len(table.twins):
+        best, highest, tied = _top(table, first, last, np.int64(GREEDY))
+    else:
+        best, highest, tied = _top(table, first, last, way)
     if tied:
         ties = 1
         for row in range(best + 1, last):
@@ -82,7 +97,19 @@ def choose(table: Table, state: int) -> int:
     return best
 
 
-@kernel(allocates=False)
+@kernel(allocates=False, inner=True)
+def _top(table: Table, first: int, last: int, way: Any) -> tuple[int, float, bool]:
+    """The first row with the highest score, that score, and whether another has it too."""
+    best, highest, tied = first, -math.inf, False
+    for row in range(first, last):
+        score = -math.inf if table.entries[row]["barred"] else _score(table, row, way)
+        tied = (score == highest) | (tied & (score < highest))
+        best += (row - best) * (score > highest)  # as arithmetic, since a branch here is mispredicted
+        highest = max(highest, score)
+    return best, highest, tied
+
+
+@kernel(allocates=False, inner=True)
 def _way(control: Any) -> int:
     """How to choose at this step.
 
@@ -101,7 +128,7 @@ def _way(control: Any) -> int:
     return control["way"]
 
 
-@kernel(allocates=False)
+@kernel(allocates=False, inner=True)
 def _score(table: Table, row: int, way: int) -> float:
     entry, control = table.entries[row], table.control[0]
     q = (entry["q"] + table.twins[row]["q"]) / 2 if len(table.twins) else entry["q"]
@@ -111,14 +138,17 @@ def _score(table: Table, row: int, way: int) -> float:
         return entry["novelty"]
     if way == SOFTMAX:  # with Gumbel noise, each action comes top with its softmax chance
         return q / control["temperature"] - math.log(-math.log(uniform(control)))
-    if entry["visits"] < control["known_from"]:
+    if entry["visits"] < control["known_from"] or (way == OPTIMISM and entry["visits"] < entry["age"]):
         return 1e300 / (1 + entry["visits"])
-    return q + control["bonus"] / math.sqrt(entry["visits"])
+    return q if way == OPTIMISM else q + control["bonus"] / math.sqrt(entry["visits"])
 
 
-@kernel(allocates=False)
-def learn(table: Table, row: int, reward: float, next_state: int) -> None:
-    """Learn from one real transition. `next_state` is ENDED if it terminated; a time limit is no ending."""
+@kernel(allocates=False, inner=True)
+def learn(table: Table, rule: int | None, row: int, reward: float, next_state: int) -> None:
+    """Learn from one real transition. `next_state` is ENDED if it terminated; a time limit is no ending.
+
+    A method that plans has no `rule`, and so does not wait for the rules to be compiled.
+    """
     control = table.control[0]
     table.entries[row]["visits"] += 1
     if not table.entries[row]["moves"]:
@@ -126,17 +156,38 @@ def learn(table: Table, row: int, reward: float, next_state: int) -> None:
     if control["exploration"] == NOVELTY:
         _wear_novelty(table, row, next_state)
     if len(table.memory):
-        slot = table.memory[control["steps"] % len(table.memory)]
+        slot = table.memory[control["steps"] & (len(table.memory) - 1)]
         slot["row"], slot["next_state"], slot["reward"] = row, next_state, reward
     control["steps"] += 1
+    if rule is not None:
+        _follow_rule(table, rule, row, reward, next_state)
+    elif control["exploration"] == OPTIMISM:
+        _test_hope(table, row, reward, next_state)
+
+
+@kernel(allocates=False, inner=True)
+def _test_hope(table: Table, row: int, reward: float, next_state: int) -> None:
+    """Keep a plan up to date until the next, or a learner would dither among actions of outdated value.
+
+    `mean` takes the step into the plan's own average, which wears its hope away. `q` adds how far the
+    values of the next states have moved since the plan, and follows that quickly.
+    """
+    entry, planned, moved = table.entries[row], 0.0, 0.0
+    if next_state != ENDED:
+        first, last = rows_of(table, next_state)
+        planned = table.planned[next_state]
+        moved = best_value(table.entries, first, last) - planned
+    discount, change = table.control[0]["discount"], entry["q"] - entry["mean"]
+    entry["mean"] += (reward + discount * planned - entry["mean"]) / entry["visits"]
+    entry["q"] = entry["mean"] + change + FOLLOWING * (discount * moved - change)
+
+
+@kernel(allocates=False, inner=True)
+def _follow_rule(table: Table, rule: int, row: int, reward: float, next_state: int) -> None:
+    control = table.control[0]
     if control["epsilon"] != control["epsilon_end"]:
         above = (control["epsilon"] - control["epsilon_end"]) * control["epsilon_factor"]
         control["epsilon"] = control["epsilon_end"] + max(above - control["epsilon_slope"], 0.0)
-    if control["rule"] == PLANNED:
-        entry = table.entries[row]
-        if control["exploration"] == OPTIMISM and entry["visits"] > 2 * entry["age"]:
-            entry["q"] = entry["mean"]  # its hope has been put to the test, so do not wait for the next plan
-        return
     if next_state == ENDED and control["averaged"]:  # in short episodes, values have less far to travel
         control["endings"] += 1
         control["delay"] = min(
@@ -146,35 +197,36 @@ def learn(table: Table, row: int, reward: float, next_state: int) -> None:
         if replay:  # Dyna: a remembered transition is a draw from the counted model
             past = table.memory[int(uniform(control) * min(control["steps"], len(table.memory)))]
             row, reward, next_state = past["row"], past["reward"], past["next_state"]
-        _update(table, row, reward, next_state)
+        _update(table, rule, natural(row), reward, next_state)
 
 
-@kernel(allocates=False)
+@kernel(allocates=False, inner=True)
 def _wear_novelty(table: Table, row: int, next_state: int) -> None:
     """A row is as novel as it is untried, or as the rows that it leads to. Rewards play no part."""
     entry, ahead = table.entries[row], 0.0
     if next_state != ENDED:
-        for other in range(table.state_start[next_state], table.state_start[next_state + 1]):
+        first, last = rows_of(table, next_state)
+        for other in range(first, last):
             ahead = max(ahead, 0.0 if table.entries[other]["barred"] else table.entries[other]["novelty"])
     target = max(1 / (1 + entry["visits"]), NOVELTY_DISCOUNT * ahead)
     entry["novelty"] += NOVELTY_RATE * (target - entry["novelty"])
 
 
-@kernel(allocates=False)
-def _update(table: Table, row: int, reward: float, next_state: int) -> None:
+@kernel(allocates=False, inner=True)
+def _update(table: Table, rule: int, row: int, reward: float, next_state: int) -> None:
     control, own, other = table.control[0], table.entries, table.twins
-    if control["rule"] == DOUBLE_Q and uniform(control) < 0.5:
+    if rule == DOUBLE_Q and uniform(control) < 0.5:
         own, other = other, own
     ahead = 0.0
     if next_state != ENDED:
-        first, last = table.state_start[next_state], table.state_start[next_state + 1]
-        if control["rule"] == Q_LEARNING and control["averaged"]:
+        first, last = rows_of(table, next_state)
+        if rule == Q_LEARNING and control["averaged"]:
             ahead = _steady_value(own, first, last)
-        elif control["rule"] == Q_LEARNING:
+        elif rule == Q_LEARNING:
             ahead = best_value(own, first, last)
-        elif control["rule"] == DOUBLE_Q:
+        elif rule == DOUBLE_Q:
             ahead = other[_best_row(table, own, first, last)]["q"]
-        elif control["rule"] == EXPECTED_SARSA and control["exploration"] <= SOFTMAX:
+        elif rule == EXPECTED_SARSA and control["exploration"] <= SOFTMAX:
             ahead = _expected_value(table, first, last)
         else:
             control["promised"] = choose(table, next_state)
@@ -185,12 +237,12 @@ def _update(table: Table, row: int, reward: float, next_state: int) -> None:
     move_towards(own[row], td_target(reward, ahead, control["discount"], next_state == ENDED), rate)
 
 
-@kernel(allocates=False)
+@kernel(allocates=False, inner=True)
 def _stays(table: Table, row: int, next_state: int) -> bool:
     return next_state != ENDED and table.state_start[next_state] <= row < table.state_start[next_state + 1]
 
 
-@kernel(allocates=False)
+@kernel(allocates=False, inner=True)
 def _free_discount(table: Table, row: int, next_state: int, age: float) -> float:
     """At discount 1, a loop that costs nothing would keep any overestimate, and look as good as finishing.
 
@@ -204,7 +256,7 @@ def _free_discount(table: Table, row: int, next_state: int, age: float) -> float
     return 1 - LEAK / math.sqrt(control["delay"] + age) if control["leaking"] else 1.0
 
 
-@kernel(allocates=False)
+@kernel(allocates=False, inner=True)
 def _steady_value(entries: Array, first: int, last: int) -> float:
     """The Q-value of the row with the best mean. The highest of many noisy Q-values would be too high."""
     best, highest = first, -math.inf
@@ -212,10 +264,10 @@ def _steady_value(entries: Array, first: int, last: int) -> float:
         mean = -math.inf if entries[row]["barred"] else entries[row]["mean"]
         best += (row - best) * (mean > highest)
         highest = max(highest, mean)
-    return entries[best]["q"]
+    return entries[natural(best)]["q"]
 
 
-@kernel(allocates=False)
+@kernel(allocates=False, inner=True)
 def _best_row(table: Table, values: Array, first: int, last: int) -> int:
     best, highest = first, -math.inf
     for row in range(first, last):
@@ -224,7 +276,7 @@ def _best_row(table: Table, values: Array, first: int, last: int) -> int:
     return best
 
 
-@kernel(allocates=False)
+@kernel(allocates=False, inner=True)
 def _expected_value(table: Table, first: int, last: int) -> float:
     """The mean Q-value under ε-greedy or softmax."""
     control, best = table.control[0], best_value(table.entries, first, last)
@@ -238,8 +290,8 @@ def _expected_value(table: Table, first: int, last: int) -> float:
 
 
 @kernel(allocates=False)
-def react(table: Table, row: int, reward: float, next_state: int, state: int) -> int:
+def react(table: Table, rule: int | None, row: int, reward: float, next_state: int, state: int) -> int:
     """`learn`, unless `row` is -1, and then `choose` in `state`, unless that is ENDED."""
     if row >= 0:
-        learn(table, row, reward, next_state)
+        learn(table, rule, row, reward, next_state)
     return -1 if state == ENDED else choose(table, state)

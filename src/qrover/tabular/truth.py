@@ -15,10 +15,14 @@ from qrover.planning.running import size
 from qrover.planning.steps import Plan
 from qrover.policy.table import TablePolicy
 from qrover.tabular.counts import in_units, unit_of
-from qrover.tabular.sources import Sampled
+from qrover.tabular.sources import Sampled, sure_chances
 
 ALWAYS_SOLVED = 3_000_000  # the size of a model that is quick to solve, however short the run
 STEPS_A_SIZE = 100  # for a larger one, the steps that must pass for each unit of its size
+
+
+def always_solved(model: Dynamics) -> bool:
+    return size(model) <= ALWAYS_SOLVED
 
 
 class Truth:
@@ -27,7 +31,7 @@ class Truth:
         self.sign = source.simulator.sign
 
     def affordable(self, steps: int) -> bool:
-        return self.size <= ALWAYS_SOLVED or steps >= STEPS_A_SIZE * self.size
+        return always_solved(self.source.mdp.dynamics) or steps >= STEPS_A_SIZE * self.size
 
     @functools.cached_property
     def _unit(self) -> float:
@@ -62,11 +66,9 @@ class Truth:
             return {}
         errors = np.abs(policy.q - best.q * self._unit)[visits > 0]
         figures = {"optimal_value": self._from_start(best.values), "q_error": float(errors.max(initial=0))}
-        chances = np.zeros(len(visits))
-        chances[policy.chosen[policy.chosen >= 0]] = 1
         with contextlib.suppress(NotConverged):
             figures["value"] = self._from_start(
-                policy_values(self._model, chances, self.source.discount, best.values)
+                policy_values(self._model, sure_chances(policy), self.source.discount, best.values)
             )
         return figures
 

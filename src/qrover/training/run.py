@@ -1,5 +1,6 @@
 """The result of `train`."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -17,6 +18,12 @@ if TYPE_CHECKING:
 
 Stopped = Literal["target", "budget", "steps", "time_limit", "settled", "callback", "unfinished"]
 _FIGURES = ("steps", "policy_steps", "seconds", "stopped", "target", "capped", "cost")
+
+
+def last_value(history: Arrays) -> float | None:
+    """The exact value of a table's final policy, where its model is known."""
+    value = float(history["value"][-1]) if "optimal_value" in history and "value" in history else math.nan
+    return value if math.isfinite(value) else None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -80,8 +87,9 @@ class Run(Result):
     def _answer(self) -> str:
         if self.score is None:
             return f"Training on {self.problem} is unfinished after {self.steps:,} steps, and not yet scored."
-        verb = "costs" if self.cost else "scores"
-        lines = [f"The policy {verb} {self.score} on {self.score.count:,} fresh episodes of {self.problem}."]
+        verb, lines = "costs" if self.cost else "scores", self._worth()
+        who = "Without discount, it" if lines and self.details["discount"] < 1 else "The policy"
+        lines.append(f"{who} {verb} {self.score} on {self.score.count:,} fresh episodes of {self.problem}.")
         if self.capped:
             lines.append(
                 f"{self.capped:,} of them had not ended, and were cut at {self.details['cap']:,} steps."
@@ -89,6 +97,17 @@ class Run(Result):
         return "\n".join(
             [*lines, f"Training stopped after {self.steps:,} steps ({self.seconds:.1f} s): {self._why()}."]
         )
+
+    def _worth(self) -> list[str]:
+        """On a model, the discount is part of the problem, and the score is not what was asked for."""
+        value = last_value(self.columns)
+        if value is None or not self.details.get("model"):
+            return []
+        verb, best = "costs" if self.cost else "is worth", self.columns["optimal_value"][-1]
+        return [
+            f"At discount {self.details['discount']:g}, the policy {verb} {value:.6g} from the start. "
+            f"The optimum is {best:.6g}."
+        ]
 
     def _why(self) -> str:
         if self.stopped == "target":
