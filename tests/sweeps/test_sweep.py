@@ -176,3 +176,15 @@ def test_bad_input_is_refused_before_any_run(tmp_path, keywords, message):
     with pytest.raises(qr.InputError, match=re.escape(message)):
         qr.sweep(noisy, out=tmp_path / "new", **QUICK | keywords)
     assert not (tmp_path / "new").exists()
+
+
+def test_a_model_at_one_discount_is_judged_by_its_value_and_not_its_plain_return():
+    def outcomes(state, action):
+        return [(1.0, 1, 0.0)] if action == "later" else [(1.0, 0, 3.0 + state, True)]
+
+    model = qr.MDP.from_function(lambda state: ["now"] if state else ["later", "now"], outcomes, 0)
+    keywords = {"grid": {"steps": [1, 500]}, "bonus": 9, "seeds": 4, "workers": 0}
+    result = qr.sweep(model, discount=0.5, **keywords)
+    assert (result.ranking[-1].settings["steps"], result.score.mean) == (1, 3)
+    assert "exact value" in result.to_record().answer
+    assert qr.sweep(model, discount=1, **keywords).score.mean == 4

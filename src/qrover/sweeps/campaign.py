@@ -78,7 +78,7 @@ class Campaign:
         for each in configurations:
             missing, size = self._missing(each, seeds), seeds_a_job(self.design.simulator, each)
             groups = (missing[at : at + size] for at in range(0, len(missing), size))
-            jobs += [Job(each, group, hurdles, together=size > 1) for group in groups]
+            jobs += [Job(each, group, hurdles, size > 1, self.design.measure) for group in groups]
         place = {seed: place for place, seed in enumerate(seeds)}
         jobs.sort(key=lambda job: place[job.seeds[0]])  # so that a sweep that is cut short compares them all
         for job, replies in self._execute(jobs, self._tick):
@@ -92,7 +92,7 @@ class Campaign:
         for seed in (seed for seed in seeds if seed not in known):
             self._asked += 1
             if record := self.shelf.find(configuration.folder(seed)):
-                known[seed] = Outcome.of(record)
+                known[seed] = Outcome.of(record, self.design.measure)
                 self._done += 1
         return [seed for seed in seeds if seed not in known]
 
@@ -101,7 +101,7 @@ class Campaign:
             outcome = Outcome(error=reply.message[:500] or reply.kind.__name__)
             self.first_failure, self._failed = self.first_failure or reply, self._failed + 1
         else:
-            outcome = Outcome.of(self.shelf.put(configuration.folder(seed), reply))
+            outcome = Outcome.of(self.shelf.put(configuration.folder(seed), reply), self.design.measure)
         self.ledger.outcomes[configuration][seed] = outcome
         self._done += 1
 

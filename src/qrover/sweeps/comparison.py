@@ -103,6 +103,9 @@ class Comparison(Result):
             lines = [f"The sweep of {self.problem} is unfinished, with {_counted(done, 'run')} done."]
         else:
             lines = self._verdict() if self.best else [f"No run on {self.problem} finished."]
+        if self.details.get("measure") == "value":
+            discount = self.settings["discount"]
+            lines.append(f"Each run is judged by its exact value from the start, at discount {discount:g}.")
         if failures := self.failures:
             first = "{configuration}, seed {seed}: {error}".format_map(failures[0])
             lines.append(f"{len(failures):,} of {_counted(len(self.rows), 'run')} failed. The first, {first}")

@@ -1,5 +1,6 @@
 """From a sweep's keywords to the configurations that it runs, all checked before any run starts."""
 
+import functools
 import itertools
 import math
 import numbers
@@ -17,6 +18,7 @@ from qrover.core.settings import Declared, declared
 from qrover.envs.settings import spelled
 from qrover.envs.simulator import Simulator
 from qrover.sweeps.settings import MOST_RUNS, SEEDS, Sweeping
+from qrover.tabular.settings import TABLE_METHODS
 from qrover.training.settings import Training
 
 LONGEST_NAME = 80
@@ -77,6 +79,17 @@ class Design:
             raise InputError(
                 f"That is {count * len(self.seeds):,} runs; a sweep takes {MOST_RUNS:,} at most."
             )
+
+    @functools.cached_property
+    def measure(self) -> str:
+        """On a model at one discount, runs are judged by their exact "value", if each is sure to have one."""
+        mdp, tables = self.simulator.mdp, set(self.methods) <= TABLE_METHODS.keys()
+        capped = "max_episode_steps" in {*self.fixed, *self.grid, *self.search}
+        if mdp is None or not tables or capped or self.fixed.get("discount", 1) == 1:
+            return "score"
+        from qrover.tabular.truth import always_solved
+
+        return "value" if always_solved(mdp.dynamics) else "score"
 
     @property
     def fresh_seeds(self) -> range:

@@ -28,6 +28,7 @@ class Job(NamedTuple):
     seeds: Sequence[int]
     hurdles: Hurdles = ()
     together: bool = False  # all the seeds in one compiled program
+    measure: str = "score"  # the figure that the hurdles are of
 
 
 class Task(NamedTuple):
@@ -66,7 +67,7 @@ def train_seeds(task: Task, job: Job) -> Iterator[Reply]:
         return
     for seed in job.seeds:
         try:
-            yield _train(task, job.configuration.keywords | {"seed": seed}, job.hurdles)
+            yield _train(task, job, seed)
         except Exception as error:
             yield Failure.of(error)
 
@@ -95,9 +96,9 @@ def _loop(task: Task, keywords: dict[str, Any]) -> Iterator[Loop]:
         yield loop
 
 
-def _train(task: Task, keywords: dict[str, Any], hurdles: Hurdles) -> Reply:
-    with _loop(task, keywords) as loop:
-        run = loop.run(_pruner(hurdles, loop.learner.sign))
+def _train(task: Task, job: Job, seed: int) -> Reply:
+    with _loop(task, job.configuration.keywords | {"seed": seed}) as loop:
+        run = loop.run(_pruner(job.hurdles, job.measure, loop.learner.sign))
         record = run.illustrated() or run.to_record()
         return files_of(record, run.tables(), loop.state()) if task.saving else record
 
@@ -110,12 +111,12 @@ def _train_together(task: Task, job: Job) -> list[Reply]:
     return [files_of(record, {}, None) if task.saving else record for record in records]
 
 
-def _pruner(hurdles: Hurdles, sign: float) -> Callback:
+def _pruner(hurdles: Hurdles, measure: str, sign: float) -> Callback:
     ahead, best = list(hurdles), -math.inf
 
     def watch(event: Progress) -> None:
         nonlocal best
-        if (score := event.figures.get("score", event.figures.get("value"))) is not None:
+        if (score := event.figures.get(measure)) is not None:
             best = max(best, sign * score)
         while ahead and event.task == "training" and event.done >= ahead[0][0]:
             _, hurdle = ahead.pop(0)

@@ -12,6 +12,7 @@ from qrover.core.estimate import Estimate
 from qrover.record import Record
 from qrover.sweeps.design import Configuration
 from qrover.sweeps.statistics import bootstrap, interquartile_mean
+from qrover.training.run import last_value
 
 CURVES, CURVE_POINTS = 6, 100
 _NO_CURVE = np.empty((2, 0))
@@ -28,12 +29,14 @@ class Outcome(NamedTuple):
     curve: Floats = _NO_CURVE  # the steps of its trials, and their scores
 
     @classmethod
-    def of(cls, record: Record) -> "Outcome":
+    def of(cls, record: Record, measure: str = "score") -> "Outcome":
+        """`measure` is the column of the history that runs are judged by."""
         result, history = record.result, record.history
-        scores = history.get("score", history.get("value", history["steps"] * math.nan))
+        scores = history.get(measure, history["steps"] * math.nan)
         curve = np.array([history["steps"], scores])[:, np.isfinite(scores)]
         stopped = "pruned" if result["stopped"] == "callback" else result["stopped"]
-        score = Estimate.from_dict(result["score"]).mean
+        value = last_value(history) if measure == "value" else None
+        score = Estimate.from_dict(result["score"]).mean if value is None else value
         return cls(score, result["steps"], result["seconds"], stopped, None, curve)
 
 

@@ -84,7 +84,7 @@ def _open(problem: Any, keywords: dict[str, Any], mark: str, saving: bool) -> tu
 
 def _blank(design: Design, keywords: dict[str, Any], task: Task) -> Comparison:
     simulator = design.simulator
-    details = task.origin | {"id": simulator.id}
+    details = task.origin | {"id": simulator.id, "measure": design.measure}
     cost = simulator.sign < 0
     return Comparison(simulator.name, jsonable(keywords), [], None, None, [], False, cost, {}, details)
 
