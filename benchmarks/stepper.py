@@ -1,8 +1,9 @@
 """Steps a second of one learner on fixed settings, once it has started and compiled. Prints JSON.
 
-    python -m benchmarks.stepper LIBRARY textbook|pixels STEPS BURST
+    python -m benchmarks.stepper qrover|sb3|sbx|bare textbook|pixels STEPS BURST
 
-Either case makes one update for every 4 steps, BURST updates at a time.
+Either case makes one update for every 4 steps, BURST updates at a time. `bare` only steps the simulator,
+under random actions, and so is the most that any learner could do.
 """
 
 import json
@@ -35,6 +36,15 @@ def main():
         if case == "pixels":  # nothing that the peer's network lacks
             settings |= {"layer_norm": False, "dueling": False, "noise_weighting": False, "batch_size": 32}
         qr.train(SIMULATORS[case], preset=case, callback=watch, episodes=2, **settings)
+    elif library == "bare":
+        import gymnasium as gym
+
+        env, done = gym.make(SIMULATORS[case]), 0
+        env.reset(seed=0)
+        for action in env.np_random.integers(env.action_space.n, size=WARM + steps).tolist():
+            if any(env.step(action)[2:4]):
+                env.reset()
+            note(done := done + 1)
     else:
         model, total = peer(library, f"dqn-{case}", SIMULATORS[case], 0, burst)
         model.learn(total, callback=lambda *_: note(model.num_timesteps))

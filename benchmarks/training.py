@@ -90,6 +90,7 @@ def textbook():
         return burst, *(f"{x:,.0f}" for x in (ours, *peers)), ours / max(peers)
 
     print_table(["Updates at a time", "qrover, steps/s", "SB3", "SBX", "Ratio"], map(row, (1, 16)))
+    print(f"\nThe simulator alone makes {rate('bare', 'textbook', 20_000, 0):,.0f} steps a second.")
 
 
 def textbook_curve():

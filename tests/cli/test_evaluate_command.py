@@ -55,3 +55,9 @@ def test_a_run_finds_its_workbook_of_several_sheets_again(verb, table, flags, ca
     result(capsys, verb, path, *flags.split(), "--discount", 0.9, "--out", tmp_path / "run")
     assert result(capsys, "evaluate", tmp_path / "run")["problem"] == str(path)
     assert f"qrover {verb} {path} " in (tmp_path / "run" / "report.html").read_text()
+
+
+def test_a_plan_that_changes_with_the_step_is_not_played_as_its_first(capsys, tmp_path):
+    result(capsys, "solve", "forest", "--discount", 1, "--horizon", 3, "--out", tmp_path)
+    assert main(["evaluate", str(tmp_path), "--episodes", "2"]) == 2
+    assert "--horizon 3" in capsys.readouterr().err

@@ -57,7 +57,7 @@ def evaluate(
         from qrover.planning.solution import Solution
 
         settings.pop("seed", None)  # nothing is drawn
-        policy = policy if isinstance(policy, Solution) else _one_policy(policy)
+        policy = policy if isinstance(policy, Solution) and "horizon" in settings else _one_policy(policy)
         return evaluate_policy(problem, policy, callback=callback, progress=progress, **settings)
     playing = Playing.of({"episodes": VARIED_EPISODES} | settings if vary else settings, "evaluate")
     with watching(callback, progress) as notify:

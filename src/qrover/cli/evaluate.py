@@ -72,12 +72,16 @@ def run(arguments: argparse.Namespace) -> None:
         keywords["problem"], keywords["env_kwargs"] = resolve(problem, keywords["env_kwargs"])
         if isinstance(keywords["problem"], MDP) and not keywords["vary"]:
             keywords |= _recorded_criterion(record, keywords)
-        policy = load(arguments.folder) if "horizon" in keywords else record.policy  # it may change by step
-        value = evaluate(policy, **keywords)
+        value = evaluate(_policy(record, arguments.folder), **keywords)
     if isinstance(value, Score):
         _print_score(value, problem, arguments.json)
     else:
         _print_values(value, problem, arguments.json)
+
+
+def _policy(record: Record, folder: str) -> Any:
+    """Under a horizon it may change with the step, which only the whole solution tells."""
+    return load(folder) if record.settings.get("horizon") else record.policy
 
 
 def _recorded_criterion(record: Record, typed: dict[str, Any]) -> dict[str, Any]:
@@ -129,7 +133,7 @@ def _ran_on_log(record: Record, arguments: argparse.Namespace) -> bool:
             return False
     log = Log.read(name, **reading)
     settings = {"discount": record.settings.get("discount")} | settings
-    score = evaluate(record.policy, log, progress=not arguments.quiet, **settings)
+    score = evaluate(_policy(record, arguments.folder), log, progress=not arguments.quiet, **settings)
     if arguments.json:
         print_json({"problem": name, **score.as_dict()})
     else:

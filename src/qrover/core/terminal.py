@@ -55,5 +55,5 @@ def refuse_dead_ends(
         + (f", nor have {count - 1:,} more. " if count > 1 else ". ")
         + (f"{near} " if isinstance(label, str) and near else "")
         + f'If it ends the episode, declare it: terminal=[{shown(label)}], or terminal="dead-ends" for all '
-        "such states (--terminal on the command line)."
+        "such states."
     )
