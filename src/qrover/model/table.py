@@ -99,8 +99,12 @@ def _pairs(
     table: Table, columns: Mapping[str, list[str]], terminated: Flags | None
 ) -> tuple[Labels, Labels, Pairs, Indices]:
     """The states, the actions, the lines grouped by both, and each line's next state."""
-    states, (state, next_state) = table.labels(columns["state"], columns["next_state"], optional=True)
-    actions, (action,) = table.labels(columns["action"])
+    (states, (state, next_state)), (actions, (action,)) = together(
+        [
+            lambda: table.labels(columns["state"], columns["next_state"], optional=True),
+            lambda: table.labels(columns["action"]),
+        ]
+    )
     if (blank := next_state < 0).any():  # where the episode ends, it does not matter
         if (needed := blank if terminated is None else blank & ~terminated).any():
             raise table.refuse_cell(int(needed.argmax()), columns["next_state"][0], "a label")
