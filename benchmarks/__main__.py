@@ -3,8 +3,10 @@
 import shutil
 import subprocess
 import sys
+import time
 
 ON_CPU = (
+    "everything",
     "training",
     "robustness",
     "solving",
@@ -24,8 +26,10 @@ def main():
     failed = []
     for name in ON_CPU + ON_GPU * bool(shutil.which("nvidia-smi")):
         print(f"\n# {name}", flush=True)
+        started = time.monotonic()
         if subprocess.run([sys.executable, "-m", *f"benchmarks.{name}".split()], check=False).returncode:
             failed.append(name)
+        print(f"\nThat took {(time.monotonic() - started) / 60:.1f} minutes.", flush=True)
     sys.exit(f"These did not finish: {', '.join(failed)}" if failed else 0)
 
 

@@ -31,7 +31,9 @@ def solving(name, flags, keywords):
 
 def fitting(name, column, sizes):
     command = f"fit {{log}} --state plan --state {column} --discount 0.9 --out {{out}}"
-    return Job(f"`fit`, {name}", "rows", sizes, command, f"qr.fit({LOG % column}, discount=0.9).save('{{out}}')")
+    return Job(
+        f"`fit`, {name}", "rows", sizes, command, f"qr.fit({LOG % column}, discount=0.9).save('{{out}}')"
+    )
 
 
 def training(method, simulator=BARGE):
@@ -105,7 +107,13 @@ JOBS = {
         )
     ],
     "report": [
-        Job("`report`", "rows", ROWS, "report {solved} --out {out}.html", "qr.load('{solved}').report().save('{out}.html')")
+        Job(
+            "`report`",
+            "rows",
+            ROWS,
+            "report {solved} --out {out}.html",
+            "qr.load('{solved}').report().save('{out}.html')",
+        )
     ],
     "export": [
         exporting("Excel", "rows", ROWS, "{solved}", "xlsx"),

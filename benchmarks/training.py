@@ -9,7 +9,7 @@ from benchmarks.harness import print_table, run_parts, run_python
 from benchmarks.racer import mean_return
 from benchmarks.recipes import PIXELS, THRESHOLDS
 
-SEEDS = range(1_000, 1_010)  # never used in tuning
+SEEDS = range(2_000, 2_010)  # never used in tuning
 LANDER = "LunarLander-v3"
 PEER_SEEDS = 3
 
@@ -117,7 +117,7 @@ def pixels():
 
 
 CLASSIC = ("CartPole-v1", "Acrobot-v1", "MountainCar-v0")
-PPO = (LANDER, "LunarLanderContinuous-v3", "CartPole-v1", "Pendulum-v1")
+PPO = ("CartPole-v1", "Pendulum-v1", "LunarLanderContinuous-v3", LANDER)
 
 
 def main():

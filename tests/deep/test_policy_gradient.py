@@ -6,7 +6,9 @@ from gymnasium import spaces
 
 import qrover as qr
 from probes import Probe, fork, seen, self_loop
+from qrover.deep.actor_critic import PPO
 from qrover.deep.policy_gradient import PolicyGradient, Rates, Samples, advantages, clipped_objective
+from qrover.deep.settings import PPOSettings
 from qrover.envs.rollout import Collector, Rollout
 from qrover.envs.simulator import Simulator
 from qrover.policy.network import Network
@@ -99,6 +101,24 @@ def test_continuous_actions_get_ppo_and_stay_in_bounds(tmp_path):
     run = qr.load(tmp_path)
     assert run.settings["method"] == "ppo"
     np.testing.assert_allclose(run.policy.batch([[-0.5], [0.5]]), [[135, 1], [165, 1]], rtol=0.05)
+
+
+class Tightrope(Aim):
+    """Any stray move costs where the observation is positive, and none does elsewhere."""
+
+    def step(self, action):
+        return self.shown, -float(self.shown[0] > 0) * abs(action[1]), True, False, {}
+
+
+@pytest.mark.parametrize(("by_state", "least", "most"), [(True, 3, np.inf), (False, 0.8, 1.25)])
+def test_exploring_is_careful_only_where_noise_costs(by_state, least, most):
+    learner = PPO(Simulator(Tightrope), PPOSettings(noise_by_state=by_state), 0, None)
+    while learner.steps < 8_000:
+        learner.advance(8_000)
+    free, careful = (
+        learner._act(np.full((1_000, 1), x, np.float32), None)[0][:, 1].std() for x in (-0.5, 0.5)
+    )
+    assert least < free / careful < most
 
 
 def test_a_stochastic_policy_draws_by_its_probabilities():

@@ -71,3 +71,9 @@ def test_a_checkpoint_still_resumes(name, tmp_path):
     simulator = probes.fork(discrete=name == "table")
     run = qr.train(simulator, out=folder, resume=True, steps=earlier.steps + 128)
     assert (run.steps, run.score.mean) == (earlier.steps + 128, 4)
+
+
+def test_a_run_with_one_spread_for_all_states_resumes_with_it(tmp_path):
+    folder = shutil.copytree(SAVED / "ppo_one_spread", tmp_path / "run")
+    run = qr.train("Pendulum-v1", out=folder, resume=True, steps=1024)
+    assert (run.steps, run.settings["noise_by_state"], run.settings["train_every"]) == (1024, False, 512)

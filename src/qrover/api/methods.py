@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from qrover.core.errors import InputError, did_you_mean
 from qrover.core.interrupts import uninterrupted
 from qrover.core.settings import Settings
-from qrover.deep.settings import DQNSettings, PPOSettings, ReinforceSettings
+from qrover.deep.settings import CONTINUOUS, DQNSettings, PPOSettings, ReinforceSettings
 from qrover.linear.settings import CrossEntropySettings, LinearQSettings
 from qrover.policy.basis import offered_features
 from qrover.policy.images import Image
@@ -44,6 +44,8 @@ class Method(NamedTuple):
             )
         pixels = "preset" in self.settings.names() and Image.of(simulator.observations)
         keywords = {"preset": "pixels"} | keywords if pixels else keywords
+        if self.settings is PPOSettings and not simulator.actions.count:
+            keywords = CONTINUOUS | keywords
         settings = self.settings.of(keywords, name)
         if getattr(settings, "envs", simulator.workers) < simulator.workers:  # or some would be idle
             return self.settings.of({"envs": simulator.workers} | keywords, name)

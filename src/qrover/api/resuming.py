@@ -1,6 +1,7 @@
 """Going on from a folder, for `train` and `sweep` alike."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Collection
 from pathlib import Path
@@ -31,7 +32,14 @@ def claim(
     earlier = read_record(folder.path) if resume and begun else None
     if earlier and earlier.kind != kind:
         raise InputError(f"{out} holds the result of {earlier.kind}, not of {kind}. Choose another folder.")
-    return folder, earlier
+    return folder, earlier and _migrated(earlier)
+
+
+def _migrated(record: Record) -> Record:
+    """A run that was saved before a setting existed goes on with the value that it had in effect."""
+    if record.kind == "train" and "action_noise" in record.settings:
+        return dataclasses.replace(record, settings={"noise_by_state": False, **record.settings})
+    return record
 
 
 def continued(earlier: Record, keywords: dict[str, Any], may_change: Collection[str]) -> dict[str, Any]:

@@ -29,7 +29,9 @@ class ActorCritic(NetworkLearner):
         super().__init__(simulator, settings, seed)
         self.common, actions = settings, simulator.actions
         self.box = actions if isinstance(actions, Box) else None
-        actor = network_for(simulator, settings, actions.width if self.box else actions.count)
+        outputs = actions.width if self.box else actions.count
+        spreads = outputs if self.box and settings.noise_by_state else 0
+        actor = network_for(simulator, settings, outputs, side_outputs=spreads)
         self.rule = PolicyGradient(actor, network_for(simulator, settings, 1), continuous=bool(self.box))
         self.weights = self.rule.initial(self.rng, settings.action_noise)
         self.average = self.weights.actor
@@ -47,8 +49,7 @@ class ActorCritic(NetworkLearner):
             self.steps += int(rollout.live.sum())
 
     def _act(self, features: Array, mask: Flags | None) -> tuple[Array, list[Any]]:
-        weights, log_spread = self._actor
-        outputs = self.rule.actor(weights, standardise(features, self._scaling))
+        outputs, log_spread = self.rule.distribution(self._actor, standardise(features, self._scaling))
         if self.box:
             drawn = outputs + np.exp(log_spread) * self.rng.standard_normal(outputs.shape, np.float32)
             return drawn, list(to_box(drawn, self.box))

@@ -17,6 +17,7 @@ from qrover.policy.network import Network, standardise
 
 GRADIENT_LIMIT = 0.5
 CRITIC_PACE = 3.0  # its learning rate, as a multiple of the actor's
+SPREAD_PACE, SPREAD_RANGE = 2.0, (-5.0, 1.2)  # of a state's own part in the log of the spread
 
 
 def advantages(rollout: Rollout, value: Floats, next_value: Floats, discount: float, decay: float) -> Floats:
@@ -72,14 +73,23 @@ class PolicyGradient:
     def split(self, flat: Any) -> tuple[dict[str, Any], Any]:
         return self.actor.unflatten(flat), flat[self.actor.size :]
 
+    def distribution(self, actor: Any, x: Any, xp: Any = np) -> tuple[Any, Any]:
+        """The preferences for discrete actions; or the means of continuous ones, and their log spreads.
+
+        With one spread for all states, an agent that must explore in flight can never hold still on landing.
+        """
+        weights, log_spread = actor
+        outputs, own = self.actor.heads(weights, x, xp)
+        if self.actor.side_outputs:
+            log_spread = log_spread + xp.clip(SPREAD_PACE * own, *SPREAD_RANGE)
+        return outputs, log_spread
+
     def likelihood(self, actor: Any, x: Any, action: Any, mask: Any, xp: Any = np) -> tuple[Any, Any]:
         """The log probability of each action and the entropy, but for constants."""
-        weights, log_spread = actor
-        outputs = self.actor(weights, x, xp)
+        outputs, log_spread = self.distribution(actor, x, xp)
         if self.continuous:
-            return (-0.5 * ((action - outputs) / xp.exp(log_spread)) ** 2 - log_spread).sum(
-                -1
-            ), log_spread.sum()
+            distance = (action - outputs) / xp.exp(log_spread)
+            return (-0.5 * distance**2 - log_spread).sum(-1), log_spread.sum(-1)
         logs = log_softmax(outputs, mask, xp)
         return of_action(logs, action, xp), -(xp.exp(logs) * logs).sum(-1)
 

@@ -46,6 +46,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "double": False,
     },
 }
+# For PPO. A small change of force shows its effect late, so advantages need longer stretches of experience.
+CONTINUOUS = {"train_every": 1024, "epochs": 10, "gae_lambda": 0.98}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,6 +150,7 @@ class DQNSettings(NetworkSettings):
 class PolicyGradientSettings(NetworkSettings):
     entropy: float = setting(0.01, "a bonus that keeps the policy exploring", at_least=0)
     action_noise: float = setting(0.5, "the spread of continuous actions at first, in half-ranges", above=0)
+    noise_by_state: bool = setting(True, "learn that spread for each state, and not one for all")
     stochastic: bool = setting(False, "the trained policy draws discrete actions, not always the likeliest")
 
 
@@ -160,10 +163,15 @@ class PPOSettings(PolicyGradientSettings):
     envs: int = with_default(NetworkSettings, "envs", 16)
     train_every: int = with_default(NetworkSettings, "train_every", 512)
     batch_size: int = with_default(DQNSettings, "batch_size", 128)
-    epochs: int = setting(6, "passes over each batch of experience", at_least=1, at_most=1000)
+    epochs: int = setting(
+        6, "passes over each batch of experience; 10 for continuous actions", at_least=1, at_most=1000
+    )
     clip: float = setting(0.25, "how far an update may move an action's probability", above=0)
     gae_lambda: float = setting(
-        0.96, "advantages trust rewards at 1, and the critic at 0", at_least=0, at_most=1
+        0.96,
+        "advantages trust rewards at 1, and the critic at 0; 0.98 for continuous actions",
+        at_least=0,
+        at_most=1,
     )
 
     def __post_init__(self) -> None:
