@@ -156,9 +156,10 @@ def peer() -> None:
             "print(time.time() - float(os.environ['BENCHMARK_START'])); fitted.save(sys.argv[2], "
             "overwrite=True)"
         )
-        first, later = (
-            run_python("-c", code, folder / "log.parquet", folder / "run").json() for _ in range(2)
-        )
+        first = run_python("-c", code, folder / "log.parquet", folder / "run").json()
+        states = [word for column in log.features.names for word in ("--state", column)]
+        command = "-m", "qrover", "fit", folder / "log.parquet", *states, "--discount", 0.99, "--quiet"
+        _, later = (run_python(*command, env={"XDG_CACHE_HOME": str(folder)}).seconds for _ in range(2))
         before, score = (
             log.returns().mean(),
             qr.evaluate(qr.load(folder / "run"), name, episodes=EPISODES).mean,
@@ -174,7 +175,15 @@ def peer() -> None:
         )
 
     with tempfile.TemporaryDirectory() as scratch:
-        header = "Simulator", "Logged score", "Fitted", "qrover, s", "Again, s", "CQL's defaults", "CQL tuned"
+        header = (
+            "Simulator",
+            "Logged score",
+            "Fitted",
+            "`qr.fit`, s",
+            "Command, later, s",
+            "CQL's defaults",
+            "CQL tuned",
+        )
         print_table(header, map(row, ("CartPole-v1", "LunarLander-v3")))
 
 
