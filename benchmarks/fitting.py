@@ -156,10 +156,8 @@ def peer() -> None:
             "print(time.time() - float(os.environ['BENCHMARK_START'])); fitted.save(sys.argv[2], "
             "overwrite=True)"
         )
-        first = run_python("-c", code, folder / "log.parquet", folder / "run").json()
-        states = [word for column in log.features.names for word in ("--state", column)]
-        command = "-m", "qrover", "fit", folder / "log.parquet", *states, "--discount", 0.99, "--quiet"
-        _, later = (run_python(*command, env={"XDG_CACHE_HOME": str(folder)}).seconds for _ in range(2))
+        words, cache = ("-c", code, folder / "log.parquet", folder / "run"), {"XDG_CACHE_HOME": str(folder)}
+        first, later = (run_python(*words, env=cache).json() for _ in range(2))
         before, score = (
             log.returns().mean(),
             qr.evaluate(qr.load(folder / "run"), name, episodes=EPISODES).mean,
@@ -179,8 +177,8 @@ def peer() -> None:
             "Simulator",
             "Logged score",
             "Fitted",
-            "`qr.fit`, s",
-            "Command, later, s",
+            "qrover, first, s",
+            "later, s",
             "CQL's defaults",
             "CQL tuned",
         )

@@ -12,10 +12,13 @@ from benchmarks.recipes import PIXELS, THRESHOLDS
 SEEDS = range(2_000, 2_010)  # never used in tuning
 LANDER = "LunarLander-v3"
 PEER_SEEDS = 3
+LANDER_PATIENCE = 35  # seconds for the peer
 
 
 def race(library, recipe, name, seed, seconds):
-    return run_python("-m", "benchmarks.racer", library, recipe, name, seed, seconds).json()
+    with tempfile.TemporaryDirectory() as cache:  # every race is a first run
+        words = "-m", "benchmarks.racer", library, recipe, name, seed, seconds
+        return run_python(*words, env={"XDG_CACHE_HOME": cache}).json()
 
 
 def peer_times(library, recipe, name, count, seconds):
@@ -39,7 +42,7 @@ def lander():
     import qrover as qr
 
     ours = [race("qrover", "dqn", LANDER, seed, 60)["seconds"] for seed in SEEDS]
-    peer = peer_times("sbx", "dqn-tuned", LANDER, 7, 35)
+    peer = peer_times("sbx", "dqn-tuned", LANDER, 7, LANDER_PATIENCE)
     with tempfile.TemporaryDirectory() as folder:
         command = functools.partial(run_python, "-m", "qrover", "train", LANDER, "--quiet")
         cache = {"JAX_COMPILATION_CACHE_DIR": f"{folder}/cache"}  # so the first seed is a first run
@@ -50,14 +53,17 @@ def lander():
         "qrover, to a solved policy": ours,
         "qrover, the whole command": [run.seconds for run in whole],
     }
-    medians = {name: statistics.median(times) for name, times in rows.items()}
-    print_table(
-        [LANDER, "Seconds, by seed", "Median", "Sooner than SBX"],
-        (
-            (name, listed(rows[name]), median, statistics.median(peer) / median)
-            for name, median in medians.items()
-        ),
-    )
+    slow = statistics.median(peer)
+
+    def row(name, times):
+        median = statistics.median(times)
+        if slow < math.inf:
+            return name, listed(times), median, slow / median
+        if times is peer:
+            return name, listed(times), f"over {LANDER_PATIENCE}", 1
+        return name, listed(times), median, f"over {LANDER_PATIENCE / median:.1f}"
+
+    print_table([LANDER, "Seconds, by seed", "Median", "Sooner than SBX"], map(row, rows, rows.values()))
     print(f"\nThe saved policies average {', '.join(f'{x:.0f}' for x in scores)}.")
     print(f"Peak memory: {max(run.megabytes for run in whole):.0f} MB.")
 

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 from qrover.cli import flags, logs
 from qrover.cli.output import print_record, print_table, printable
-from qrover.cli.simulators import keep_compiled_programs
 from qrover.core.errors import InputError
 from qrover.offline.settings import FitSettings
 
@@ -40,7 +39,6 @@ def run(arguments: argparse.Namespace) -> None:
     reading, settings = logs.split(flags.given_settings(arguments))
     FitSettings(**settings)  # a wrong flag is refused before a large table is read
     bins = _bins(arguments.bins)
-    keep_compiled_programs()
 
     from qrover.logs.log import Log
     from qrover.offline.fit import fit

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qrover.cli.flags import given_settings, keyword, literal
+from qrover.core.caches import program_cache
 from qrover.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -58,14 +59,9 @@ def simulating(problem: str, arguments: argparse.Namespace) -> Iterator[dict[str
 
 
 def keep_compiled_programs() -> None:
-    """Have JAX reuse what earlier commands compiled. The setting is global, so the library leaves it be."""
-    import platformdirs
-
-    folder = platformdirs.user_cache_path("qrover") / "jax"
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folder))
-        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+    """The process is the command's own, so JAX may also keep the programs of a simulator written in it."""
+    for name, value in program_cache().items():
+        os.environ.setdefault(name.upper(), str(value))
 
 
 def recorded_problem(record: "Record", folder: str) -> str:

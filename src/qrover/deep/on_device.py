@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from qrover.deep.q_learning import QLearning, Rates, Weights, compiled
+from qrover.deep.programs import compiled
+from qrover.deep.q_learning import QLearning, Rates, Weights
 from qrover.deep.replay import column_shapes, draw, look_ahead
 from qrover.deep.scaling import ObservationScaler, merged, reward_unit
 from qrover.deep.settings import DQNSettings

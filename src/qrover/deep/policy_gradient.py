@@ -10,7 +10,8 @@ import numpy as np
 import optax
 
 from qrover.core.arrays import Array, Floats
-from qrover.deep.q_learning import compiled, fresh_adam, of_action
+from qrover.deep.programs import cached
+from qrover.deep.q_learning import fresh_adam, of_action
 from qrover.envs.rollout import Rollout
 from qrover.policy.actor import log_softmax
 from qrover.policy.network import Network, standardise
@@ -121,4 +122,4 @@ class PolicyGradient:
         return jax.lax.scan(step, weights, rows)
 
 
-updates = compiled(PolicyGradient.updates)
+updates = cached(PolicyGradient.updates)

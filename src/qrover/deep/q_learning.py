@@ -1,6 +1,5 @@
 """The Q-learning update of a network, as pure JAX functions."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import numpy as np
 import optax
 
 from qrover.core.arrays import Array
+from qrover.deep.programs import cached
 from qrover.deep.replay import Transitions
 from qrover.policy.network import Network, standardise
 
@@ -32,13 +32,6 @@ class Weights(NamedTuple):
     online: Any
     target: Any
     optimiser: Any
-
-
-def compiled(method: Callable[..., Any], **keywords: Any) -> Callable[..., Any]:
-    """A rule's method, compiled once for each rule."""
-    # Sharing one small loop among CPU threads made the updates of wide layers 30 times slower.
-    options = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
-    return jax.jit(method, static_argnums=0, compiler_options=options, **keywords)
 
 
 def td_target(reward: Any, discount: Any, next_q: Any, choosing_q: Any, next_mask: Any) -> jax.Array:
@@ -114,4 +107,4 @@ class QLearning:
         return jax.lax.scan(lambda w, batch: self.update(w, batch, scaling, Rates(*rates)), weights, batches)
 
 
-updates = compiled(QLearning.updates)
+updates = cached(QLearning.updates)

@@ -9,6 +9,7 @@ import numpy as np
 
 from qrover.core.arrays import Array, Floats
 from qrover.core.errors import InputError
+from qrover.core.threads import cores
 from qrover.envs.lanes import simulator_error
 from qrover.envs.simulator import Simulator
 from qrover.policy.basis import Basis, Offered, offered_features
@@ -47,8 +48,6 @@ def play_compiled(
 
     They are played on all cores, and do not depend on their number.
     """
-    from qrover.core.threads import cores
-
     cap = simulator.max_episode_steps
 
     def one(own: Floats, seed: int) -> tuple[float, float, int, bool]:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from qrover.core import threads
 from qrover.core.arrays import Array
 from qrover.model.assemble import Draft
 from qrover.model.dynamics import Outcomes
@@ -14,8 +15,6 @@ HUGE_PAGE = 2 << 20
 
 def copied(outcomes: Draft | Outcomes) -> dict[str, Any]:
     """New arrays for `next_state` and `probability`."""
-    from qrover.core import threads
-
     count = len(outcomes.probability)
     copies = {"next_state": _fresh(count, np.int32), "probability": _fresh(count, np.float64)}
 
@@ -29,7 +28,6 @@ def copied(outcomes: Draft | Outcomes) -> dict[str, Any]:
 
 def checksum(outcomes: Outcomes) -> int:
     """Changes with any next state or probability."""
-    from qrover.core import threads
     from qrover.model import kernels
 
     def job(first: int, last: int) -> int:

@@ -12,7 +12,8 @@ import optax
 from qrover.core.arrays import Array, Floats, Indices
 from qrover.core.errors import QroverError
 from qrover.core.seeds import stream
-from qrover.deep.q_learning import QLearning, Rates, compiled, fresh_adam, of_action, updates
+from qrover.deep.programs import cached, caching
+from qrover.deep.q_learning import QLearning, Rates, fresh_adam, of_action, updates
 from qrover.deep.replay import Transitions
 from qrover.logs.log import Log
 from qrover.policy.network import Network, standardise
@@ -62,7 +63,7 @@ class Networks:
         batches = self._transitions(np.zeros((BURST, BATCH), int), np.zeros_like, logged=True)
         weights = self.rule.initial(np.zeros(self.rule.network.size, np.float32))
         flat, rates = np.zeros(self.imitator.size, np.float32), np.ones(len(Rates._fields), np.float32)
-        with ThreadPoolExecutor(2) as pool:
+        with caching(), ThreadPoolExecutor(2) as pool:
             pool.submit(updates, self.rule, weights, batches, self.scaling, rates)
             pool.submit(
                 _imitate, self.imitator, (flat, fresh_adam(flat)), *batches[:2], self.scaling, rates[0]
@@ -159,4 +160,4 @@ def _imitation(
     return jax.lax.scan(update, state, (inputs, actions))[0]
 
 
-_imitate = compiled(_imitation)
+_imitate = cached(_imitation)
