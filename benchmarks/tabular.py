@@ -40,13 +40,13 @@ def sampled() -> None:
             return qr.train(problem, method="q_learning", discount=0.99, steps=steps, **settings)
 
         ours(100_000)
-        loop = 30_000 / best_time(lambda: numpy_loop(env, 30_000), 2)
+        loop = 30_000 / best_time(lambda: numpy_loop(env, 30_000), max(repeats, 2))
         rates = [steps / best_time(lambda x=x: ours(steps, **x), repeats) for x in (PLAIN, {})]
         return [name, f"{steps:,}", loop / 1e6, *(f"{x / 1e6:.1f} ({x / loop:.0f}×)" for x in rates)]
 
     def rows() -> Iterator[list[object]]:
         for name in ("FrozenLake8x8-v1", "Taxi-v4"):
-            yield row(name, name, gym.make(name), 2_000_000, 2)
+            yield row(name, name, gym.make(name), 2_000_000, 5)
             yield row(name, name, gym.make(name), 20_000_000, 2)
         model = random_model(1_000_000)
         yield row("A million states", model, model.to_env(10_000), 20_000_000, 1)

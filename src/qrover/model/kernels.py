@@ -6,7 +6,7 @@ from qrover.core.arrays import Array, Floats, Indices
 from qrover.core.jit import kernel
 
 
-@kernel
+@kernel(allocates=False)
 def rows_are_exact(
     row_start: Indices, next_state: Indices, probability: Floats, states: int, rounding: float
 ) -> bool:
@@ -21,7 +21,7 @@ def rows_are_exact(
     return True
 
 
-@kernel
+@kernel(allocates=False)
 def checksum(next_state: Indices, probability_bits: Indices) -> np.uint64:
     """A hash of each outcome with its place, summed. zlib's would take several times as long."""
     total, odd, half = np.uint64(0), np.uint64(0x9E3779B97F4A7C15), np.uint64(32)
@@ -32,7 +32,7 @@ def checksum(next_state: Indices, probability_bits: Indices) -> np.uint64:
     return total
 
 
-@kernel
+@kernel(allocates=False)
 def index_rows(state: Indices, action: Indices, state_start: Indices) -> int:
     """Fill `state_start`. Gives the first row that does not come after the one before it, or -1."""
     filled = 0
@@ -47,14 +47,14 @@ def index_rows(state: Indices, action: Indices, state_start: Indices) -> int:
     return -1
 
 
-@kernel
+@kernel(allocates=False)
 def copy_rows(values: Array, begin: Indices, row_start: Indices, out: Array) -> None:
     for row in range(len(begin)):
         for k in range(row_start[row + 1] - row_start[row]):
             out[row_start[row] + k] = values[begin[row] + k]
 
 
-@kernel
+@kernel(allocates=False)
 def counting_sort(row: Indices, row_start: Indices, places: Indices) -> None:
     """Fill `row_start`, which is all 0, and the place of each item once they are in order of `row`."""
     for each in row:

@@ -121,7 +121,7 @@ def _predecessors(dynamics: Dynamics) -> tuple[Indices, Indices]:
     return start, source
 
 
-@kernel
+@kernel(allocates=False)
 def _copy_outcomes(
     dynamics: Dynamics, begin: Indices, row_start: Indices, next_state: Indices, probability: Floats
 ) -> None:
@@ -131,7 +131,7 @@ def _copy_outcomes(
             next_state[k], probability[k] = dynamics.next_state[k + offset], dynamics.probability[k + offset]
 
 
-@kernel
+@kernel(allocates=False)
 def _transpose(row_start: Indices, next_state: Indices, start: Indices, source: Indices) -> None:
     for k in range(len(next_state)):
         start[next_state[k] + 2] += 1
@@ -143,7 +143,7 @@ def _transpose(row_start: Indices, next_state: Indices, start: Indices, source: 
             start[next_state[k] + 1] += 1
 
 
-@kernel
+@kernel(allocates=False)
 def _spread(
     start: Indices,
     source: Indices,
@@ -167,7 +167,7 @@ def _spread(
                 nearer[source[k]] = True
 
 
-@kernel
+@kernel(allocates=False)
 def _peel(
     start: Indices, source: Indices, owner: Indices, moves: Flags, kept: Flags, left: Indices, stack: Indices
 ) -> None:
@@ -190,7 +190,7 @@ def _peel(
                     count += 1
 
 
-@kernel
+@kernel(allocates=False)
 def _tarjan(
     cursor: Indices,
     end: Indices,

@@ -140,7 +140,7 @@ def _inverse(order: Indices) -> Indices:
     return position
 
 
-@kernel
+@kernel(allocates=False)
 def _dropped(dynamics: Dynamics, rows: Indices, order: Indices, position: Indices, later: Floats) -> float:
     """The fill that the factors leave out: the chance of a step to an earlier state, then a later one."""
     total = 0.0
@@ -158,7 +158,7 @@ def _dropped(dynamics: Dynamics, rows: Indices, order: Indices, position: Indice
     return total
 
 
-@kernel
+@kernel(allocates=False)
 def _factorise(
     dynamics: Dynamics,
     discount: float,
@@ -195,21 +195,21 @@ def _factorise(
             weight[k] *= inverse
 
 
-@kernel
+@kernel(allocates=False)
 def _forward(factors: Factors, x: Floats) -> None:
     earlier, _, column, weight, _, _ = factors
     for i in range(len(x)):
         x[i] += expected(earlier[i], earlier[i + 1], column, weight, x)
 
 
-@kernel
+@kernel(allocates=False)
 def _backward(factors: Factors, y: Floats, x: Floats) -> None:
     _, later, column, weight, _, _ = factors
     for i in range(len(x) - 1, -1, -1):
         x[i] = y[i] + expected(later[i + 1], later[i], column, weight, x)
 
 
-@kernel
+@kernel(allocates=False)
 def _multiply(factors: Factors, y: Floats, spare: Floats, out: Floats) -> None:
     """The preconditioned matrix times y, in one pass over the transitions (Eisenstat's trick)."""
     _backward(factors, y, spare)

@@ -206,7 +206,7 @@ def expected(begin: int, end: int, next_state: Indices, probability: Floats, val
     return total
 
 
-@kernel
+@kernel(allocates=False)
 def _sweep(
     first: int,
     last: int,
@@ -248,7 +248,7 @@ def _sweep(
     return low, high, largest, changed, widest
 
 
-@kernel
+@kernel(allocates=False)
 def _follow(
     first: int, last: int, dynamics: Dynamics, discount: float, before: Floats, after: Floats, packed: Packed
 ) -> tuple[float, float]:
@@ -275,7 +275,7 @@ def _follow(
     return low, high
 
 
-@kernel
+@kernel(allocates=False)
 def _advantages(
     first: int, last: int, dynamics: Dynamics, discount: float, values: Floats, advantage: Floats
 ) -> float:

@@ -44,7 +44,7 @@ def _agree(cells: pl.Series, distinct: pl.Series, places: Indices, half: int) ->
     return all((distinct.gather(codes.slice(at, BLOCK)) == cells.slice(at, BLOCK)).all() for at in blocks)
 
 
-@kernel
+@kernel(allocates=False)
 def _number(hashes: Indices, at: int, count: int, slots: Indices, first: Indices, places: Indices) -> int:
     """Open addressing, for the cells from `at` on. Gives the new count, or -1 if `first` is too short."""
     last = len(slots) - 1
