@@ -184,3 +184,5 @@ class PPOSettings(PolicyGradientSettings):
 class ReinforceSettings(PolicyGradientSettings):
     learning_rate: float = with_default(NetworkSettings, "learning_rate", 0.004)
     train_every: int = with_default(NetworkSettings, "train_every", 64)
+    # With nothing to clip its steps, it learns less surely when each state has its own spread.
+    noise_by_state: bool = with_default(PolicyGradientSettings, "noise_by_state", False)
