@@ -1,6 +1,5 @@
 """Each kind of run against kills, a full disk, a rival and damage."""
 
-import os
 import resource
 import shlex
 import shutil
@@ -12,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import qrover as qr
+from kills import WRITES, copies_before
 from qrover.cli.main import main
 from qrover.runs.folder import RunFolder
 
@@ -59,19 +59,9 @@ def contents(folder):
 
 
 @each_kind
-def test_a_run_goes_on_from_wherever_a_kill_leaves_it(kind, tmp_path, monkeypatch):
-    whole, moments = tmp_path / "whole", []
-
-    def copying(operation):
-        def copied(*arguments):
-            moments.append(shutil.copytree(whole, tmp_path / str(len(moments))))
-            return operation(*arguments)
-
-        return copied
-
-    with monkeypatch.context() as patch:
-        for owner, name in ((os, "fsync"), (Path, "rename"), (Path, "replace")):
-            patch.setattr(owner, name, copying(getattr(owner, name)))
+def test_a_run_goes_on_from_wherever_a_kill_leaves_it(kind, tmp_path):
+    whole = tmp_path / "whole"
+    with copies_before(WRITES, whole) as moments:
         assert main(words(kind, whole)) == 0
     with pytest.raises(qr.InputError, match="not a run folder"):
         qr.load(moments[0])

@@ -1,7 +1,6 @@
 import errno
 import json
 import os
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import qrover as qr
+from kills import WRITES, copies_before
 from qrover.record import Record
 from qrover.runs.folder import RunFolder, unused_folder
 from qrover.runs.reading import read_checkpoint, read_record
@@ -38,20 +38,10 @@ def version_of(path):
     return version
 
 
-def test_a_kill_at_any_moment_leaves_the_old_run_or_the_new(tmp_path, monkeypatch):
-    run, moments = tmp_path / "run", []
+def test_a_kill_at_any_moment_leaves_the_old_run_or_the_new(tmp_path):
+    run = tmp_path / "run"
     save(run, 1)
-
-    def noting(operation):
-        def noted(*arguments):
-            moments.append(shutil.copytree(run, tmp_path / str(len(moments))))
-            return operation(*arguments)
-
-        return noted
-
-    with monkeypatch.context() as patch:
-        for owner, name in ((os, "fsync"), (Path, "rename"), (Path, "replace"), (Path, "rmdir")):
-            patch.setattr(owner, name, noting(getattr(owner, name)))
+    with copies_before([*WRITES, (Path, "rmdir")], run) as moments:
         save(run, 2, overwrite=True)
     versions = [version_of(moment) for moment in moments]
     assert versions == sorted(versions)

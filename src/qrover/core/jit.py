@@ -24,10 +24,8 @@ INTERPRETED_UP_TO = 20_000
 @overload
 def kernel(function: F, /) -> F: ...
 @overload
-def kernel(*, inline: bool = False, allocates: bool = True, inner: bool = False) -> Callable[[F], F]: ...
-def kernel(
-    function: Any = None, /, *, inline: bool = False, allocates: bool = True, inner: bool = False
-) -> Any:
+def kernel(*, allocates: bool = True, inner: bool = False) -> Callable[[F], F]: ...
+def kernel(function: Any = None, /, *, allocates: bool = True, inner: bool = False) -> Any:
     """Compile a function on its first call. Division follows NumPy: by zero it gives inf or NaN.
 
     The cached code is dropped when a kernel, constant or named tuple that it uses changes, in any file.
@@ -35,11 +33,10 @@ def kernel(
     An `inner` kernel compiles sooner, as only other kernels may call it.
     """
     if function is None:
-        return functools.partial(kernel, inline=inline, allocates=allocates, inner=inner)
+        return functools.partial(kernel, allocates=allocates, inner=inner)
     options: dict[str, Any] = {
         "nogil": True,
         "error_model": "numpy",
-        "inline": "always" if inline else "never",
         "no_cfunc_wrapper": True,
         "no_cpython_wrapper": inner,
     }

@@ -19,6 +19,7 @@ from qrover.offline.crossfit import CrossFit, Held, Terms
 from qrover.offline.folds import allowing_for_drift, deal, signed
 from qrover.offline.importance import effective_size, reweigh
 from qrover.offline.settings import CAVEAT, Appraising
+from qrover.policy.actor import log_softmax
 from qrover.policy.binned import BinnedPolicy
 
 FOLDS = 5
@@ -179,12 +180,10 @@ def _table_values(model: Counted, wanted: Floats) -> tuple[Floats, Floats, Float
 def _by_network(
     log: Log, chances: sparse.csr_array, discount: float, settings: Appraising, notify: Callback
 ) -> Modelled:
-    from scipy.special import softmax
-
     from qrover.offline.fitted_q import APPROXIMATE, logged_chances, prepare
 
     networks, cells = prepare(log, discount, settings, notify)
-    practice = softmax(networks.practice(np.arange(len(log)))(networks.inputs), axis=1)
+    practice = np.exp(log_softmax(networks.practice(np.arange(len(log)))(networks.inputs), None))
     shown = chances.toarray() * (practice >= UNSUPPORTED * practice.max(axis=1, keepdims=True))
     lacking = (1 - shown.sum(axis=1)).round(6).clip(0)
     policy, folds = shown + lacking[:, None] * practice, deal(log, 2, settings.seed)
