@@ -78,7 +78,7 @@ def encode(columns: Sequence[pl.Series], text: bool) -> Coded:
 
     With `text`, the source has no types of its own, and columns of plain integers are taken as integers.
     """
-    columns = [_simplified(column) for column in columns]
+    columns = [simplified(column) for column in columns]
     if any(column.dtype == pl.Object or column.dtype.is_nested() for column in columns):
         return _encode_objects(columns)
     if text and all(_begins_with_integers(column) for column in columns):
@@ -93,7 +93,7 @@ def encode(columns: Sequence[pl.Series], text: bool) -> Coded:
     return _encode_sorted([column.cast(*kinds) for column in columns])
 
 
-def _simplified(column: pl.Series) -> pl.Series:
+def simplified(column: pl.Series) -> pl.Series:
     if column.dtype.is_float():  # spreadsheets, and pandas where a cell is empty, hold 3 as 3.0
         column = column.cast(pl.Float64).fill_nan(None)
         return (

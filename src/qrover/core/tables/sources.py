@@ -4,7 +4,8 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from qrover.core.errors import InputError
 from qrover.core.files import OTHER_ENCODING, as_utf8, read_bytes, with_line_feeds
 from qrover.core.plain import MAX_NESTING
 from qrover.core.tables.delimited import read_delimited
+from qrover.core.tables.joined import Joined
 from qrover.core.tables.table import Table
 from qrover.core.tables.workbook import read_workbook
 
@@ -33,22 +35,44 @@ def read_table(
     encoding: str | None = None,
     decimal: str | None = None,
 ) -> Table:
-    """Read a file, a Polars or pandas frame, or a mapping of columns. Rows with nothing in them are left out.
+    """Read a file, a Polars or pandas frame, a mapping of columns, or a list of these as one table.
 
-    `expected` holds the column names that may occur; they tell the header from the titles above it.
+    Rows with nothing in them are left out. `expected` holds the column names that may occur; they tell the
+    header from the titles above it.
     """
     if decimal not in (None, ".", ","):
         raise InputError(f'decimal must be "." or ",", not {decimal!r}.')
-    if isinstance(source, str | os.PathLike):
-        table = _read_file(os.fspath(source), expected, sheet, encoding)
-        table.source = os.fspath(source)
-    else:
-        names, cells = _columns(source)
-        table = Table("the table", names, cells, "row", lambda row: row)
-    table.decimal = decimal
-    if not len(table):
-        raise InputError(f"{table.name} has no rows below its header.")
+    sources = list(source) if isinstance(source, list | tuple) else [source]
+    if not sources:
+        raise InputError("the list of tables is empty.")
+    parts = []
+    for number, each in enumerate(sources, 1):
+        if isinstance(each, str | os.PathLike):
+            table = _read_file(path := os.fspath(each), expected, sheet, encoding)
+            table.source, table.paths = path, [path]
+        else:
+            name = f"table {number}" if len(sources) > 1 else "the table"
+            table = Table(name, *_columns(each), "row", lambda row: row)
+            table.source = name
+        table.decimal = decimal
+        parts.append(table)
+    _refuse_repeats(sources, parts)
+    if not (filled := [table for table in parts if len(table)]):
+        raise InputError(f"{parts[0].name} has no rows below its header.")
+    table = filled[0] if len(filled) == 1 else Joined(filled)
+    table.paths = [path for part in parts for path in part.paths]
     return table
+
+
+def _refuse_repeats(sources: Sequence[Any], parts: Sequence[Table]) -> None:
+    seen: dict[Path | int, Table] = {}
+    for source, part in zip(sources, parts, strict=True):
+        key = Path(source).expanduser().resolve() if part.paths else id(source)
+        if (first := seen.setdefault(key, part)) is not part:
+            again = "" if first.source == part.source else f", once as {first.source}"
+            raise InputError(
+                f"{part.source} is given twice{again}, so its rows would count twice. Give it once."
+            )
 
 
 def _read_file(name: str, expected: Sequence[str], sheet: str | None, encoding: str | None) -> Table:
@@ -122,6 +146,12 @@ def _columns(frame: Any) -> tuple[list[str], pl.DataFrame]:
     elif not isinstance(frame, Mapping):
         raise InputError(f"a table is a path, or a Polars or pandas frame, not a {type(frame).__name__}.")
     pairs = list(frame.items())
+    for name, values in pairs:
+        if isinstance(values, str) or not isinstance(values, Iterable):
+            raise InputError(
+                f"{name!r} holds one value, not a column. Make a list of rows into a frame first, as with "
+                "polars.DataFrame(rows)."
+            )
     columns = [_series(values).alias(str(i)) for i, (_, values) in enumerate(pairs)]
     if len(lengths := set(map(len, columns))) > 1:
         raise InputError(f"the columns of the table have different lengths: {sorted(lengths)}.")

@@ -36,7 +36,7 @@ class Table:
     """
 
     decimal: str | None = None  # the decimal mark, where the user has stated it
-    source = "the table"  # or the path that reads it again; `name` may have a workbook's sheet too
+    source = "the table"  # or its files, for display; `name` may have a workbook's sheet too
 
     def __init__(
         self,
@@ -50,6 +50,7 @@ class Table:
         separator: str | None = None,
     ) -> None:
         self.name, self.names = name, [each.strip() for each in names]
+        self.paths: list[str] = []  # the files that it was read from
         self._unit, self._number, self._text, self._separator = unit, number, text, separator
         self._kept = _filled_rows(cells)
         self._cells = cells if self._kept is None else cells[self._kept]
@@ -109,8 +110,11 @@ class Table:
     def column(self, name: str) -> pl.Series:
         """The cells as they were read: all text, if from a CSV file."""
         if (found := self.find(name)) is None:
-            raise InputError(f"{self.name} has no column {name!r}. {self.listing()}")
+            raise self._no_column(name)
         return self._cells.to_series(self.names.index(found))
+
+    def _no_column(self, name: str) -> InputError:
+        return InputError(f"{self.name} has no column {name!r}. {self.listing()}")
 
     def place(self, rows: int | Sequence[int] | Indices) -> str:
         """The start of an error about some rows, such as "machine.csv, lines 14-16: "."""
@@ -143,7 +147,7 @@ class Table:
             )
         if (wrong := ~np.isfinite(values)).any():
             if optional:
-                wrong &= ~_blank(column).to_numpy()
+                wrong &= ~blank(column).to_numpy()
             if wrong.any():
                 raise self.refuse_cell(int(wrong.argmax()), name, "a finite number")
         return values
@@ -151,7 +155,7 @@ class Table:
     def decimals(self, name: str, rows: Indices) -> Indices:
         """How many decimal places some numbers were typed to."""
         column = self.column(name)
-        distinct, (places,) = codes.distinct_text([_as_text(column.gather(rows))])
+        distinct, (places,) = codes.distinct_text([as_text(column.gather(rows))])
         return numbers.decimals(distinct).to_numpy()[places]
 
     def flags(self, name: str) -> Flags:
@@ -160,7 +164,7 @@ class Table:
         if column.dtype == pl.Boolean:
             return column.fill_null(False).to_numpy(writable=True)
         distinct, (places,) = codes.distinct_text(
-            [_as_text(column.fill_nan(None) if column.dtype.is_float() else column)]
+            [as_text(column.fill_nan(None) if column.dtype.is_float() else column)]
         )
         meanings = [numbers.FLAGS.get(text.strip().casefold(), -1) for text in distinct]
         flags = np.array([*meanings, False], np.int8)[places]
@@ -201,8 +205,8 @@ class Table:
         return labels, found
 
     def _parse(self, name: str, beside: Sequence[str]) -> Floats:
-        text = _as_text(self.column(name))
-        samples = [_as_text(self.column(other).head(codes.SAMPLE_ROWS)) for other in (name, *beside)]
+        text = as_text(self.column(name))
+        samples = [as_text(self.column(other).head(codes.SAMPLE_ROWS)) for other in (name, *beside)]
         commas = self._separator == ";" or any(
             sample.str.contains(",", literal=True).any() for sample in samples
         )
@@ -231,13 +235,13 @@ class Table:
         return np.append(read[first].fill_null(read[second]).to_numpy(), np.nan)[places]
 
 
-def _as_text(column: pl.Series) -> pl.Series:
+def as_text(column: pl.Series) -> pl.Series:
     if column.dtype == pl.Object or column.dtype.is_nested() or column.dtype in (pl.Duration, pl.Binary):
         return pl.Series([None if x is None else str(x) for x in column.to_list()], dtype=pl.String)
     return column.cast(pl.String)
 
 
-def _blank(column: pl.Series) -> pl.Series:
+def blank(column: pl.Series) -> pl.Series:
     if column.dtype == pl.String:  # only what sorts before "!" can be blank, and that test is far quicker
         maybe = (column < "!").fill_null(True)
         return (column.str.strip_chars() == "").fill_null(True) if maybe.any() else maybe
@@ -248,7 +252,7 @@ def _filled_rows(cells: pl.DataFrame) -> Indices | None:
     """The rows that have something in them, or None if all do."""
     empty = None
     for column in cells.iter_columns():
-        blank = _blank(column if empty is None else column.gather(empty)).arg_true()
-        if not len(empty := blank if empty is None else empty.gather(blank)):
+        found = blank(column if empty is None else column.gather(empty)).arg_true()
+        if not len(empty := found if empty is None else empty.gather(found)):
             return None
     return None if empty is None else np.delete(np.arange(cells.height), empty.to_numpy())
