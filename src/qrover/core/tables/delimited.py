@@ -11,12 +11,11 @@ import polars as pl
 
 from qrover.core.errors import InputError
 from qrover.core.files import with_line_feeds
-from qrover.core.tables.header import HEADER_WITHIN, header_score
+from qrover.core.tables.header import HEADER_WITHIN, MAX_COLUMNS, header_score
 from qrover.core.tables.table import Table
 
 SEPARATORS = ",;\t|"
 HEAD_BYTES = 1 << 20
-MAX_COLUMNS = 16_384
 BATCH_ROWS = 100_000
 
 

@@ -4,6 +4,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 
 HEADER_WITHIN = 100  # rows
+MAX_COLUMNS = 16_384
 
 
 def folded(name: object) -> str:

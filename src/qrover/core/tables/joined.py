@@ -52,6 +52,28 @@ class Joined(Table):
             self._columns[found] = pl.concat([each.alias(found) for each in self._alike(name)])
         return self._columns[found]
 
+    def split(self, name: str) -> list[str]:
+        if self.find(name) is None:
+            raise self._no_column(name)
+        suffixes = [_suffixes(part, name) for part in self._parts]
+        filled = [i for i, part in enumerate(self._parts) if not blank(part.column(name)).all()] or [0]
+        first = suffixes[filled[0]]
+        for i, part in enumerate(self._parts):
+            if suffixes[i] != first and i in filled:
+                odd = min(set(first) ^ set(suffixes[i]), key=lambda suffix: (not suffix, suffix))
+                raise InputError(
+                    f"{part.place(int(blank(part.column(name)).arg_min() or 0))}{name} is not shaped as in "
+                    f"{self._parts[filled[0]].name}: only one has {name}{odd}. Give every row the same shape."
+                )
+            empty = pl.Series(dtype=pl.Null).clear(len(part))
+            if absent := [leaf for x in first if x and (leaf := f"{part.find(name)}{x}") not in part.names]:
+                part._add(dict.fromkeys(absent, empty))
+        if first == [""]:
+            return [name]
+        leaves = [f"{self.find(name)}{suffix}" for suffix in first]
+        self.names += [leaf for leaf in leaves if leaf not in self.names]
+        return leaves
+
     def place(self, rows: int | Sequence[int] | Indices) -> str:
         places = [part.place(own).removesuffix(": ") for part, own, _ in self._shares(np.unique(rows))]
         return f"{_listed(places)}: "
@@ -125,6 +147,11 @@ class Joined(Table):
             x.drop_nulls().n_unique() for x, (_, y) in zip(read, pairs, strict=True) if y.dtype == pl.String
         ]
         return read if counts == [x.drop_nulls().n_unique() for x in words] else columns
+
+
+def _suffixes(part: Table, name: str) -> list[str]:
+    own = part.find(name) or name
+    return [leaf.removeprefix(own) for leaf in part.split(own)]
 
 
 def _as_times(columns: list[pl.Series], kinds: list[pl.DataType]) -> list[pl.Series]:

@@ -9,7 +9,7 @@ import polars as pl
 from qrover.core.arrays import Flags, Floats, Indices
 from qrover.core.errors import InputError, did_you_mean
 from qrover.core.labels import Labels, shown
-from qrover.core.tables import codes, numbers
+from qrover.core.tables import codes, nested, numbers
 from qrover.core.tables.header import folded
 
 MOST_LINES_NAMED = 6
@@ -52,6 +52,7 @@ class Table:
         self.name, self.names = name, [each.strip() for each in names]
         self.paths: list[str] = []  # the files that it was read from
         self._unit, self._number, self._text, self._separator = unit, number, text, separator
+        self._leaves: dict[str, list[str]] = {}
         self._kept = _filled_rows(cells)
         self._cells = cells if self._kept is None else cells[self._kept]
 
@@ -112,6 +113,29 @@ class Table:
         if (found := self.find(name)) is None:
             raise self._no_column(name)
         return self._cells.to_series(self.names.index(found))
+
+    def split(self, name: str) -> list[str]:
+        """Add a column for each leaf of a column of lists, arrays or objects, and give their names.
+
+        They are named as in `state[0]` and `state.x`, with keys in sorted order. An empty cell, or a key that
+        a row lacks, gives empty leaves. A plain column gives `[name]`.
+        """
+        column, own = self.column(name), self.find(name) or name
+        if own not in self._leaves:
+            found = nested.leaves(own, column, self.place)
+            if own not in found:
+                self._add(found)
+            self._leaves[own] = list(found)
+        return [name] if self._leaves[own] == [own] else list(self._leaves[own])
+
+    def _add(self, columns: Mapping[str, pl.Series]) -> None:
+        if taken := sorted(columns.keys() & set(self.names)):
+            raise InputError(
+                f"{self.name} has {taken[0]!r} both as a column and as a part of one. Rename one."
+            )
+        cells = [*self._cells, *columns.values()]
+        self._cells = pl.DataFrame([column.alias(str(i)) for i, column in enumerate(cells)])
+        self.names += columns
 
     def _no_column(self, name: str) -> InputError:
         return InputError(f"{self.name} has no column {name!r}. {self.listing()}")
