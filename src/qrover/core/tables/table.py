@@ -9,24 +9,12 @@ import polars as pl
 from qrover.core.arrays import Flags, Floats, Indices
 from qrover.core.errors import InputError, did_you_mean
 from qrover.core.labels import Labels, shown
-from qrover.core.tables import codes, nested, numbers
+from qrover.core.tables import codes, formulas, nested, numbers
 from qrover.core.tables.header import folded
 
 MOST_LINES_NAMED = 6
 PAYMENTS = ("reward", "cost")
 ENDINGS = ("done", "terminal", "termination", "terminated")
-FORMULA_ERRORS = (
-    "#N/A",
-    "#REF!",
-    "#VALUE!",
-    "#DIV/0!",
-    "#NAME?",
-    "#NUM!",
-    "#NULL!",
-    "#SPILL!",
-    "#CALC!",
-    "#UNCALCULATED",
-)
 
 
 class Table:
@@ -101,6 +89,8 @@ class Table:
                 try:
                     marked = self.flags(name)
                 except InputError:  # a terminal may be an airport's
+                    if as_text(self.column(name)).str.contains(formulas.ERRORS).any():
+                        raise
                     continue
                 yield name, marked
 
@@ -154,6 +144,11 @@ class Table:
         cell = self.column(name)[row]
         if cell is None or not str(cell).strip():
             return InputError(f"{self.place(row)}{name} is empty. Fill it in, or remove the row.")
+        if isinstance(cell, str) and cell == formulas.UNCALCULATED:
+            return InputError(
+                f"{self.place(row)}{name} is {cell!r}: its formula was not calculated when the file was "
+                "written. Open the workbook in Excel and save it, or write values in place of formulas."
+            )
         return InputError(f"{self.place(row)}{name} is {shown(cell)}, which is not {wanted}.")
 
     def numbers(self, name: str, *, beside: Sequence[str] = (), optional: bool = False) -> Floats:
@@ -222,9 +217,9 @@ class Table:
     def _encode(self, names: Sequence[str]) -> codes.Coded:
         labels, found = codes.encode(list(map(self.column, names)), self._text)
         if self._text and len(labels) and isinstance(labels[0], str):
-            for error in set(FORMULA_ERRORS).intersection(labels):
+            for error in pl.Series(list(labels)).str.contains(formulas.ERRORS).arg_true():
                 for name, code in zip(names, found, strict=True):
-                    if (wrong := code == labels.index(error)).any():
+                    if (wrong := code == error).any():
                         raise self.refuse_cell(int(wrong.argmax()), name, "a label but a formula's error")
         return labels, found
 
