@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -50,3 +51,12 @@ def test_ctrl_c_while_the_program_loads_prints_one_word():
     )
     ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (ended.returncode, ended.stderr) == (130, "Stopped.\n")
+
+
+def test_output_with_few_characters_spells_out_the_others(tmp_path):
+    model = tmp_path / "model.csv"
+    model.write_text("state,action,next_state,probability,reward\nŁódź,go,Łódź,1,1\n", encoding="utf-8")
+    for words, printed in [(["train", "--help"], "\\u03bb"), (["solve", model, "--discount=0"], "\\u0141ód")]:
+        env = os.environ | {"PYTHONIOENCODING": "cp1252"}
+        output = subprocess.check_output([sys.executable, "-m", "qrover", *words], env=env, timeout=120)
+        assert printed in output.decode("cp1252")

@@ -6,6 +6,7 @@ A command is a module of this package with `EXAMPLES`, `add_arguments(parser)` a
 import _thread
 import argparse
 import importlib
+import io
 import re
 import sys
 import threading
@@ -38,6 +39,8 @@ class Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a pipe or a file has few characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     noted: set[str] = set()
     warnings.formatwarning = lambda message, *_, **__: _note(str(message), noted)
     sys.unraisablehook = _repeat_lost_interrupt
