@@ -1,19 +1,33 @@
 """The bytes and text of a user's file."""
 
+import bz2
 import codecs
 import gzip
 import io
+import lzma
 import re
+import zipfile
 import zlib
+from collections.abc import Callable
 from pathlib import Path
+from typing import IO
 
 from qrover.core.errors import InputError, did_you_mean
 
 MAX_UNPACKED_BYTES = 8 << 30
 MAX_GROWTH, ANY_GROWTH_BYTES = 200, 128 << 20  # real tables grow about tenfold
-ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+# Big5 and Thai are left out, or Western text with only a sign such as ° in it would be taken for them.
+ENCODINGS = [
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp932", "cp949", "gb18030"),
+]
 EXAMINED_BYTES = 16 << 20
 OTHER_ENCODING = "Save it as UTF-8, or name its encoding, as in encoding='cp1252'."
+_COMPRESSED: dict[bytes, Callable[[IO[bytes]], io.BufferedIOBase]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh[1-9]1AY&SY": bz2.open,
+    rb"\xfd7zXZ": lzma.open,
+}
 
 
 def check_unpacked(name: str, packed: int, unpacked: int) -> None:
@@ -23,13 +37,13 @@ def check_unpacked(name: str, packed: int, unpacked: int) -> None:
 
 
 def read_bytes(name: str) -> bytes:
-    """A file's content, unpacked if it is gzipped."""
+    """A file's content, unpacked if it is compressed."""
     path = Path(name).expanduser()
     try:
         data = path.read_bytes()
-        if not data.startswith(b"\x1f\x8b"):
+        if (packed := _packed(data, name)) is None:
             return data
-        with gzip.open(io.BytesIO(data)) as packed, io.BytesIO() as unpacked:
+        with packed, io.BytesIO() as unpacked:
             while block := packed.read(1 << 24):
                 unpacked.write(block)
                 check_unpacked(name, len(data), unpacked.tell())
@@ -37,8 +51,23 @@ def read_bytes(name: str) -> bytes:
     except FileNotFoundError as error:
         near = did_you_mean(path.name, [each.name for each in path.parent.glob("*")], 0)
         raise InputError(f"there is no file {name}. {near}".strip()) from error
-    except (OSError, EOFError, zlib.error) as error:
+    except (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
         raise InputError(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}.") from error
+
+
+def _packed(data: bytes, name: str) -> io.BufferedIOBase | IO[bytes] | None:
+    for start, opener in _COMPRESSED.items():
+        if re.match(start, data):
+            return opener(io.BytesIO(data))
+    if not data.startswith(b"PK\x03\x04"):
+        return None
+    archive = zipfile.ZipFile(io.BytesIO(data))
+    files = [x for x in archive.namelist() if not (x.endswith("/") or x.startswith("__MACOSX/"))]
+    if "content.xml" in files or any(re.search(r"workbook\.(xml|bin)$", x) for x in files):
+        return None
+    if len(files) > 1 and not all(x.endswith(".npy") for x in files):
+        raise InputError(f"{name} is a zip archive of {len(files):,} files. Unpack it, and name the table.")
+    return archive.open(files[0]) if files else None
 
 
 def with_line_feeds(data: bytes) -> bytes:
@@ -56,7 +85,7 @@ def as_utf8(data: bytes, name: str, encoding: str | None = None) -> bytes:
         encoding or chardet.detect(data, max_bytes=EXAMINED_BYTES, include_encodings=ENCODINGS)["encoding"]
     )
     if found is None:
-        raise InputError(f"{name} is not UTF-8, UTF-16 or Windows-1252 text. {OTHER_ENCODING}")
+        raise InputError(f"{name} is not UTF-8 or other text. Save the table as CSV or Parquet.")
     if encoding is None and found in ("ascii", "utf-8"):
         return data
     try:

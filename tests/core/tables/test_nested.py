@@ -108,3 +108,10 @@ def test_several_tables_split_alike_and_only_once(tmp_path):
     assert table.split("state") == table.split("state") == table.names[1:] == ["state[0]", "state[1]"]
     assert np.array_equal(table.numbers("state[0]", optional=True), [1, 3.5, np.nan], equal_nan=True)
     assert table.column("state[1]").to_list() == [2, 4, None]
+
+
+@pytest.mark.parametrize("write", [json.dumps, str])
+def test_objects_in_text_cells_split_by_key(tmp_path, write):
+    path = saved(tmp_path, [write({"x": 0, "y": True}), None, write({"y": False, "x": 1})])
+    assert split(path) == {"state.x": [0, None, 1], "state.y": [True, None, False]}
+    assert list(split(saved(tmp_path, ["{1, 2}", "{a}"]))) == ["state"]

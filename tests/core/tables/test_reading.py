@@ -221,7 +221,7 @@ def test_an_encoding_can_be_named(read):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-32"])
-@pytest.mark.parametrize("label", ["€", "é", "±", "ÉÈ", "a\u00a0b"])
+@pytest.mark.parametrize("label", ["€", "café", "±", "°C", "crème", "a\u00a0b"])
 @pytest.mark.parametrize("rows", [1, 500])
 def test_symbols_survive_their_encoding(read, encoding, label, rows):
     text = "state,reward\n" + "".join(f"{label},{label}{i}\n" for i in range(rows))

@@ -1,6 +1,7 @@
 """From columns of labels to `Labels` and a code for each cell. An empty cell has the code -1."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,8 @@ import polars as pl
 
 from qrover.core.arrays import Array, Indices
 from qrover.core.labels import Labels
-from qrover.core.plain import check_size, plain
+from qrover.core.plain import MAX_NESTING, MAX_PARTS, check_size, plain
+from qrover.core.tables.rounding import EXACT_BELOW, has_long_integers
 
 Coded = tuple[Labels, list[Indices]]
 SAMPLE_ROWS = 10_000
@@ -79,7 +81,7 @@ def encode(columns: Sequence[pl.Series], text: bool) -> Coded:
     With `text`, the source has no types of its own, and columns of plain integers are taken as integers.
     """
     columns = [simplified(column) for column in columns]
-    if any(column.dtype == pl.Object or column.dtype.is_nested() for column in columns):
+    if need_objects(columns):
         return _encode_objects(columns)
     if text and all(_begins_with_integers(column) for column in columns):
         integers = [_plain_integers(column) for column in columns]
@@ -93,11 +95,21 @@ def encode(columns: Sequence[pl.Series], text: bool) -> Coded:
     return _encode_sorted([column.cast(*kinds) for column in columns])
 
 
+def need_objects(columns: Sequence[pl.Series]) -> bool:
+    """Whether no one plain type holds all their cells exactly."""
+    fractions = any(column.dtype.is_float() for column in columns)
+    return any(
+        x.dtype == pl.Object or x.dtype.is_nested() or (fractions and has_long_integers(x)) for x in columns
+    )
+
+
 def simplified(column: pl.Series) -> pl.Series:
     if column.dtype.is_float():  # spreadsheets, and pandas where a cell is empty, hold 3 as 3.0
         column = column.cast(pl.Float64).fill_nan(None)
         return (
-            column.cast(pl.Int64) if ((column == column.floor()) & (column.abs() < 2**53)).all() else column
+            column.cast(pl.Int64)
+            if ((column == column.floor()) & (column.abs() < EXACT_BELOW)).all()
+            else column
         )
     if column.dtype.is_integer():
         narrow = column.cast(pl.Int64, strict=False)
@@ -187,14 +199,37 @@ def _encode_objects(columns: Sequence[pl.Series]) -> Coded:
     places: dict[Any, int] = {}
 
     def place(cell: Any) -> int:
-        if isinstance(cell, list | set | dict | np.ndarray | np.generic):
-            cell = plain(list(cell.values()) if isinstance(cell, dict) else cell)
+        if isinstance(cell, list | set | np.ndarray | np.generic):
+            cell = plain(cell)
         cell = (cell.strip() or None) if isinstance(cell, str) else cell
         check_size(cell)
         return -1 if cell is None or cell != cell else places.setdefault(cell, len(places))
 
-    codes: list[Indices] = [np.fromiter(map(place, column.to_list()), np.int32) for column in columns]
-    return Labels(places), codes
+    cells = _without_keys([cell for column in columns for cell in column.to_list()])
+    codes = np.fromiter(map(place, cells), np.int32)
+    return Labels(places), np.split(codes, np.cumsum([len(column) for column in columns[:-1]], dtype=int))
+
+
+def _without_keys(cells: list[Any], depth: int = 0) -> list[Any]:
+    """Each object as a list with a place for every key that any of them has, in order of appearance."""
+    kinds = set(map(type, cells))
+    if depth > MAX_NESTING:  # `plain` refuses it
+        return cells
+    if any(issubclass(kind, list | tuple) for kind in kinds):
+        rows = [i for i, cell in enumerate(cells) if isinstance(cell, list | tuple)]
+        inner = [part for i in rows for part in cells[i]]
+        if len(inner) <= MAX_PARTS * len(rows) and (changed := _without_keys(inner, depth + 1)) is not inner:
+            parts, cells = iter(changed), list(cells)
+            for i in rows:
+                cells[i] = list(itertools.islice(parts, len(cells[i])))
+    if any(issubclass(kind, Mapping) for kind in kinds):
+        rows, cells = [i for i, cell in enumerate(cells) if isinstance(cell, Mapping)], list(cells)
+        keys = dict.fromkeys(key for i in rows for key in cells[i])
+        check_size(tuple(keys))
+        values = [_without_keys([cells[i].get(key) for i in rows], depth + 1) for key in keys]
+        for i, *row in zip(rows, *values, strict=True):
+            cells[i] = row
+    return cells
 
 
 def combine(names: Sequence[str], parts: Sequence[Coded]) -> Coded:

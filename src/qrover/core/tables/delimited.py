@@ -4,6 +4,7 @@ import contextlib
 import csv
 import io
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,8 +15,9 @@ from qrover.core.files import with_line_feeds
 from qrover.core.tables.header import HEADER_WITHIN, MAX_COLUMNS, header_score
 from qrover.core.tables.table import Table
 
-SEPARATORS = ",;\t|"
+SEPARATORS = ",;\t| "
 HEAD_BYTES = 1 << 20
+FEWEST_SPACED = 3
 BATCH_ROWS = 100_000
 
 
@@ -36,6 +38,8 @@ def read_delimited(data: bytes, name: str, expected: Sequence[str]) -> Table:
 
 
 def _records(text: str, separator: str) -> Any:
+    if separator == " ":  # columns may be lined up, and NumPy puts # before the header
+        text = re.sub(r"\A#|(?m:(?<! ) ++(?=\r?$))", "", text.replace("\t", " "))
     return csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
 
 
@@ -52,6 +56,11 @@ def _find_header(head: str, name: str, expected: Sequence[str]) -> tuple[str, li
         raise InputError(
             f"{name} has no header of up to {MAX_COLUMNS:,} columns in its first {HEADER_WITHIN} rows."
         )
+    # Titles and names have spaces too, so those separate only if nothing else does, or many names agree.
+    if others := [candidate for candidate in found if candidate[3] != " "]:
+        matches, cells = max(others)[0]
+        if (matches or cells > 1) and max(found)[0][0] <= max(matches, FEWEST_SPACED - 1):
+            found = others
     _, line, _, separator, header = max(found, key=lambda candidate: candidate[:3])
     return separator, header, -line
 
@@ -60,7 +69,7 @@ def _read_quickly(
     data: bytes, separator: str, above: int, schema: dict[str, type[pl.String]]
 ) -> pl.DataFrame | None:
     """None where the quoting or the lengths of the rows are not strictly regular."""
-    if b'"' in data and f'{separator} "'.encode() in data:
+    if separator == " " or (b'"' in data and f'{separator} "'.encode() in data):
         return None
     try:
         return pl.read_csv(
@@ -99,6 +108,11 @@ def _even_rows(text: str, name: str, separator: str, above: int, width: int) -> 
                     raise InputError(
                         f"{name}, line {line}: there are {len(row)} cells, but the header has {width}. "
                         f"Put quotes around a cell that holds {separator!r}."
+                    )
+                if separator == " " and 0 < len(row) < width:
+                    raise InputError(
+                        f"{name}, line {line}: there are {len(row)} cells, but the header has {width}, and "
+                        "spaces do not show which is empty. Separate the columns by commas."
                     )
                 yield [cell or None for cell in row[:width]] + [None] * (width - len(row))
             line = records.line_num + 1

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from qrover.core.arrays import Floats
 from qrover.core.errors import InputError
+from qrover.core.tables.rounding import EXACT_BELOW
 
 _DTYPES: dict[type, type[pl.DataType]] = {
     str: pl.String,
@@ -42,7 +44,9 @@ def read_frame(frame: Any) -> tuple[list[str], pl.DataFrame]:
 def as_series(values: Any) -> pl.Series:
     """A column that may hold anything. pandas is converted without pyarrow, which it does not require."""
     if hasattr(values, "isna"):
-        if (array := values.to_numpy()).dtype.kind in "biufMm":
+        array = values.to_numpy()  # beside a blank, integers become floats here
+        converted = array.dtype.kind == "f" and values.dtype.kind != "f"
+        if array.dtype.kind in "biufMm" and not (converted and _any_long(array)):
             return pl.Series(array)
         values = values.astype(object).where(values.notna(), None).tolist()
     if isinstance(values, np.ndarray) and values.ndim > 1 and values.dtype.kind not in "biuf":
@@ -51,9 +55,16 @@ def as_series(values: Any) -> pl.Series:
         return pl.Series(values)
     values = list(values)
     kinds = {_DTYPES.get(kind) for kind in set(map(type, values)) - {type(None)}}
-    if kinds == {pl.Int64, pl.Float64}:
-        kinds = {pl.Float64}
-    if len(kinds) == 1 and (dtype := kinds.pop()):
-        with contextlib.suppress(TypeError, OverflowError):  # an integer beyond 64 bits
+    with contextlib.suppress(TypeError, OverflowError):  # an integer beyond 64 bits
+        if kinds == {pl.Int64, pl.Float64}:
+            if not _any_long((floats := pl.Series(values, dtype=pl.Float64)).to_numpy()):
+                return floats
+            if floats.is_nan().any():  # it may be only the blanks that are floats
+                return as_series([x if x == x else None for x in values])
+        if len(kinds) == 1 and (dtype := kinds.pop()):
             return pl.Series(values, dtype=dtype)
     return pl.Series(values, dtype=pl.Object)
+
+
+def _any_long(floats: Floats) -> bool:
+    return bool((abs(floats) >= EXACT_BELOW).any())

@@ -10,6 +10,7 @@ from qrover.core.arrays import Flags, Floats, Indices
 from qrover.core.errors import InputError
 from qrover.core.tables import codes
 from qrover.core.tables.header import folded
+from qrover.core.tables.rounding import first_rounded
 from qrover.core.tables.table import Table, as_text, blank
 
 MOST_PARTS_NAMED = 3
@@ -116,9 +117,13 @@ class Joined(Table):
                 columns = self._typed(name, columns, [x.dtype for _, x in filled])
         if len({x.dtype for x in columns}) == 1:
             return columns
-        if any(x.dtype == pl.Object or x.dtype.is_nested() for x in columns):
-            return [pl.Series(x.to_list(), dtype=pl.Object) for x in columns]
+        if any(x.dtype.is_float() and first_rounded(x) is not None for x in columns):
+            return [
+                x.cast(pl.Float64, strict=False) for x in columns
+            ]  # refused if they are asked for as labels
         columns = list(map(codes.simplified, columns))
+        if codes.need_objects(columns):
+            return [pl.Series(x.to_list(), dtype=pl.Object) for x in columns]
         kinds = {x.dtype for x in columns if not blank(x).all()}
         if kinds == {pl.Int64, pl.Float64}:
             kinds = {pl.Float64()}

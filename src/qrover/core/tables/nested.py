@@ -1,5 +1,8 @@
 """From a column of lists, arrays or objects to a plain column for each leaf."""
 
+import ast
+import contextlib
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,7 +11,7 @@ import polars as pl
 
 from qrover.core.errors import InputError
 from qrover.core.plain import MAX_NESTING
-from qrover.core.tables.codes import apply
+from qrover.core.tables.codes import apply, distinct_text
 from qrover.core.tables.frames import as_series
 from qrover.core.tables.header import MAX_COLUMNS
 
@@ -103,7 +106,10 @@ def _object_parts(name: str, cells: list[Any], place: Place) -> Iterator[tuple[s
 
 def _text_parts(name: str, cells: pl.Series, place: Place) -> Iterator[tuple[str, pl.Series]]:
     """Lists as JSON, Python or NumPy writes them. Anything else in brackets, such as `[low]`, is a label."""
-    if not cells.drop_nulls().head(100).str.contains(r"^\s*(?:\[|array\(\[|$)").all():
+    head = cells.drop_nulls().head(100)
+    if head.str.contains(r"^\s*\{").any():
+        yield from _object_parts(name, _written_objects(cells), place)
+    if not head.str.contains(r"^\s*(?:\[|array\(\[|$)").all():
         return
     text = _CELL.str.strip_chars().str.replace(_NUMPY_ARRAY, "$1").str.replace_all(_NUMPY_SCALAR, "$1")
     cells = apply(cells, text.replace(["", "[]"], None))
@@ -126,6 +132,17 @@ def _text_parts(name: str, cells: pl.Series, place: Place) -> Iterator[tuple[str
     items = apply(cells, _CELL.str.extract_all(_ITEM))
     for i, suffix in enumerate(first or ()):
         yield suffix, _typed(items.list.get(i, null_on_oob=True))
+
+
+def _written_objects(cells: pl.Series) -> list[Any]:
+    """The objects that the cells spell in JSON or in Python, or none unless all do."""
+    distinct, (places,) = distinct_text([cells.str.strip_chars().replace("", None)])
+    for read in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            objects = list(map(read, distinct))
+            if all(isinstance(each, dict) for each in objects):
+                return [None if at < 0 else objects[at] for at in places.tolist()]
+    return []
 
 
 def _outline(shape: str) -> Sequence[str] | None:

@@ -19,6 +19,25 @@ from qrover.core.tables.joined import Joined
 from qrover.core.tables.table import Table
 from qrover.core.tables.workbook import read_workbook
 
+_ARRAYS = (
+    "For a model, load its arrays and call MDP.from_arrays; for a log, pass them as a dictionary of columns."
+)
+_AS_FRAME = "Load it with pandas or Polars, and pass the frame."
+_NOT_TABLES = {
+    rb"\x93NUMPY": f"a file of NumPy arrays, not a table. {_ARRAYS}",
+    rb"MATLAB \d": f"a MATLAB file, not a table. {_ARRAYS}",
+    rb"\x89HDF": f"an HDF5 file, not a table. {_ARRAYS}",
+    rb"\x80[\x02-\x05]": f"a pickle, which can run code and so is never opened. {_AS_FRAME}",
+    rb"SQLite format 3": f"an SQLite database. {_AS_FRAME}",
+    rb"\x28\xb5\x2f\xfd|\x04\x22\x4d\x18|7z\xbc\xaf|Rar!\x1a|.{257}ustar[\0 ]": (
+        "an archive, or compressed in a way that is not read. Unpack it, and name the table."
+    ),
+    rb"%PDF-": "a PDF document. Save the table as CSV.",
+    rb"(?i)(?:\xef\xbb\xbf)?\s{0,99}<(?:\?xml|!doctype|html|table)": (
+        "a web page or XML, whatever its name says. Open it in a spreadsheet, and save it as CSV or .xlsx."
+    ),
+}
+
 
 def read_table(
     source: Any,
@@ -74,9 +93,12 @@ def _read_file(name: str, expected: Sequence[str], sheet: str | None, encoding: 
     try:
         if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
             return read_workbook(data, name, expected, sheet)
-        if data.startswith(b"PAR1"):
-            cells = pl.read_parquet(data)
+        if data.startswith((b"PAR1", b"ARROW1")):
+            cells = pl.read_parquet(data) if data.startswith(b"PAR1") else pl.read_ipc(data)
             return Table(name, cells.columns, cells, "row", lambda row: row + 1)
+        for start, cause in _NOT_TABLES.items():
+            if re.match(start, data, re.S):
+                raise InputError(f"{name} is {cause}")
         data = as_utf8(data, name, encoding)
         if not data or data.isspace():
             raise InputError(f"{name} is empty.")

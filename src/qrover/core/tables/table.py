@@ -1,5 +1,6 @@
 """A table that knows where each row came from, and reads its columns as numbers, flags or labels."""
 
+import re
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import polars as pl
 from qrover.core.arrays import Flags, Floats, Indices
 from qrover.core.errors import InputError, did_you_mean
 from qrover.core.labels import Labels, shown
-from qrover.core.tables import codes, formulas, nested, numbers
+from qrover.core.tables import codes, formulas, nested, numbers, rounding
 from qrover.core.tables.header import folded
 
 MOST_LINES_NAMED = 6
@@ -77,8 +78,13 @@ class Table:
         keywords = [*dict.fromkeys(f"{role}=" for role, _ in missing)] + ["reward= or cost="] * unpaid
         others = [name for name in self.names[:1000] if folded(name) not in ("state", "action", "nextstate")]
         near = dict.fromkeys(f"{hint} " for _, name in missing if (hint := did_you_mean(name, others, 0)))
+        cause = ""
+        if self._text and any(re.fullmatch(r"[-+]?\d*[.,]?\d+", name) for name in self.names):
+            cause = "If the file has no header, add a first line that names its columns. "
+        elif self._separator and len(self.names) == 1:
+            cause = "Columns must be separated by commas, semicolons, tabs, spaces or |. "
         return InputError(
-            f"{self.name} has no column {', no '.join(names)}. {''.join(near)}{self.listing()} "
+            f"{self.name} has no column {', no '.join(names)}. {''.join(near)}{self.listing()} {cause}"
             f"Name the right {'one' if len(names) == 1 else 'ones'} with {', '.join(keywords)}."
         )
 
@@ -215,7 +221,14 @@ class Table:
         return parts[0] if len(parts) == 1 else codes.combine(groups[0], parts)
 
     def _encode(self, names: Sequence[str]) -> codes.Coded:
-        labels, found = codes.encode(list(map(self.column, names)), self._text)
+        columns = rounding.restored(list(map(self.column, names)))
+        for name, column in zip(names, columns, strict=True):
+            if (row := rounding.first_rounded(column)) is not None:
+                raise InputError(
+                    f"{self.place(row)}{name} is {shown(column[row])}, a long id that was rounded to a "
+                    "float, so two ids may have become one. Keep such ids as text, or in pandas as Int64."
+                )
+        labels, found = codes.encode(columns, self._text)
         if self._text and len(labels) and isinstance(labels[0], str):
             for error in pl.Series(list(labels)).str.contains(formulas.ERRORS).arg_true():
                 for name, code in zip(names, found, strict=True):
