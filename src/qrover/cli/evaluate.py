@@ -19,7 +19,7 @@ from qrover.core.settings import Settings, setting, with_default
 from qrover.envs.score import Band, Score
 from qrover.logs.log import Log
 from qrover.model.mdp import MDP
-from qrover.offline.settings import Appraising
+from qrover.offline.settings import OffPolicySettings
 from qrover.planning.settings import SolveSettings
 from qrover.record import Record
 from qrover.report.command import opened_with
@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings(parser, "settings (a model is evaluated exactly, unless --episodes is given)", Playing)
     add_settings(parser, "on a model (default: the run's discount, horizon or average)", Criterion)
     parser.add_argument("--start", metavar="TEXT", help="the state that a model's table starts in")
-    add_settings(parser, "on a log", Appraising)
+    add_settings(parser, "on a log", OffPolicySettings)
     logs.add_log_flags(parser)
 
 

@@ -48,6 +48,8 @@ class Estimate:
 
     def __str__(self) -> str:
         width = self.high - self.low
+        if self.low == -math.inf and self.high == math.inf:
+            return f"{self.mean:,.4g} (the data gives no interval)"
         # Two digits of the interval's width are all that the data can tell apart.
         style = f",.{max(0, 1 - math.floor(math.log10(width / 2)))}f" if 1e-9 < width < math.inf else ".6g"
         interval = f"{100 * self.confidence:g}% interval {self.low:{style}} to {self.high:{style}}"

@@ -134,6 +134,10 @@ class Labels(Sequence[Any]):
             return self._items.start + self._items.step * np.asarray(indices, np.int64)
         return self._array[indices]
 
+    def parts(self) -> dict[str, tuple["Labels", Any]]:
+        """For tuples from named columns: each column's own labels, and which of them each tuple has."""
+        return {}
+
     def to_columns(
         self, name: str, indices: Indices | None = None, prefix: str = "", taken: Sequence[str] = ()
     ) -> dict[str, "pl.Series"]:
@@ -201,16 +205,25 @@ class Labels(Sequence[Any]):
         if not isinstance(self._items, list):
             return pl.Series(self.take_array(np.arange(len(self))))
         values = self._items if set(map(type, self)) == {str} else [plain.plain(x) for x in self]
-        kinds = set(map(type, values))
-        if len(kinds) == 1 and not kinds & {tuple, frozenset, bytes, type(None)}:
+        kinds = set(map(type, values)) - {type(None)}
+        if len(kinds) == 1 and not kinds & {tuple, frozenset, bytes}:
             with contextlib.suppress(OverflowError, TypeError):
                 if (series := pl.Series(values)).dtype != pl.Object and series.n_unique() == len(series):
                     return series
         return pl.Series(plain.told_apart([plain.as_text(x) for x in values]), dtype=pl.String)
 
 
+def is_blank(cell: Any) -> bool:
+    """Whether a value stands for an empty cell: None, NaN, pandas' NA, or text of spaces alone."""
+    if isinstance(cell, str):
+        return not cell.strip()
+    return cell is None or (isinstance(cell, float | np.floating) and cell != cell) or repr(cell) == "<NA>"
+
+
 def _spellings(label: Any) -> Iterator[Any]:
     """What else a label that was not found may be known as."""
+    if is_blank(label):
+        yield None
     yield (label := plain.plain(label))
     if isinstance(label, str):
         for number in (int, float):
@@ -247,6 +260,9 @@ class _Tuples(Labels):
 
     def take_array(self, indices: Indices) -> Array:
         return np.fromiter(self.take(indices), object, len(indices))
+
+    def parts(self) -> dict[str, tuple[Labels, Any]]:
+        return {name: (self._parts[j], self._codes[:, j]) for j, name in enumerate(self.columns)}
 
     def find(self, label: Any) -> int:
         if isinstance(label, Mapping):

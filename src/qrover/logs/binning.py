@@ -11,7 +11,7 @@ from qrover.core.arrays import Floats
 from qrover.core.errors import InputError, did_you_mean
 from qrover.core.labels import Labels, shown
 from qrover.core.tables.codes import combine, ranks
-from qrover.logs.log import Log
+from qrover.logs.log import Binning, Log
 from qrover.policy.binned import Bins
 from qrover.policy.features import Features
 
@@ -19,7 +19,9 @@ MOST_BINS = 10_000  # for one column
 
 
 def binned(log: Log, bins: Any) -> Log:
-    features, points = (log.features, log.points) if log.features else _as_points(log)
+    log = as_measured(log)
+    features, points = log.features, log.points
+    assert features is not None
     numeric = [name for name, labels in zip(features.names, features.labels, strict=True) if labels is None]
     if not numeric:
         raise InputError(f"the states of {log.name} have no column of numbers to put in bins.")
@@ -36,35 +38,43 @@ def binned(log: Log, bins: Any) -> Log:
 
 
 def in_bins(log: Log, rule: Bins) -> Log:
-    features, points = (log.features, log.points) if log.features else _as_points(log)
-    if features.labels != rule.features.labels:
-        points = rule.features.points(features.states(points))
-    parts = [(labels, [codes]) for labels, codes in zip(rule.labels, rule.codes(points), strict=True)]
-    labels, (code,) = parts[0] if len(parts) == 1 else combine(features.names, parts)
+    raw = as_measured(log)
+    assert raw.features is not None
+    parts = [(labels, [codes]) for labels, codes in zip(rule.labels, rule.codes(raw.points), strict=True)]
+    labels, (code,) = parts[0] if len(parts) == 1 else combine(raw.features.names, parts)
     if len(parts) == 1:
         used, (code,) = ranks([code])
         labels = Labels(labels.take(used))
     code = np.append(code, -1).astype(np.int32)
     return replace(
-        log, states=labels, state=code[log.state], next_state=code[log.next_state], bins=rule,
-        loose_starts=None if log.loose_starts is None else code[log.loose_starts],
-        features=None, points=np.empty((0, 0)), observations=None,
+        raw, states=labels, state=code[raw.state], next_state=code[raw.next_state],
+        loose_starts=None if raw.loose_starts is None else code[raw.loose_starts],
+        features=None, points=np.empty((0, 0)), observations=None, binning=Binning(rule, raw, code[:-1]),
     )  # fmt: skip
 
 
-def _as_points(log: Log) -> tuple[Features, Floats]:
-    """States that were read as labels."""
-    columns = log.states.to_columns(next(iter(log.layout.get("state", ())), "state"))
-    labels = [
-        None if x.dtype.is_numeric() else Labels(x.unique(maintain_order=True)) for x in columns.values()
-    ]
-    cells = [
-        own.find_all(x) if own else x.to_numpy() for own, x in zip(labels, columns.values(), strict=True)
-    ]
-    return Features(tuple(columns), tuple(labels)), np.stack(cells, axis=1, dtype=float)
+def as_measured(log: Log) -> Log:
+    """The log with a point for each state, also where it was read as labels. Numbers are then ordered."""
+    if log.binning:
+        return log.binning.raw
+    if log.features:
+        return log
+    parts = log.states.parts() or {
+        next(iter(log.layout.get("state", ())), "state"): (log.states, slice(None))
+    }
+    labels, cells = list[Labels | None](), []
+    for own, code in parts.values():
+        ordered = all(type(label) in (int, float, type(None)) for label in own)
+        labels.append(None if ordered else own)
+        cells.append((np.array(list(own), float) if ordered else np.arange(len(own)))[code])
+    return replace(
+        log, features=Features(tuple(parts), tuple(labels)), points=np.stack(cells, 1, dtype=float)
+    )
 
 
 def _edges(name: str, cells: Floats, wanted: Any) -> Floats:
+    if not len(cells := cells[~np.isnan(cells)]):
+        return np.empty(0)
     if wanted is None:  # each value is a bin of its own
         if len(values := np.unique(cells)) > min(MOST_BINS, max(len(cells) / 10, 20)):
             raise InputError(f"bins: {name} has {len(values):,} different values, so it needs bins too.")

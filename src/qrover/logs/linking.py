@@ -32,13 +32,14 @@ class Rows:
     terminated: Flags
     truncated: Flags
     propensity: Floats | None
+    source: Indices | None  # the table's row, where other columns are to be looked up
 
     def taken(self, take: Callable[[Any], Any]) -> "Rows":
         states = self.states._replace(
             state=take(self.states.state),
             next_state=None if self.states.next_state is None else take(self.states.next_state),
         )
-        names = ("action", "reward", "terminated", "truncated", "propensity")
+        names = ("action", "reward", "terminated", "truncated", "propensity", "source")
         columns = {name: take(column) for name in names if (column := getattr(self, name)) is not None}
         return replace(self, states=states, **columns)
 
@@ -51,14 +52,17 @@ def link(
     layout: Layout,
     terminal: Any,
     keywords: Mapping[str, Any],
-) -> Log:
+) -> tuple[Log, Indices | None]:
+    """Also gives the `source` of each of the log's rows."""
     linker = _Linker(table, columns, rows.taken(order.arranged), order)
     ends = linker.terminal_states(terminal)
+    if layout.prior_action:
+        linker.move_actions_up()
     if linker.rows.states.next_state is None:
         linker.imply_next_states(ends, layout.complete)
     else:
         linker.follow_next_states(ends, layout.complete, terminal_rule(terminal) == "none")
-    return linker.log(keywords)
+    return linker.log(keywords), linker.rows.source
 
 
 class _Linker:
@@ -68,6 +72,7 @@ class _Linker:
         self.last = np.append(order.unit[1:] != order.unit[:-1], True) | rows.truncated  # of an episode
         self.notes: list[str] = []
         self.loose_starts: Indices | None = None
+        self.moved = 0  # how many rows the actions and rewards were moved up
 
     def terminal_states(self, terminal: Any) -> Flags:
         states = self.rows.states
@@ -96,6 +101,17 @@ class _Linker:
         self.notes.append(f"The log never reaches the terminal states {shown(absent)}.")
         return reached
 
+    def move_actions_up(self) -> None:
+        """Give each row the action and reward of the row after it. A skipped time then cuts the record."""
+        rows = self.rows
+        self.last[:-1] |= self.order.gaps()
+        rows.truncated = rows.truncated | np.append(self.order.gaps(), False)
+        final = self.last | rows.terminated
+        rows.action = np.where(final, -1, np.roll(rows.action, -1))
+        rows.reward = np.where(final, np.nan, np.roll(rows.reward, -1))
+        rows.propensity = None if rows.propensity is None else np.roll(rows.propensity, -1)
+        self.moved = 1
+
     def imply_next_states(self, ends: Flags, complete: bool) -> None:
         """A last row with no action, or in a terminal state, only shows where the row before it led."""
         rows, state = self.rows, self.rows.states.state
@@ -123,7 +139,8 @@ class _Linker:
         if final.all():
             raise InputError(f"{self.table.name} has no row with a decision in it.")
         if len(dropped := np.flatnonzero(final)):
-            self._note(dropped, "the row decides nothing, and only shows where the row before it led")
+            if not self.moved:
+                self._note(dropped, "the row decides nothing, and only shows where the row before it led")
             episode = np.cumsum(self.last) - self.last
             ended = rows.terminated[self.last][episode[~final]]
             self.rows, self.unit = rows.taken(lambda column: column[~final]), self.unit[~final]
@@ -134,6 +151,9 @@ class _Linker:
         rows, states = self.rows, self.rows.states
         assert states.next_state is not None
         self._refuse_empty(np.True_)
+        if (unknown := (states.next_state[:-1] < 0) & ~self.last[:-1] & ~rows.terminated[:-1]).any():
+            to_blank = np.flatnonzero(unknown & states.blank()[1:])
+            states.next_state[to_blank] = states.state[to_blank + 1]
         if ends.any():
             rows.terminated |= np.append(ends, False)[states.next_state]
             if (inside := ends[states.state] & ~rows.terminated).any():
@@ -208,6 +228,7 @@ class _Linker:
             states.next_state, rows.terminated, episode_start, unit,
             cost=bool(self.columns["cost"]), propensity=rows.propensity, loose_starts=self.loose_starts,
             features=states.features, points=states.points, notes=tuple(self.notes), layout=keywords,
+            paths=tuple(self.table.paths),
         )  # fmt: skip
 
     def _acting(self) -> Flags:
@@ -222,6 +243,7 @@ class _Linker:
                 raise self._refusal(int(empty.argmax()), role)
 
     def _refusal(self, place: int, role: str) -> InputError:
+        place += self.moved
         row = int(place if self.order.rows is None else self.order.rows[place])
         cells = {name: self.table.column(name)[row] for name in self.columns[role]}
         name = next((name for name, cell in cells.items() if not str(cell or "").strip()), next(iter(cells)))

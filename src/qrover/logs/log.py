@@ -4,7 +4,7 @@ import functools
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,21 @@ if TYPE_CHECKING:
     from qrover.policy.binned import Bins
 
 Names = str | Sequence[str] | None
+
+
+class Covariates(NamedTuple):
+    """The table's columns that have no role in the log, at some of the log's rows."""
+
+    rows: Indices
+    levels: Mapping[str, Indices]  # for each column and each of the rows: a bin or label, from 0
+
+
+class Binning(NamedTuple):
+    """How a log's states were made out of measurements."""
+
+    bins: "Bins"
+    raw: "Log"
+    cell: Indices  # the binned state of each point of the raw log
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -46,7 +61,9 @@ class Log:
     features: Features | None = None
     points: Floats = field(default_factory=lambda: np.empty((0, 0)))
     observations: Sequence[Any] | None = None  # for each point, as a simulator gave it
-    bins: "Bins | None" = None  # what made the states out of measurements
+    binning: Binning | None = None
+    covariates: Covariates | None = None
+    paths: tuple[str, ...] = ()  # the files that it was read from
     notes: tuple[str, ...] = ()  # what was not used as it stood, and why
     layout: Mapping[str, Any] = field(default_factory=dict)  # the keywords that read it
 
@@ -65,19 +82,21 @@ class Log:
         truncated: str | None = None,
         propensity: str | None = None,
         terminal: Any = None,
+        ignore: Names = None,
         **options: Any,
     ) -> "Log":
-        """From a file, a Polars or pandas frame or a mapping of columns, with a row for each decision.
+        """From a file, a Polars or pandas frame, a mapping of columns or a list of these.
 
-        Each keyword names the column for a role. `terminal` lists the states that end an episode, or is
-        "dead-ends" or "none". An episode that is not marked as ended was cut off. The `options` are the
-        other fields of `Layout`.
+        The table has a row for each decision, and each keyword names the column for a role. `terminal` lists
+        the states that end an episode, or is "dead-ends" or "none". An episode that is not marked as ended
+        was cut off. `ignore` lists the columns that are consequences of the action, and not causes of it. The
+        `options` are the other fields of `Layout`.
         """
         from qrover.logs.reading import read_log
 
         roles = {"state": state, "action": action, "reward": reward, "cost": cost, "next_state": next_state}
         roles |= {"episode": episode, "time": time, "terminated": terminated, "truncated": truncated}
-        return read_log(source, roles | {"propensity": propensity} | options, terminal)
+        return read_log(source, roles | {"propensity": propensity, "ignore": ignore} | options, terminal)
 
     @staticmethod
     def record(

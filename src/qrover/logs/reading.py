@@ -1,14 +1,17 @@
 """From a table to a `Log`: find the columns, and read the cells."""
 
+import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from qrover.core.arrays import Flags, Floats, Indices
-from qrover.core.errors import InputError
+from qrover.core.errors import InputError, did_you_mean
 from qrover.core.labels import Labels
 from qrover.core.tables import Table, read_table
+from qrover.logs.covariates import MOST_COVARIATES, read_covariates
 from qrover.logs.linking import Rows, link
 from qrover.logs.log import Log
 from qrover.logs.ordering import Order, put_in_order, refuse_unnamed_time
@@ -28,16 +31,22 @@ ROLES = (
     "truncated",
     "propensity",
 )
+PRIOR = r"(?i:prior|previous|prev|preceding|last)(?:[\W_A-Z]|action)"
 Columns = dict[str, list[str]]  # for each role, the table's columns; none if it has no such role
 
 
 def read_log(source: Any, keywords: Mapping[str, Any], terminal: Any) -> Log:
     given = {name: value for name, value in keywords.items() if value is not None}
-    layout = Layout.of({name: _as_names(x) if name in ROLES else x for name, x in given.items()}, "Log.read")
+    layout = Layout.of(
+        {name: _as_names(x) if name in (*ROLES, "ignore") else x for name, x in given.items()}, "Log.read"
+    )
     expected = [name for role in ROLES for name in _named(layout, role) or [role]]
     table = read_table(source, expected, sheet=layout.sheet, encoding=layout.encoding, decimal=layout.decimal)
     columns = _find_columns(table, layout)
+    others = _other_columns(table, columns, layout)
+    _check_prior_action(table, columns, layout)
     rows = _read_rows(table, columns, layout)
+    rows.source = np.arange(len(table), dtype=np.int32) if others else None
     if not (columns["terminated"] or layout.one_step or layout.complete) and terminal is None:
         _refuse_unnamed_endings(table, columns, rows.truncated)
     linked = rows.states.next_state is not None or columns["episode"] or layout.consecutive
@@ -56,7 +65,10 @@ def read_log(source: Any, keywords: Mapping[str, Any], terminal: Any) -> Log:
             refuse_unnamed_time(table, order, _taken(columns), layout.date_format)
     repeat = {name: x for name, x in layout.as_dict().items() if name in given}
     repeat |= {"terminal": terminal} if isinstance(terminal, str | list | int) else {}
-    return link(table, columns, rows, order, layout, terminal, repeat)
+    log, source_rows = link(table, columns, rows, order, layout, terminal, repeat)
+    return (
+        log if source_rows is None else replace(log, covariates=read_covariates(table, others, source_rows))
+    )
 
 
 def _as_names(names: Any) -> Any:
@@ -87,6 +99,35 @@ def _taken(columns: Columns) -> set[str]:
     return {name for names in columns.values() for name in names}
 
 
+def _other_columns(table: Table, columns: Columns, layout: Layout) -> list[str]:
+    """Those that have no role and are not to be ignored. Propensities leave nothing for them to explain."""
+    ignored = {name: table.find(name) for name in layout.ignore or ()}
+    for name, found in ignored.items():
+        if found is None:
+            raise InputError(
+                f"ignore: {table.name} has no column {name!r}. {did_you_mean(name, table.names[:1000])}"
+            )
+        if found in _taken(columns):
+            raise InputError(f"ignore: {name!r} is a column that the log uses. Leave it out of one of them.")
+    known = {"", *_taken(columns), *ignored.values()}
+    others = [name for name in table.names if name not in known and table.names.count(name) == 1]
+    return [] if columns["propensity"] else others[:MOST_COVARIATES]
+
+
+def _check_prior_action(table: Table, columns: Columns, layout: Layout) -> None:
+    if layout.prior_action and (columns["next_state"] or layout.one_step):
+        raise InputError(
+            "prior_action=True pairs each row with the one after it, so it goes with neither next_state nor "
+            "one_step."
+        )
+    prior = [name for name in columns["action"] if re.match(PRIOR, name)]
+    if prior and layout.prior_action is None and not (columns["next_state"] or layout.one_step):
+        raise InputError(
+            f"{table.name}: by its name, {prior[0]!r} may be the action that led to each row's state. If so, "
+            "say prior_action=True; if it was taken in that state, prior_action=False."
+        )
+
+
 def _refuse_unnamed_endings(table: Table, columns: Columns, truncated: Flags) -> None:
     """To ignore a column such as `done` would turn every ending into a cut-off."""
     for name, marked in table.ending_flags(_taken(columns)):
@@ -112,6 +153,7 @@ def _read_rows(table: Table, columns: Columns, layout: Layout) -> Rows:
         flags("terminated") | layout.one_step,
         flags("truncated"),
         _propensity(table, columns["propensity"][0], action) if columns["propensity"] else None,
+        None,
     )
 
 

@@ -21,6 +21,12 @@ class Layout(Settings):
     terminated: str | None = setting(None, "a column that marks the rows after which nothing follows")
     truncated: str | None = setting(None, "a column that marks the rows after which the record was cut off")
     propensity: str | None = setting(None, "the column with the chance that the logged action had")
+    ignore: tuple[str, ...] | None = setting(
+        None, "other columns that are consequences of the action, and not causes of it"
+    )
+    prior_action: bool | None = setting(
+        None, "each row holds the action and reward that led to its state, not those that followed it"
+    )
     complete: bool = setting(False, "each episode's last row ends it, unless it is marked as truncated")
     one_step: bool = setting(False, "each row is a whole episode, as in an A/B test")
     consecutive: bool = setting(False, "there is no episode column, but each row follows the one before")

@@ -6,18 +6,19 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from qrover.core.arrays import Flags, Floats, Indices
+from qrover.core.arrays import Array, Flags, Floats, Indices
 from qrover.core.errors import InputError
 from qrover.core.labels import Labels
 from qrover.core.tables import Table
-from qrover.core.tables.numbers import readings
+from qrover.core.tables.numbers import not_available, readings
+from qrover.core.tables.table import as_text, blank
 from qrover.logs.twins import refuse_twins
 from qrover.policy.features import Features
 
 SAMPLE_ROWS = 20_000
 MOST_FRACTIONS = 200  # different ones, in a column of labels such as prices or doses
 FEWEST_MEASURED = 50  # a shorter list of values is one of labels, even if none repeats
-MOST_LABELS_BESIDE_MEASUREMENTS = 1_000
+VECTORS_SAMPLED = 1_000
 
 
 class States(NamedTuple):
@@ -30,35 +31,75 @@ class States(NamedTuple):
     def same(self, one: Indices, other: Indices) -> Flags:
         if self.features is None:
             return one == other
-        return (one >= 0) & (self.points[one] == self.points[other]).all(axis=1)
+        first, second = self.points[one], self.points[other]
+        return (one >= 0) & ((first == second) | (np.isnan(first) & np.isnan(second))).all(axis=1)
+
+    def blank(self) -> Flags:
+        """For each row, whether every cell of its state is empty."""
+        if self.features is None:
+            nothing = (None,) * len(self.labels.columns) if self.labels.columns else None
+            return self.state == self.labels.find(nothing)
+        return _empty(self.features, self.points[self.state])
 
 
 def read_states(
     table: Table, names: Sequence[str], next_names: Sequence[str], continuous: bool | None
 ) -> States:
+    """An empty cell is a value of its own. A next state that is all empty is unknown."""
     if not names:
         return States(Labels(["all"]), np.zeros(len(table), np.int32), None)
     groups = [names, next_names] if next_names else [names]
-    samples = [] if continuous is False else [_sample(table.column(name)) for name in names]
-    if continuous or any(sample is not None and _is_measured(sample) for sample in samples):
-        return _measurements(table, groups, [sample is not None for sample in samples])
-    labels, codes = table.labels(*groups, optional=len(groups) > 1)
-    refuse_twins(table, names, labels, codes[0])
+    if continuous is not False:
+        vectors = [_is_vector(table, name, bool(continuous)) for name in names]
+        if len(groups[-1]) != len(names):
+            raise InputError(f"{list(names)} and {list(next_names)} must have as many columns.")
+        groups = [
+            [leaf for name, split in zip(group, vectors, strict=True) for leaf in _leaves(table, name, split)]
+            for group in groups
+        ]
+        samples = [_sample(table.column(name)) for name in groups[0]]
+        if continuous or any(x is not None and (any(vectors) or _is_measured(x)) for x in samples):
+            return _measurements(table, groups, [sample is not None for sample in samples])
+    labels, codes = table.labels(*groups, optional=len(groups) > 1, blanks=True)
+    refuse_twins(table, groups[0], labels, codes[0])
     return States(labels, codes[0], codes[1] if next_names else None)
+
+
+def _leaves(table: Table, name: str, split: bool) -> list[str]:
+    return table.split(name) if split else [name]
+
+
+def _is_vector(table: Table, name: str, continuous: bool) -> bool:
+    """Whether a column holds lists or objects of measurements. Those that recur, such as (x, y), are labels."""
+    column = table.column(name)
+    if not (column.dtype.is_nested() or column.dtype in (pl.Object, pl.String)):
+        return False
+    if column.dtype == pl.String and not column.head(100).str.contains(r"[\[{]").any():
+        return False
+    cells = as_text(column.gather_every(1 + len(column) // VECTORS_SAMPLED))
+    fractions = cells.n_unique() > MOST_FRACTIONS and cells.str.contains(r"\d\.\d").any()
+    rarely_repeats = cells.n_unique() > max(FEWEST_MEASURED, len(cells) / 2)
+    return (continuous or fractions or rarely_repeats) and table.split(name) != [name]
 
 
 def _sample(column: pl.Series) -> pl.Series | None:
     """Some of a column's numbers, or None if it holds names. A stray cell is refused later."""
-    cells = column.gather_every(1 + len(column) // SAMPLE_ROWS).drop_nulls()
+    numbers = as_numbers(column.gather_every(1 + len(column) // SAMPLE_ROWS))
+    return None if numbers is None else numbers.drop_nulls().drop_nans()
+
+
+def as_numbers(cells: pl.Series) -> pl.Series | None:
+    """Null where a cell is no number, or None if the cells are names."""
     if cells.dtype.is_numeric():
         return cells.cast(pl.Float64)
     if cells.dtype != pl.String or cells.str.contains(r"^0\d").any():
         return None
-    numbers = cells.cast(pl.Float64, strict=False)
-    if numbers.has_nulls() and cells.str.contains(r"^[^\pL]*\d[^\pL]*$").sum() > 0.9 * len(cells):
+    filled = (~(blank(cells) | not_available(cells))).sum()
+    numbers = cells.cast(pl.Float64, strict=False).fill_nan(None)
+    if numbers.count() < filled and cells.str.contains(r"^[^\pL]*\d[^\pL]*$").sum() > 0.9 * filled:
         read = readings(cells)
         numbers = read["point"].fill_null(read["comma"])
-    return numbers.drop_nulls() if numbers.null_count() < 0.1 * len(cells) else None
+    return numbers if numbers.count() > 0.9 * filled else None
 
 
 def _is_measured(sample: pl.Series) -> bool:
@@ -79,23 +120,19 @@ def _measurements(table: Table, groups: list[Sequence[str]], numeric: list[bool]
     rows, kinds = len(table), list[Labels | None]()
     points = np.empty((len(groups) * rows, len(numeric)))
     for column, names in enumerate(zip(*groups, strict=True)):
+        cells: Sequence[Array]
         if numeric[column]:
-            labels, cells = None, [table.numbers(name, optional=g > 0) for g, name in enumerate(names)]
+            labels, cells = None, [table.numbers(name, optional=True) for name in names]
         else:
-            labels, codes = table.labels(*([name] for name in names), optional=len(names) > 1)
-            refuse_twins(table, names[:1], labels, codes[0])
-            cells = [np.where(each < 0, np.nan, each) for each in codes]
-        if labels and len(labels) > MOST_LABELS_BESIDE_MEASUREMENTS:
-            raise InputError(
-                f"{table.name}: {names[0]} has {len(labels):,} labels, and beside measurements a column may "
-                f"have {MOST_LABELS_BESIDE_MEASUREMENTS:,}. Group them, or leave the column out of the state."
-            )
+            labels, cells = table.labels(*([name] for name in names), blanks=True)
+            refuse_twins(table, names[:1], labels, cells[0])
         points[:, column] = np.concatenate(cells)
         kinds.append(labels)
-    state, empty = np.arange(rows, dtype=np.int32), np.isnan(points[rows:])
-    if (partly := empty & ~empty.all(axis=1, keepdims=True)).any():
-        row, column = np.argwhere(partly)[0].tolist()
-        raise table.refuse_cell(row, groups[1][column], "a number")
-    next_state = np.where(empty[:, 0], -1, state + rows) if len(groups) > 1 else None
-    features = Features(tuple(groups[0]), tuple(kinds))
-    return States(Labels.of(len(points)), state, next_state, features, np.nan_to_num(points, copy=False))
+    features, state = Features(tuple(groups[0]), tuple(kinds)), np.arange(rows, dtype=np.int32)
+    next_state = np.where(_empty(features, points[rows:]), -1, state + rows) if len(groups) > 1 else None
+    return States(Labels.of(len(points)), state, next_state, features, points)
+
+
+def _empty(features: Features, points: Floats) -> Flags:
+    columns = zip(features.labels, points.T, strict=True)
+    return np.all([x == labels.find(None) if labels else np.isnan(x) for labels, x in columns], axis=0)

@@ -8,9 +8,7 @@ from qrover.core.errors import InputError
 from qrover.logs.log import Log
 
 if TYPE_CHECKING:
-    from qrover.offline.counts import Counted
-
-FEW_ROWS = 30
+    from qrover.offline.empirical import EmpiricalModel
 
 
 def discount_for(log: Log, discount: float | None) -> float:
@@ -34,23 +32,24 @@ def discount_for(log: Log, discount: float | None) -> float:
     return discount
 
 
-def remarks(model: "Counted") -> list[str]:
+def horizon(log: Log, discount: float) -> float:
+    """How many steps an episode has, discounted."""
+    return 1 / max(1 - discount * (1 - float(log.terminated.mean())), 1e-9)
+
+
+def unseen_events(log: Log) -> str:
+    """By the rule of three: n rows miss an event of chance 3/n one time in twenty."""
+    missed = f"An event rarer than 1 in {max(len(log) // 3, 1):,} decisions may be absent from these {len(log):,} rows"
+    if not log.reward.any():
+        return f"Every {'cost' if log.cost else 'reward'} is 0, so the intervals allow for rare events of size 1."
+    return f"{missed}, and no interval allows for one."
+
+
+def remarks(model: "EmpiricalModel") -> list[str]:
     """On a log that a table was fitted to."""
-    log, tally, notes = model.tally.log, model.tally, []
-    if np.diff(tally.state_start).max() == 1:
+    log, counts, notes = model.counts.log, model.counts, []
+    if np.diff(counts.state_start).max() == 1:
         notes.append("Each state shows only one action, so no comparison is possible.")
     elif np.mean(model.state_visits[log.state[:: 1 + len(log) // 100_000]] < 2) > 0.5:
         notes.append("Most rows are in a state that is seen only once. Use fewer state columns, or bins.")
-    if log.bins and not log.terminated.all():
-        notes.append("The figures treat all states in a bin as one. See that finer bins give much the same.")
-    if len(log) < FEW_ROWS:
-        notes.append(f"With only {len(log)} rows, the intervals are rough.")
-    if log.propensity is not None:
-        pair = tally.pair[tally.outcome]
-        mean = (np.bincount(pair, log.propensity) / np.bincount(pair))[pair]
-        if np.mean(abs(log.propensity / mean - 1)) > 0.1:
-            notes.append(
-                "The propensities vary within a state, so something besides the state drove the decisions. "
-                "Add it to the state: fit does not use them, although evaluate does."
-            )
     return notes

@@ -1,6 +1,8 @@
-"""`evaluate` on a log: what a given policy would have earned."""
+"""`evaluate` on a log: off-policy evaluation, or what a given policy would have earned."""
 
+import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -10,20 +12,25 @@ from scipy import sparse
 from qrover.core.arrays import Floats
 from qrover.core.estimate import Estimate
 from qrover.core.progress import Callback, Progress, watching
-from qrover.logs.binning import in_bins
+from qrover.logs.binning import as_measured
+from qrover.logs.choices import choices
 from qrover.logs.log import Log
-from qrover.offline.checks import discount_for
-from qrover.offline.choices import choices
-from qrover.offline.counts import Counted, Tally
-from qrover.offline.crossfit import CrossFit, Held, Terms
-from qrover.offline.folds import allowing_for_drift, deal, signed
-from qrover.offline.importance import effective_size, reweigh
-from qrover.offline.settings import CAVEAT, Appraising
-from qrover.policy.actor import log_softmax
+from qrover.offline import learners
+from qrover.offline.checks import discount_for, unseen_events
+from qrover.offline.crossfit import CrossFit, Terms
+from qrover.offline.empirical import Counts, EmpiricalModel
+from qrover.offline.folds import grouped_folds
+from qrover.offline.importance import effective_size, importance_sampling
+from qrover.offline.intervals import Influence, Range, signed, value_range, within
+from qrover.offline.settings import CAVEAT, OffPolicySettings
+from qrover.offline.tails import TailLosses
 from qrover.policy.binned import BinnedPolicy
+from qrover.policy.boosted import ActionGroups, MeasuredPolicy
 
-FOLDS = 5
-UNSUPPORTED = 0.01  # of a measured state: an action that past practice was less likely to take is not covered
+TABLE_FOLDS, NETWORK_FOLDS = 5, 2
+UNSUPPORTED = 0.01  # of the likeliest action's chance: a rarer action is not covered in a measured state
+TOO_THIN = 0.02  # the share of decisions that a table may leave uncovered, where trees could stand in
+MOST_MISSING = 0.5  # uncovered decisions an episode, beyond which the log cannot value a policy
 
 
 @dataclass(frozen=True)
@@ -43,12 +50,12 @@ class LogScore(Estimate):
 
 
 class Modelled(NamedTuple):
-    """What a table or a network makes of a policy. All is maximised."""
+    """What a table, trees or a network make of a policy. All is maximised."""
 
-    model: Estimate
-    doubly_robust: Estimate
+    model: Influence
+    doubly_robust: Influence
     weight: Floats  # for each row
-    odds: Floats
+    ratio: Floats
     ahead: Floats  # for each row: its Q-value less its reward, or the discounted value of where it led
     missing: float  # how many uncovered decisions an episode holds, discounted
     decisions: float
@@ -58,48 +65,81 @@ class Modelled(NamedTuple):
 def evaluate_on_log(
     policy: Any, log: Log, *, callback: Callback | None = None, progress: bool = False, **settings: Any
 ) -> LogScore:
-    chosen = Appraising.of(settings, "evaluate on a log")
-    if isinstance(policy, BinnedPolicy) and not log.bins:
-        log = in_bins(log, policy.bins)
-    discount, chances = discount_for(log, chosen.discount), choices(policy, log)
-    with watching(callback, progress) as notify:
-        found = (_by_network if log.features else _by_table)(log, chances, discount, chosen, notify)
+    chosen = OffPolicySettings.of(settings, "evaluate on a log")
+    discount, steps = discount_for(log, chosen.discount), itertools.count(1)
+    with watching(callback, progress) as notify, learners.one_blas_thread():
+        found = _modelled(
+            policy, log, discount, chosen, lambda *_: notify(Progress("evaluating", next(steps)))
+        )
     last = log.episode_start[1:] - 1
-    plain, normalised, effective = reweigh(log, found.odds, found.ahead[last], discount, chosen.confidence)
-    estimates = {"doubly_robust": found.doubly_robust, "model": found.model}
+    sampled = importance_sampling(log, found.ratio, found.ahead[last], discount)
     # What follows a cut-off is valued by the model, and is as unsure as that.
     unrecorded = float(np.mean(~log.terminated[last] * discount ** np.diff(log.episode_start)))
-    margin = unrecorded and unrecorded * (found.model.high - found.model.low) / 2
-    for name, each in (("importance", plain), ("weighted_importance", normalised)):
-        estimates[name] = replace(each, low=each.low - margin, high=each.high + margin)
-    reach = _reach(log, discount, found)
-    estimates = {name: signed(log, _widened(each, found.missing, reach)) for name, each in estimates.items()}
-    notes = [*log.notes, *found.notes, *_held_out_instead(policy, log, discount, chosen, estimates), CAVEAT]
+    model = found.model.estimate(chosen.confidence)
+    margin = unrecorded and unrecorded * (model.high - model.low) / 2
+    influences = {
+        "doubly_robust": (found.doubly_robust, found.missing),
+        "model": (found.model, found.missing),
+        "importance": (sampled.plain.with_bias(-margin, margin), found.missing + sampled.unreached),
+        "weighted_importance": (
+            sampled.weighted.with_bias(-margin, margin),
+            found.missing + sampled.unreached,
+        ),
+    }
+    reach, allowed = _reach(log, discount, found), value_range(log, discount)
+    estimates = {
+        name: signed(log, within(_widened(each.estimate(chosen.confidence), missing, reach), allowed))
+        for name, (each, missing) in influences.items()
+    }
+    notes = [*log.notes, *found.notes, *_held_out_instead(policy, log, discount, chosen, estimates)]
+    if estimates[chosen.method].high == math.inf:
+        other = " Try method='doubly_robust'." * (estimates["doubly_robust"].high < math.inf)
+        notes.append(
+            f"This log cannot value the policy by {chosen.method}: too few of its rows follow it.{other}"
+        )
     return LogScore(
-        **estimates[chosen.method].as_dict(), method=chosen.method, estimates=estimates,
-        effective_sample_size=effective, effective_rows=effective_size(found.weight),
-        uncovered=found.missing / found.decisions, notes=tuple(notes),
-    )  # fmt: skip
-
-
-def _reach(log: Log, discount: float, found: Modelled) -> tuple[float, float]:
-    """The least and the most that a decision was seen to lead to."""
-    targets = log.reward + found.ahead
-    seen = np.concatenate(
-        [targets, log.signed(log.returns(discount))[log.terminated[log.episode_start[1:] - 1]]]
+        **estimates[chosen.method].as_dict(),
+        method=chosen.method,
+        estimates=estimates,
+        effective_sample_size=sampled.effective_episodes,
+        effective_rows=effective_size(found.weight),
+        uncovered=found.missing / found.decisions,
+        notes=(*notes, unseen_events(log), CAVEAT),
     )
-    return float(seen.min()), float(seen.max())
 
 
-def _widened(estimate: Estimate, missing: float, reach: tuple[float, float]) -> Estimate:
-    if missing >= 0.5:  # most episodes would leave what the log shows
+def _modelled(
+    policy: Any, log: Log, discount: float, settings: OffPolicySettings, tick: Callable[..., object]
+) -> Modelled:
+    """A policy for bins is valued on the measurements, where its overlap with the log shows."""
+    if isinstance(policy, BinnedPolicy) or (log.binning and isinstance(policy, MeasuredPolicy)):
+        log = as_measured(log)
+    chances, names = choices(policy, log), learners.suited(log, discount, settings)
+    if log.binning:
+        chances = chances[log.binning.cell]
+    elif "table" in names:
+        found = _by_table(log, chances, discount, settings, tick)
+        if names == ["table"] or found.missing < TOO_THIN * found.decisions:
+            return found
+    return _by_function(log, chances, discount, names == ["network"], settings, tick)
+
+
+def _reach(log: Log, discount: float, found: Modelled) -> Range:
+    """The least and the most that a decision was seen to lead to."""
+    whole = log.signed(log.returns(discount))[log.terminated[log.episode_start[1:] - 1]]
+    seen = np.concatenate([log.reward + found.ahead, whole])
+    return Range(float(seen.min()), float(seen.max()))
+
+
+def _widened(estimate: Estimate, missing: float, reach: Range) -> Estimate:
+    if missing >= MOST_MISSING:
         return replace(estimate, low=-math.inf, high=math.inf)
-    down, up = max(estimate.mean - reach[0], 0), max(reach[1] - estimate.mean, 0)
+    down, up = max(estimate.mean - reach.low, 0), max(reach.high - estimate.mean, 0)
     return replace(estimate, low=estimate.low - missing * down, high=estimate.high + missing * up)
 
 
 def _held_out_instead(
-    policy: Any, log: Log, discount: float, settings: Appraising, estimates: dict[str, Estimate]
+    policy: Any, log: Log, discount: float, settings: OffPolicySettings, estimates: dict[str, Estimate]
 ) -> list[str]:
     """Rows flatter a policy that they chose."""
     origin = getattr(getattr(policy, "table", policy), "origin", None)
@@ -115,94 +155,97 @@ def _held_out_instead(
 
 
 def _by_table(
-    log: Log, chances: sparse.csr_array, discount: float, settings: Appraising, notify: Callback
+    log: Log,
+    chances: sparse.csr_array,
+    discount: float,
+    settings: OffPolicySettings,
+    tick: Callable[..., object],
 ) -> Modelled:
-    tally = Tally(log)
-    model, folds, pair = (
-        Counted(tally, tally.total, discount),
-        deal(log, FOLDS, settings.seed),
-        tally.pair[tally.outcome],
-    )
-    wanted, crossfit = chances[tally.owner, tally.action], CrossFit(model, folds)
-    policy, values, q = _table_values(model, wanted)
+    """The model's own estimate believes the counts as they are. The doubly robust one uses propensities."""
+    folds, counts = grouped_folds(log, TABLE_FOLDS, settings.seed), Counts(log, reweighted=True)
+    wanted, pair = chances[counts.owner, counts.action], counts.pair[counts.outcome]
+    model = EmpiricalModel(counts, counts.total, discount)
+    crossfit = CrossFit(model, folds)
+    learners.check_table_for_confounders(model, crossfit.behaviour_values, folds)
+    policy, values, q = model.evaluated(wanted)
     occupancy = model.occupancy(policy, crossfit.start)
-    weight, logged = (
-        crossfit.weights(policy, occupancy),
-        model.practice[pair] if log.propensity is None else log.propensity,
-    )
-    # Within a pair, a row that was unlikely to be logged stands for more.
-    factor = (np.bincount(pair) / np.bincount(pair, 1 / logged))[pair] / logged
-
-    def job(held: Held, others: Counted) -> tuple[Any, Terms, Terms]:
-        _, values, q = _table_values(others, wanted)
-        return (
-            held.pieces,
-            crossfit.terms(held, values, q, weight),
-            crossfit.terms(held, values, q, weight, factor),
+    plain = robust = _table_value(crossfit, wanted, tick)
+    if counts.row_weight is not None:
+        plain = _table_value(
+            CrossFit(EmpiricalModel(own := Counts(log), own.total, discount), folds), wanted, tick
         )
-
-    pieces, *terms = zip(
-        *crossfit.each_fold(job, lambda n: notify(Progress("evaluating", n, folds.size))), strict=True
-    )
-    reached, row_weight = tally.reached[tally.outcome], weight[pair] * tally.weight[tally.outcome] * factor
-    ahead = np.where(reached == tally.unknown, (q - model.reward)[pair], discount * values[reached])
-    mean, correction = (
-        float((crossfit.start * values).sum()),
-        float((row_weight * (log.reward + ahead - q[pair])).sum()),
-    )
-    plain, robust = (
-        folds.estimate(centre, crossfit.by_piece(pieces, own)[1], settings.confidence)
-        for centre, own in zip((mean, mean + correction), terms, strict=True)
-    )
-    lacking = np.where(model.known, (1 - tally.by_state(wanted)).round(9), 0)
-    missing, decisions = float((occupancy[:-2] * lacking).sum()), float(occupancy[:-2].sum())
-    looping = discount == 1 and not np.allclose(policy, _covered(model, wanted))
-    notes = ["As far as the log shows, the policy may never end; the figures suppose that it does."] * looping
+    reached, factor = counts.reached[counts.outcome], 1.0 if counts.row_weight is None else counts.row_weight
+    logged = model.behaviour[pair] if log.propensity is None else log.propensity
+    lacking = np.where(model.known, (1 - counts.by_state(wanted * counts.overlap)).round(9), 0)
+    looping = discount == 1 and not np.allclose(policy, model.covered(wanted))
     return Modelled(
-        plain, robust, row_weight, _covered(model, wanted)[pair] / logged, ahead, missing, decisions, notes
+        model=plain,
+        doubly_robust=robust,
+        weight=crossfit.weights(policy, occupancy)[pair] * counts.weight[counts.outcome] * factor,
+        ratio=model.covered(wanted)[pair] / logged,
+        ahead=np.where(reached == counts.unknown, (q - model.reward)[pair], discount * values[reached]),
+        missing=float((occupancy[:-2] * lacking).sum()),
+        decisions=float(occupancy[:-2].sum()),
+        notes=["As far as the log shows, the policy may never end; the figures suppose that it does."]
+        * looping,
     )
 
 
-def _covered(model: Counted, wanted: Floats) -> Floats:
-    shown = wanted * (model.visits > 0)
-    return shown + (1 - model.tally.by_state(shown)).round(9).clip(0)[model.tally.owner] * model.practice
+def _table_value(crossfit: CrossFit, wanted: Floats, tick: Callable[..., object]) -> Influence:
+    """The value in the model of all rows, whose TD errors add up to 0, with the error that the folds show."""
+    policy, values, _ = crossfit.model.evaluated(wanted)
+    weight = crossfit.weights(policy, crossfit.model.occupancy(policy, crossfit.start))
+
+    def terms(fold: int) -> Terms:
+        held, others = crossfit.split(fold)
+        return crossfit.terms(held, *others.evaluated(wanted)[1:], weight)
+
+    residuals = TailLosses(crossfit.model, values).residuals
+    return crossfit.influence(crossfit.each_fold(terms, tick), residuals)._replace(
+        mean=float(crossfit.start @ values)
+    )
 
 
-def _table_values(model: Counted, wanted: Floats) -> tuple[Floats, Floats, Floats]:
-    """The policy as far as a model covers it, its values, and its Q-values."""
-    policy = model.ending(_covered(model, wanted))
-    values, owner = model.values(policy), model.tally.owner
-    q = model.q(values)
-    usual = np.where(model.known, model.tally.by_state(model.practice * q), values[:-2])
-    return policy, values, np.where((model.visits > 0) & model.known[owner], q, usual[owner])
-
-
-def _by_network(
-    log: Log, chances: sparse.csr_array, discount: float, settings: Appraising, notify: Callback
+def _by_function(
+    log: Log,
+    wanted: sparse.csr_array,
+    discount: float,
+    by_network: bool,
+    settings: OffPolicySettings,
+    tick: Callable[..., object],
 ) -> Modelled:
-    from qrover.offline.fitted_q import APPROXIMATE, logged_chances, prepare
+    """By fitted Q-evaluation, with trees or a network."""
+    from qrover.offline.doubly_robust import DoublyRobust, Predictions
+    from qrover.offline.fitted_q import FittedQ
 
-    networks, cells = prepare(log, discount, settings, notify)
-    practice = np.exp(log_softmax(networks.practice(np.arange(len(log)))(networks.inputs), None))
-    shown = chances.toarray() * (practice >= UNSUPPORTED * practice.max(axis=1, keepdims=True))
-    lacking = (1 - shown.sum(axis=1)).round(6).clip(0)
-    policy, folds = shown + lacking[:, None] * practice, deal(log, 2, settings.seed)
-    odds = policy[log.state, log.action] / logged_chances(log, practice)
-    weight, parts, ahead, halves = cells.weights(odds), np.empty(len(folds.cluster)), np.empty(len(log)), []
-    for fold in range(2):
-        rows, pieces, _ = folds.rows(fold)
-        q = networks.q(folds.rows(1 - fold)[0], lambda _: networks.drawing(policy), False)(networks.inputs)
-        values = (policy * q).sum(axis=1)
-        half = cells.correct(folds, pieces, weight, values, q[log.state, log.action])
-        parts[pieces], ahead[rows] = half.parts / 2, cells.ahead(values)[rows]
-        halves.append((half.fitted, half.mean))
-    fitted, mean = np.mean(halves, axis=0).tolist()
-    gain = mean - float((cells.weights(np.ones(len(log))) * log.reward).sum())
-    plain, robust = (
-        allowing_for_drift(
-            folds.estimate(x, parts, settings.confidence, (x - mean) ** 2), gain, networks.horizon
-        )
-        for x in (fitted, mean)
+    groups, folds = ActionGroups.single(len(log.actions)), NETWORK_FOLDS if by_network else None
+    data = learners.measured(log, discount, folds, settings.seed, groups, UNSUPPORTED)
+    shown = wanted.astype(np.float32).toarray() * data.supported
+    lacking = (1 - shown.sum(axis=1)).round(5).clip(0)
+    chances = shown + lacking[:, None] * data.behaviour.chances
+    past, new = Predictions(data), Predictions(data)
+
+    def run(fold: int) -> None:
+        past.fill(fold, (model := FittedQ(data, fold)).behaviour_values)
+        if not by_network:
+            new.fill(fold, *model.converged(chances), chances)
+
+    data.folds.each(run, tick, threaded=True)
+    learners.check_measured_for_confounders(past)
+    if by_network:
+        from qrover.offline.network_learner import evaluate_by_network, networks_for
+
+        evaluate_by_network(new, chances, networks_for(data, settings, tick))
+    robust, weight, state_weight, _ = DoublyRobust(new).value(DoublyRobust(past))
+    apart = robust.mean - float(new.start.mean())
+    met = np.maximum(state_weight, 0)
+    return Modelled(
+        model=robust._replace(mean=robust.mean - apart).with_bias(min(apart, 0), max(apart, 0)),
+        doubly_robust=robust,
+        weight=weight,
+        ratio=new.ratio,
+        ahead=new.ahead,
+        missing=float(met @ lacking[data.log.state]),
+        decisions=float(met.sum()) or 1.0,
+        notes=[],
     )
-    missing, decisions = float((weight * lacking[log.state]).sum()), float(weight.sum()) or 1.0
-    return Modelled(plain, robust, weight, odds, ahead, missing, decisions, [APPROXIMATE])

@@ -1,130 +1,126 @@
-"""`fit` for measured states: fitted Q-learning, held to the actions that it supports."""
+"""Fitted Q-iteration with boosted trees, on the rows of a log that are not in one fold.
 
-import itertools
-from typing import TYPE_CHECKING
+The model is Q(s, a) = V(s) + A(s, a). Each round regresses the TD errors r + γ V(s') - Q(s, a), first on the
+state and then on the state within each action, and adds the trees to the model (Ernst, Geurts and Wehenkel,
+2005; Tosatto and others, "Boosted fitted Q-iteration", 2017). So the advantages A have trees of their own,
+and do not compete with the far larger differences between states. The change in V is then carried along all
+later steps at once, by LSTD, so that a few rounds do the work of one for each step of the horizon.
+
+With a fixed policy this is fitted Q-evaluation (FQE; Le, Voloshin and Yue, 2019). With the greedy one it is
+policy iteration.
+"""
+
+import os
 
 import numpy as np
 
-from qrover.core.arrays import Floats, Indices
-from qrover.core.errors import InputError
-from qrover.core.plain import plain
-from qrover.core.progress import Callback, Progress
-from qrover.logs.log import Log
-from qrover.offline.folds import Folds, Verdict, allowing_for_drift, deal
-from qrover.offline.networks import BURST, Chooser, Networks
-from qrover.offline.result import Found
-from qrover.offline.settings import FitSettings, Judging
-from qrover.policy.actor import log_softmax
-from qrover.policy.network import standardise
-from qrover.policy.supported import SupportedPolicy, Trained
+from qrover.core.arrays import Array, Floats
+from qrover.offline.intervals import value_range
+from qrover.offline.lstd import Lstd
+from qrover.offline.measured import MeasuredLog
+from qrover.offline.tails import tail_losses
+from qrover.policy.trees import Ensemble
 
-if TYPE_CHECKING:
-    from qrover.offline.cells import Cells
+P = lambda k, d: float(os.environ.get(k, d))
 
-FOLDS = 4  # one is held out
-FEWEST_ROWS = 100
-LEAST_CAUTION = 0.1  # of the usual spread of Q-values, for each factor e by which an action was rarer
-SAMPLE_ROWS = 5_000
-HARDLY_VARIED = 0.97
-LEAST_CHANCE = 0.01  # that a logged action is taken to have had
-APPROXIMATE = "The states are measurements, so the intervals rest on fitted networks and are approximate."
+STATE_TREES = {"num_iterations": 60, "learning_rate": 0.3, "num_leaves": 16, "lambda_l2": 20}
+ACTION_TREES = {"num_iterations": 60, "learning_rate": 0.2, "num_leaves": 6, "lambda_l2": 20}
+LEAF_ROWS, LEAF_SHARE = 20, 0.02  # the fewest in a leaf of an action's trees
+DAMPING, NEWTON_DAMPING = 1.0, P("ND", 0.2)  # of LSTD: on the rewards, and on the far less noisy model
+EVALUATION_ROUNDS = 2
+VARIANCE_FLOOR = 0.3  # of the mean, so that no row gets a huge weight
+HIGHEST_FACTOR = 20.0  # by which a propensity may raise a row's weight
 
 
-def prepare(log: Log, discount: float, settings: Judging, notify: Callback) -> tuple[Networks, "Cells"]:
-    if len(log) < FEWEST_ROWS:
-        raise InputError(
-            f"{log.name} has {len(log)} rows of measurements, and a network needs {FEWEST_ROWS} at the "
-            "least. Use bins."
+class FittedQ:
+    """It starts with the values of past practice, which stay in `behaviour_values`."""
+
+    def __init__(self, data: MeasuredLog, fold: int) -> None:
+        self.data, log = data, data.log
+        training, validating = (data.fold != fold) | (data.folds.size == 1), data.validating(fold)
+        self.rows = np.flatnonzero(training)
+        self._growing, self._checking = training & ~validating, training & validating
+        self._limits = value_range(log, data.discount)
+        self._unit = float(np.ptp(log.reward)) or 1.0  # LightGBM holds its targets as float32
+        lstd = Lstd(data.successors, self.rows, np.ones(len(self.rows)))
+        mean = log.reward[self.rows].mean()
+        self.values = mean / lstd.matrix[0, 0] * np.ones(len(data.basis))
+        self.advantage = np.zeros((len(data.basis), len(log.actions)), np.float32)
+        self._base = self.values  # Q less the advantage
+        self.values = self._base = self.values + lstd.values(
+            lstd.moments(self._errors()[self.rows]), DAMPING * data.sequential
         )
-    done = itertools.count(0, BURST)
-    networks = Networks(
-        log, discount, settings.seed, settings.updates, lambda: notify(Progress("fitting", next(done)))
-    )
-    with networks.compiling():
-        from qrover.offline.cells import Cells  # SciPy takes about as long to load
+        self._weight = self._precision(self._errors())
+        self._fit_states()
+        self.behaviour_values = self._carried(self._base - self.values, lstd)
+        self.trees: list[Ensemble] = []
+        self._fit_actions()
 
-        return networks, Cells(log, standardise(networks.inputs, networks.scaling), discount, networks.rng)
+    def evaluated(self, chances: Floats) -> tuple[Floats, Floats]:
+        """V and Q of the policy with these chances, as far as the present trees tell."""
+        chosen = np.einsum("pa,pa->p", chances, self.advantage)
+        values = self._base + chosen
+        if self.data.sequential:
+            lstd = Lstd(self.data.successors, self.rows, self.data.importance_ratio(chances, self.rows))
+            values = self._carried(values - self.values, lstd)
+        return values, (values - chosen)[:, None] + self.advantage
 
+    def follow(self, chances: Floats) -> None:
+        """Take on the values of the policy with these chances, and fit more trees to what they leave."""
+        self.values, q = self.evaluated(chances)
+        self._base = q[:, 0] - self.advantage[:, 0]
+        self._fit_states()
+        self._fit_actions()
 
-def logged_chances(log: Log, practice: Floats) -> Floats:
-    """Of each row's action."""
-    return (
-        np.maximum(practice[log.state, log.action], LEAST_CHANCE)
-        if log.propensity is None
-        else log.propensity
-    )
+    def converged(self, chances: Floats) -> tuple[Floats, Floats]:
+        """V and Q of the policy with these chances, by FQE."""
+        for _ in range(EVALUATION_ROUNDS if self.data.sequential else 0):
+            self.follow(chances)
+        return self.evaluated(chances)
 
+    def hidden_loss(self) -> Floats:
+        """For each action: what one more row, as bad as the worst of any action, would cost on average."""
+        worst = tail_losses(self._errors()[self.rows]).max()
+        return worst / (np.bincount(self.data.log.action[self.rows], minlength=self.advantage.shape[1]) + 1)
 
-def fit_network(log: Log, discount: float, settings: FitSettings, notify: Callback) -> Found:
-    networks, cells = prepare(log, discount, settings, notify)
-    folds = deal(log, FOLDS, settings.seed)
-    learner = _Learner(networks, np.delete(np.arange(len(log)), folds.rows(0)[0]), settings)
-    policy = learner.learn()
-    q = policy.q(networks.inputs)
-    advised = policy.best(q, learner.logits)
-    verdict = _judge(learner, cells, folds, q, advised)
-    past, new = (
-        np.bincount(x, minlength=len(log.actions)) / len(log) for x in (log.action, advised[log.state])
-    )
-    shares = [
-        {"action": plain(action), "past_share": before, "advised_share": after}
-        for action, before, after in zip(log.actions, past.tolist(), new.tolist(), strict=True)
-    ]
-    notes = [APPROXIMATE]
-    if learner.chances[log.state, log.action].mean() > HARDLY_VARIED:
-        notes.append("Past practice hardly ever varied in a state, so there is little to compare.")
-    return Found(policy, verdict, notes, {}, {"actions": shares})
+    def _errors(self) -> Floats:
+        log = self.data.log
+        expected = self._base[log.state] + self.advantage[log.state, log.action]
+        return log.reward + self.data.successors.values(self.values) - expected
 
+    def _carried(self, change: Floats, lstd: Lstd) -> Floats:
+        """V after a `change` in each state and in all that follow it."""
+        later = lstd.values(lstd.moments(self.data.successors.values(change)[self.rows]), NEWTON_DAMPING)
+        return np.clip(self.values + change + later, *self._limits)
 
-class _Learner:
-    """Policy iteration from past practice, which each round is pulled back towards."""
+    def _precision(self, errors: Floats) -> Floats:
+        """A row counts for less where the noise is large, as in weighted least squares."""
+        basis, state, size = self.data.basis, self.data.log.state, abs(errors[self.rows])
+        relative = np.bincount(state[self.rows], size / (size.sum() or 1), len(basis)).astype("f") @ basis
+        precision = 1 / ((basis @ relative).clip(0)[state] ** 2 + VARIANCE_FLOOR)
+        return precision / precision.mean()
 
-    def __init__(self, networks: Networks, rows: Indices, settings: FitSettings) -> None:
-        self.networks, self.rows, self.settings = networks, rows, settings
-        self.practice = networks.practice(rows)
-        self.logits = self.practice(networks.inputs)  # of past practice, at each point
-        self.chances = np.exp(log_softmax(self.logits, None))
-        self.rounds: list[Trained] = []  # the Q-values of each; the first are those of past practice
-        self.sample = networks.inputs[networks.log.state[rows[:: 1 + len(rows) // SAMPLE_ROWS]]]
-        seen = networks.log.points[networks.log.state]
-        self.extent = np.array([seen.min(axis=0), seen.max(axis=0)])
+    def _fit_states(self) -> None:
+        trees = self._regress(self._errors(), np.True_, STATE_TREES, self._weight, LEAF_ROWS)
+        self._base = self._base + trees(self.data.codes)[:, 0]
 
-    def learn(self) -> SupportedPolicy:
-        return self._policy(self.networks.q(self.rows, self._chooser, logged_first=True))
+    def _fit_actions(self) -> None:
+        """Given propensities undo what the state does not explain of past practice."""
+        log, behaviour, errors = self.data.log, self.data.behaviour, self._errors()
+        weight = self._weight * np.minimum(behaviour.estimated / behaviour.propensity, HIGHEST_FACTOR)
+        for action in range(len(log.actions)):
+            own = log.action == action
+            leaf_rows = max(LEAF_ROWS, int(LEAF_SHARE * np.count_nonzero(own & self._growing)))
+            trees = self._regress(errors, own, ACTION_TREES, weight, leaf_rows)
+            self.advantage[:, action] += trees(self.data.codes)[:, 0]
+            self.trees.append(trees.as_output(action, len(log.actions)))
 
-    def _chooser(self, q: Trained | None) -> Chooser:
-        if q is None:
-            return self.networks.drawing(self.chances)
-        self.rounds.append(q)
-        policy = self._policy(q)
-        return lambda points: policy.best(q(self.networks.inputs[points]), self.logits[points])
-
-    def _policy(self, q: Trained) -> SupportedPolicy:
-        log, caution = self.networks.log, self.settings.caution
-        assert log.features is not None
-        if caution is None:  # errors pile up over the steps, and a single step has none to pile up
-            caution = LEAST_CAUTION + (1 - LEAST_CAUTION) * (1 - 1 / self.networks.horizon) ** 4
-        pull = caution * float(np.median(np.ptp(q(self.sample), axis=1)))
-        held = self.settings.support, pull, self.extent
-        return SupportedPolicy(log.features, log.actions, q, self.practice, *held, log.cost)
-
-
-def _judge(learner: _Learner, cells: "Cells", folds: Folds, new_q: Floats, advised: Indices) -> Verdict:
-    networks, confidence, held = learner.networks, learner.settings.confidence, folds.rows(0)[1]
-    log = networks.log
-    old_values = (learner.chances * learner.rounds[0](networks.inputs)).sum(axis=1)
-    usual = cells.weights(np.ones(len(log))), old_values, old_values[log.state]
-    whole, old = (cells.correct(folds, pieces, *usual) for pieces in (np.arange(len(folds.cluster)), held))
-    weight = cells.weights((advised[log.state] == log.action) / logged_chances(log, learner.chances))
-    new = cells.correct(
-        folds, held, weight, new_q[np.arange(len(new_q)), advised], new_q[log.state, log.action]
-    )
-    cluster = np.unique(folds.cluster[held], return_inverse=True)[1]
-    judges = folds._replace(fold=np.zeros(cluster.max() + 1, int), cluster=cluster)
-    gain, parts = new.mean - old.mean, new.parts - old.parts
-    value = judges.estimate(whole.mean + gain, parts, confidence, folds.variance(whole.parts))
-    return Verdict(
-        folds.estimate(whole.mean, whole.parts, confidence),
-        allowing_for_drift(value, gain, networks.horizon),
-        allowing_for_drift(judges.estimate(gain, parts, confidence), gain, networks.horizon),
-    )
+    def _regress(
+        self, errors: Floats, among: Array | np.bool_, settings: dict, weight: Floats, leaf_rows: int
+    ) -> Ensemble:
+        rows, validation = np.flatnonzero(among & self._growing), np.flatnonzero(among & self._checking)
+        both = np.append(rows, validation)
+        mean = float(weight[both] @ errors[both] / (weight[both].sum() or 1))
+        settings = settings | {"min_data_in_leaf": leaf_rows}
+        trees = self.data.boosting.fit(rows, validation, (errors - mean) / self._unit, settings, weight)
+        return Ensemble.sum([trees, Ensemble.constant(np.array([mean / self._unit]))], self._unit)

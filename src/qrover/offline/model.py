@@ -10,7 +10,7 @@ from qrover.core.labels import Labels
 from qrover.logs.log import Log, check_log
 from qrover.model.assemble import Draft
 from qrover.model.mdp import MDP
-from qrover.offline.counts import grouped, ratio
+from qrover.offline.empirical import divided, grouped
 
 
 class CountedModel(MDP):
@@ -39,7 +39,7 @@ def estimate_model(log: Log) -> CountedModel:
 
 
 class _Outcomes:
-    """Unlike a `Tally`, this tells endings apart by the state that they reach."""
+    """Unlike a `Counts`, this tells endings apart by the state that they reach."""
 
     def __init__(self, log: Log) -> None:
         self.log, size = log, len(log.states)
@@ -80,7 +80,7 @@ class _Outcomes:
         draft = Draft(
             log.states if kept.all() else Labels(log.states.take(np.flatnonzero(kept))),
             log.actions, place[self.state[used[first]]], self.action[used[first]],
-            np.append(first, len(used)), place[reached[used]], ratio(weight, self._of_pair(weight))[used],
+            np.append(first, len(used)), place[reached[used]], divided(weight, self._of_pair(weight))[used],
             reward=log.signed(self.reward[used]), terminated=self.ends[used], cost=log.cost,
         )  # fmt: skip
         return draft, kept
@@ -90,7 +90,7 @@ class _Outcomes:
         lost = ~self.ends & ~acts[self.reached]
         going = ~self.ends & ~lost
         seen, missed = self._of_pair(self.count * going), self._of_pair(self.count * lost)
-        weight = self.count * (1 + going * ratio(missed, seen)) * ~(lost & (seen > 0))
+        weight = self.count * (1 + going * divided(missed, seen)) * ~(lost & (seen > 0))
         blind = self._of_pair(self.count * ~lost) == 0
         weight[blind & (np.bincount(self.state, ~blind) > 0)[self.state]] = 0
         return weight, lost

@@ -1,6 +1,5 @@
 """Networks fitted to a log of measured states: what past practice did, and Q-values."""
 
-import contextlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -16,6 +15,7 @@ from qrover.deep.programs import cached, caching
 from qrover.deep.q_learning import QLearning, Rates, fresh_adam, of_action, updates
 from qrover.deep.replay import Transitions
 from qrover.logs.log import Log
+from qrover.offline.checks import horizon
 from qrover.policy.network import Network, standardise
 from qrover.policy.supported import Trained
 
@@ -42,8 +42,11 @@ class Networks:
         assert log.features is not None
         self.log, self.discount, self.tick, self.rng = log, discount, tick, stream(seed, "networks")
         self.inputs = log.features.inputs(log.points)
-        self.scaling = _scaling(self.inputs[log.state[:: 1 + len(log) // 100_000]].astype(float))
-        self.horizon = 1 / max(1 - discount * (1 - log.terminated.mean()), 1e-9)
+        self.scaling = _scaling(self.inputs[log.state[:: 1 + len(log) // 100_000]])
+        # The updates get inputs that are standardised already, since they work in float32.
+        self.standard = standardise(self.inputs, self.scaling).astype(np.float32)
+        self.unscaled = np.array([0 * self.scaling[0], 0 * self.scaling[1] + 1], np.float32)
+        self.horizon = horizon(log, discount)
         passes = PASSES * len(log) / BATCH
         needed = max(min(max(UPDATES_A_STEP * self.horizon, passes), USUAL_UPDATES), len(log) / BATCH)
         self.updates = count or int(np.clip(needed, FEWEST_UPDATES, MOST_UPDATES))
@@ -57,18 +60,16 @@ class Networks:
         )
         self.imitator = Network(width, HIDDEN, actions, layer_norm=True)
 
-    @contextlib.contextmanager
-    def compiling(self) -> Iterator[None]:
-        """Meanwhile, other threads compile what `practice` and `q` will need."""
+    def compile(self) -> None:
+        """What `practice` and `q` will need, side by side."""
         batches = self._transitions(np.zeros((BURST, BATCH), int), np.zeros_like, logged=True)
         weights = self.rule.initial(np.zeros(self.rule.network.size, np.float32))
         flat, rates = np.zeros(self.imitator.size, np.float32), np.ones(len(Rates._fields), np.float32)
         with caching(), ThreadPoolExecutor(2) as pool:
-            pool.submit(updates, self.rule, weights, batches, self.scaling, rates)
+            pool.submit(updates, self.rule, weights, batches, self.unscaled, rates)
             pool.submit(
-                _imitate, self.imitator, (flat, fresh_adam(flat)), *batches[:2], self.scaling, rates[0]
+                _imitate, self.imitator, (flat, fresh_adam(flat)), *batches[:2], self.unscaled, rates[0]
             )
-            yield
 
     def practice(self, rows: Indices) -> Trained:
         """The logits of the logged actions."""
@@ -76,8 +77,8 @@ class Networks:
         flat = network.initial(self.rng, 0.1)
         state = flat, fresh_adam(flat)
         for batches, rate in self._bursts(rows, min(PRACTICE_UPDATES, PASSES * len(rows) // BATCH) // BURST):
-            inputs, actions = self.inputs[log.state[batches]], log.action[batches]
-            state = _imitate(network, state, inputs, actions, self.scaling, np.float32(2 * rate))
+            inputs, actions = self.standard[log.state[batches]], log.action[batches]
+            state = _imitate(network, state, inputs, actions, self.unscaled, np.float32(2 * rate))
         return Trained(network, np.asarray(state[0]), self.scaling)
 
     def q(self, rows: Indices, chooser: Callable[[Trained | None], Chooser], logged_first: bool) -> Trained:
@@ -94,10 +95,10 @@ class Networks:
             for _, (batches, rate) in zip(range(each), bursts, strict=False):
                 transitions = self._transitions(batches, choose, logged=logged_first and not number)
                 rates = np.array(Rates(self.unit, rate, WEIGHT_DECAY, TAU), np.float32)
-                weights, _ = updates(rule, weights, transitions, self.scaling, rates)
+                weights, _ = updates(rule, weights, transitions, self.unscaled, rates)
             q = Trained(network, np.asarray(weights.target), self.scaling, self.unit)
             if not np.isfinite(q.weights).all():
-                raise QroverError("fitted Q-learning diverged. Try a lower discount, or bins.")
+                raise QroverError("fitted Q-learning diverged. Try a lower discount, or learner='trees'.")
         assert q is not None
         return q
 
@@ -127,8 +128,8 @@ class Networks:
             reward += going * self.discount**ahead * log.reward[last]
         reached, discount = log.next_state[last], self.discount ** (last - first + 1) * ~log.terminated[last]
         return Transitions(
-            self.inputs[log.state[first]], log.action[first], reward.astype(np.float32),
-            discount.astype(np.float32), self.inputs[reached],
+            self.standard[log.state[first]], log.action[first], reward.astype(np.float32),
+            discount.astype(np.float32), self.standard[reached],
             choose(reached)[..., None] == np.arange(len(log.actions)),
         )  # fmt: skip
 
@@ -143,7 +144,7 @@ class Networks:
 def _scaling(sample: Floats) -> Array:
     """Flags are only centred: a rare one would become huge."""
     spread, flags = sample.std(axis=0), ((sample == 0) | (sample == 1)).all(axis=0)
-    return np.array([sample.mean(axis=0), 1 / np.where(flags | (spread == 0), 1, spread)], np.float32)
+    return np.array([sample.mean(axis=0), 1 / np.where(flags | (spread == 0), 1, spread)])
 
 
 def _imitation(

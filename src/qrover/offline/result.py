@@ -8,9 +8,10 @@ import numpy as np
 from qrover.core.arrays import Arrays
 from qrover.core.errors import InputError
 from qrover.core.estimate import Estimate
-from qrover.offline.folds import Verdict
+from qrover.core.plain import as_text, plain
 from qrover.offline.settings import CAVEAT
 from qrover.policy.binned import BinnedPolicy
+from qrover.policy.boosted import BoostedPolicy
 from qrover.policy.fitted import FittedTable
 from qrover.policy.supported import SupportedPolicy
 from qrover.record import Record
@@ -20,18 +21,14 @@ if TYPE_CHECKING:
     import polars as pl
 
 THIN_ROWS = 30  # a state with fewer tells little
-FittedPolicy = FittedTable | BinnedPolicy | SupportedPolicy
+FittedPolicy = FittedTable | BinnedPolicy | BoostedPolicy | SupportedPolicy
 
 
-class Found(NamedTuple):
-    """What a method hands to `fit`."""
+class SingleAction(NamedTuple):
+    """The action that does best if it is taken in every state, and what that gains over past practice."""
 
-    policy: FittedTable | SupportedPolicy
-    verdict: Verdict
-    notes: list[str]
-    arrays: Arrays
-    details: dict[str, Any]
-    claimed: float | None = None
+    action: Any
+    gain: Estimate
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -52,6 +49,7 @@ class Fit(Result):
     episodes: int
     notes: tuple[str, ...] = ()
     claimed: float | None = None  # the value that a textbook method expects of its own policy
+    single_action: SingleAction | None = None  # unless no action was taken in nearly every kind of state
     arrays: Arrays = field(default_factory=dict)  # for each state of a table
     details: dict[str, Any] = field(default_factory=dict)
 
@@ -62,7 +60,7 @@ class Fit(Result):
 
     @property
     def table(self) -> FittedTable | None:
-        """The policy's table, unless it is a network."""
+        """The policy's table, unless it is made of trees or a network."""
         policy = self.policy
         return (
             policy.table
@@ -75,16 +73,17 @@ class Fit(Result):
     def to_frame(self) -> "pl.DataFrame":
         """A row for each state with a decision: past practice, the advice, and the evidence for it.
 
-        For a network, a row for each action instead, with its share of the past decisions and of the advice.
+        For trees or a network, a row for each action instead: its share of the past decisions and of the
+        advice, and its advantage over past practice where it is advised.
         """
         import polars as pl
 
         if (table := self.table) is None:
-            shares = {
-                name: [row[name] for row in self.details["actions"]]
-                for name in ("past_share", "advised_share")
-            }
-            return pl.DataFrame(self.policy.actions.to_columns("action", taken=[*shares]) | shares)
+            rows = self.details["actions"]
+            names = dict.fromkeys(name for row in rows for name in row if name not in ("action", "position"))
+            figures = {name: pl.Series([row.get(name) for row in rows], dtype=pl.Float64) for name in names}
+            shown = np.array([row.get("position", at) for at, row in enumerate(rows)])
+            return pl.DataFrame(self.policy.actions.to_columns("action", shown, taken=[*figures]) | figures)
         seen = np.flatnonzero(self.arrays["visits"])
         own = {name: column[seen] for name, column in self.arrays.items()}
         changed = own["advised_action"] >= 0
@@ -105,12 +104,19 @@ class Fit(Result):
         return ({"policy": self.table.to_frame()} if self.table else {}) | {"advice": self.to_frame()}
 
     def to_record(self) -> Record:
+        single = self.single_action
         result = {
             **{name: self.settings[name] for name in ("method", "discount")},
             "cost": self._cost,
             **{name: getattr(self, name).as_dict() for name in ("baseline", "value", "gain")},
             **{name: getattr(self, name) for name in ("gain_shown", "claimed", "rows", "episodes")},
             **self._counts(),
+            "single_action": single
+            and {
+                "action": plain(single.action),
+                "position": self.policy.actions.index(single.action),
+                "gain": single.gain.as_dict(),
+            },
             "notes": list(self.notes),
             "caveat": CAVEAT,
         }
@@ -132,17 +138,20 @@ class Fit(Result):
             raise InputError("the saved fit is damaged: it has no fitted policy.")
         result = record.result
         baseline, value, gain = (Estimate.from_dict(result[name]) for name in ("baseline", "value", "gain"))
-        rest = result["rows"], result["episodes"], tuple(result["notes"]), result["claimed"]
+        single = result.get("single_action")
         return cls(
-            record.policy,
-            baseline,
-            value,
-            gain,
-            record.problem,
-            record.settings,
-            *rest,
-            record.arrays,
-            record.details,
+            policy=record.policy,
+            baseline=baseline,
+            value=value,
+            gain=gain,
+            problem=record.problem,
+            settings=record.settings,
+            notes=tuple(result["notes"]),
+            single_action=single
+            and SingleAction(record.policy.actions[single["position"]], Estimate.from_dict(single["gain"])),
+            arrays=record.arrays,
+            details=record.details,
+            **{name: result[name] for name in ("rows", "episodes", "claimed")},
         )
 
     def __str__(self) -> str:
@@ -168,8 +177,12 @@ class Fit(Result):
     def _answer(self) -> str:
         counts, verb = self._counts(), "costs" if self._cost else "earns"
         past = f"Past practice {verb} {self.baseline}."
-        if counts["changed_states"] == 0:
-            return f"No gain is shown: the log supports no change from past practice. {past}"
+        if counts["changed_states"] == 0 or not self.details.get("departs", True):
+            nearest = f" Its nearest copy {'saves' if self._cost else 'gains'} {self.gain}." * bool(
+                self.gain.mean
+            )
+            lead = "The" if self.gain_shown else "No gain is shown: the"
+            return f"{lead} log supports no change from past practice. {past}{nearest}"
         where = (
             f", which departs from it in {counts['changed_states']:,} of {counts['states']:,} states,"
             if self.arrays
@@ -179,6 +192,8 @@ class Fit(Result):
         claim = (
             "" if self.claimed is None else f" The method's own claim, {self.claimed:,.5g}, is no evidence."
         )
-        return (
-            f"{lead}{past} The fitted policy{where} {'saves' if self._cost else 'gains'} {self.gain}.{claim}"
+        gains, single = "saves" if self._cost else "gains", self.single_action
+        beside = (
+            f" The best single action, {as_text(single.action)}, {gains} {single.gain}." if single else ""
         )
+        return f"{lead}{past} The fitted policy{where} {gains} {self.gain}.{claim}{beside}"

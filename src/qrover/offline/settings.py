@@ -9,19 +9,22 @@ CAVEAT = "No log can prove that nothing unrecorded drove the past decisions; the
 
 
 @dataclass(frozen=True, kw_only=True)
-class Judging(Settings):
+class EstimatorSettings(Settings):
     discount: float | None = setting(
         None, "what a reward is worth for each step that it is away", at_least=0, at_most=1
     )
     confidence: float = setting(0.95, "of the intervals", above=0, below=1)
     seed: int = setting(0, "fixes how the episodes are dealt into folds", at_least=0)
+    learner: Literal["table", "trees", "network"] | None = setting(
+        None, "what to learn with (default: by the columns, and then by held-out rows)"
+    )
     updates: int | None = setting(
-        None, "for measured states: updates of each network (default: by the log's size)", at_least=1
+        None, "use a network, with this many updates (default: by the log's size)", at_least=1
     )
 
 
 @dataclass(frozen=True, kw_only=True)
-class FitSettings(Judging):
+class FitSettings(EstimatorSettings):
     method: Literal["cautious", "model", "q_learning"] = setting(
         "cautious", "model and q_learning are the textbook's, and believe every count"
     )
@@ -30,7 +33,10 @@ class FitSettings(Judging):
     )
     min_visits: int = setting(5, "rows that an action needs in a state before it is advised", at_least=1)
     folds: int | None = setting(
-        None, "how many runs judge the policy (default: 10, or 5 for a large log)", at_least=2, at_most=100
+        None,
+        "how many runs judge the policy (default: 10 for a table, or 5 if large; otherwise 4)",
+        at_least=2,
+        at_most=100,
     )
     learning_rate: float | None = setting(
         None, "q_learning: the size of each step (default: a falling rate, averaged)", above=0, at_most=1
@@ -38,16 +44,17 @@ class FitSettings(Judging):
     passes: int | None = setting(
         None, "q_learning: how often to replay the log (default: until it settles)", at_least=1
     )
-    support: float = setting(
-        0.04,
-        "for measured states: how likely an action must have been, beside the likeliest, to be advised",
+    support: float | None = setting(
+        None,
+        "for measured states: how likely an action must have been, beside the likeliest, to be advised "
+        "(default: 0.04, falling to 0.01 for a large log)",
         at_least=0,
         at_most=1,
     )
 
 
 @dataclass(frozen=True, kw_only=True)
-class Appraising(Judging):
+class OffPolicySettings(EstimatorSettings):
     method: Literal["doubly_robust", "model", "importance", "weighted_importance"] = setting(
         "doubly_robust", "the estimate to lead with, on a log"
     )

@@ -6,7 +6,7 @@ from qrover.core.arrays import Floats, Indices
 from qrover.core.labels import shown
 from qrover.core.seeds import stream
 from qrover.model.dynamics import Dynamics
-from qrover.offline.counts import Counted
+from qrover.offline.empirical import EmpiricalModel
 from qrover.offline.settings import FitSettings
 from qrover.planning.driver import plan
 from qrover.planning.graph import take_rows
@@ -19,36 +19,36 @@ MOST_UPDATES = 20_000_000
 SETTLED = 1e-5  # of the largest value, from one doubling of the passes to the next
 
 
-def solved(model: Counted) -> tuple[Indices, Floats]:
+def solved(model: EmpiricalModel) -> tuple[Indices, Floats]:
     """The best pair of each state, or -1, and the Q-value of each pair."""
-    tally, matrix = model.tally, model.transition.copy()
+    counts, matrix = model.counts, model.transition.copy()
     matrix.eliminate_zeros()
-    pairs = len(tally.owner)
+    pairs = len(counts.owner)
     every = Dynamics(
-        np.append(tally.state_start, [pairs, pairs]), tally.action.astype(np.int32), model.reward,
+        np.append(counts.state_start, [pairs, pairs]), counts.action.astype(np.int32), model.reward,
         np.zeros(pairs), matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), matrix.data,
         model.fixed,
     )  # fmt: skip
-    seen = np.flatnonzero(model.visits * model.known[tally.owner])
+    seen = np.flatnonzero(model.visits * model.known[counts.owner])
     if not len(seen):
-        return np.full(tally.states, -1), model.q(model.fixed)
-    best = plan(take_rows(every, seen), model.discount, name=lambda state: shown(tally.log.states[state]))
+        return np.full(counts.states, -1), model.q(model.fixed)
+    best = plan(take_rows(every, seen), model.discount, name=lambda state: shown(counts.log.states[state]))
     return np.append(seen, -1)[best.rows[:-2]], model.q(best.values)
 
 
-def replayed(model: Counted, left_out: Indices, settings: FitSettings) -> tuple[Indices, Floats]:
+def replayed(model: EmpiricalModel, left_out: Indices, settings: FitSettings) -> tuple[Indices, Floats]:
     """The same, by Q-learning over the rows in a random order."""
-    tally, log = model.tally, model.tally.log
-    used = tally.weight[tally.outcome] > 0
+    counts, log = model.counts, model.counts.log
+    used = counts.weight[counts.outcome] > 0
     used[left_out] = False
-    outcome, seen = tally.outcome[used], np.flatnonzero(model.visits)
+    outcome, seen = counts.outcome[used], np.flatnonzero(model.visits)
     ends = log.terminated[used]
-    steps = Transitions.of(log.state[used], log.reward[used], tally.reached[outcome], ends, ends)
-    state_start = tally.owner[seen].searchsorted(np.arange(tally.places + 1))
+    steps = Transitions.of(log.state[used], log.reward[used], counts.reached[outcome], ends, ends)
+    state_start = counts.owner[seen].searchsorted(np.arange(counts.places + 1))
     learner = ReplayedQ(
         state_start, model.discount, rate_of(settings.learning_rate, None, model.discount), model.fixed
     )
-    row, rng = seen.searchsorted(tally.pair[outcome]), stream(settings.seed, "replay")
+    row, rng = seen.searchsorted(counts.pair[outcome]), stream(settings.seed, "replay")
     before = learner.q + np.inf
     for done in range(
         1, 1 + (settings.passes or np.clip(MOST_UPDATES // len(log), FEWEST_PASSES, MOST_PASSES))
@@ -58,6 +58,6 @@ def replayed(model: Counted, left_out: Indices, settings: FitSettings) -> tuple[
             if abs(learner.q - before).max() <= SETTLED * abs(learner.q).max():
                 break
             before = learner.q.copy()
-    q = np.full(len(tally.owner), -np.inf)
+    q = np.full(len(counts.owner), -np.inf)
     q[seen] = learner.q
-    return np.where(model.known, best_rows(tally.state_start, q), -1), q
+    return np.where(model.known, best_rows(counts.state_start, q), -1), q

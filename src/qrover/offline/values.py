@@ -9,7 +9,7 @@ from qrover.core.arrays import Array, Flags, Floats, Indices
 from qrover.core.errors import InputError
 from qrover.logs.log import Log, check_log
 from qrover.offline.checks import discount_for
-from qrover.offline.counts import Counted, Tally
+from qrover.offline.empirical import Counts, EmpiricalModel
 from qrover.tabular.recorded import TD, Direct, Trace, Transitions
 from qrover.tabular.settings import Prediction
 from qrover.tabular.values import StateValues
@@ -22,9 +22,9 @@ def estimate_values(log: Log, discount: float | None = None, **settings: Any) ->
     visits: Indices = np.bincount(log.state, minlength=len(log.states))
     trace = None
     if chosen.method == "model":
-        tally = Tally(log)
-        model = Counted(tally, tally.total, discount)
-        values = np.where(visits > 0, model.values(model.practice)[:-2], np.nan)
+        counts = Counts(log)
+        model = EmpiricalModel(counts, counts.total, discount)
+        values = np.where(visits > 0, model.values(model.behaviour)[:-2], np.nan)
     elif chosen.method == "direct":
         if log.loose_starts is not None:
             raise InputError(

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from qrover.core.arrays import Array, Arrays, Flags, Indices
+from qrover.core.arrays import Array, Arrays, Flags, Floats, Indices
 from qrover.core.errors import InputError
 from qrover.core.labels import Labels
 
@@ -61,6 +61,11 @@ def named_actions(actions: Labels, chosen: Indices) -> Sequence[Any] | Array:
     """What `batch` gives: an array where the actions are integers, and otherwise a list."""
     named = actions.take_array(chosen)
     return named.tolist() if named.dtype == object else named
+
+
+def drawn(chances: Floats, rng: np.random.Generator) -> Indices:
+    """An action for each row of chances, by the Gumbel-max trick."""
+    return (chances / rng.exponential(size=chances.shape)).argmax(axis=1)
 
 
 def checked_mask(mask: Any, actions: Labels, leading: tuple[int, ...]) -> Flags | None:

@@ -10,9 +10,12 @@ import numpy as np
 
 from qrover.core.arrays import Array, Floats, Indices, nest, unnest
 from qrover.core.labels import Labels
-from qrover.policy.base import Policy, Stored
+from qrover.policy.base import Stored, named_actions
+from qrover.policy.boosted import BehaviourModel, MeasuredPolicy, log_rarity
 from qrover.policy.features import Features
 from qrover.policy.fitted import FittedTable
+
+UNSEEN = "(unseen)"  # stands for any label that the log does not show
 
 
 @dataclass(frozen=True)
@@ -25,20 +28,23 @@ class Bins:
         """The names of each column's bins."""
         pairs = zip(self.features.labels, self.edges, strict=True)
         return [
-            Labels(_names(edges)) if edges is not None else labels or Labels([]) for labels, edges in pairs
+            labels or Labels([]) if edges is None else Labels([*_names(edges), None])
+            for labels, edges in pairs
         ]
 
     def codes(self, points: Floats) -> list[Indices]:
-        pairs = zip(self.edges, points.T, strict=True)
-        return [
-            (x if edges is None else edges.searchsorted(x, "right")).astype(np.int32) for edges, x in pairs
-        ]
+        """A blank measurement has the last bin."""
 
-    def __call__(self, states: Sequence[Any] | Array) -> list[Any]:
+        def place(edges: Floats, cells: Floats) -> Indices:
+            return edges.searchsorted(cells, "right") + np.isnan(cells)
+
+        pairs = zip(self.edges, points.T, strict=True)
+        return [(x if edges is None else place(edges, x)).astype(np.int32) for edges, x in pairs]
+
+    def __call__(self, points: Floats) -> list[Any]:
         """The binned states."""
-        columns = [
-            own.take(x) for own, x in zip(self.labels, self.codes(self.features.points(states)), strict=True)
-        ]
+        pairs = zip(self.labels, self.codes(points), strict=True)
+        columns = [Labels([*own, UNSEEN]).take(x) for own, x in pairs]
         return columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
 
 
@@ -55,40 +61,50 @@ def _names(edges: Floats) -> list[str]:
     ]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class BinnedPolicy(Policy):
-    """Takes the measurements themselves. `table` knows the states by the names of their bins."""
+@dataclass(eq=False, repr=False)
+class BinnedPolicy(MeasuredPolicy):
+    """Takes the measurements themselves. `table` knows the states by the names of their bins.
+
+    If past practice varied within the bins, `behaviour` is a model of it on the measurements. That is then
+    followed where the table keeps past practice, and where the table's advice was never tried.
+    """
 
     kind = "binned"
 
     bins: Bins
     table: FittedTable
+    behaviour: BehaviourModel | None = None
 
-    @property
-    def actions(self) -> Labels:
-        return self.table.actions
+    def __post_init__(self) -> None:
+        self.actions = self.table.actions
 
     def covers(self, state: Any) -> bool:
-        return self.table.covers(self.bins([state])[0])
+        return self.table.covers(self._binned([state])[0])
 
     def batch(self, states: Sequence[Any] | Array, mask: Any = None) -> Sequence[Any] | Array:
-        return self.table.batch(self.bins(states), mask)
+        if self.behaviour is None:
+            return self.table.batch(self._binned(states), mask)
+        groups, flags = self.behaviour.groups, self._mask(mask, len(states))
+        chosen = groups.totals(self.chances(states, mask)).argmax(axis=1)
+        return named_actions(self.actions, groups.member(chosen, flags))
 
-    def sample(
-        self, states: Sequence[Any] | Array, rng: np.random.Generator, mask: Any = None
-    ) -> Sequence[Any] | Array:
-        return self.table.sample(self.bins(states), rng, mask)
-
-    def probabilities(self, state: Any, mask: Any = None) -> dict[Any, float]:
-        return self.table.probabilities(self.bins([state])[0], mask)
+    def chances(self, states: Sequence[Any] | Array, mask: Any = None) -> Floats:
+        points, flags = self.bins.features.points(states), self._mask(mask, len(states))
+        if self.behaviour is None:
+            return self.table.chances(self.bins(points), flags)
+        groups = self.behaviour.groups
+        rarity = log_rarity(self.behaviour.trees(self.behaviour.quantiser(points)), groups.allowed(flags))
+        advised = groups.totals(self.table.chances(self.bins(points))) > 1 - 1e-6
+        return groups.chances(self.behaviour.unless(advised, rarity.astype(float)), flags)
 
     def q_values(self, state: Any) -> Array:
-        return self.table.q_values(self.bins([state])[0])
+        return self.table.q_values(self._binned([state])[0])
 
     def to_stored(self) -> Stored:
         table, (features, labels) = self.table.to_stored(), self.bins.features.to_stored()
         edges = {str(column): each for column, each in enumerate(self.bins.edges) if each is not None}
         arrays = nest("table", table.arrays) | nest("features", labels) | nest("edges", edges)
+        arrays |= nest("behaviour", self.behaviour.to_stored()) if self.behaviour else {}
         return Stored({"table": table.spec, "features": features}, arrays)
 
     @classmethod
@@ -96,9 +112,12 @@ class BinnedPolicy(Policy):
         spec, arrays = stored
         features = Features.from_stored(spec["features"], unnest("features", arrays))
         edges = tuple(arrays.get(f"edges/{column}") for column in range(len(features.names)))
-        return cls(
-            Bins(features, edges), FittedTable.from_stored(Stored(spec["table"], unnest("table", arrays)))
-        )
+        table = FittedTable.from_stored(Stored(spec["table"], unnest("table", arrays)))
+        behaviour = BehaviourModel.from_stored(own) if (own := unnest("behaviour", arrays)) else None
+        return cls(Bins(features, edges), table, behaviour)
+
+    def _binned(self, states: Sequence[Any] | Array) -> list[Any]:
+        return self.bins(self.bins.features.points(states))
 
     def __repr__(self) -> str:
         return f"<BinnedPolicy: {len(self.table.states):,} bins of {', '.join(self.bins.features.names)}>"

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from qrover.core.arrays import Array, Flags, Floats, Indices, nest, unnest
-from qrover.core.errors import InputError
 from qrover.core.labels import Labels
-from qrover.policy.base import Policy, Stored, checked_mask, named_actions
+from qrover.policy.base import Stored, named_actions
+from qrover.policy.boosted import MeasuredPolicy, log_rarity, within_extent
 from qrover.policy.features import Features
 from qrover.policy.network import Network, standardise
 from qrover.policy.scoring import greedy
@@ -20,24 +20,19 @@ ROWS_AT_ONCE = 1024  # which stay in the cache
 class Trained(NamedTuple):
     network: Network
     weights: Array  # flat
-    scaling: Array
+    scaling: Array  # applied before the inputs are rounded to float32, which would lose a large offset
     unit: float = 1.0
 
     def __call__(self, inputs: Array) -> Floats:
         weights = self.network.unflatten(self.weights)
         parts = np.split(inputs, range(ROWS_AT_ONCE, len(inputs), ROWS_AT_ONCE))
         return self.unit * np.concatenate(
-            [self.network(weights, standardise(x, self.scaling)) for x in parts]
+            [self.network(weights, standardise(x, self.scaling).astype(np.float32)) for x in parts]
         )
 
 
-def below_likeliest(logits: Floats) -> Floats:
-    """The log of each action's chance over that of the likeliest."""
-    return logits - logits.max(axis=-1, keepdims=True)
-
-
 @dataclasses.dataclass(eq=False, repr=False)
-class SupportedPolicy(Policy):
+class SupportedPolicy(MeasuredPolicy):
     """The action with the best Q-value, less `pull` for each factor e by which past practice made it rarer.
 
     One that it took less than `support` times as often as its likeliest is never chosen.
@@ -57,33 +52,25 @@ class SupportedPolicy(Policy):
 
     def covers(self, state: Any) -> bool:
         """Whether each measurement is within the range that the log shows. Outside it, advice is a guess."""
-        point = self.features.points([state])[0]
-        return bool(((self.extent[0] <= point) & (point <= self.extent[1])).all())
+        points = self.features.points([state])
+        return bool(within_extent(points, self.extent)[0] and not np.isnan(points).any())
 
     def best(self, q: Floats, logits: Floats, mask: Flags | None = None) -> Indices:
         """From what the two networks say of some states."""
-        rarity = below_likeliest(logits if mask is None else np.where(mask, logits, -1e30))
+        rarity = log_rarity(logits, mask)
         return greedy(q + self.pull * rarity, np.exp(rarity) >= max(self.support, 1e-30))
 
     def choose(self, inputs: Array, mask: Flags | None = None) -> Indices:
         return self.best(self.q(inputs), self.practice(inputs), mask)
 
     def batch(self, states: Sequence[Any] | Array, mask: Any = None) -> Sequence[Any] | Array:
-        flags = checked_mask(mask, self.actions, (len(states),))
-        if flags is not None and not flags.any(axis=1).all():
-            raise InputError("the mask must allow at least one action.")
-        return named_actions(self.actions, self.choose(self._inputs(states), flags))
-
-    def probabilities(self, state: Any, mask: Any = None) -> dict[Any, float]:
-        best = self(state, mask)
-        return {action: float(action == best) for action in self.actions}
+        return named_actions(self.actions, self.choose(self._inputs(states), self._mask(mask, len(states))))
 
     def q_values(self, state: Any) -> Array:
         """An action that the log does not support is worth -inf, or costs inf."""
         inputs = self._inputs([state])
-        q = np.where(np.exp(below_likeliest(self.practice(inputs))) >= self.support, self.q(inputs), -np.inf)[
-            0
-        ]
+        supported = np.exp(log_rarity(self.practice(inputs))) >= self.support
+        (q,) = np.where(supported, self.q(inputs), -np.inf)
         return -q if self.cost else q
 
     def to_stored(self) -> Stored:
@@ -113,4 +100,8 @@ class SupportedPolicy(Policy):
         return f"<SupportedPolicy {self.q.network}>"
 
     def _inputs(self, states: Sequence[Any] | Array) -> Array:
-        return self.features.inputs(self.features.points(states))
+        points = self.features.points(states)
+        self.features.refuse(
+            np.isnan(points) | self.features.unseen(points), points, "which a network cannot take"
+        )
+        return self.features.inputs(points)

@@ -26,6 +26,7 @@ POLICIES = {
     "compound_table": "qrover.tabular.spaces:CompoundActionPolicy",
     "fitted_table": "qrover.policy.fitted:FittedTable",
     "binned": "qrover.policy.binned:BinnedPolicy",
+    "boosted": "qrover.policy.boosted:BoostedPolicy",
     "supported": "qrover.policy.supported:SupportedPolicy",
     "table": "qrover.policy.table:TablePolicy",
     "q_network": "qrover.policy.q_network:QNetworkPolicy",

@@ -45,6 +45,11 @@ def readings(text: pl.Series) -> pl.DataFrame:
     ).collect()
 
 
+def not_available(text: pl.Series) -> pl.Series:
+    """The cells that stand for a missing number, as R, pandas, databases and people write one."""
+    return text.str.contains(r"(?i)^\s*(?:n/?a|<na>|nan|null|none|\\N|[?.-])\s*$").fill_null(False)
+
+
 def _with_point(text: pl.Expr) -> pl.Expr:
     valid = text.str.contains(_PLAIN) | text.str.contains(_GROUPED)
     return pl.when(valid).then(text.str.replace_all(r"[, '’]", "").cast(pl.Float64, strict=False))

@@ -158,7 +158,7 @@ class Table:
         return InputError(f"{self.place(row)}{name} is {shown(cell)}, which is not {wanted}.")
 
     def numbers(self, name: str, *, beside: Sequence[str] = (), optional: bool = False) -> Floats:
-        """Finite numbers; NaN for an empty cell if `optional`.
+        """Finite numbers; NaN for an empty cell, or one such as `NA`, if `optional`.
 
         Whether 1,250 is a thousand or about one is settled by the rest of the column, or else by the
         columns of numbers `beside` it. If they do not tell, it is refused.
@@ -172,7 +172,8 @@ class Table:
             )
         if (wrong := ~np.isfinite(values)).any():
             if optional:
-                wrong &= ~blank(column).to_numpy()
+                cells = column.filter(wrong)
+                wrong[wrong] = ~(blank(cells) | numbers.not_available(as_text(cells))).to_numpy()
             if wrong.any():
                 raise self.refuse_cell(int(wrong.argmax()), name, "a finite number")
         return values
@@ -199,11 +200,14 @@ class Table:
             )
         return flags.view(bool)
 
-    def labels(self, *groups: Sequence[str], optional: bool = False) -> tuple[Labels, list[Indices]]:
+    def labels(
+        self, *groups: Sequence[str], optional: bool = False, blanks: bool = False
+    ) -> tuple[Labels, list[Indices]]:
         """One set of labels for some groups of columns, and for each group an int32 code for each row.
 
         A group of several columns gives tuples: `labels(["age", "wear"], ["next_age", "next_wear"])`.
-        If `optional`, a row may leave the last group empty, and has the code -1 there.
+        If `optional`, a row may leave the last group empty, and has the code -1 there. With `blanks`, any
+        other empty cell has the label None.
         """
         if len({len(group) for group in groups}) > 1:
             raise InputError(
@@ -215,9 +219,13 @@ class Table:
                 empty = np.stack([found[g] < 0 for _, found in parts], axis=1)
                 if optional and g == len(groups) - 1:
                     empty[empty.all(axis=1)] = False
-                if empty.any():
+                if empty.any() and not blanks:
                     row, j = divmod(int(empty.argmax()), len(group))
                     raise self.refuse_cell(row, group[j], "a label")
+                for j in np.flatnonzero(empty.any(axis=0)):
+                    own, found = parts[j]
+                    own = own if None in own else Labels([*own, None])
+                    found[g], parts[j] = np.where(empty[:, j], own.index(None), found[g]), (own, found)
         return parts[0] if len(parts) == 1 else codes.combine(groups[0], parts)
 
     def _encode(self, names: Sequence[str]) -> codes.Coded:

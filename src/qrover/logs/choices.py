@@ -12,15 +12,17 @@ from qrover.core.labels import shown
 from qrover.logs.log import Log
 from qrover.policy.asking import looked_up, normalised, not_a_policy, spread_out
 from qrover.policy.base import Policy
-from qrover.policy.binned import BinnedPolicy
+from qrover.policy.boosted import MeasuredPolicy
 from qrover.policy.spaces import hashable
 from qrover.policy.table import TablePolicy
 
 
 def choices(policy: Any, log: Log) -> sparse.csr_array:
     """The chance of each of the log's actions in each state. What the policy does besides is left out."""
-    policy = policy.table if isinstance(policy, BinnedPolicy) else policy
-    if isinstance(policy, TablePolicy) and not log.features:
+    if isinstance(policy, MeasuredPolicy):
+        asked = np.arange(len(log.states)) if log.features else np.flatnonzero(np.bincount(log.state))
+        state, action, chance = _from_fitted(policy, log, asked)
+    elif isinstance(policy, TablePolicy) and not log.features:
         state, action, chance = policy.choices()
         state, action = (
             log.states.find_all(policy.states)[state],
@@ -37,6 +39,12 @@ def choices(policy: Any, log: Log) -> sparse.csr_array:
     return sparse.csr_array(
         (chance[known], (state[known], action[known])), (len(log.states), len(log.actions))
     )
+
+
+def _from_fitted(policy: MeasuredPolicy, log: Log, asked: Indices) -> tuple[Indices, Indices, Array]:
+    chances = policy.chances(_states(log, asked))
+    state, action = np.nonzero(chances)
+    return asked[state], log.actions.find_all(policy.actions)[action], chances[state, action]
 
 
 def _states(log: Log, asked: Indices) -> Sequence[Any] | Array:

@@ -1,4 +1,4 @@
-"""A log counted by (state, action, next state), and the model that any part of its rows makes."""
+"""A log counted by (state, action, next state), and the empirical MDP that any part of its rows makes."""
 
 import functools
 from typing import NamedTuple
@@ -12,6 +12,9 @@ from qrover.logs.log import Log
 from qrover.offline.chains import Chain, trapped
 from qrover.offline.folds import FEWEST_CLUSTERS
 
+# A pair lacks overlap if enough rows show it to fall short of this share, by some standard errors.
+FULL_OVERLAP, OVERLAP_ROWS, OVERLAP_ERRORS = 0.99, 20, 3.5
+
 
 class Sums(NamedTuple):
     """Of some rows."""
@@ -24,13 +27,17 @@ class Sums(NamedTuple):
         return Sums(*(mine - theirs for mine, theirs in zip(self, other, strict=True)))
 
 
-class Tally:
+class Counts:
     """The pairs (state, action) that a log shows, in order, and the outcomes of each.
 
     Two places follow the states: `unknown`, where a row leads if the log does not say, and `end`.
+
+    If `reweighted`, and the log's propensities vary within a state, each row counts by the inverse of its
+    propensity, scaled to a mean of 1 in its pair (Hájek, 1971). The rows of every action then stand for the
+    whole state, whatever else drove the decisions.
     """
 
-    def __init__(self, log: Log) -> None:
+    def __init__(self, log: Log, reweighted: bool = False) -> None:
         self.log, self.states = log, len(log.states)
         self.unknown, self.end, self.places = self.states, self.states + 1, self.states + 2
         keys, pair = grouped(log.state, len(log.actions), log.action)
@@ -42,11 +49,25 @@ class Tally:
         keys, self.outcome = grouped(pair, self.places, reached)  # for each row
         self.pair, self.reached = (part.astype(np.int32) for part in np.divmod(keys, self.places))
         self.pair_start = self.pair.searchsorted(np.arange(len(self.owner) + 1)).astype(np.int32)
-        self.rows = np.bincount(self.outcome, minlength=len(keys))  # for each outcome
+        self.row_weight: Floats | None = None
+        self.design_effect = np.ones(len(self.owner))  # by how much the weights raise a pair's variance
+        self.overlap = np.ones(len(self.owner))  # the share of the state's rows at which a pair was possible
+        if reweighted and log.propensity is not None:
+            self._reweight(pair, 1 / log.propensity)
+        self.rows = np.bincount(self.outcome, self.row_weight, len(keys))  # for each outcome
         self.weight = self._weights()
         # Whether some of its rows may lead to no end: a whole episode that links up always does.
         self.loose = log.cut_off > 0 or log.episodes < FEWEST_CLUSTERS or _has_breaks(log)
         self.mean_reward, self.ending_rate = float(log.reward.mean()), (log.episodes - log.cut_off) / len(log)
+
+    def _reweight(self, pair: Indices, inverse: Floats) -> None:
+        rows, total, square = (np.bincount(pair, x) for x in (None, inverse, inverse**2))
+        # The inverse propensities of a pair add up to the rows of its state, if each of those could take it.
+        in_state = self.by_state(rows)[self.owner]
+        short = total + OVERLAP_ERRORS * np.sqrt(np.maximum(square - total, 0)) < FULL_OVERLAP * in_state
+        self.overlap = np.where(short & (rows >= OVERLAP_ROWS), total / in_state, 1.0)
+        if (design_effect := rows * square / total**2).max() > 1 + 1e-9:
+            self.row_weight, self.design_effect = inverse * (rows / total)[pair], design_effect
 
     def _weights(self) -> Floats:
         """A row that was cut off did not end. The rows of its pair that were seen to go on stand for it."""
@@ -58,16 +79,18 @@ class Tally:
             weight[cut & (seen > 0)] = 0
         return weight
 
-    def sums(self, outcome: Indices, reward: Floats) -> Sums:
-        size = len(self.weight)
+    def sums(self, outcome: Indices, reward: Floats, rows: Indices | slice) -> Sums:
+        """Of some `rows`, which have these outcomes and rewards."""
+        weight = None if self.row_weight is None else self.row_weight[rows]
+        paid = reward if weight is None else weight * reward
         count, total, square = (
-            np.bincount(outcome, x, size) * self.weight for x in (None, reward, reward**2)
+            np.bincount(outcome, x, len(self.weight)) * self.weight for x in (weight, paid, paid * reward)
         )
         return Sums(count, total, self.by_pair(square))
 
     @functools.cached_property
     def total(self) -> Sums:
-        return self.sums(self.outcome, self.log.reward)
+        return self.sums(self.outcome, self.log.reward, slice(None))
 
     @functools.cached_property
     def link(self) -> Indices:
@@ -100,26 +123,26 @@ def grouped(major: Indices, span: int, minor: Indices) -> tuple[Indices, Indices
     return distinct, place
 
 
-def ratio(above: Array | float, below: Array) -> Floats:
+def divided(above: Array | float, below: Array) -> Floats:
     """0 where there is nothing to divide by."""
     return np.divide(above, below, out=np.zeros(np.shape(below)), where=below > 0)
 
 
-class Counted:
+class EmpiricalModel:
     """The model that some rows make. A policy is a chance for each pair; values are for each place.
 
     A state of which they show nothing is taken to be worth as much as an average one.
     """
 
-    def __init__(self, tally: Tally, sums: Sums, discount: float) -> None:
-        self.tally, self.sums, self.discount = tally, sums, discount
-        typical = tally.mean_reward / (1 - discount * (1 - tally.ending_rate))  # the average step, repeated
-        self.visits = tally.by_pair(sums.rows)
-        self.visits[self.visits < 0.5] = 0  # what rounding leaves of a pair that was taken out
-        self.state_visits = tally.by_state(self.visits)
-        self.practice = ratio(self.visits, self.state_visits[tally.owner])
-        self.reward = ratio(tally.by_pair(sums.reward), self.visits)
-        self.transition = tally.matrix(sums.rows * tally.for_outcomes(ratio(1.0, self.visits)))
+    def __init__(self, counts: Counts, sums: Sums, discount: float) -> None:
+        self.counts, self.sums, self.discount = counts, sums, discount
+        typical = counts.mean_reward / (1 - discount * (1 - counts.ending_rate))  # the average step, repeated
+        self.visits = counts.by_pair(sums.rows)
+        self.visits[self.visits < 1e-6] = 0  # what rounding leaves of a pair that was taken out
+        self.state_visits = counts.by_state(self.visits)
+        self.behaviour = divided(self.visits, self.state_visits[counts.owner])
+        self.reward = divided(counts.by_pair(sums.reward), self.visits)
+        self.transition = counts.matrix(sums.rows * counts.for_outcomes(divided(1.0, self.visits)))
         self.known: Flags = self.state_visits > 0
         self.fixed = np.append(np.where(self.known, 0.0, typical), [typical, 0.0])  # of places with no rows
         self.stalls: list[bool] = []
@@ -128,16 +151,16 @@ class Counted:
 
     def _cut_out_traps(self, typical: float) -> None:
         """A loop in which a record is cut off looks endless. One that pays nothing is worth 0."""
-        if self.tally.loose and (stuck := trapped(self.chain(self.practice).matrix)[:-2]).any():
+        if self.counts.loose and (stuck := trapped(self.chain(self.behaviour).matrix)[:-2]).any():
             self.known &= ~stuck
-            self.fixed[:-2][stuck] = typical * (self.tally.by_state(abs(self.reward))[stuck] > 0)
+            self.fixed[:-2][stuck] = typical * (self.counts.by_state(abs(self.reward))[stuck] > 0)
 
     def chain(self, policy: Floats) -> Chain:
-        tally, chance = self.tally, self.discount * policy * self.known[self.tally.owner]
-        first = np.append(tally.pair_start[tally.state_start], tally.pair_start[[-1, -1]])
-        data = self.transition.data * tally.for_outcomes(chance)
+        counts, chance = self.counts, self.discount * policy * self.known[self.counts.owner]
+        first = np.append(counts.pair_start[counts.state_start], counts.pair_start[[-1, -1]])
+        data = self.transition.data * counts.for_outcomes(chance)
         return Chain(
-            sparse.csr_array((data, tally.reached, first), (tally.places, tally.places)), self.stalls
+            sparse.csr_array((data, counts.reached, first), (counts.places, counts.places)), self.stalls
         )
 
     def q(self, values: Floats) -> Floats:
@@ -146,13 +169,13 @@ class Counted:
     def following(self, chosen: Indices, share: Floats | None = None) -> Floats:
         """Each state's chosen pair, for that pair's `share` of the time, and otherwise past practice."""
         taken = (chosen >= 0) * (1.0 if share is None else share[chosen])
-        policy = self.practice * (1 - taken)[self.tally.owner]
+        policy = self.behaviour * (1 - taken)[self.counts.owner]
         policy[chosen[chosen >= 0]] += taken[chosen >= 0]
         return policy
 
     def values(self, policy: Floats, guess: Floats | None = None, accuracy: float = 1e-12) -> Floats:
         paid = self.fixed.copy()
-        paid[:-2] += self.known * self.tally.by_state(policy * self.reward)
+        paid[:-2] += self.known * self.counts.by_state(policy * self.reward)
         return self.chain(policy).values(paid, guess, accuracy)
 
     def occupancy(
@@ -161,10 +184,23 @@ class Counted:
         """How often, discounted, an episode is in each place."""
         return self.chain(policy).occupancy(start, guess, accuracy)
 
+    def covered(self, wanted: Floats) -> Floats:
+        """A policy as far as the rows show its actions, and past practice for the rest."""
+        shown = wanted * (self.visits > 0) * self.counts.overlap
+        return shown + (1 - self.counts.by_state(shown)).round(9).clip(0)[self.counts.owner] * self.behaviour
+
+    def evaluated(self, wanted: Floats) -> tuple[Floats, Floats, Floats]:
+        """The same policy, made to end, with its values and its Q-values."""
+        policy, owner = self.ending(self.covered(wanted)), self.counts.owner
+        values = self.values(policy)
+        q = self.q(values)
+        usual = np.where(self.known, self.counts.by_state(self.behaviour * q), values[:-2])
+        return policy, values, np.where((self.visits > 0) & self.known[owner], q, usual[owner])
+
     def ending(self, policy: Floats) -> Floats:
         """At discount 1, the policy with a trace of past practice where it would otherwise never end."""
         if self.discount < 1 or not (stuck := trapped(self.chain(policy).matrix)).any():
             return policy
-        tally = self.tally
-        trace = (stuck[:-2] / (1 + tally.by_state(policy * self.visits)))[tally.owner]
-        return self.ending((1 - trace) * policy + trace * self.practice)
+        counts = self.counts
+        trace = (stuck[:-2] / (1 + counts.by_state(policy * self.visits)))[counts.owner]
+        return self.ending((1 - trace) * policy + trace * self.behaviour)

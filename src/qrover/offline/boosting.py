@@ -1,0 +1,123 @@
+"""Gradient-boosted trees on the rows of a log, grown by LightGBM and kept as NumPy arrays."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import lightgbm
+import numpy as np
+
+from qrover.core.arrays import Array, Floats, Indices
+from qrover.policy.features import Features
+from qrover.policy.trees import BINS, BLANK, MOST_LEAVES, Ensemble, Quantiser
+
+SAMPLE_ROWS = 50_000  # that place the edges of the bins
+PATIENCE = 3  # rounds without a better fit to the validation rows
+# One thread each, since the folds run side by side, and so that no result depends on the number of cores.
+FIXED = {"num_threads": 1, "deterministic": True, "force_row_wise": True, "verbosity": -1}
+BINNING = {"max_bin": BINS, "min_data_in_bin": 1, "feature_pre_filter": False}
+
+
+def quantiser_for(features: Features, points: Floats) -> Quantiser:
+    """Equally full bins for measurements, and a bin for each of the commonest labels."""
+    pairs = list(zip(features.labels, points.T, strict=True))
+    edges = tuple(None if labels else _edges(cells) for labels, cells in pairs)
+    return Quantiser(edges, tuple(_ranks(cells, len(labels)) if labels else None for labels, cells in pairs))
+
+
+def _edges(cells: Floats) -> Floats:
+    """Each lies midway between two values of the log, where rounding cannot move one across it."""
+    cells = cells[:: 1 + len(cells) // SAMPLE_ROWS]
+    values, counts = np.unique(cells[~np.isnan(cells)], return_counts=True)
+    cuts = np.arange(len(values) - 1)
+    if len(values) > BLANK:
+        shares = np.arange(1, BLANK) / BLANK
+        cuts = np.unique(counts.cumsum().searchsorted(shares * counts.sum()).clip(max=len(values) - 2))
+    return values[cuts] / 2 + values[cuts + 1] / 2
+
+
+def _ranks(cells: Floats, labels: int) -> Indices:
+    commonest_first = np.argsort(-np.bincount(cells.astype(int), minlength=labels + 1), kind="stable")
+    return np.minimum(commonest_first.argsort(), BLANK).astype(np.uint8)
+
+
+class Boosting:
+    """Fits trees to any target on any of some rows, whose bins are `codes`."""
+
+    def __init__(self, quantiser: Quantiser, codes: Array) -> None:
+        self.quantiser = quantiser
+        cells = np.where(codes == BLANK, np.float32(np.nan), codes)
+        labelled = [column for column, ranks in enumerate(quantiser.ranks) if ranks is not None]
+        self.data = lightgbm.Dataset(cells, categorical_feature=labelled, params=FIXED | BINNING).construct()
+
+    def fit(
+        self,
+        rows: Indices,
+        validation: Indices,
+        target: Array,
+        settings: Mapping[str, Any],
+        weight: Floats | None = None,
+        start: Floats | None = None,
+    ) -> Ensemble:
+        """The trees that best fit the `validation` rows, which may be none. `target` has a cell for each row.
+
+        `settings` are LightGBM's. The trees add to `start`, a constant for each output, or else to 0.
+        """
+        start = np.zeros(1) if start is None else start
+        if not (len(rows) and len(validation)):
+            return Ensemble.constant(start)
+        training, checking = (self._part(each, target, weight, start) for each in (rows, validation))
+        booster = lightgbm.Booster(FIXED | BINNING | {"boost_from_average": False, **settings}, training)
+        booster.add_valid(checking, "validation")
+        losses = [booster.eval_valid()[0][2]]
+        for _ in range(settings["num_iterations"]):
+            if booster.update():  # no leaf could be split
+                break
+            losses.append(booster.eval_valid()[0][2])
+            if len(losses) - np.argmin(losses) > PATIENCE:
+                break
+        best = int(np.argmin(losses))
+        return _ensemble(booster.dump_model(best)["tree_info"] if best else [], start)
+
+    def _part(self, rows: Indices, target: Array, weight: Floats | None, start: Floats) -> lightgbm.Dataset:
+        part = self.data.subset(rows).construct().set_label(target[rows])
+        if weight is not None:
+            part.set_weight(weight[rows])
+        return part.set_init_score(np.tile(start, (len(rows), 1))) if len(start) > 1 else part
+
+
+def _ensemble(trees: list[dict[str, Any]], intercept: Floats) -> Ensemble:
+    """From the trees of `Booster.dump_model`, which take turns among the outputs."""
+    grown = [tree for tree in trees if tree["num_leaves"] > 1]
+    if not grown:
+        return Ensemble.constant(intercept)
+    values, splits = np.zeros((len(grown), MOST_LEAVES)), []
+
+    def leaves_under(node: dict[str, Any], tree: int) -> int:
+        if "leaf_index" in node:
+            values[tree, node["leaf_index"]] = node["leaf_value"]
+            return 1 << node["leaf_index"]
+        left, right = leaves_under(node["left_child"], tree), leaves_under(node["right_child"], tree)
+        splits.append((tree, node["split_feature"], left, right, _bins_on_the_left(node)))
+        return left | right
+
+    for number, tree in enumerate(grown):
+        leaves_under(tree["tree_structure"], number)
+    owner, column, left, right, bins = zip(*splits, strict=True)
+    packed = b"".join(each.to_bytes(BINS // 8) for each in bins)
+    return Ensemble(
+        intercept=intercept,
+        output=np.array([tree["tree_index"] % len(intercept) for tree in grown], np.int32),
+        leaf_values=values,
+        tree=np.array(owner, np.int32),
+        column=np.array(column, np.int32),
+        goes_left=np.frombuffer(packed, np.uint8).reshape(len(bins), -1),
+        leaves=np.column_stack([left, right]).astype(np.uint16),
+    )
+
+
+def _bins_on_the_left(split: dict[str, Any]) -> int:
+    """A bit for each bin, from bin 0 in the highest place to the blank one in the lowest."""
+    if split["decision_type"] == "==":
+        return sum(1 << BLANK - int(label) for label in str(split["threshold"]).split("||"))
+    count = int(min(split["threshold"] + 1, BLANK))
+    return ((1 << count) - 1 << BINS - count) | split["default_left"]

@@ -1,0 +1,68 @@
+"""The policies that a learner puts forward, and the choice among them by rows that did not choose them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qrover.core.arrays import Arrays
+from qrover.offline.intervals import Influence, Range
+from qrover.offline.result import FittedPolicy
+
+EVIDENCE = 0.9  # the confidence of the interval that must lie above 0, for a change with no other support
+NEARLY_EVERYWHERE = 0.95  # of the rows must support an action, for it to count as a policy of its own
+CLEARLY = 1.0  # standard errors, by which a later candidate must beat an earlier one
+
+
+class Advice(NamedTuple):
+    """A policy, and what explains it."""
+
+    policy: FittedPolicy
+    by_state: Arrays  # for a table
+    by_action: list[dict[str, Any]]  # otherwise
+    claimed: float | None = None  # the value that a textbook method expects of its own policy
+
+
+class Candidate(NamedTuple):
+    gain: Influence  # over past practice
+    advice: Callable[[], Advice]
+    supported: bool = False  # the whole log shows that actions differ, even if the gain is too unsure to
+
+
+class Proposals(NamedTuple):
+    """What a learner makes of a log."""
+
+    baseline: Influence  # the value of past practice
+    past_practice: Candidate  # as far as the log tells what it was
+    learned: list[Candidate]  # none that changes nothing
+    single: tuple[int, Candidate] | None  # the best single action, if any was taken nearly everywhere
+    notes: list[str]
+
+
+def best(candidates: Sequence[Candidate], past_practice: Candidate) -> Candidate:
+    """Past practice, unless the held-out rows favour a change. The candidates come in order of preference."""
+    chosen = None
+    for each in candidates:
+        gain = each.gain.plus(past_practice.gain, -1) if past_practice.gain.mean else each.gain
+        shown = gain._replace(bias=Range(0, 0)).estimate(EVIDENCE).low > 0
+        likely = each.supported and gain.mean + gain.unseen.low > 0
+        if (shown or likely) and (chosen is None or _beats(each, chosen)):
+            chosen = each
+    return chosen or past_practice
+
+
+def _beats(one: Candidate, other: Candidate) -> bool:
+    difference = one.gain.plus(other.gain, -1)
+    doubt = max(other.gain.bias.low - one.gain.bias.low, 0)
+    return difference.mean > CLEARLY * difference.variance**0.5 + doubt
+
+
+def as_no_change(copy: Influence, confidence: float, unmodelled: float = 0.0) -> Influence:
+    """The gain of a model of past practice is 0, unless the rows show that the model is another policy.
+
+    `unmodelled` is what its errors may be worth, through differences between actions that were not found.
+    """
+    interval = copy.with_bias(-unmodelled, unmodelled).estimate(confidence)
+    if not interval.low <= 0 <= interval.high:
+        return copy
+    return Influence(0.0, np.zeros(len(copy.parts)), bias=Range(interval.low, interval.high))

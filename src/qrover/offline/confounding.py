@@ -1,0 +1,92 @@
+"""Refusing a log whose table has a confounder: a column outside the state that drove actions and outcomes.
+
+Both are tests of conditional independence by the covariance of two residuals (Shah and Peters, "The hardness
+of conditional independence testing and the generalised covariance measure", 2020). The column must predict
+the action given the state, and the TD error of past practice given the state and the action.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import chdtri
+
+from qrover.core.arrays import Floats, Indices
+from qrover.core.errors import InputError
+from qrover.core.labels import shown
+from qrover.logs.log import Log
+from qrover.offline.empirical import divided, grouped
+
+ACTION_LEVEL, OUTCOME_LEVEL = 1e-4, 2e-3  # the chance that each test fails a column that is innocent
+TESTED_ACTIONS = 4  # the commonest
+LEAST_NEW = 0.1  # of a column's signal must be more than the state and action already tell
+
+# From a figure for each of the covariates' rows, and whether the action is given, to what the state leaves.
+Residual = Callable[[Floats, bool], Floats]
+
+
+class Residuals(NamedTuple):
+    """For each of the covariates' rows."""
+
+    of: Residual
+    outcome: Floats  # the reward plus the discounted value of past practice from where the row led
+    cluster: Indices
+
+
+def refuse_confounders(log: Log, residuals: Residuals) -> None:
+    assert log.covariates is not None
+    action = log.action[log.covariates.rows]
+    commonest = np.argsort(-np.bincount(action), kind="stable")[
+        : min(TESTED_ACTIONS, len(log.actions) - 1 + (len(log.actions) > 2))
+    ]
+    taken = [residuals.of((action == each) * 1.0, False) for each in commonest]
+    suspects = {
+        name: level
+        for name, level in log.covariates.levels.items()
+        if any(_predicts(level, each, residuals, False, ACTION_LEVEL / len(taken)) for each in taken)
+    }
+    outcome = residuals.of(residuals.outcome, True) if suspects else residuals.outcome
+    found = [
+        name for name, level in suspects.items() if _predicts(level, outcome, residuals, True, OUTCOME_LEVEL)
+    ]
+    if found:
+        names, it = ", ".join(map(shown, found)), "it" if len(found) == 1 else "each"
+        raise InputError(
+            f"{log.name}: {names} {'predicts' if len(found) == 1 else 'predict'} both the action and its "
+            "outcome, beyond what the state tells, so the figures would credit the actions with the wrong "
+            f"effect. If {it} was known when the decision was made, add it to state=. If it is a consequence "
+            f"of the action, list it in ignore={found!r}."
+        )
+
+
+def _predicts(
+    level: Indices, residual: Floats, residuals: Residuals, given_action: bool, chance: float
+) -> bool:
+    """The direction is fitted to the same rows, so the statistic has a degree of freedom for each level."""
+    rows = np.bincount(level)
+    signal = divided(np.bincount(level, residual - residual.mean()), rows)[level]
+    threshold = chdtri(max(np.count_nonzero(rows) - 1, 1), chance)
+
+    def significant(own: Floats) -> bool:
+        parts = np.bincount(residuals.cluster, own * (residual - residual.mean()))
+        return bool(parts.sum() > np.sqrt(threshold * (parts**2).sum()))
+
+    if residual.std() <= 1e-6 * (abs(residuals.outcome).max() if given_action else 1):
+        return False
+    if not significant(signal):  # which spares most columns a regression
+        return False
+    new = residuals.of(signal, given_action)
+    return new.var() > LEAST_NEW * signal.var() and significant(new)
+
+
+def within_groups(log: Log) -> Residual:
+    """For labelled states: the residual from the mean of each state, or of each pair."""
+    assert log.covariates is not None
+    state, action = log.state[log.covariates.rows], log.action[log.covariates.rows]
+    pair = grouped(state, len(log.actions), action)[1]
+
+    def residual(figure: Floats, given_action: bool) -> Floats:
+        group = pair if given_action else state
+        return figure - divided(np.bincount(group, figure), np.bincount(group))[group]
+
+    return residual

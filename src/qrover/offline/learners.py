@@ -1,0 +1,114 @@
+"""Which learners suit a log, and the data that each needs."""
+
+import contextlib
+import functools
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import scipy.linalg  # noqa: F401  # so that the controller finds SciPy's own BLAS too
+from threadpoolctl import ThreadpoolController
+
+from qrover.core.errors import InputError
+from qrover.logs.binning import as_measured
+from qrover.logs.log import Log
+from qrover.offline.checks import horizon
+from qrover.offline.confounding import Residuals, refuse_confounders, within_groups
+from qrover.offline.empirical import EmpiricalModel
+from qrover.offline.folds import Folds, grouped_folds
+from qrover.offline.settings import EstimatorSettings
+from qrover.policy.boosted import ActionGroups
+
+if TYPE_CHECKING:
+    from qrover.offline.doubly_robust import Predictions
+    from qrover.offline.measured import MeasuredLog
+
+MEASURED_FOLDS = 4
+# A table is thin, or bare, if most of the rows are in states with fewer rows than this for each action.
+THIN_ROWS, BARE_ROWS = 100, 3
+FEWEST_STATES = 30  # for trees to find a pattern among them
+LONG_HORIZON = 15  # steps
+SMALL_STEP = 0.5  # standard deviations, by which a smooth measurement typically changes in a step
+NETWORK_ROWS = 1_000
+MOST_CELLS = 300_000_000  # points times actions
+SAMPLE_ROWS = 20_000
+
+
+def suited(log: Log, discount: float, settings: EstimatorSettings) -> list[str]:
+    """In order of preference."""
+    if settings.learner == "table" and log.features:
+        raise InputError(f"the states of {log.name} are measurements, so a table needs bins.")
+    if chosen := settings.learner or ("network" if settings.updates else None):
+        return [chosen]
+    if log.features:
+        return ["network", "trees"] if _is_smooth_control(log, discount) else ["trees"]
+    if log.binning or len(log.states) < FEWEST_STATES or not (log.states.columns or log.terminated.all()):
+        return ["table"]
+    visits = np.bincount(log.state)
+    rows = np.median(visits[log.state[:: 1 + len(log) // SAMPLE_ROWS]]) / len(log.actions)
+    if rows >= THIN_ROWS or len(log.states) * len(log.actions) > MOST_CELLS:
+        return ["table"]
+    return ["table", "trees"] if rows >= BARE_ROWS else ["trees"]
+
+
+def _is_smooth_control(log: Log, discount: float) -> bool:
+    assert log.features is not None
+    if any(log.features.labels) or len(log) < NETWORK_ROWS or horizon(log, discount) < LONG_HORIZON:
+        return False
+    if np.isnan(log.points).any():
+        return False
+    rows = np.flatnonzero(log.next_state >= 0)[:: 1 + len(log) // SAMPLE_ROWS]
+    here, there = log.points[log.state[rows]], log.points[log.next_state[rows]]
+    return bool((np.median(abs(there - here), axis=0) <= SMALL_STEP * here.std(axis=0)).all())
+
+
+def measured(
+    log: Log,
+    discount: float,
+    folds: int | None,
+    seed: int,
+    groups: ActionGroups,
+    support: float | None = None,
+) -> "MeasuredLog":
+    from qrover.offline.measured import MeasuredLog  # LightGBM takes a while to load
+
+    log = as_measured(log)
+    if len(log.points) * len(log.actions) > MOST_CELLS:
+        raise InputError(
+            f"{log.name} has {len(log.points):,} states and {len(log.actions):,} actions, and their product "
+            f"may be {MOST_CELLS:,} at the most. Group the actions, or use fewer rows."
+        )
+    return MeasuredLog(
+        log, discount, grouped_folds(log, folds or MEASURED_FOLDS, seed), seed, groups, support
+    )
+
+
+def check_table_for_confounders(model: EmpiricalModel, values: np.ndarray, folds: Folds) -> None:
+    """`values` are those of past practice."""
+    counts, log = model.counts, model.counts.log
+    if log.covariates and log.covariates.levels:
+        rows = log.covariates.rows
+        reached = counts.reached[counts.outcome[rows]]
+        outcome = (
+            log.reward[rows]
+            + model.discount * values[np.where(reached == counts.unknown, log.state[rows], reached)]
+        )
+        refuse_confounders(log, Residuals(within_groups(log), outcome, folds.row_clusters()[rows]))
+
+
+def check_measured_for_confounders(past: "Predictions") -> None:
+    data, log = past.data, past.data.log
+    if log.covariates and log.covariates.levels:
+        rows = log.covariates.rows
+        refuse_confounders(
+            log, Residuals(functools.partial(data.residual, rows), past.residual[rows], data.cluster[rows])
+        )
+
+
+def one_blas_thread() -> contextlib.AbstractContextManager[Any]:
+    """The matrices are small, so threads only wait for one another, and would change the rounding."""
+    return _controller().limit(limits=1, user_api="blas")
+
+
+@functools.cache
+def _controller() -> ThreadpoolController:
+    return ThreadpoolController()

@@ -1,0 +1,176 @@
+"""Least-squares temporal difference learning (LSTD) on smooth features of measured states.
+
+With features ψ and importance ratios ρ = π(a|s) / β(a|s), the matrix
+
+    A = Σ ρ ψ(s) (ψ(s) - γ ψ(s'))ᵀ
+
+gives two things. The values of π for any reward are ψᵀ A⁻¹ Σ ρ ψ(s) r (Bradtke and Barto, 1996). The marginal
+importance weight of a row, which is how much more often π would meet its state and action than the log did,
+is ρ ψ(s)ᵀ A⁻ᵀ E[ψ(start)] (Uehara, Huang and Jiang, "Minimax weight and Q-function learning", 2020).
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from qrover.core.arrays import Array, Floats, Indices
+from qrover.logs.log import Log
+
+ROWS_A_FEATURE, FEWEST_FEATURES, MOST_FEATURES = 100, 4, 64
+COMMON_LABELS = 12  # of a column, which get a feature each
+COLUMNS_A_FEATURE = 4
+FREQUENCY = 0.7  # of a random feature, in radians for each standard deviation
+OUTLYING = 4.0  # standard deviations
+SAMPLE_ROWS = 20_000
+ROWS_AT_ONCE = 4096
+NOISE_DAMPING = 0.1  # times the number of features over the effective number of rows
+FEWEST_DONORS = 20  # rows of an action that show their next state, for it to have a regression of its own
+
+
+def smooth_features(log: Log, rng: np.random.Generator) -> Array:
+    """For each point: 1, its columns, and random Fourier features of them (Rahimi and Recht, 2007).
+
+    They are orthonormal over the rows of the log.
+    """
+    assert log.features is not None
+    points, seen = log.points, log.points[log.state[:: 1 + len(log) // SAMPLE_ROWS]]
+    count = int(np.clip(len(log) // ROWS_A_FEATURE, FEWEST_FEATURES, MOST_FEATURES))
+    pairs = list(enumerate(log.features.labels))
+    common = {j: np.argsort(-np.bincount(seen[:, j].astype(int)))[:COMMON_LABELS] for j, own in pairs if own}
+    measured = [j for j, own in pairs if not own]
+    cells = np.ma.masked_invalid(seen[:, measured])
+    centre, spread = cells.mean(axis=0).filled(0), cells.std(axis=0).filled(0)
+    sometimes_blank = np.array(measured, int)[np.isnan(cells.data).any(axis=0)]
+
+    def columns(some: Floats) -> Array:
+        scaled = np.nan_to_num((some[:, measured] - centre) / np.where(spread, spread, 1))
+        flags = [some[:, [j]] == own for j, own in common.items()]
+        return np.hstack(
+            [scaled.clip(-OUTLYING, OUTLYING), np.isnan(some[:, sometimes_blank]), *flags], dtype="f"
+        )
+
+    width = columns(seen[:1]).shape[1]
+    waves = max(count - 1 - width, 0)
+    used = rng.random((width, waves)) < COLUMNS_A_FEATURE / width
+    frequency = (FREQUENCY * rng.normal(size=(width, waves)) * used).astype("f")
+    phase = rng.uniform(0, 2 * np.pi, waves).astype("f")
+
+    def raw(some: Floats) -> Array:
+        own = columns(some)
+        return np.hstack([own[:, : 2 * count], np.cos(own @ frequency + phase)])
+
+    mean = (first := raw(seen).astype(float)).mean(axis=0)
+    variance, axes = np.linalg.eigh((first - mean).T @ (first - mean) / len(first))
+    kept = np.flatnonzero(variance > 1e-4)[-(count - 1) :]
+    whitening = (axes[:, kept] / np.sqrt(variance[kept])).astype("f")
+    result = np.ones((len(points), 1 + len(kept)), np.float32)
+    for first_row in range(0, len(points), ROWS_AT_ONCE):
+        some = slice(first_row, first_row + ROWS_AT_ONCE)
+        result[some, 1:] = (raw(points[some]) - mean.astype("f")) @ whitening
+    return result
+
+
+class Successors:
+    """Where each row of a log led, as seen by a function of the state.
+
+    Where a record was cut off, the function's change is predicted from the rows of the same action that went
+    on. To leave such rows out would keep only those that ended.
+    """
+
+    def __init__(self, log: Log, basis: Array, discount: float) -> None:
+        self.log, self.basis = log, basis
+        self.discount = float(discount) * ~log.terminated  # for each row
+        going = (self.discount > 0) & (log.next_state >= 0)
+        self.censored = np.flatnonzero((self.discount > 0) & ~going)
+        self.seen_share = going.sum() / max(going.sum() + len(self.censored), 1)
+        self.going = going
+        self.index = np.maximum(log.next_state, 0)  # into the points, and then the censored rows
+        self.index[self.censored] = len(basis) + np.arange(len(self.censored))
+        self._regressions = [self._regression(x) for x in range(len(log.actions)) if len(self.censored)]
+        self._imputed_basis = self._predicted(basis, self.censored)
+
+    def values(self, values: Floats) -> Floats:
+        """For each row, the discounted value of where it led. `values` are for each point."""
+        if not self.discount.any():
+            return self.discount
+        return self.discount * np.append(values, self._predicted(values, self.censored))[self.index]
+
+    def weighted_values(self, values: Floats, rows: Indices) -> Floats:
+        """The same for some rows, where those that went on also carry the chance events of the censored."""
+        result = self.values(values)[rows]
+        if len(self.censored) and self.seen_share:
+            surprise = result - self.discount[rows] * self._predicted(values, rows)
+            result += self.going[rows] * surprise * (1 / self.seen_share - 1)
+        return result
+
+    def features(self, rows: Indices) -> Array:
+        index = self.index[rows]
+        result = self.basis.take(index, axis=0, mode="clip")
+        imputed = index >= len(self.basis)
+        result[imputed] = self._imputed_basis[index[imputed] - len(self.basis)]
+        result *= self.discount[rows, None].astype("f")
+        return result
+
+    def _regression(self, action: int) -> tuple[Indices, Array]:
+        donors = np.flatnonzero(self.going & (self.log.action == action))
+        donors = donors if len(donors) >= FEWEST_DONORS else np.flatnonzero(self.going)
+        donors = donors[:: 1 + len(donors) // SAMPLE_ROWS]
+        x = self.basis[self.log.state[donors]]
+        penalty = np.diag(np.append(1e-6, np.ones(x.shape[1] - 1)))
+        return donors, np.linalg.inv(x.T @ x + penalty).astype("f") @ x.T
+
+    def _predicted(self, values: Array, rows: Indices) -> Array:
+        log = self.log
+        result = values[log.state[rows]]
+        for action, (donors, operator) in enumerate(self._regressions):
+            own = np.flatnonzero(log.action[rows] == action)
+            change = values[log.next_state[donors]] - values[log.state[donors]]
+            result[own] += self.basis[log.state[rows[own]]] @ (operator @ change.astype("f"))
+        return result
+
+
+class StateWeights(NamedTuple):
+    rows: Floats  # times a row's share of the importance ratios, this is its marginal importance weight
+    coefficients: Floats  # of the features. The first is the discounted length of an episode
+
+
+class Lstd:
+    """The system of one policy on some `rows`, whose importance ratios are `ratio`.
+
+    Its solutions take a `damping`, which is added to the diagonal in units of one over the horizon. It makes
+    them steadier, and draws them towards those of a constant alone.
+    """
+
+    def __init__(self, successors: Successors, rows: Indices, ratio: Floats) -> None:
+        self.basis, self.state = successors.basis, successors.log.state[rows]
+        self.ratio, size = ratio / (ratio.sum() or 1), self.basis.shape[1]
+        self.matrix, used = np.zeros((size, size)), np.flatnonzero(ratio)
+        for some in np.split(used, range(ROWS_AT_ONCE, len(used), ROWS_AT_ONCE)):
+            here = self.basis.take(self.state[some], axis=0)
+            change = here - successors.features(rows[some])
+            self.matrix += (here * self.ratio[some, None].astype("f")).T @ change
+        self.matrix[0, 0] = max(1 - self.ratio @ successors.discount[rows], 1 / (len(used) + 1))
+        # Off the behaviour policy the system can be unstable, and few rows make it noisy.
+        unstable = max(-float(np.linalg.eigvals(self.matrix).real.min()), 0)
+        self.least_damping = 2 * unstable + NOISE_DAMPING * size * float(self.ratio @ self.ratio)
+
+    def moments(self, reward: Floats) -> Floats:
+        """Σ ρ ψ(s) r, with a `reward` for each of the rows."""
+        return np.bincount(self.state, self.ratio * reward, len(self.basis)).astype("f") @ self.basis
+
+    def values(self, moments: Floats, damping: float) -> Floats:
+        """For each point."""
+        return self._combined(self._inverse(damping) @ moments)
+
+    def weights(self, start: Floats, damping: float) -> StateWeights:
+        """`start` is the mean of the features where episodes start."""
+        coefficients = start @ self._inverse(damping)
+        return StateWeights(self._combined(coefficients)[self.state], coefficients)
+
+    def _combined(self, coefficients: Floats) -> Floats:
+        return (self.basis @ coefficients.astype("f")).astype(float)
+
+    def _inverse(self, damping: float) -> Floats:
+        """The constant is never damped, so the weights add up to the length of an episode."""
+        added = np.full(len(self.matrix) - 1, self.least_damping + damping * self.matrix[0, 0])
+        return np.linalg.pinv(self.matrix + np.diag(np.append(0, added)))

@@ -1,0 +1,172 @@
+"""`fit` for mixed or many columns: policy iteration with boosted trees, judged by cross-fitting.
+
+Each fold's run is judged by the rows that it left out. The policy that is returned is greedy for the mean of
+their advantages, among the actions that past practice supports in the state.
+"""
+
+import functools
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qrover.core.arrays import Flags, Floats, Indices
+from qrover.core.labels import Labels
+from qrover.core.plain import plain
+from qrover.offline.candidates import NEARLY_EVERYWHERE, Advice, Candidate, Proposals, as_no_change
+from qrover.offline.doubly_robust import DoublyRobust, Predictions
+from qrover.offline.fitted_q import STATE_TREES, FittedQ
+from qrover.offline.intervals import Influence, Range, one_more_row
+from qrover.offline.measured import MeasuredLog
+from qrover.offline.settings import FitSettings
+from qrover.policy.boosted import BoostedPolicy
+from qrover.policy.trees import Ensemble
+
+P = lambda k, d: float(os.environ.get(k, d))
+
+MOST_ROUNDS = 6
+SETTLED = P("SETTLED", 0.15)  # of the first round's improvement
+CAUTION = 0.1  # of the usual spread of advantages, for each factor e by which an action was rarer
+SAMPLE_ROWS = 20_000
+HARDLY_VARIED = 0.97
+
+
+class FoldRun(NamedTuple):
+    trees: Ensemble
+    advantage: Floats  # for each point and action
+    base: Floats  # Q less the advantage, for each point
+    chosen: Indices  # for each point
+    single: int
+
+
+class TreeLearner:
+    """`actions` are the log's own, where `data` has groups of them."""
+
+    def __init__(self, data: MeasuredLog, actions: Labels, settings: FitSettings) -> None:
+        self.data, self.settings, log = data, settings, data.log
+        self.sample = np.arange(0, len(log), 1 + len(log) // SAMPLE_ROWS)
+        self.everywhere = data.supported[log.state[self.sample]].mean(axis=0) >= NEARLY_EVERYWHERE
+        self.past, self.copy, self.new, self.single = (Predictions(data) for _ in range(4))
+        self.plain = BoostedPolicy(
+            data.features, actions, data.behaviour.model, None, Ensemble.constant(np.zeros(1)), 0.0,
+            data.extent, data.blanks, log.cost,
+        )  # fmt: skip
+
+    def propose(self, done: Callable[[int], object]) -> Proposals:
+        data = self.data
+        self.runs = runs = data.folds.each(self._run, done, threaded=True)
+        self.baseline = baseline = DoublyRobust(self.past)
+        advantage = sum(run.advantage for run in runs) / np.float32(len(runs))
+        policy = replace(
+            self.plain,
+            advantage=Ensemble.sum([run.trees for run in runs], 1 / len(runs)),
+            penalty=self._penalty(advantage),
+        )
+        chosen = policy.best(advantage, data.behaviour.rarity)
+        by_folds = [data.one_hot(run.chosen) for run in runs]
+        gain = DoublyRobust(self.new).gain_of_final(baseline, data.one_hot(chosen), by_folds, advantage)
+        learned = Candidate(gain, functools.partial(self._advice, policy, chosen))
+        copy = DoublyRobust(self.copy).gain(baseline).influence
+        unmodelled = data.behaviour.error * (abs(gain.mean) + 2 * gain.variance**0.5)
+        notes = ["Past practice hardly ever varied in a state, so there is little to compare."]
+        return Proposals(
+            baseline.value().influence,
+            Candidate(
+                as_no_change(copy, self.settings.confidence, unmodelled),
+                functools.partial(self._advice, self.plain, None),
+            ),
+            [learned],
+            self._single(),
+            notes if data.behaviour.estimated.mean() > HARDLY_VARIED else [],
+        )
+
+    def _run(self, fold: int) -> FoldRun:
+        data, model = self.data, FittedQ(self.data, fold)
+        state, rarity, practice = data.log.state[model.rows], data.behaviour.rarity, data.behaviour.chances
+        self.past.fill(fold, model.behaviour_values)
+        self.copy.fill(fold, *model.evaluated(practice), practice)
+        mean = model.advantage[state].mean(axis=0) - model.hidden_loss()
+        single = int(np.where(self.everywhere, mean, -np.inf).argmax())
+        if self.everywhere.any():
+            always = data.one_hot(self._always(single))
+            self.single.fill(fold, *model.evaluated(always), always)
+        chances, first = practice, None
+        for left in range(MOST_ROUNDS if data.sequential else 1, 0, -1):
+            hidden = model.hidden_loss()
+            advantage = model.advantage - hidden.astype(np.float32)
+            chosen = replace(self.plain, penalty=self._penalty(advantage)).best(advantage, rarity)
+            before, chances = chances, data.one_hot(chosen)
+            improvement = np.einsum("pa,pa->p", chances - before, advantage)[state].mean()
+            first = improvement if first is None else first
+            if left == 1 or improvement <= SETTLED * first:
+                break
+            model.follow(chances)
+        values, q = model.evaluated(chances)
+        self.new.fill(fold, values, q, chances)
+        trees = Ensemble.sum([*model.trees, Ensemble.constant(-hidden)])
+        return FoldRun(trees, advantage, q[:, 0] - model.advantage[:, 0], chosen, single)
+
+    def _penalty(self, advantage: Floats) -> float:
+        caution = CAUTION if self.settings.caution is None else self.settings.caution
+        return caution * float(np.median(np.ptp(advantage[self.data.log.state[self.sample]], axis=1)))
+
+    def _always(self, action: int) -> Indices:
+        """One action where it is supported, and otherwise the likeliest."""
+        return np.where(self.data.supported[:, action], action, self.data.behaviour.rarity.argmax(axis=1))
+
+    def _single(self) -> tuple[int, Candidate] | None:
+        if not self.everywhere.any() or len(self.everywhere) == 1:
+            return None
+        action = int(np.bincount([run.single for run in self.runs]).argmax())
+        estimate = DoublyRobust(self.single).gain(self.baseline)
+        size = max(abs(estimate.influence.mean), 1e-9)
+        flags = Ensemble.constant(size * (np.arange(len(self.everywhere)) == action))
+        policy = replace(self.plain, advantage=flags, penalty=1e-3 * size)
+        advice = functools.partial(self._advice, policy, self._always(action))
+        return action, Candidate(estimate.influence.after_selection(len(self.everywhere)), advice)
+
+    def _advice(self, policy: BoostedPolicy, chosen: Indices | None) -> Advice:
+        data, base = self.data, np.mean([run.base for run in self.runs], axis=0)
+        if chosen is None:
+            base = base + np.einsum("pa,pa->p", data.behaviour.chances, self.runs[0].advantage)
+        centre, spread = float(base.mean()), float(base.std()) or 1.0
+        target, rows = (base[data.log.state] - centre) / spread, self.sample
+        trees = data.boosting.fit(rows, rows, target, STATE_TREES | {"num_iterations": 20})
+        value = Ensemble.sum([trees, Ensemble.constant(np.array([centre / spread]))], spread)
+        return Advice(replace(policy, value=value), {}, self.by_action(chosen))
+
+    def by_action(self, chosen: Indices | None) -> list[dict[str, Any]]:
+        """Each action's share of the decisions, and its advantage over past practice where it is advised."""
+        log = self.data.log
+        past = np.bincount(log.action, minlength=len(log.actions)) / len(log)
+        rows = [
+            {
+                "action": plain(action),
+                "position": self.plain.actions.index(action),
+                "past_share": share,
+                "advised_share": share,
+            }
+            for action, share in zip(log.actions, past.tolist(), strict=True)
+        ]
+        if chosen is None:
+            return rows
+        advised, chances = chosen[log.state], self.data.one_hot(chosen)
+        for action, row in enumerate(rows):
+            row["advised_share"] = float(np.mean(advised == action))
+            if row["advised_share"]:
+                found = self.advantage(chances, advised == action).estimate(self.settings.confidence)
+                row |= {"advantage": found.mean, "advantage_low": found.low, "advantage_high": found.high}
+        return rows
+
+    def advantage(self, chances: Floats, among: Flags | None = None) -> Influence:
+        """What one step of a policy gains: the mean of (ρ - 1) times the TD error of past practice."""
+        data = self.data
+        among = np.ones(len(data.log), bool) if among is None else among
+        ratio = among * data.importance_ratio(chances, np.arange(len(data.log)))
+        ratio, errors = ratio / (ratio.sum() or 1), self.past.residual
+        weight = ratio - among / among.sum()
+        terms = ratio * (errors - ratio @ errors) - among / among.sum() * (errors - errors[among].mean())
+        parts = np.bincount(data.cluster, terms, len(data.folds.fold))
+        return Influence(float(weight @ errors), parts, one_more_row(weight, Range.of(errors)))
