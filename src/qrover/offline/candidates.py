@@ -44,7 +44,7 @@ def best(candidates: Sequence[Candidate], past_practice: Candidate) -> Candidate
     chosen = None
     for each in candidates:
         gain = each.gain.plus(past_practice.gain, -1) if past_practice.gain.mean else each.gain
-        shown = gain._replace(bias=Range(0, 0)).estimate(EVIDENCE).low > 0
+        shown = gain.estimate(EVIDENCE).low > 0
         likely = each.supported and gain.mean + gain.unseen.low > 0
         if (shown or likely) and (chosen is None or _beats(each, chosen)):
             chosen = each

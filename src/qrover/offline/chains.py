@@ -9,7 +9,8 @@ from scipy.sparse import csgraph, linalg
 from qrover.core.arrays import Flags, Floats
 
 DENSE_UP_TO = 120  # states
-MOST_ITERATIONS = 150
+MOST_ITERATIONS = 60  # of each iterative method
+DROPPED_BELOW = 0.03  # entries of the incomplete factorisation
 FACTORISED_UP_TO = 5_000_000  # transitions; the fill of a larger factorisation could exhaust memory
 
 
@@ -28,19 +29,31 @@ class Chain(NamedTuple):
         size, scale = len(b), float(abs(b).max()) or 1.0
         if size <= DENSE_UP_TO:
             return np.linalg.solve(np.eye(size) - matrix.toarray(), b)
-        if not self.stalls:
-            system = linalg.LinearOperator((size, size), lambda x: x - matrix @ x, dtype=float)
-            # From a b with few entries, BiCGSTAB breaks down unless it starts somewhere else.
-            first = np.random.default_rng(0).random(size) / size if guess is None else guess / scale
-            large = matrix.nnz > FACTORISED_UP_TO
-            limit = MOST_ITERATIONS * (100 if large else 1)
+        # From a b with few entries, BiCGSTAB breaks down unless it starts somewhere else.
+        first = np.random.default_rng(0).random(size) / size if guess is None else guess / scale
+        system = linalg.LinearOperator((size, size), lambda x: x - matrix @ x, dtype=float)
+        large = matrix.nnz > FACTORISED_UP_TO
+
+        def iterated(preconditioner: Any) -> tuple[Floats, int]:
+            limit = MOST_ITERATIONS * (250 if large else 1)
             with np.errstate(all="ignore"):
-                x, failed = linalg.bicgstab(system, b / scale, first, rtol=accuracy, maxiter=limit)
+                return linalg.bicgstab(
+                    system, b / scale, first, rtol=accuracy, maxiter=limit, M=preconditioner
+                )
+
+        if not self.stalls:
+            x, failed = iterated(None)
             if large or not failed:
                 return x * scale
             if failed > 0:
                 self.stalls.append(True)
-        return linalg.splu(sparse.eye_array(size, format="csc") - matrix.tocsc()).solve(b)
+        # Long, nearly deterministic paths stall the plain iteration, and have sparse incomplete factors.
+        explicit = sparse.eye_array(size, format="csc") - matrix.tocsc()
+        factors = linalg.spilu(
+            explicit, DROPPED_BELOW, permc_spec="NATURAL", diag_pivot_thresh=0, relax=1, panel_size=1
+        )
+        x, failed = iterated(linalg.LinearOperator((size, size), factors.solve, dtype=float))
+        return linalg.splu(explicit).solve(b) if failed else x * scale
 
 
 def trapped(matrix: sparse.csr_array) -> Flags:

@@ -10,6 +10,11 @@ from qrover.logs.log import Log
 if TYPE_CHECKING:
     from qrover.offline.empirical import EmpiricalModel
 
+LEAST_CAUTION = 0.1
+LONG_HORIZON = 15  # steps
+SMALL_STEP = 0.5  # standard deviations, by which a smooth measurement typically changes in a step
+SAMPLE_ROWS = 20_000
+
 
 def discount_for(log: Log, discount: float | None) -> float:
     if discount is None:
@@ -35,6 +40,29 @@ def discount_for(log: Log, discount: float | None) -> float:
 def horizon(log: Log, discount: float) -> float:
     """How many steps an episode has, discounted."""
     return 1 / max(1 - discount * (1 - float(log.terminated.mean())), 1e-9)
+
+
+def lasting(log: Log, discount: float, steps: int) -> float:
+    """The discounted share of the episodes that last so many steps."""
+    return (1 - 1 / horizon(log, discount)) ** steps
+
+
+def default_caution(log: Log, discount: float, steps: int) -> float:
+    """For measured states, where errors pile up over the `steps`. A single step has none to pile up."""
+    return LEAST_CAUTION + (1 - LEAST_CAUTION) * lasting(log, discount, steps)
+
+
+def is_smooth_control(log: Log, discount: float) -> bool:
+    """Whether episodes are long, and most measurements move in small steps, as those of a machine do."""
+    if log.features is None or horizon(log, discount) < LONG_HORIZON:
+        return False
+    rows = np.flatnonzero(log.next_state >= 0)[:: 1 + len(log) // SAMPLE_ROWS]
+    measured = [labels is None for labels in log.features.labels]
+    here, there = (np.nan_to_num(log.points[x[rows]][:, measured]) for x in (log.state, log.next_state))
+    if not here.size:
+        return False
+    step = np.median(abs(there - here), axis=0)
+    return bool(np.mean((step > 0) & (step <= SMALL_STEP * here.std(axis=0))) > 0.5)
 
 
 def unseen_events(log: Log) -> str:

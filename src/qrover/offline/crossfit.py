@@ -8,17 +8,22 @@ learning", 2020). A gain is the difference between two such estimates on the sam
 they share cancels.
 """
 
+import copy
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from qrover.core.arrays import Floats, Indices
+from qrover.offline.chains import Chain
 from qrover.offline.empirical import EmpiricalModel, divided
 from qrover.offline.folds import Folds
 from qrover.offline.intervals import Influence, Range, one_more_row
 
 THREADED_FROM = 50_000  # outcomes
+TRACE = 0.001  # of all rows, which stand in for a pair that no held-out row shows
+OWN_EFFECT_HORIZONS, MOST_STEPS = 4, 60
 T = TypeVar("T")
 
 
@@ -57,6 +62,40 @@ class CrossFit:
     def occupancy(self, policy: Floats) -> Floats:
         return self.model.occupancy(self.model.ending(policy), self.start, self.behaviour_occupancy, 1e-6)
 
+    def held_out_occupancies(self, held: Sequence[HeldOut], policies: Sequence[Floats]) -> list[Floats]:
+        """For each fold, that of the other folds' policies, each moving as the rows that did not choose it do.
+
+        In the rows that chose it, an action leads to lucky states more often than it really does. And a row
+        that lifted its own weight, by leading back to its state, would bias the estimate.
+        """
+        model, counts = self.model, self.counts
+
+        def moves(own: HeldOut, policy: Floats) -> Floats:
+            weight = None if counts.row_weight is None else counts.row_weight[own.rows]
+            seen = np.bincount(own.outcome, weight, len(counts.weight)) * counts.weight
+            return seen * counts.for_outcomes(policy)
+
+        def chain(rows: Floats) -> Chain:
+            moved = copy.copy(model)
+            moved.transition = counts.matrix(rows * counts.for_outcomes(divided(1.0, counts.by_pair(rows))))
+            return moved.chain(policy)
+
+        parts = [moves(own, each) for own, each in zip(held, policies, strict=True)]
+        policy = model.ending(np.mean(policies, axis=0))
+        total = sum(parts) + TRACE * model.sums.rows
+        whole = self.behaviour_occupancy
+        if any(each is not model.behaviour for each in policies):
+            whole = chain(total).occupancy(self.start, whole, 1e-6)
+
+        def without(fold: int) -> Floats:
+            """A row's effect on its own state fades within some steps."""
+            backwards, occupancy = chain(total - parts[fold]).matrix.T, whole
+            for _ in range(min(math.ceil(OWN_EFFECT_HORIZONS * whole[:-2].sum()), MOST_STEPS)):
+                occupancy = self.start + backwards @ occupancy
+            return occupancy
+
+        return self.each_fold(without, lambda _: None) if len(parts) > 1 else [whole]
+
     def split(self, fold: int) -> tuple[HeldOut, EmpiricalModel]:
         """The rows of a fold, and the model of all other rows."""
         model, counts = self.model, self.counts
@@ -81,10 +120,23 @@ class CrossFit:
         start = self.folds.start_values(counts.log, values, held.segments)
         return Terms(held.segments, start, np.add.reduceat(errors, held.first), weight)
 
-    def behaviour_terms(self, held: HeldOut, others: EmpiricalModel) -> tuple[Terms, Floats]:
-        """Also gives the values of the behaviour policy in the model of the other folds."""
-        values = others.values(others.behaviour, self.behaviour_values, 1e-10)
-        return self.terms(held, values, values[self.counts.owner], self.behaviour_weight), values
+    def policy_terms(
+        self, held: Sequence[HeldOut], policies: Sequence[Floats], values: Sequence[Floats]
+    ) -> tuple[list[Terms], Floats]:
+        """Of each fold's own policy, which expects V(s) of its actions. Also gives their mean occupancy."""
+        occupancies = self.held_out_occupancies(held, policies)
+
+        def terms(k: int) -> Terms:
+            weight = self.weights(policies[k], occupancies[k])
+            return self.terms(held[k], values[k], values[k][self.counts.owner], weight)
+
+        return self.each_fold(terms, lambda _: None), np.mean(occupancies, axis=0)
+
+    def behaviour_terms(self, held: Sequence[HeldOut], values: Sequence[Floats]) -> list[Terms]:
+        return self.policy_terms(held, [self.model.behaviour] * len(held), values)[0]
+
+    def behaviour_values_of(self, others: EmpiricalModel) -> Floats:
+        return others.values(others.behaviour, self.behaviour_values, 1e-7)
 
     def influence(self, terms: Sequence[Terms], residuals: Range, less: Sequence[Terms] = ()) -> Influence:
         """The value that the folds' `terms` give, or its gain over another. `residuals` are of any row."""
@@ -93,7 +145,7 @@ class CrossFit:
             for each in own:
                 start[each.segments] += sign * each.start
                 errors[each.segments] += sign * each.errors
-        weights = [each.weight - (less[0].weight if less else 0) for each in terms]
+        weights = np.array([each.weight for each in terms]) - ([each.weight for each in less] or 0)
         scale, visits = self.counts.design_effect, self.model.visits
         unseen = one_more_row(np.ravel(weights * scale), residuals, np.tile(visits / scale, len(terms)))
         return self.folds.influence(start, errors)._replace(unseen=unseen)

@@ -9,23 +9,28 @@ estimates on the same rows, so that the luck which they share cancels.
 """
 
 import os
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from qrover.core.arrays import Floats
+from qrover.offline.checks import lasting
 from qrover.offline.intervals import MOST_CHOICES, Influence, Range, one_more_row, residual_range
 from qrover.offline.lstd import Lstd
 from qrover.offline.measured import MeasuredLog
 
 P = lambda k, d: float(os.environ.get(k, d))
 
-DAMPINGS = (P("D0", 0.7), 0.2, 0.05)  # of the weights: less gives less bias, and more noise
+DAMPINGS = (20.0, 6.0, 2.0, 0.7, 0.2, 0.05)  # of the weights: less gives less bias, and more noise
+USUAL_DAMPING, SHIFT_DAMPING = 0.7, 2.0
+STEADY_SHIFT = P("SS", 1.0)  # beyond which the weights are damped more than usual
 AFFORDABLE = 1.1  # times the standard error at the most damping
 CLEAR = 2.5  # standard errors, by which an estimate with less damping must differ to overrule one with more
 BELIEVED_SHIFT = P("SF", 0.5)  # of what the model says that the final policy gains over those of the folds
 SHARED_ERROR = P("SH", 0.25)  # of the variance between the folds' policies
+DRIFT_STEPS = 30
 WEIGHT_ERROR = 0.3  # of the shift in the states, where that is large
 
 
@@ -72,30 +77,34 @@ class DoublyRobust:
         self.counted = (
             np.ones(len(data.log)) if only is None else (data.fold == only) / np.mean(data.fold == only)
         )
-        self._lstd = Lstd(data.successors, np.arange(len(data.log)), predictions.ratio)
+        # A row that lifts its own weight, by leading back to its state, would bias the estimate.
+        fold = data.fold if data.sequential else None
+        self._lstd = Lstd(data.successors, np.arange(len(data.log)), predictions.ratio, fold)
         self._moments = self._lstd.moments(self.counted * predictions.residual)
         self.residuals = residual_range(data.log, predictions.residual[self.counted > 0])
         starts = np.bincount(data.log.starts, minlength=len(data.basis)) / len(data.log.starts)
         self._start = starts.astype(np.float32) @ data.basis
-        self.ladder = [self._at(damping) for damping in (DAMPINGS if data.sequential else (0.0,))]
+        self._at = functools.cache(self._estimate)
 
     def value(self, behaviour: "DoublyRobust | None" = None) -> Weighted:
         """`behaviour` is the estimate of the policy that made the log, if this is that of another."""
-        own = self.ladder[level := _least_damping([each.influence for each in self.ladder])]
+        damping = self._damping(behaviour or self, lambda each: self._at(each).influence)
+        own = self._at(damping)
         influence = own.influence._replace(unseen=one_more_row(self.counted * own.weight, self.residuals))
         if behaviour is not None:
-            influence = self._allowing_for_error(influence, own, behaviour.ladder[level])
+            influence = self._allowing_for_error(influence, behaviour, damping)
         return own._replace(influence=influence)
 
     def gain(self, behaviour: "DoublyRobust") -> Weighted:
         """Over the policy that made the log."""
-        pairs = list(zip(self.ladder, behaviour.ladder, strict=True))
-        gains = [new.influence.plus(old.influence, -1) for new, old in pairs]
-        new, old = pairs[level := _least_damping(gains)]
-        unseen = one_more_row(self.counted * (new.weight - old.weight), self.residuals)
-        return new._replace(
-            influence=self._allowing_for_error(gains[level]._replace(unseen=unseen), new, old)
-        )
+
+        def at(damping: float) -> Influence:
+            return self._at(damping).influence.plus(behaviour._at(damping).influence, -1)
+
+        new = self._at(damping := self._damping(behaviour, at))
+        unseen = one_more_row(self.counted * (new.weight - behaviour._at(damping).weight), self.residuals)
+        gain = self._allowing_for_error(at(damping)._replace(unseen=unseen), behaviour, damping)
+        return new._replace(influence=gain)
 
     def gain_of_final(
         self, behaviour: "DoublyRobust", final: Floats, by_folds: Sequence[Floats], advantage: Floats
@@ -113,7 +122,7 @@ class DoublyRobust:
         gain = gain.after_selection(MOST_CHOICES, float(shared))
         return gain._replace(mean=gain.mean + shift).with_bias(-abs(shift), abs(shift))
 
-    def _at(self, damping: float) -> Weighted:
+    def _estimate(self, damping: float) -> Weighted:
         data, lstd, (log, folds) = self.data, self._lstd, (self.data.log, self.data.folds)
         state_weight, coefficients = lstd.weights(self._start, damping)
         weight, first = state_weight * lstd.ratio, folds.segment_start[:-1]
@@ -128,8 +137,11 @@ class DoublyRobust:
         total = self.predictions.ratio.sum() or len(log)
         return Weighted(Influence(float(mean), parts), weight, state_weight / total, coefficients)
 
-    def _allowing_for_error(self, influence: Influence, new: Weighted, old: Weighted) -> Influence:
+    def _allowing_for_error(
+        self, influence: Influence, behaviour: "DoublyRobust", damping: float
+    ) -> Influence:
         """For rows of the policy's actions that are fewer than expected, and for errors in the weights."""
+        new, old = self._at(damping), behaviour._at(damping)
         predictions, noise = self.predictions, np.mean(self.counted * self.predictions.residual**2)
         lacking = (self.counted * new.state_weight) ** 2 @ (predictions.ratio_square - predictions.ratio**2)
         influence = influence.with_variance(max(float(lacking * noise), 0))
@@ -139,18 +151,32 @@ class DoublyRobust:
         terms = self._lstd.ratio * self.counted * predictions.residual
         squares = np.einsum("pf,pf->p", self.data.basis, self.data.basis)[self.data.log.state]
         bellman_error = max(float(self._moments @ self._moments - terms**2 @ squares), 0) ** 0.5
-        steps = float(new.coefficients[0])
-        shift = float(np.linalg.norm(new.coefficients / steps - old.coefficients / old.coefficients[0]))
+        steps, shift = float(new.coefficients[0]), self._shift(behaviour, min(damping, SHIFT_DAMPING))
         bias = WEIGHT_ERROR * shift**3 / (1 + shift**2) * steps * bellman_error
-        return influence._replace(bias=Range(-bias, bias))
+        # Over many steps a policy can drift off the log's states in ways that no feature shows.
+        drift = (
+            min(shift, 1)
+            * lasting(self.data.log, self.data.discount, DRIFT_STEPS)
+            * abs(new.influence.mean - old.influence.mean)
+        )
+        return influence._replace(bias=Range(-max(bias, drift), max(bias, drift / 2)))
 
+    def _shift(self, behaviour: "DoublyRobust", damping: float) -> float:
+        """The root mean square by which the policy's density of states differs from that of past practice."""
+        new, old = (x._start @ x._lstd.whole.inverse(damping) for x in (self, behaviour))
+        return float(np.linalg.norm(new / (new[0] or 1) - old / (old[0] or 1)))
 
-def _least_damping(estimates: Sequence[Influence]) -> int:
-    """The last that costs little precision, or that shows the one before to be biased (Lepski, 1990)."""
-    chosen = 0
-    for level, each in enumerate(estimates):
-        difference = each.plus(estimates[chosen], -1)
-        biased = difference.mean**2 > CLEAR**2 * difference.variance
-        if biased or each.variance <= AFFORDABLE**2 * estimates[0].variance:
-            chosen = level
-    return chosen
+    def _damping(self, behaviour: "DoublyRobust", at: Callable[[float], Influence]) -> float:
+        """The least that costs little precision, or that shows more to be biased (Lepski, 1990)."""
+        if not self.data.sequential:
+            return 0.0
+        steady = (
+            x for x in DAMPINGS[::-1] if x >= USUAL_DAMPING and self._shift(behaviour, x) <= STEADY_SHIFT
+        )
+        chosen = first = next(steady, DAMPINGS[0])
+        for damping in DAMPINGS[DAMPINGS.index(first) + 1 :][:2]:
+            difference = at(damping).plus(at(chosen), -1)
+            biased = difference.mean**2 > CLEAR**2 * difference.variance
+            if biased or at(damping).variance <= AFFORDABLE**2 * at(first).variance:
+                chosen = damping
+        return chosen

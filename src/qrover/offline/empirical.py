@@ -138,7 +138,7 @@ class EmpiricalModel:
         self.counts, self.sums, self.discount = counts, sums, discount
         typical = counts.mean_reward / (1 - discount * (1 - counts.ending_rate))  # the average step, repeated
         self.visits = counts.by_pair(sums.rows)
-        self.visits[self.visits < 1e-6] = 0  # what rounding leaves of a pair that was taken out
+        self.visits[self.visits < 1e-9] = 0  # what rounding leaves of a pair that was taken out
         self.state_visits = counts.by_state(self.visits)
         self.behaviour = divided(self.visits, self.state_visits[counts.owner])
         self.reward = divided(counts.by_pair(sums.reward), self.visits)

@@ -88,7 +88,7 @@ def evaluate_on_log(
     }
     reach, allowed = _reach(log, discount, found), value_range(log, discount)
     estimates = {
-        name: signed(log, within(_widened(each.estimate(chosen.confidence), missing, reach), allowed))
+        name: signed(log, _widened(each.estimate(chosen.confidence), missing, reach, allowed))
         for name, (each, missing) in influences.items()
     }
     notes = [*log.notes, *found.notes, *_held_out_instead(policy, log, discount, chosen, estimates)]
@@ -131,11 +131,13 @@ def _reach(log: Log, discount: float, found: Modelled) -> Range:
     return Range(float(seen.min()), float(seen.max()))
 
 
-def _widened(estimate: Estimate, missing: float, reach: Range) -> Estimate:
-    if missing >= MOST_MISSING:
-        return replace(estimate, low=-math.inf, high=math.inf)
-    down, up = max(estimate.mean - reach.low, 0), max(reach.high - estimate.mean, 0)
-    return replace(estimate, low=estimate.low - missing * down, high=estimate.high + missing * up)
+def _widened(estimate: Estimate, missing: float, reach: Range, allowed: Range) -> Estimate:
+    """For the decisions that are `missing`. An interval that rules no value out is none."""
+    low = estimate.low - missing * max(estimate.mean - reach.low, 0)
+    high = estimate.high + missing * max(reach.high - estimate.mean, 0)
+    if missing >= MOST_MISSING or low <= allowed.low < allowed.high <= high:
+        low, high = -math.inf, math.inf
+    return within(replace(estimate, low=low, high=high), allowed)
 
 
 def _held_out_instead(

@@ -38,7 +38,7 @@ OWNERS = {
     "passes": "q_learning",
 }
 TABLE_FOLDS, FOLDS_IF_LARGE = 10, 5
-LARGE_FROM = 1_000_000  # rows
+LARGE_FROM, MANY_STATES = 1_000_000, 10_000  # rows, and states
 
 
 def fit(
@@ -138,7 +138,9 @@ def _proposals(
         return found
     by_table = None
     if "table" in names:
-        count = settings.folds or (TABLE_FOLDS if len(log) < LARGE_FROM else FOLDS_IF_LARGE)
+        count = settings.folds or (
+            TABLE_FOLDS if len(log) < LARGE_FROM and len(log.states) < MANY_STATES else FOLDS_IF_LARGE
+        )
         table = TableLearner(
             log, discount, folds := grouped_folds(log, count, settings.seed), grouping, settings
         )

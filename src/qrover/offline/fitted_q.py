@@ -28,6 +28,7 @@ ACTION_TREES = {"num_iterations": 60, "learning_rate": 0.2, "num_leaves": 6, "la
 LEAF_ROWS, LEAF_SHARE = 20, 0.02  # the fewest in a leaf of an action's trees
 DAMPING, NEWTON_DAMPING = 1.0, P("ND", 0.2)  # of LSTD: on the rewards, and on the far less noisy model
 EVALUATION_ROUNDS = 2
+LONGEST_CARRY = P("LC", 30)  # steps, over which a change is carried in one round
 VARIANCE_FLOOR = 0.3  # of the mean, so that no row gets a huge weight
 HIGHEST_FACTOR = 20.0  # by which a propensity may raise a row's weight
 
@@ -44,7 +45,7 @@ class FittedQ:
         self._unit = float(np.ptp(log.reward)) or 1.0  # LightGBM holds its targets as float32
         lstd = Lstd(data.successors, self.rows, np.ones(len(self.rows)))
         mean = log.reward[self.rows].mean()
-        self.values = mean / lstd.matrix[0, 0] * np.ones(len(data.basis))
+        self.values = mean * lstd.horizon * np.ones(len(data.basis))
         self.advantage = np.zeros((len(data.basis), len(log.actions)), np.float32)
         self._base = self.values  # Q less the advantage
         self.values = self._base = self.values + lstd.values(
@@ -65,9 +66,9 @@ class FittedQ:
             values = self._carried(values - self.values, lstd)
         return values, (values - chosen)[:, None] + self.advantage
 
-    def follow(self, chances: Floats) -> None:
-        """Take on the values of the policy with these chances, and fit more trees to what they leave."""
-        self.values, q = self.evaluated(chances)
+    def refit(self, values: Floats, q: Floats) -> None:
+        """Take on what `evaluated` gave for a policy, and fit more trees to the TD errors that are left."""
+        self.values = values
         self._base = q[:, 0] - self.advantage[:, 0]
         self._fit_states()
         self._fit_actions()
@@ -75,7 +76,7 @@ class FittedQ:
     def converged(self, chances: Floats) -> tuple[Floats, Floats]:
         """V and Q of the policy with these chances, by FQE."""
         for _ in range(EVALUATION_ROUNDS if self.data.sequential else 0):
-            self.follow(chances)
+            self.refit(*self.evaluated(chances))
         return self.evaluated(chances)
 
     def hidden_loss(self) -> Floats:
@@ -90,7 +91,8 @@ class FittedQ:
 
     def _carried(self, change: Floats, lstd: Lstd) -> Floats:
         """V after a `change` in each state and in all that follow it."""
-        later = lstd.values(lstd.moments(self.data.successors.values(change)[self.rows]), NEWTON_DAMPING)
+        damping = max(NEWTON_DAMPING, lstd.horizon / LONGEST_CARRY)
+        later = lstd.values(lstd.moments(self.data.successors.values(change)[self.rows]), damping)
         return np.clip(self.values + change + later, *self._limits)
 
     def _precision(self, errors: Floats) -> Floats:

@@ -11,7 +11,7 @@ from threadpoolctl import ThreadpoolController
 from qrover.core.errors import InputError
 from qrover.logs.binning import as_measured
 from qrover.logs.log import Log
-from qrover.offline.checks import horizon
+from qrover.offline.checks import is_smooth_control
 from qrover.offline.confounding import Residuals, refuse_confounders, within_groups
 from qrover.offline.empirical import EmpiricalModel
 from qrover.offline.folds import Folds, grouped_folds
@@ -26,9 +26,7 @@ MEASURED_FOLDS = 4
 # A table is thin, or bare, if most of the rows are in states with fewer rows than this for each action.
 THIN_ROWS, BARE_ROWS = 100, 3
 FEWEST_STATES = 30  # for trees to find a pattern among them
-LONG_HORIZON = 15  # steps
-SMALL_STEP = 0.5  # standard deviations, by which a smooth measurement typically changes in a step
-NETWORK_ROWS = 1_000
+NETWORK_ROWS, NETWORK_LABELS = 1_000, 100  # the fewest and the most
 MOST_CELLS = 300_000_000  # points times actions
 SAMPLE_ROWS = 20_000
 
@@ -40,7 +38,9 @@ def suited(log: Log, discount: float, settings: EstimatorSettings) -> list[str]:
     if chosen := settings.learner or ("network" if settings.updates else None):
         return [chosen]
     if log.features:
-        return ["network", "trees"] if _is_smooth_control(log, discount) else ["trees"]
+        takes = len(log) >= NETWORK_ROWS and not np.isnan(log.points).any()
+        takes &= sum(len(labels or ()) for labels in log.features.labels) <= NETWORK_LABELS
+        return ["network", "trees"] if takes and is_smooth_control(log, discount) else ["trees"]
     if log.binning or len(log.states) < FEWEST_STATES or not (log.states.columns or log.terminated.all()):
         return ["table"]
     visits = np.bincount(log.state)
@@ -48,17 +48,6 @@ def suited(log: Log, discount: float, settings: EstimatorSettings) -> list[str]:
     if rows >= THIN_ROWS or len(log.states) * len(log.actions) > MOST_CELLS:
         return ["table"]
     return ["table", "trees"] if rows >= BARE_ROWS else ["trees"]
-
-
-def _is_smooth_control(log: Log, discount: float) -> bool:
-    assert log.features is not None
-    if any(log.features.labels) or len(log) < NETWORK_ROWS or horizon(log, discount) < LONG_HORIZON:
-        return False
-    if np.isnan(log.points).any():
-        return False
-    rows = np.flatnonzero(log.next_state >= 0)[:: 1 + len(log) // SAMPLE_ROWS]
-    here, there = log.points[log.state[rows]], log.points[log.next_state[rows]]
-    return bool((np.median(abs(there - here), axis=0) <= SMALL_STEP * here.std(axis=0)).all())
 
 
 def measured(

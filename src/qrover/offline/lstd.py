@@ -134,6 +134,16 @@ class StateWeights(NamedTuple):
     coefficients: Floats  # of the features. The first is the discounted length of an episode
 
 
+class _System(NamedTuple):
+    matrix: Floats
+    least_damping: float
+
+    def inverse(self, damping: float) -> Floats:
+        """The constant is never damped, so the weights add up to the length of an episode."""
+        added = np.full(len(self.matrix) - 1, self.least_damping + damping * self.matrix[0, 0])
+        return np.linalg.inv(self.matrix + np.diag(np.append(0, added + 1e-9)))
+
+
 class Lstd:
     """The system of one policy on some `rows`, whose importance ratios are `ratio`.
 
@@ -141,18 +151,35 @@ class Lstd:
     them steadier, and draws them towards those of a constant alone.
     """
 
-    def __init__(self, successors: Successors, rows: Indices, ratio: Floats) -> None:
+    def __init__(
+        self, successors: Successors, rows: Indices, ratio: Floats, fold: Indices | None = None
+    ) -> None:
+        """With a `fold` for each row, the weights of a row come from the system of the other folds."""
         self.basis, self.state = successors.basis, successors.log.state[rows]
         self.ratio, size = ratio / (ratio.sum() or 1), self.basis.shape[1]
-        self.matrix, used = np.zeros((size, size)), np.flatnonzero(ratio)
-        for some in np.split(used, range(ROWS_AT_ONCE, len(used), ROWS_AT_ONCE)):
-            here = self.basis.take(self.state[some], axis=0)
-            change = here - successors.features(rows[some])
-            self.matrix += (here * self.ratio[some, None].astype("f")).T @ change
-        self.matrix[0, 0] = max(1 - self.ratio @ successors.discount[rows], 1 / (len(used) + 1))
-        # Off the behaviour policy the system can be unstable, and few rows make it noisy.
-        unstable = max(-float(np.linalg.eigvals(self.matrix).real.min()), 0)
-        self.least_damping = 2 * unstable + NOISE_DAMPING * size * float(self.ratio @ self.ratio)
+        self.folds = (
+            [np.arange(len(rows))] if fold is None else [np.flatnonzero(fold == x) for x in np.unique(fold)]
+        )
+        parts = np.zeros((len(self.folds), size, size))
+        for part, own in zip(parts, self.folds, strict=True):
+            used = own[ratio[own] > 0]
+            for some in np.split(used, range(ROWS_AT_ONCE, len(used), ROWS_AT_ONCE)):
+                here = self.basis.take(self.state[some], axis=0)
+                change = here - successors.features(rows[some])
+                part += (here * self.ratio[some, None].astype("f")).T @ change
+        self.least_fading = 1 - float(successors.discount.max())
+        self.noise = NOISE_DAMPING * size * float(self.ratio @ self.ratio)
+        self.whole = self._system(parts.sum(axis=0))
+        self.others = [self.whole]
+        if len(parts) > 1:
+            shares = [max(1 - self.ratio[own].sum(), 1e-9) for own in self.folds]
+            self.others = [
+                self._system((parts.sum(axis=0) - x) / y) for x, y in zip(parts, shares, strict=True)
+            ]
+
+    @property
+    def horizon(self) -> float:
+        return 1 / float(self.whole.matrix[0, 0])
 
     def moments(self, reward: Floats) -> Floats:
         """Σ ρ ψ(s) r, with a `reward` for each of the rows."""
@@ -160,17 +187,17 @@ class Lstd:
 
     def values(self, moments: Floats, damping: float) -> Floats:
         """For each point."""
-        return self._combined(self._inverse(damping) @ moments)
+        return (self.basis @ (self.whole.inverse(damping) @ moments).astype("f")).astype(float)
 
     def weights(self, start: Floats, damping: float) -> StateWeights:
         """`start` is the mean of the features where episodes start."""
-        coefficients = start @ self._inverse(damping)
-        return StateWeights(self._combined(coefficients)[self.state], coefficients)
+        coefficients = np.array([start @ system.inverse(damping) for system in self.others])
+        by_point, rows = self.basis @ coefficients.T.astype("f"), np.empty(len(self.state))
+        for fold, own in enumerate(self.folds):
+            rows[own] = by_point[self.state[own], fold]
+        return StateWeights(rows, coefficients.mean(axis=0))
 
-    def _combined(self, coefficients: Floats) -> Floats:
-        return (self.basis @ coefficients.astype("f")).astype(float)
-
-    def _inverse(self, damping: float) -> Floats:
-        """The constant is never damped, so the weights add up to the length of an episode."""
-        added = np.full(len(self.matrix) - 1, self.least_damping + damping * self.matrix[0, 0])
-        return np.linalg.pinv(self.matrix + np.diag(np.append(0, added)))
+    def _system(self, matrix: Floats) -> _System:
+        """Off the behaviour policy it can be unstable, and few rows make it noisy."""
+        matrix[0, 0] = max(matrix[0, 0], 1 / (np.count_nonzero(self.ratio) + 1), self.least_fading)
+        return _System(matrix, 2 * max(-float(np.linalg.eigvals(matrix).real.min()), 0) + self.noise)

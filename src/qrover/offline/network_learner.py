@@ -11,6 +11,7 @@ import numpy as np
 from qrover.core.arrays import Floats, Indices
 from qrover.core.errors import InputError
 from qrover.offline.candidates import Advice, Candidate
+from qrover.offline.checks import default_caution
 from qrover.offline.doubly_robust import DoublyRobust, Predictions
 from qrover.offline.measured import MeasuredLog
 from qrover.offline.networks import Chooser, Networks
@@ -20,7 +21,7 @@ from qrover.policy.boosted import log_rarity, softmax
 from qrover.policy.supported import SupportedPolicy, Trained
 
 FEWEST_ROWS, MOST_INPUTS = 100, 5_000
-LEAST_CAUTION = 0.1  # of the usual spread of Q-values, for each factor e by which an action was rarer
+CAUTION_STEPS = 4
 SUPPORT = 0.04
 SAMPLE_ROWS = 5_000
 
@@ -49,7 +50,7 @@ def propose_network(trees: TreeLearner, tick: Callable[[], object]) -> Candidate
     for fold in range(data.folds.size):
         predictions.fill(fold, q[np.arange(len(q)), chosen], q, chances)
     gain = DoublyRobust(predictions, only=0).gain(DoublyRobust(trees.past, only=0)).influence
-    supported = trees.advantage(chances).estimate(settings.confidence).low > 0
+    supported = trees.advantage(predictions.ratio, data.fold == 0).estimate(settings.confidence).low > 0
     return Candidate(gain, lambda: Advice(policy, {}, trees.by_action(chosen)), supported)
 
 
@@ -85,8 +86,8 @@ class _Learner:
     def _policy(self, q: Trained) -> SupportedPolicy:
         log, caution = self.networks.log, self.settings.caution
         assert log.features is not None
-        if caution is None:  # errors pile up over the steps, and a single step has none to pile up
-            caution = LEAST_CAUTION + (1 - LEAST_CAUTION) * (1 - 1 / self.networks.horizon) ** 4
+        if caution is None:
+            caution = default_caution(log, self.networks.discount, CAUTION_STEPS)
         pull = caution * float(np.median(np.ptp(q(self.sample), axis=1)))
         held = SUPPORT if self.settings.support is None else self.settings.support, pull, self.extent
         return SupportedPolicy(log.features, log.actions, q, self.practice, *held, log.cost)

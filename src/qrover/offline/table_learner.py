@@ -13,7 +13,7 @@ from qrover.offline.advice import by_state, policy_of, ungrouped
 from qrover.offline.candidates import NEARLY_EVERYWHERE, Advice, Candidate, Proposals, as_no_change
 from qrover.offline.checks import remarks
 from qrover.offline.crossfit import CrossFit, HeldOut, Terms
-from qrover.offline.empirical import Counts, EmpiricalModel, divided
+from qrover.offline.empirical import Counts, EmpiricalModel
 from qrover.offline.folds import Folds
 from qrover.offline.improvement import ROUNDING, Improved, assess, improve
 from qrover.offline.intervals import Influence
@@ -23,17 +23,15 @@ from qrover.offline.tails import TailLosses
 
 P = lambda k, d: float(os.environ.get(k, d))
 
-DOUBTED_ROWS = P(
-    "DR", 150
-)  # a chosen action with this many rows is half believed to lead where it was seen to
 CLEAR_DIFFERENCES = P("CD", 2.0)  # the log likelihood ratio for "actions differ"
 NO_ROWS = np.empty(0, int)
 
 
 class FoldRun(NamedTuple):
-    past: Terms  # of the policy that made the log
-    shares: Terms  # of one that draws actions in each state's shares, which is the same but for propensities
-    new: Terms
+    held: HeldOut
+    behaviour_values: Floats
+    chances: Floats  # of the policy that was learned without the fold, for each pair
+    values: Floats
     single: tuple[int, Terms] | None
 
 
@@ -73,7 +71,12 @@ class TableLearner:
 
     def propose(self, done: Callable[[int], object]) -> Proposals:
         crossfit, residuals = self.crossfit, self.tails.residuals
-        past, shares, new, singles = zip(*crossfit.each_fold(self._run, done), strict=True)
+        held, usual, chances, values, singles = zip(*crossfit.each_fold(self._run, done), strict=True)
+        # Drawing actions in each state's shares is past practice itself, unless propensities say otherwise.
+        past = shares = crossfit.behaviour_terms(held, usual)
+        if (logged := self.as_logged) is not crossfit:
+            own, models = zip(*map(logged.split, range(len(held))), strict=True)
+            past = logged.behaviour_terms(own, list(map(logged.behaviour_values_of, models)))
         modelled = float((self.as_logged.start * self.as_logged.behaviour_values).sum())
         baseline = self.as_logged.influence(past, residuals)._replace(mean=modelled)
         copy = self._copying()
@@ -81,9 +84,9 @@ class TableLearner:
             copy = as_no_change(crossfit.influence(shares, residuals, past), self.settings.confidence)
         learned = []
         if self.changes():
-            gain = self._of_all_rows(
-                crossfit.influence(new, residuals, past), np.array([each.weight for each in new])
-            )
+            new, occupancy = crossfit.policy_terms(held, chances, values)
+            weights = np.array([crossfit.weights(each, occupancy) for each in chances])
+            gain = self._of_all_rows(crossfit.influence(new, residuals, past), weights, occupancy)
             learned.append(Candidate(gain, self.advice, self.improved.evidence.log_odds > CLEAR_DIFFERENCES))
         single = None
         if self.everywhere.any():
@@ -109,23 +112,12 @@ class TableLearner:
     def _run(self, fold: int) -> FoldRun:
         crossfit = self.crossfit
         held, others = crossfit.split(fold)
-        past, values = crossfit.behaviour_terms(held, others)
-        shares = new = past
-        if crossfit is not self.as_logged:
-            past = self.as_logged.behaviour_terms(*self.as_logged.split(fold))[0]
+        chances, believed = others.behaviour, (values := crossfit.behaviour_values_of(others))
         if self.changes():
             own = self.learn(others, values, held.rows)[0]
-            new = crossfit.terms(held, own.values, own.values[self.counts.owner], self._weights(own))
-        return FoldRun(
-            past, shares, new, self._single(held, others, values) if self.everywhere.any() else None
-        )
-
-    def _weights(self, improved: Improved) -> Floats:
-        """A chosen action seems to lead to lucky states more often than it does, so its paths are shrunk."""
-        model = self.model
-        share = np.maximum(improved.evidence.shrinkage, model.visits / (model.visits + DOUBTED_ROWS))
-        occupancy = self.crossfit.occupancy(model.following(improved.chosen, share))
-        return self.crossfit.weights(model.following(improved.chosen), occupancy)
+            chances, believed = self.model.following(own.chosen), own.values
+        single = self._single(held, others, values) if self.everywhere.any() else None
+        return FoldRun(held, values, chances, believed, single)
 
     def _single(self, held: HeldOut, others: EmpiricalModel, values: Floats) -> tuple[int, Terms]:
         """The action with the best mean advantage over past practice, and the terms of always taking it."""
@@ -146,11 +138,11 @@ class TableLearner:
         chosen[self.counts.owner[pairs]] = pairs
         return chosen
 
-    def _of_all_rows(self, gain: Influence, weights: Floats) -> Influence:
+    def _of_all_rows(self, gain: Influence, weights: Floats, occupancy: Floats) -> Influence:
         """From the gain of the folds' own policies, with these weights, to that of the policy of all rows."""
-        model, evidence, counts = self.model, self.improved.evidence, self.counts
+        model, evidence = self.model, self.improved.evidence
         weight, usual, noise = (
-            self._weights(self.improved),
+            self.crossfit.weights(model.following(self.improved.chosen), occupancy),
             weights.mean(axis=0),
             model.visits * evidence.noise,
         )
@@ -158,8 +150,7 @@ class TableLearner:
         least = float((noise * (weights - self.crossfit.behaviour_weight) ** 2).sum()) / len(weights)
         differing = float((noise * (weights - usual) ** 2).sum()) * (1 - 1 / len(weights))
         gain = gain.with_variance(max(least - gain.variance, 0)).after_selection(len(weight), differing)
-        taken, by_folds = weight * model.visits, usual * model.visits
-        apart = taken - by_folds * divided(counts.by_state(taken), counts.by_state(by_folds))[counts.owner]
+        apart = (weight - usual) * model.visits
         shift = float((apart * evidence.advantage).sum())
         unsure = shift**2 + float((apart**2 * evidence.variance).sum())
         more = self._copying_variance(weight) + unsure

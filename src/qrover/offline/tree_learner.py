@@ -16,9 +16,10 @@ from qrover.core.arrays import Flags, Floats, Indices
 from qrover.core.labels import Labels
 from qrover.core.plain import plain
 from qrover.offline.candidates import NEARLY_EVERYWHERE, Advice, Candidate, Proposals, as_no_change
+from qrover.offline.checks import default_caution, is_smooth_control
 from qrover.offline.doubly_robust import DoublyRobust, Predictions
 from qrover.offline.fitted_q import STATE_TREES, FittedQ
-from qrover.offline.intervals import Influence, Range, one_more_row
+from qrover.offline.intervals import MOST_CHOICES, Influence, Range, one_more_row
 from qrover.offline.measured import MeasuredLog
 from qrover.offline.settings import FitSettings
 from qrover.policy.boosted import BoostedPolicy
@@ -27,8 +28,10 @@ from qrover.policy.trees import Ensemble
 P = lambda k, d: float(os.environ.get(k, d))
 
 MOST_ROUNDS = 6
+DIVERGING = P("DV", 0.9)  # of the round before's improvement
 SETTLED = P("SETTLED", 0.15)  # of the first round's improvement
-CAUTION = 0.1  # of the usual spread of advantages, for each factor e by which an action was rarer
+CAUTION_STEPS = P("CS", 24)
+SMOOTH_DOUBT = 0.7  # of the gain
 SAMPLE_ROWS = 20_000
 HARDLY_VARIED = 0.97
 
@@ -67,7 +70,13 @@ class TreeLearner:
         chosen = policy.best(advantage, data.behaviour.rarity)
         by_folds = [data.one_hot(run.chosen) for run in runs]
         gain = DoublyRobust(self.new).gain_of_final(baseline, data.one_hot(chosen), by_folds, advantage)
-        learned = Candidate(gain, functools.partial(self._advice, policy, chosen))
+        first_step = self.advantage(self.new.ratio).after_selection(MOST_CHOICES)
+        if smooth := is_smooth_control(
+            data.log, data.discount
+        ):  # steps are too small for trees to tell them apart well
+            gain = gain.with_bias(-SMOOTH_DOUBT * abs(gain.mean), 0)
+        supported = data.sequential and not smooth and first_step.estimate(self.settings.confidence).low > 0
+        learned = Candidate(gain, functools.partial(self._advice, policy, chosen), supported)
         copy = DoublyRobust(self.copy).gain(baseline).influence
         unmodelled = data.behaviour.error * (abs(gain.mean) + 2 * gain.variance**0.5)
         notes = ["Past practice hardly ever varied in a state, so there is little to compare."]
@@ -92,24 +101,29 @@ class TreeLearner:
         if self.everywhere.any():
             always = data.one_hot(self._always(single))
             self.single.fill(fold, *model.evaluated(always), always)
-        chances, first = practice, None
-        for left in range(MOST_ROUNDS if data.sequential else 1, 0, -1):
+        chances, improvements = practice, list[float]()
+        for _ in range(MOST_ROUNDS):
             hidden = model.hidden_loss()
             advantage = model.advantage - hidden.astype(np.float32)
             chosen = replace(self.plain, penalty=self._penalty(advantage)).best(advantage, rarity)
             before, chances = chances, data.one_hot(chosen)
-            improvement = np.einsum("pa,pa->p", chances - before, advantage)[state].mean()
-            first = improvement if first is None else first
-            if left == 1 or improvement <= SETTLED * first:
+            improvements.append(np.einsum("pa,pa->p", chances - before, advantage)[state].mean())
+            # Policy iteration gains less with each round, unless the errors of the model have taken over.
+            if len(improvements) > 1 and improvements[-1] > DIVERGING * improvements[-2]:
                 break
-            model.follow(chances)
-        values, q = model.evaluated(chances)
-        self.new.fill(fold, values, q, chances)
-        trees = Ensemble.sum([*model.trees, Ensemble.constant(-hidden)])
-        return FoldRun(trees, advantage, q[:, 0] - model.advantage[:, 0], chosen, single)
+            values, q = model.evaluated(chances)
+            self.new.fill(fold, values, q, chances)
+            trees = Ensemble.sum([*model.trees, Ensemble.constant(-hidden)])
+            run = FoldRun(trees, advantage, q[:, 0] - model.advantage[:, 0], chosen, single)
+            if not data.sequential or improvements[-1] <= SETTLED * improvements[0]:
+                break
+            model.refit(values, q)
+        return run
 
     def _penalty(self, advantage: Floats) -> float:
-        caution = CAUTION if self.settings.caution is None else self.settings.caution
+        """Some of the usual spread of advantages, for each factor e by which an action was rarer."""
+        if (caution := self.settings.caution) is None:
+            caution = default_caution(self.data.log, self.data.discount, CAUTION_STEPS)
         return caution * float(np.median(np.ptp(advantage[self.data.log.state[self.sample]], axis=1)))
 
     def _always(self, action: int) -> Indices:
@@ -152,19 +166,20 @@ class TreeLearner:
         ]
         if chosen is None:
             return rows
-        advised, chances = chosen[log.state], self.data.one_hot(chosen)
+        advised = chosen[log.state]
+        ratio = (advised == log.action) / self.data.behaviour.propensity
         for action, row in enumerate(rows):
             row["advised_share"] = float(np.mean(advised == action))
             if row["advised_share"]:
-                found = self.advantage(chances, advised == action).estimate(self.settings.confidence)
+                found = self.advantage(ratio, advised == action).estimate(self.settings.confidence)
                 row |= {"advantage": found.mean, "advantage_low": found.low, "advantage_high": found.high}
         return rows
 
-    def advantage(self, chances: Floats, among: Flags | None = None) -> Influence:
+    def advantage(self, ratio: Floats, among: Flags | None = None) -> Influence:
         """What one step of a policy gains: the mean of (ρ - 1) times the TD error of past practice."""
         data = self.data
         among = np.ones(len(data.log), bool) if among is None else among
-        ratio = among * data.importance_ratio(chances, np.arange(len(data.log)))
+        ratio = among * ratio
         ratio, errors = ratio / (ratio.sum() or 1), self.past.residual
         weight = ratio - among / among.sum()
         terms = ratio * (errors - ratio @ errors) - among / among.sum() * (errors - errors[among].mean())
