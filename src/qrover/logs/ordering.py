@@ -61,13 +61,14 @@ def put_in_order(
     """Without times, the rows of an episode keep the order of the table."""
     labels, (code,) = table.labels(episode) if episode else (Labels([0]), [np.zeros(len(table), np.int32)])
     refuse_twins(table, episode, labels, code)
-    first, *others = [None] if time is None else readings(table, time, date_format)
+    first, *others = [None] if time is None else readings(table, time, date_format, code)
     rows = _sorting(code, first)
-    if time and any(not _same(rows, _sorting(code, other)) for other in others):
-        row = int(np.argmax(first != others[0]))
+    if time and (differing := [other for other in others if not _same(rows, _sorting(code, other))]):
+        row = int(np.argmax(first != differing[0]))
         raise InputError(
             f"{table.place(row)}{time} is {shown(table.column(time)[row])}, which may have the day or the "
-            "month first, and the order of the rows depends on it. Say which, as in date_format='%d/%m/%Y'."
+            "month first, or the year, and the order of the rows depends on it. Say which, as in "
+            "date_format='%d/%m/%Y' or '%y-%m-%d'."
         )
     order = Order(rows, code, None)
     times = None if first is None else order.arranged(first)
@@ -86,12 +87,13 @@ def put_in_order(
 
 def refuse_unnamed_time(table: Table, order: Order, taken: Container[str], date_format: str | None) -> None:
     """Many exports put the newest row first. To keep that order would run each episode backwards."""
-    within = order.unit[1:] == order.unit[:-1]
+    within, episode = order.unit[1:] == order.unit[:-1], np.empty_like(order.unit)
+    episode[order.arranged(np.arange(len(table)))] = order.unit
     for name in table.names:
         if folded(name) not in TIMES or name in taken:
             continue
         try:
-            times = [order.arranged(each) for each in readings(table, name, date_format)]
+            times = [order.arranged(each) for each in readings(table, name, date_format, episode)]
         except InputError:  # it holds something else
             continue
         falls = [within & (each[1:] < each[:-1]) for each in times]

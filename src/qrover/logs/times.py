@@ -1,19 +1,26 @@
 """The time column: numbers, or dates as people write them."""
 
 import itertools
+import re
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
-from qrover.core.arrays import Array
+from qrover.core.arrays import Array, Indices
 from qrover.core.errors import InputError
 from qrover.core.tables import Table
 from qrover.core.tables.codes import apply, as_array, distinct_text
+from qrover.logs.partial_dates import DAY, LEAP_YEAR, rules_out, unwound, within_a_century
 
 # For text whose punctuation is now single spaces. %y comes first, or %Y would take 24 for the year 24.
 _CLOCKS = ("", " %H:%M:%S%.f", " %H:%M", " %I:%M:%S %p", " %I:%M %p", " %H:%M:%S%.f%#z", " %H:%M%#z")
 _PLAIN = ("%Y %m %d", "%d %B %y", "%d %B %Y", "%B %d %y", "%B %d %Y", "%Y %B %d", "%Y%m%d")
 _DAY_FIRST, _MONTH_FIRST = ("%d %m %y", "%d %m %Y"), ("%m %d %y", "%m %d %Y")
+_YEAR_FIRST = ("%y %m %d", "%y %B %d")
+_MONTH_AND_NUMBER = r"^([a-z]{3,})[-/.,\s]+(\d\d)$"
+# The days that Polars, spreadsheets and pandas give to a time that has none, counted from 1970.
+_NO_DAYS = np.array(["0001-01-01", "1899-12-30", "1899-12-31", "1900-01-01"], "M8[D]").astype(np.int64)
 _REWRITES = {
     r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,?\s+": "",
     r"(\d)t(\d)": "$1 $2",
@@ -27,23 +34,46 @@ _REWRITES = {
     r"^(\d\d?)[-/.\s](\d{4})$": "$2 $1 1",
     r"^([a-z]{3,})[-/.,\s']+(\d\d|\d{4})$": "1 $1 $2",
     r"^(\d{4})[-/\s]([a-z]{3,})$": "$1 $2 1",
-    r"^(\d\d?:\d\d)": "2000 1 1 $1",  # times of day
+    r"^(\d\d?:\d\d)": "1900 1 1 $1",  # times of day
 }
 _PERIODS = (r"^(?<year>\d{4})[-/\s]?[qwh](?<n>\d\d?)$", r"^[qwh](?<n>\d\d?)[-/\s]+(?<year>\d{4})$")
 _NUMBERED = r"^\pL+[\s_]*(\d+)$"  # week 3
 _WANTED = "a number or a date (date_format= takes any other spelling)"
 
 
-def readings(table: Table, name: str, date_format: str | None) -> list[Array]:
-    """The times as numbers: once or, where 01/02/2024 may be January or February, both ways."""
+class _Spellings(NamedTuple):
+    """Ways to read the different texts of a column. Each has a null where a text does not fit it."""
+
+    usual: list[pl.Series]
+    year_first: pl.Series | None = None  # 24-01-15
+    yearless: pl.Series | None = None  # Jan 24
+
+
+class _UnclearCentury(Exception):
+    pass
+
+
+def readings(table: Table, name: str, date_format: str | None, episode: Indices) -> list[Array]:
+    """The times as numbers: once or, where 01/02/24 may be one of several days, in each way.
+
+    `episode` numbers the episode of each row.
+    """
     column = table.column(name)
-    if column.dtype.is_temporal() or column.dtype.is_integer():
+    if column.dtype == pl.Time:
+        return [_across_midnight(table, name, _complete(table, name, column.to_physical()) // 1000, episode)]
+    if column.dtype == pl.Datetime:
+        times = _complete(table, name, column.to_physical())
+        undated = _are_undated(micro := column.dt.epoch("us").to_numpy())
+        return [_across_midnight(table, name, micro, episode) if undated else times]
+    if column.dtype.is_temporal():
         return [_complete(table, name, column.to_physical())]
-    if column.dtype.is_numeric():
-        return [table.numbers(name)]
+    if column.dtype.is_numeric() and not _run_together(column):
+        return [_complete(table, name, column) if column.dtype.is_integer() else table.numbers(name)]
     if column.dtype == pl.Object:
         column = pl.Series([None if cell is None else str(cell) for cell in column], dtype=pl.String)
     column, cell = column.cast(pl.String), pl.col("cell")
+    if date_format is None and _run_together(column):
+        column = column.str.zfill(8).str.replace(r"(..)(..)", "$1 $2 ")
     counts = date_format is None and not column.head(100).cast(pl.Int64, strict=False).has_nulls()
     if counts and not (whole := apply(column, cell.cast(pl.Int64, strict=False))).has_nulls():
         return [as_array(whole)]
@@ -51,10 +81,67 @@ def readings(table: Table, name: str, date_format: str | None) -> list[Array]:
     text = distinct.str.normalize("NFKC").str.strip_chars()
     if date_format is None and _are_numbers(text):
         return [table.numbers(name)]
-    found = [_parsed(text, [_checked(date_format)])] if date_format else _spellings(text.str.to_lowercase())
-    fewest = min(times.null_count() for times in found)
-    rows = pl.Series(places).replace(-1, None)
-    return [_complete(table, name, times.gather(rows)) for times in found if times.null_count() == fewest]
+    return _dates(table, name, text, pl.Series(places).replace(-1, None), date_format, episode)
+
+
+def _dates(
+    table: Table, name: str, text: pl.Series, rows: pl.Series, date_format: str | None, episode: Indices
+) -> list[Array]:
+    """`text` has the different cells, and `rows` each row's place among them."""
+    try:
+        if date_format:
+            found = _Spellings([_parsed(text, [_checked(date_format)])])
+        else:
+            found = _spellings(text.str.to_lowercase())
+    except _UnclearCentury:
+        raise InputError(
+            f"{table.name}: the years of {name} have two digits, and are too far apart to tell their "
+            "centuries. Write them with four."
+        ) from None
+    fewest = min(times.null_count() for times in found.usual)
+    usual = [_complete(table, name, x.gather(rows)) for x in found.usual if x.null_count() == fewest]
+    if _are_undated(usual[0]):
+        return [_across_midnight(table, name, usual[0], episode)]
+    if date_format and not re.search(r"%[-_0]?[YyGgCFDxcsv+]", date_format):
+        return [_past_the_turn(table, name, usual[0], episode, LEAP_YEAR)]
+    rivals = []
+    if found.year_first is not None and not found.year_first.has_nulls():
+        rivals.append((found.year_first.gather(rows).to_numpy(), 0.25))
+    if found.yearless is not None and not found.yearless.has_nulls():
+        counted = unwound(days := found.yearless.gather(rows).to_numpy(), episode, LEAP_YEAR)
+        rivals.append((days if counted is None else counted, 2.0))  # it can span little more than a year
+    return usual + [x for x, span in rivals if not any(rules_out(each, x, episode, span) for each in usual)]
+
+
+def _are_undated(times: Array) -> bool:
+    day = times[0] // DAY
+    return bool(day in _NO_DAYS and (times // DAY == day).all())
+
+
+def _across_midnight(table: Table, name: str, times: Array, episode: Indices) -> Array:
+    return _past_the_turn(table, name, times % DAY, episode, DAY)
+
+
+def _past_the_turn(table: Table, name: str, times: Array, episode: Indices, cycle: int) -> Array:
+    if (counted := unwound(times, episode, cycle)) is None:
+        missing, turn = ("date", "midnight") if cycle == DAY else ("year", "the new year")
+        raise InputError(
+            f"{table.name}: {name} has no {missing}, and an episode may run past {turn}, so the order of "
+            f"its rows is unclear. Add the {missing}."
+        )
+    return counted
+
+
+def _run_together(column: pl.Series) -> bool:
+    """31012024 is a date, and as a number would come after 01022024."""
+    if not (column.dtype.is_integer() or column.dtype == pl.String):
+        return False
+    fits = (
+        pl.col("cell")
+        .cast(pl.String)
+        .str.contains(r"^(?:[0-3]?\d(?:0[1-9]|1[012])|[01]?\d[1-3]\d)(?:19|20)\d\d$")
+    )
+    return all(apply(cells, fits).all() for cells in (column.head(100), column))
 
 
 def _complete(table: Table, name: str, times: pl.Series) -> Array:
@@ -79,24 +166,31 @@ def _checked(date_format: str) -> str:
     return date_format
 
 
-def _spellings(text: pl.Series) -> list[pl.Series]:
+def _spellings(text: pl.Series) -> _Spellings:
     stamped = not _parsed(text.head(1).str.to_uppercase(), ["%+"]).has_nulls()
     if stamped and not (iso := _parsed(text.str.to_uppercase(), ["%+"])).has_nulls():
-        return [iso]
+        return _Spellings([iso])
     for pattern in _PERIODS:
         if text.head(1).str.contains(pattern).all():
             parts = text.str.extract_groups(pattern).struct.unnest().cast(pl.Int64)
-            return [_counted(parts["year"] * 100 + parts["n"])]
+            return _Spellings([_counted(parts["year"] * 100 + parts["n"])])
     if text.str.contains(_NUMBERED).all() and text.str.extract(r"^(\pL+)").n_unique() == 1:
-        return [text.str.extract(_NUMBERED).cast(pl.Int64, strict=False)]
+        return _Spellings([text.str.extract(_NUMBERED).cast(pl.Int64, strict=False)])
+    yearless = None
+    if text.str.contains(_MONTH_AND_NUMBER).all():
+        yearless = _parsed(text.str.replace(_MONTH_AND_NUMBER, "2000 $1 $2"), ["%Y %B %d"])
     for pattern, replacement in _REWRITES.items():
         text = text.str.replace(pattern, replacement)
     text = text.str.strip_chars()
     short = text.str.contains(r"^\d\d? \d\d? ")
-    plain = _parsed(text.set(short, None), _with_clocks(_PLAIN))
-    if not short.any():
-        return [plain]
-    return [plain.fill_null(_parsed(text, _with_clocks(days))) for days in (_DAY_FIRST, _MONTH_FIRST)]
+    usual = [_parsed(text.set(short, None), _with_clocks(_PLAIN))]
+    if short.any():
+        usual = [_parsed(text, _with_clocks(days), usual[0]) for days in (_DAY_FIRST, _MONTH_FIRST)]
+    either_end = text.str.contains(r"^\d\d \w+ \d\d\b")
+    if yearless is not None or not either_end.any():
+        return _Spellings(usual, yearless=yearless)
+    others = min(usual, key=pl.Series.null_count).set(either_end, None)
+    return _Spellings(usual, _parsed(text.set(~either_end, None), _with_clocks(_YEAR_FIRST), others))
 
 
 def _counted(periods: pl.Series) -> pl.Series:
@@ -108,12 +202,18 @@ def _with_clocks(days: tuple[str, ...]) -> list[str]:
     return [day + clock for day, clock in itertools.product(days, _CLOCKS)]
 
 
-def _parsed(text: pl.Series, formats: list[str]) -> pl.Series:
-    """Microseconds, by the first format that fits each text."""
-    times = pl.Series(np.zeros(len(text), np.int64)).clear(len(text))
+def _parsed(text: pl.Series, formats: list[str], known: pl.Series | None = None) -> pl.Series:
+    """Microseconds, by the first format that fits each text that is not yet `known`."""
+    times = pl.Series(np.zeros(len(text), np.int64)).clear(len(text)) if known is None else known.clone()
+    short = np.zeros(len(text), bool)
     for each in formats:
         if not len(left := (times.is_null() & text.is_not_null()).arg_true()):
             break
         found = text.gather(left).str.to_datetime(each, time_unit="us", strict=False, cache=False)
         times = times.scatter(left, found.to_physical())
-    return times
+        short[left.filter(found.is_not_null())] = "%y" in each or "%D" in each
+    if not short.any() or times.has_nulls():
+        return times
+    if (placed := within_a_century(times, pl.Series(short))) is None:
+        raise _UnclearCentury
+    return placed
