@@ -40,6 +40,13 @@ def test_the_cache_follows_callees_and_constants_in_other_files_and_nothing_else
     assert run(callee=CALLEE.format(2)) == ["30", "0"]
     assert run(constants="SCALE = 100") == ["300", "0"]
 
+    # Only the index is written: the code that it names is still that of the run before.
+    old = {file: file.read_bytes() for file in tmp_path.rglob("*.nbc")}
+    assert run(callee=CALLEE.format(3)) == ["400", "0"]
+    for file, content in old.items():
+        file.write_bytes(content)
+    assert (run(), run()) == (["400", "0"], ["400", "1"])
+
 
 def test_a_kernel_runs_where_no_cache_can_be_written(monkeypatch):
     def read_only(self):

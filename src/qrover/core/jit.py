@@ -60,16 +60,35 @@ def direct(function: F, *like: Any) -> F:
     return cast(F, compiled.compile(tuple(map(numba.typeof, like)))) if is_jitted(function) else function
 
 
+class _LabelledFiles:
+    """Numba's cache files, with each piece of code labelled by what it was compiled from.
+
+    Numba writes its index before the code, under a name that older code may hold. After a failed write, a
+    kill, or a race of two processes, the index alone would vouch for the wrong code.
+    """
+
+    def __init__(self, files: Any) -> None:
+        self.files, self.stamp, self.flush = files, "", files.flush
+
+    def save(self, key: Any, code: Any) -> None:
+        self.files.save(key, ((numba.__version__, self.stamp, key), code))
+
+    def load(self, key: Any) -> Any:
+        label, code = self.files.load(key) or (None, None)
+        return code if label == (numba.__version__, self.stamp, key) else None
+
+
 class _Cache(FunctionCache):
     """Numba's own cache watches only the kernel's file, although callees are compiled into it."""
 
     def __init__(self, function: Any) -> None:
         super().__init__(function)
+        self._cache_file: Any = _LabelledFiles(self._cache_file)
         _file_digest(inspect.getfile(function))  # as it was imported, whatever is edited later
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         # Stamped now and not at import, since a callee may be defined further down.
-        self._cache_file._source_stamp = _stamp(self._py_func)
+        self._cache_file.stamp = self._cache_file.files._source_stamp = _stamp(self._py_func)
         # Numba would first import all that it can compile, SciPy's BLAS included: a third of a second.
         rtsys.initialize(target_context)
         with contextlib.suppress(Exception):  # a damaged or outdated cache costs only a compilation
