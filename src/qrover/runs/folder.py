@@ -4,6 +4,8 @@ import contextlib
 import itertools
 import os
 import re
+import shutil
+import sys
 from collections.abc import Iterator, Mapping, Set
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -14,7 +16,7 @@ from qrover.core.interrupts import uninterrupted
 from qrover.record import Record
 from qrover.runs import commit, format, views
 from qrover.runs.commit import MANIFEST
-from qrover.runs.reading import read_manifest
+from qrover.runs.reading import DRAFT, read_manifest
 from qrover.runs.views import REPORT
 
 if TYPE_CHECKING:
@@ -29,7 +31,7 @@ class RunFolder:
 
     def __init__(self, path: Path, replacing: bool) -> None:
         self.path = path
-        self._replacing = replacing
+        self._replacing, self._keeping = replacing, False
 
     @classmethod
     @contextlib.contextmanager
@@ -51,7 +53,10 @@ class RunFolder:
             cause = "it is a file" if folder.path.is_file() else error.strerror
             raise InputError(f"Cannot save in {path}: {cause}. Choose another folder.") from error
         try:
-            commit.settle(folder.path)  # a killed run's files come into view, even if nothing more is saved
+            with folder._saving():
+                commit.settle(
+                    folder.path
+                )  # a killed run's files come into view, even if nothing more is saved
             # Leave to replace a run is none to replace files that merely have the names of a run's.
             folder._replacing &= folder.holds_run or commit.holds(folder.path, format.DATA)
             folder._refuse_to_replace(_USUAL_NAMES)
@@ -68,6 +73,29 @@ class RunFolder:
     def holds_run(self) -> bool:
         return commit.holds(self.path, MANIFEST)
 
+    def keep_until_finished(self) -> None:
+        """Have the run that is here stay until `write` replaces it. Work under way goes to the `draft`."""
+        self._keeping = self.holds_run
+
+    @property
+    def draft(self) -> "RunFolder":
+        """Where unfinished work is saved: here or, while a run is kept or its files are held, inside."""
+        if not self._keeping:
+            try:
+                self.check_replaceable()
+            except QroverError:  # to look at history.csv in a spreadsheet must not end the training
+                self._keeping = True
+        return RunFolder(self.path / DRAFT, replacing=True) if self._keeping else self
+
+    def check_replaceable(self) -> None:
+        with self._saving():
+            commit.check_replaceable(self.path, sorted(self._own_files()))
+
+    def discard_draft(self) -> None:
+        with contextlib.suppress(OSError):  # first, so that what a kill leaves is no run
+            (self.path / DRAFT / MANIFEST).unlink()
+        shutil.rmtree(self.path / DRAFT, ignore_errors=True)
+
     def write(
         self,
         record: Record,
@@ -82,6 +110,13 @@ class RunFolder:
         """As `write`, with what `files_of` gave, perhaps on another machine."""
         self._refuse_to_replace(tuple(files))
         self._commit(files, self._own_files() - set(files))
+        self._keeping = False
+        self.discard_draft()
+
+    def copy_from(self, other: "RunFolder") -> None:
+        """Replace this folder's run with that of another."""
+        names = [name for name in [MANIFEST, *other._own_files()] if commit.holds(other.path, name)]
+        self.put({name: commit.read(other.path, name, sys.maxsize) for name in names})
 
     def remove(self) -> None:
         """Delete the run, and the folder too unless it holds something else."""
@@ -101,11 +136,25 @@ class RunFolder:
         self._commit({REPORT: page})
 
     def _commit(self, files: Mapping[str, bytes], obsolete: Set[str] = frozenset()) -> None:
+        with self._saving():
+            self.path.mkdir(exist_ok=True)
+            commit.settle(self.path)
+        with (
+            self._saving("The new run is saved, and opens, but that file is the old run's."),
+            uninterrupted(),
+        ):
+            # A report is never found beside a newer run than its own.
+            commit.commit(self.path, files, obsolete, first=obsolete & {REPORT})
+            self._replacing = True
+
+    @contextlib.contextmanager
+    def _saving(self, unsettled: str = "Until then, that file is out of date.") -> Iterator[None]:
         try:
-            with uninterrupted():
-                # A report is never found beside a newer run than its own.
-                commit.commit(self.path, files, obsolete, first=obsolete & {REPORT})
-                self._replacing = True
+            yield
+        except commit.Unsettled as error:
+            raise QroverError(
+                f"Cannot finish saving in {self.path}: {error.strerror}. {unsettled}"
+            ) from error
         except OSError as error:
             kept = " What was saved there before is intact." if self.holds_run else ""
             raise QroverError(f"Cannot save in {self.path}: {error.strerror or error}.{kept}") from error

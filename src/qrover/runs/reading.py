@@ -16,6 +16,7 @@ from qrover.runs import commit, format
 from qrover.runs.commit import MANIFEST
 
 MOST_MANIFEST_BYTES = 64 * 2**20
+DRAFT = ".unfinished"  # a run folder inside a run folder, for the run that is to replace it
 
 
 @contextlib.contextmanager
@@ -54,8 +55,14 @@ def read_record(path: str | os.PathLike[str]) -> Record:
                 raise
 
 
+def resumable(path: str | os.PathLike[str]) -> Path:
+    """The folder with the latest work: this one, or the draft of the run that is to replace it."""
+    folder = Path(path).expanduser()
+    return folder / DRAFT if commit.holds(folder / DRAFT, MANIFEST) else folder
+
+
 def read_checkpoint(folder: Path) -> Arrays | None:
-    manifest = read_manifest(folder)
+    manifest = read_manifest(folder := resumable(folder))
     return _arrays(folder, manifest, format.CHECKPOINT) if format.CHECKPOINT in manifest["files"] else None
 
 

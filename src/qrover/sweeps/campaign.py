@@ -52,7 +52,7 @@ class Campaign:
             return self._summarise(finished=False)
         except KeyboardInterrupt:
             partial, kept = self._summarise(finished=False), self._done - self._failed
-            saved = f", and saved in {self.folder.path}" if self.folder else ""
+            saved = f", and saved in {self.folder.draft.path}" if self.folder else ""
             raise Interrupted(f"Stopped with {kept:,} of the runs finished{saved}.", partial) from None
         except Exception:
             with contextlib.suppress(Exception):  # the first failure is the one to report
@@ -139,8 +139,11 @@ class Campaign:
             fresh = self._winner and ledger.standing(self._winner, self.design.fresh_seeds)
             score = (fresh or ranking[0]).score
             result = dataclasses.replace(result, finished=True, score=score, policy=self._policy(ranked[0]))
-        if self.folder:
+        if self.folder and finished and result.best:
+            self.shelf.publish()
             self.folder.write(result.to_record(), result.tables())
+        elif self.folder:
+            self.folder.draft.write(result.to_record(), result.tables())
         return result
 
     def _policy(self, winner: Configuration) -> Policy | None:

@@ -12,6 +12,7 @@ from qrover.record import Record
 from qrover.runs.folder import RunFolder
 from qrover.runs.result import Result
 from qrover.sweeps.ledger import Standing
+from qrover.sweeps.shelf import Shelf
 from qrover.sweeps.statistics import told_apart
 from qrover.training.run import Run
 
@@ -72,8 +73,11 @@ class Comparison(Result):
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> Path:
         """Write the comparison and, if the sweep was given no `out`, a folder for each run inside."""
         with RunFolder.claim(path, overwrite) as folder:
+            folder.keep_until_finished()
+            folder.discard_draft()
             for name, record in self.kept.items():
-                Run.from_record(record).save(folder.path / name, overwrite)
+                Run.from_record(record).save(folder.draft.path / name, overwrite)
+            Shelf(folder, self.details["sweep"], resume=False, overwrite=overwrite).publish()
             folder.write(self.to_record(), self.tables())
         return folder.path
 

@@ -20,7 +20,7 @@ from qrover.sweeps.design import CHOOSING, Design, tidied
 from qrover.sweeps.job import Task, train_seeds
 from qrover.sweeps.pool import Pool
 from qrover.sweeps.settings import Running
-from qrover.sweeps.shelf import Shelf, remove_runs
+from qrover.sweeps.shelf import Shelf
 
 
 def sweep(
@@ -64,11 +64,11 @@ def sweep(
         blank = _blank(design, keywords, task)
         if earlier:
             resuming.check_problem(earlier, blank.problem)
-        shelf = Shelf(folder.path if folder else None, mark, resume, overwrite)
+        shelf = Shelf(folder, mark, resume, overwrite)
         campaign, execute = Campaign(design, shelf, blank, folder), _executor(stack, task, running)
         if folder and not earlier:
-            remove_runs(folder.path)
-            folder.write(blank.to_record(), report=False)
+            folder.discard_draft()
+            folder.draft.write(blank.to_record(), report=False)
         result = campaign.run(execute, stack.enter_context(watching(callback, progress)))
     if result.finished and not result.best and (failure := campaign.first_failure):
         raise failure._replace(message=f"Every run failed. The first: {failure.message}").error()
