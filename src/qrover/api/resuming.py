@@ -13,7 +13,7 @@ from qrover.policy.base import Policy
 from qrover.policy.linear import LinearPolicy
 from qrover.record import Record
 from qrover.runs.folder import RunFolder
-from qrover.runs.reading import read_record
+from qrover.runs.reading import read_record, resumable
 
 
 def claim(
@@ -29,10 +29,23 @@ def claim(
     folder = stack.enter_context(RunFolder.claim(out, overwrite or resume))
     # Arrays without their run.json are a damaged run, which starting anew would replace.
     begun = folder.holds_run or any(folder.path.glob("*.safetensors"))
-    earlier = read_record(folder.path) if resume and begun else None
+    latest = resumable(folder.path)
+    earlier = read_record(latest) if resume and begun else None
+    if earlier and latest != folder.path:
+        earlier = dataclasses.replace(earlier, details=earlier.details | {"draft": str(latest)})
     if earlier and earlier.kind != kind:
-        raise InputError(f"{out} holds the result of {earlier.kind}, not of {kind}. Choose another folder.")
+        raise _other_run(
+            earlier, f"{out} holds the result of {earlier.kind}, not of {kind}. Choose another folder."
+        )
+    if earlier is None or latest != folder.path or earlier.result.get("score"):
+        folder.keep_until_finished()
     return folder, earlier and _migrated(earlier)
+
+
+def _other_run(earlier: Record, message: str) -> InputError:
+    if draft := earlier.details.get("draft"):
+        message += f" That is the unfinished run in {draft}. To resume the one before it, delete that folder."
+    return InputError(message)
 
 
 def _migrated(record: Record) -> Record:
@@ -53,13 +66,17 @@ def continued(earlier: Record, keywords: dict[str, Any], may_change: Collection[
     for name in keywords.keys() - {*may_change, "features"}:
         was, now = earlier.settings.get(name), jsonable(keywords[name])
         if was not in (now, [now]):
-            raise InputError(f"The run has {name}={was!r}, so it cannot resume with {now!r}. Leave that out.")
+            raise _other_run(
+                earlier, f"The run has {name}={was!r}, so it cannot resume with {now!r}. Leave that out."
+            )
     return earlier.settings | keywords
 
 
 def check_problem(earlier: Record, name: str) -> None:
     if earlier.problem != name:
-        raise InputError(f"The run was trained on {earlier.problem}, not {name}. Choose another folder.")
+        raise _other_run(
+            earlier, f"The run was trained on {earlier.problem}, not {name}. Choose another folder."
+        )
 
 
 def with_features(saved: Policy, features: Any) -> Policy:

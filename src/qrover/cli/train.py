@@ -77,8 +77,8 @@ def training(arguments: argparse.Namespace, command: str) -> Iterator[dict[str, 
 
 
 def _problem_to_resume(arguments: argparse.Namespace, command: str) -> str:
-    from qrover.runs.reading import read_record
+    from qrover.runs.reading import read_record, resumable
 
     if not (arguments.resume and arguments.out):
         raise InputError(f"Name the problem, as in: qrover {command} CartPole-v1")
-    return recorded_problem(read_record(arguments.out), arguments.out)
+    return recorded_problem(read_record(resumable(arguments.out)), arguments.out)

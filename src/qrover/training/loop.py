@@ -52,19 +52,20 @@ class Loop:
 
     def run(self, notify: Callback) -> Run:
         """Train, choose, score and save. Whatever cuts that short, the work so far is saved first."""
-        run = None
+        run, written = None, False
         try:
             run = self._finish(self._train(notify), notify)
             if self.folder:
                 with uninterrupted():
                     self.folder.write(run.to_record(), run.tables(), self.state())
+                written = True
                 run.illustrate(self.folder)
         except KeyboardInterrupt:
             partial = run or self._checkpoint()
-            saved = f", and saved in {self.folder.path}" if self.folder else ""
+            saved = f", and saved in {self.folder.draft.path}" if self.folder else ""
             raise Interrupted(f"Stopped after {partial.steps:,} steps{saved}.", partial) from None
         except Exception:
-            if run is None and self.learner.steps > self._earlier_steps:
+            if not written and self.learner.steps > self._earlier_steps:
                 with contextlib.suppress(QroverError):  # the first failure is the one to report
                     self._checkpoint()
             raise
@@ -133,7 +134,7 @@ class Loop:
         started = time.monotonic()
         run = self._result(self.selection.leader(), None, 0, "unfinished", self._seconds())
         if self.folder:
-            self.folder.write(run.to_record(), checkpoint=self.state(), report=False)
+            self.folder.draft.write(run.to_record(), checkpoint=self.state(), report=False)
         now = time.monotonic()
         self._checkpoint_due = now + max(self.settings.checkpoint_seconds, (now - started) / CHECKPOINT_SHARE)
         return run
