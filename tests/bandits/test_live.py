@@ -91,3 +91,51 @@ def test_a_bad_update_changes_nothing(arm, reward, message):
     with pytest.raises(qr.InputError, match=message):
         bandit.update(arm, reward)
     assert bandit.pulls == 0
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("rewards", ["bernoulli", "gaussian"])
+def test_an_arm_that_waits_for_its_first_reward_gets_an_even_share(method, rewards):
+    bandit = Bandit(["good", "poor", "new"], method, seed=0, rewards=rewards)
+    for i in range(200):
+        bandit.update("good", i % 2)
+        bandit.update("poor", i % 20 == 0)
+    assert bandit.choose().arm == "new"
+    choices = [bandit.choose() for _ in range(900)]
+    assert {x.probability for x in choices if x.arm == "new"} == {1 / 3}
+    assert [x.arm for x in choices].count("new") == pytest.approx(300, abs=45)
+    assert [x.arm for x in choices].count("good") > 500
+    assert sum(bandit.probabilities().values()) == pytest.approx(1)
+
+
+def test_every_arm_is_chosen_once_before_any_reward_comes():
+    bandit = Bandit(20, seed=0)
+    assert sorted(bandit.choose().arm for _ in range(20)) == list(range(20))
+
+
+def test_an_assumed_value_decides_whether_a_waiting_arm_is_chosen_again():
+    for assumed, chance in [(0.9, 0.5), (0.1, 0.0)]:
+        bandit = Bandit(2, "greedy", initial_value=assumed, seed=0)
+        first, second = bandit.choose(), bandit.choose()
+        bandit.update(first, 0.5)
+        assert bandit.probabilities()[second.arm] == chance
+
+
+@pytest.mark.parametrize("method", ["ucb1", "kl_ucb"])
+def test_pending_choices_narrow_an_upper_bound(method):
+    bandit = fed({"known": [1] * 60 + [0] * 40, "doubtful": [0, 1]}, method)
+    chosen = [bandit.choose().arm for _ in range(300)]
+    assert chosen[0] == "doubtful"
+    assert chosen.count("known") > 150
+
+
+def test_pending_choices_are_saved(tmp_path):
+    bandit = fed({"a": [1, 0], "b": []})
+    bandit.choose()
+    assert qr.load(bandit.save(tmp_path)).probabilities() == {"a": 0.5, "b": 0.5}
+
+
+def test_without_a_seed_each_loaded_copy_makes_its_own_choices(tmp_path):
+    Bandit(1_000).save(tmp_path)
+    one, other = ([bandit.choose() for _ in range(9)] for bandit in (qr.load(tmp_path), qr.load(tmp_path)))
+    assert one != other

@@ -1,5 +1,6 @@
 """A bandit for live use."""
 
+import threading
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     import polars as pl
 
 LARGEST_REWARD = 1e100  # its square must stay finite
+_LEARNED = ("pulls", "mean", "squares", "pending")
+_LOCK = threading.Lock()  # kernels release the GIL; one lock for all keeps a bandit free to be copied
 
 
 class Choice(NamedTuple):
@@ -33,20 +36,46 @@ class Bandit(Result):
     """`choose()` an arm, and `update` it when its reward is known: at once, later or in any order.
 
     `arms` is a list of names, or their number. Rewards are from 0 to 1 unless `rewards="gaussian"`, whose
-    `noise` is estimated if it is not given. Untried arms come first. `save` keeps all that it has learned.
+    `noise` is estimated if it is not given. Untried arms come first, and choices whose rewards have not come
+    yet are allowed for. `save` keeps all that it has learned.
     """
 
     def __init__(self, arms: Iterable[Any] | int, method: str = "thompson", **settings: Any) -> None:
         self.arms = distinct_labels(arms, "arms")
         self.settings = Live.of({"method": method, **settings}, "Bandit")
         self._rule, self._arms = rule_of(self.settings.method, self.settings), np.zeros(len(self.arms), ARM)
+        self._waiting: set[int] = set()  # the arms that have been chosen, and have had no reward yet
         # Not default_rng(seed): the user's own generator of that seed would then pay by the lots that chose.
         seed = self.settings.seed
         self._rng = np.random.default_rng() if seed is None else stream(seed, "bandit")
 
     def choose(self) -> Choice:
-        index, chance = choose(self._arms, self._rule, self._rng.random())
+        with _LOCK:
+            index, chance = self._draw(self._rng.random())
+            self._arms["pending"][index] += 1
+            if not self._arms["pulls"][index]:
+                self._waiting.add(index)
         return Choice(self.arms[index], chance)
+
+    def _draw(self, lot: float) -> tuple[int, float]:
+        """Set every arm's chance, and draw one.
+
+        Nothing is known of an arm that waits for its first reward, so it gets an even share of the choices,
+        unless another arm is as promising. The method shares the rest among the other arms.
+        """
+        arms, rule = self._arms, self._rule
+        if not self._waiting:
+            return choose(arms, rule, lot)
+        known = np.delete(np.arange(len(arms)), list(self._waiting))
+        others = arms[known]
+        behind = (np.where(others["pulls"], others["mean"], rule.untried) >= rule.untried).any()
+        arms["chance"] = share = (rule.epsilon if behind else 1.0) / len(arms)
+        if len(others):
+            choose(others, rule, lot)
+            arms["chance"][known] = others["chance"] * (1 - share * len(self._waiting))
+        totals = arms["chance"].cumsum()
+        index = int(totals.searchsorted(lot * totals[-1], side="right"))
+        return index, float(arms["chance"][index])
 
     def update(self, arm: Any, reward: float) -> None:
         """`arm` is its name, or the `Choice`."""
@@ -60,12 +89,15 @@ class Bandit(Result):
             raise InputError(
                 f"A reward of {reward:g} is too large to average. Give rewards in a larger unit."
             )
-        record(self._arms, index, reward)
+        with _LOCK:
+            record(self._arms, index, reward)
+            self._waiting.discard(index)
 
     def probabilities(self) -> dict[Any, float]:
         """The chance that `choose` gives each arm now."""
-        choose(self._arms, self._rule, 0.0)
-        return dict(zip(self.arms, self._arms["chance"].tolist(), strict=True))
+        with _LOCK:
+            self._draw(0.0)
+            return dict(zip(self.arms, self._arms["chance"].tolist(), strict=True))
 
     @property
     def pulls(self) -> int:
@@ -86,7 +118,7 @@ class Bandit(Result):
     def to_record(self) -> Record:
         method, (spec, names) = self.settings.method, self.arms.to_stored()
         answer = f"A {method} bandit that has learned from {self.pulls:,} pulls of {len(self.arms):,} arms."
-        arrays = {name: self._arms[name].copy() for name in ("pulls", "mean", "squares")}
+        arrays = {name: self._arms[name].copy() for name in _LEARNED}
         arrays |= {"rng": stream_state(self._rng)} | nest("arms", names)
         result, settings = {"method": method, "pulls": self.pulls}, self.settings.as_dict()
         return Record(
@@ -98,9 +130,12 @@ class Bandit(Result):
         bandit = cls(
             Labels.from_stored(record.details["arms"], unnest("arms", record.arrays)), **record.settings
         )
-        for name in ("pulls", "mean", "squares"):
-            bandit._arms[name] = record.arrays[name]
-        restore_stream(bandit._rng, record.arrays["rng"])
+        for name in _LEARNED:
+            bandit._arms[name] = record.arrays.get(name, 0) if name == "pending" else record.arrays[name]
+        waiting = (bandit._arms["pending"] > 0) & (bandit._arms["pulls"] == 0)
+        bandit._waiting = set(np.flatnonzero(waiting).tolist())
+        if bandit.settings.seed is not None:  # or each process that loads it would make the same choices
+            restore_stream(bandit._rng, record.arrays["rng"])
         return bandit
 
     def tables(self) -> dict[str, "pl.DataFrame"]:

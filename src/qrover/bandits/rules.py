@@ -11,7 +11,10 @@ from qrover.core.jit import kernel
 
 THOMPSON, KL_UCB, UCB1, EPSILON_GREEDY, GREEDY = range(len(METHODS))
 # `centre` and `spread` describe the belief in the arm's mean; `chance` is that of being chosen next.
-ARM = np.dtype([(name, "f8") for name in ("pulls", "mean", "squares", "centre", "spread", "chance")])
+# `pending` counts the choices whose rewards have not come yet.
+ARM = np.dtype(
+    [(name, "f8") for name in ("pulls", "mean", "squares", "pending", "centre", "spread", "chance")]
+)
 
 
 class Rule(NamedTuple):
@@ -35,6 +38,7 @@ def record(arms: Array, index: int, reward: float) -> None:
     arm = arms[index]
     error = reward - arm["mean"]
     arm["pulls"] += 1
+    arm["pending"] = max(arm["pending"] - 1, 0.0)
     arm["mean"] += error / arm["pulls"]
     arm["squares"] += error * (reward - arm["mean"])
 
@@ -108,20 +112,26 @@ def pulls_so_far(arms: Array) -> tuple[float, bool]:
 
 @kernel(allocates=False, inner=True)
 def rank(arms: Array, rule: Rule) -> None:
-    """Set each arm's `chance` by its index: the best ones share what epsilon leaves."""
+    """Set each arm's `chance` by its index: the best ones share what epsilon leaves.
+
+    A pending choice narrows an upper bound as a pull does, or one arm would lead until its rewards came.
+    """
     total, all_tried = pulls_so_far(arms)
     bounds = all_tried and rule.method in (UCB1, KL_UCB)
     if bounds and rule.gaussian:
         believe(arms, rule)
+    for arm in arms:
+        total += arm["pending"]
     log_total, highest, ties = math.log(total) if bounds else 0.0, -math.inf, 0
     for arm in arms:
         score = arm["mean"] if arm["pulls"] else rule.untried
+        tries = arm["pulls"] + arm["pending"]
         if bounds and rule.gaussian:
-            score += arm["spread"] * math.sqrt(2 * log_total)
+            score += arm["spread"] * math.sqrt(2 * log_total * (arm["pulls"] / tries))
         elif bounds and rule.method == UCB1:
-            score += math.sqrt(2 * log_total / arm["pulls"])
+            score += math.sqrt(2 * log_total / tries)
         elif bounds:
-            score = upper_mean(score, log_total / arm["pulls"])
+            score = upper_mean(score, log_total / tries)
         arm["chance"], ties = score, 1 if score > highest else ties + (score == highest)
         highest = max(highest, score)
     for arm in arms:
