@@ -13,6 +13,7 @@ import numpy as np
 from qrover.core import plain
 from qrover.core.arrays import Array, Arrays, Indices, nest, unnest
 from qrover.core.errors import InputError, did_you_mean
+from qrover.core.forks import refuse_if_forked
 
 if TYPE_CHECKING:
     import polars as pl
@@ -143,6 +144,7 @@ class Labels(Sequence[Any]):
         """
         import polars as pl
 
+        refuse_if_forked("polars")
         if indices is None:
             return {name: self._series.alias(name)}
         positions = pl.Series(indices, dtype=pl.Int64)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from qrover.core.arrays import Arrays
+from qrover.core.forks import refuse_if_forked
 from qrover.record import Record
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ def spreadsheet_csv(table: "pl.DataFrame") -> bytes:
         formula = text.str.contains(_FORMULA) & ~text.str.contains(_NUMBER)
         return pl.when(formula).then("'" + text).otherwise(text)
 
+    refuse_if_forked("polars")
     texts = [i for i, kind in enumerate(table.dtypes) if kind in (pl.String, pl.Categorical, pl.Enum)]
     table = table.with_columns(inert(pl.nth(i).cast(pl.String)).alias(table.columns[i]) for i in texts)
     table.columns = pl.select(inert(pl.lit(pl.Series(table.columns, dtype=pl.String)))).to_series().to_list()

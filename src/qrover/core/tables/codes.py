@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from qrover.core.arrays import Array, Indices
+from qrover.core.forks import refuse_if_forked
 from qrover.core.labels import Labels
 from qrover.core.plain import MAX_NESTING, MAX_PARTS, check_size, plain
 from qrover.core.tables.rounding import EXACT_BELOW, has_long_integers
@@ -32,6 +33,7 @@ def as_array(column: pl.Series) -> Array:
 
 def factorize(cells: pl.Series) -> tuple[pl.Series, Indices]:
     """The different cells in order of appearance, and each cell's place among them; -1 for null."""
+    refuse_if_forked("polars")
     if cells.has_nulls():
         distinct, filled = factorize(cells.drop_nulls())
         places: Indices = np.full(len(cells), -1, np.int32)

@@ -12,6 +12,7 @@ import polars as pl
 
 from qrover.core.errors import InputError
 from qrover.core.files import OTHER_ENCODING, as_utf8, read_bytes, with_line_feeds
+from qrover.core.forks import refuse_if_forked
 from qrover.core.plain import MAX_NESTING
 from qrover.core.tables.delimited import read_delimited
 from qrover.core.tables.frames import read_frame
@@ -52,6 +53,7 @@ def read_table(
     Rows with nothing in them are left out. `expected` holds the column names that may occur; they tell the
     header from the titles above it.
     """
+    refuse_if_forked("polars")
     if decimal not in (None, ".", ","):
         raise InputError(f'decimal must be "." or ",", not {decimal!r}.')
     sources = list(source) if isinstance(source, list | tuple) else [source]
