@@ -8,6 +8,7 @@ import numpy as np
 
 from qrover.core.arrays import Arrays, nest, unnest
 from qrover.core.errors import InputError, QroverError
+from qrover.core.forks import refuse_if_forked
 from qrover.core.seeds import restore_stream, stream, stream_state
 from qrover.deep.scaling import Moments, ObservationScaler
 from qrover.deep.settings import NetworkSettings
@@ -22,6 +23,7 @@ MOST_BYTES_AT_ONCE = 4 * 10**9
 
 
 def network_for(simulator: Simulator, settings: NetworkSettings, outputs: int, **head: Any) -> Network:
+    refuse_if_forked("jax")
     space = simulator.observations
     network = Network(
         space.width, settings.hidden, outputs, settings.layer_norm, image=Image.of(space), **head

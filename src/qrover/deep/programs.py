@@ -8,6 +8,7 @@ import jax
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 from qrover.core.caches import program_cache
+from qrover.core.forks import refuse_if_forked
 
 
 def compiled(method: Callable[..., Any], **keywords: Any) -> Callable[..., Any]:
@@ -34,6 +35,7 @@ def cached(method: Callable[..., Any]) -> Callable[..., Any]:
 @contextlib.contextmanager
 def caching() -> Iterator[None]:
     """JAX's cache is the whole process's, so it is on only meanwhile, and one that is on is left alone."""
+    refuse_if_forked("jax")
     ours = {} if jax.config.values["jax_compilation_cache_dir"] else program_cache()
     before = {name: jax.config.values[name] for name in ours}
     try:

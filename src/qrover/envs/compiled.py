@@ -12,6 +12,7 @@ import numpy as np
 from gymnasium import spaces
 
 from qrover.core.errors import InputError, did_you_mean, require
+from qrover.core.forks import refuse_if_forked
 
 # Unless told otherwise, JAX takes most of a GPU's memory at once, and would leave none for a sweep's workers.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -60,6 +61,7 @@ class CompiledEnv(gym.Env[Any, Any]):
     """Lets every method step it. Deep Q-learning instead compiles `functions` into its own loop."""
 
     def __init__(self, env: Any, params: Any = None, /, **changes: Any) -> None:
+        refuse_if_forked("jax")
         self.functions = Functions(env)
         self.params = _changed(env.default_params if params is None else params, changes)
         self.observation_space = _space(env.observation_space(self.params))
