@@ -34,13 +34,9 @@ def comparison(records: Mapping[str, Record], folders: Sequence[str]) -> Page:
         if len(rows) > 1
     ]
     blocks = [*scores, *_curves(records, pages), _runs(records, pages), _differences(records)]
+    answer = _verdict(groups, len(records))
     if len(groups) == 1 and len({repr(_keywords(record)) for record in records.values()}) > 1:
-        answer = (
-            f"The problem's own keywords differ between these {len(records)} runs, so some may have had an "
-            "easier task, and none is ranked first."
-        )
-    else:
-        answer = _verdict(groups, len(records))
+        answer += "\nThe problem's own keywords differ between the runs, so some may have had an easier task."
     repeat = command("report", folders, {}) if folders else "qr.compare(*runs)"
     return Page(f"{len(records)} runs compared", answer, [], blocks, repeat)
 
