@@ -156,8 +156,9 @@ class RunFolder:
                 f"Cannot finish saving in {self.path}: {error.strerror}. {unsettled}"
             ) from error
         except OSError as error:
-            kept = " What was saved there before is intact." if self.holds_run else ""
-            raise QroverError(f"Cannot save in {self.path}: {error.strerror or error}.{kept}") from error
+            path = self.path.parent if self.path.name == DRAFT else self.path
+            kept = " What was saved there before is intact." if commit.holds(path, MANIFEST) else ""
+            raise QroverError(f"Cannot save in {path}: {error.strerror or error}.{kept}") from error
 
     def _refuse_to_replace(self, names: tuple[str, ...]) -> None:
         if self._replacing:
