@@ -66,10 +66,9 @@ def rules_out(usual: Indices, rival: Indices, episode: Indices, span: float) -> 
         steps = np.diff(times[rows])[within]
         return bool((steps >= 0).all() or (steps <= 0).all())
 
-    distinct = np.unique(usual)
     if in_order(usual) and np.ptp(usual) <= span * np.ptp(rival):
         return True
-    if len(distinct) >= FEWEST_FOR_A_PATTERN:
+    if len(distinct := np.unique(usual)) >= FEWEST_FOR_A_PATTERN:
         if in_order(usual) and not in_order(rival):
             return True
         if _evenness(distinct) >= REGULAR_SHARE > _evenness(np.unique(rival)):

@@ -76,3 +76,10 @@ def test_the_order_of_keys_changes_no_label(tmp_path_factory, states, random):
 
 def test_objects_with_other_keys_are_other_labels():
     assert steps({"state": [{"x": 1}], "next_state": [{"y": 1}]}) == [[(1, None)], [(None, 1)]]
+
+
+def test_objects_beside_a_name_are_still_matched_by_key(tmp_path):
+    first = '{"state": {"x": 0, "y": 1}, "next_state": "end"}'
+    second = '{"state": "{start}", "next_state": {"y": 1, "x": 0}}'
+    (tmp_path / "t.json").write_text(f"{first}\n{second}")
+    assert steps(tmp_path / "t.json") == [[(0, 1), "{start}"], ["end", (0, 1)]]

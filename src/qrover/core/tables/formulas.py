@@ -23,6 +23,8 @@ _UNSETTLED = re.compile(
     rb"""<(?:\w+:)?calcPr\b[^>]*\b(?:fullCalcOnLoad=.(?:1|true)|calcOnSave=.(?:0|false))"""
 )
 _FORMULA = re.compile(rb"<(?:\w+:)?f[ />]")
+_NO_VALUE = re.compile(rb"f>(?<=[/:]f>)(?=<)(?!<(?:\w+:)?v>[^<])")  # after the end of a formula
+_ZERO = re.compile(rb"f><(?:\w+:)?v>0<")
 _CELL = re.compile(rb"<(?P<space>(?:\w+:)?)c(?P<tag>(?: [^<>]*)?)(?<!/)>(?P<body>.*?)</(?P=space)c>", re.S)
 _VALUE = re.compile(rb"<(?:\w+:)?(?:v|t)\b[^<>]*>([^<]*)")
 _TYPE = re.compile(rb""" t=["'](\w+)["']""")
@@ -52,7 +54,7 @@ def with_missing_values_marked(book: zipfile.ZipFile) -> bytes | None:
 
 def _marked_sheet(xml: bytes, unsettled: bool) -> bytes:
     """In an `unsettled` workbook 0 stands in for a value, unless another formula of its column has one."""
-    if not (b"<f" in xml or b":f" in xml) or not _FORMULA.search(xml):
+    if not (_NO_VALUE.search(xml) or (unsettled and _ZERO.search(xml))):
         return xml
     missing: list[tuple[re.Match[bytes], int | None]] = []
     calculated, arrays = set[int](), list[tuple[range, range]]()

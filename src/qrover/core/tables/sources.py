@@ -15,7 +15,7 @@ from qrover.core.files import OTHER_ENCODING, as_utf8, read_bytes, with_line_fee
 from qrover.core.forks import refuse_if_forked
 from qrover.core.plain import MAX_NESTING
 from qrover.core.tables.delimited import read_delimited
-from qrover.core.tables.frames import read_frame
+from qrover.core.tables.frames import as_series, read_frame
 from qrover.core.tables.joined import Joined
 from qrover.core.tables.table import Table
 from qrover.core.tables.workbook import read_workbook
@@ -138,7 +138,15 @@ def _read_json(data: bytes, name: str) -> Table:
                     f"{name}, line {number}: {cause}. Write one JSON object on each line."
                 ) from None
         raise
+    cells = _with_objects(cells, data)
     return Table(name, cells.columns, cells, "line", lambda row: lines()[row][0])
+
+
+def _with_objects(cells: pl.DataFrame, data: bytes) -> pl.DataFrame:
+    """Beside a name such as "end", Polars makes objects into text, where the order of keys counts."""
+    doubtful = [x.name for x in cells if x.dtype == pl.String and x.str.contains(r"^[\[{]").any()]
+    records = [json.loads(line) for line in data.split(b"\n") if line.strip()] if doubtful else []
+    return cells.with_columns(as_series([(row or {}).get(x) for row in records]).alias(x) for x in doubtful)
 
 
 def _too_deep(data: bytes) -> int | None:
