@@ -101,12 +101,13 @@ def test_pygame_is_left_as_it_was_found(monkeypatch):
     pygame.quit()
 
 
-def test_a_checkpoint_takes_the_old_report_away(tmp_path):
+def test_a_checkpoint_is_never_beside_the_old_report(tmp_path):
     def interrupt(event):
         raise KeyboardInterrupt
 
     train(out=tmp_path)
     with pytest.raises(qr.Interrupted):
         qr.train("Dot-v0", steps=10**6, out=tmp_path, resume=True, callback=interrupt)
-    assert not (tmp_path / "report.html").exists()
-    assert "unfinished" in qr.load(tmp_path).report().html
+    assert (tmp_path / "report.html").exists()
+    assert not (tmp_path / ".unfinished/report.html").exists()
+    assert "unfinished" in qr.load(tmp_path / ".unfinished").report().html
