@@ -14,10 +14,10 @@ from qrover.core.plain import as_text
 from qrover.exporting.tracing import Graph
 from qrover.policy.actor import ActorPolicy, ContinuousPolicy, to_box
 from qrover.policy.base import Policy
-from qrover.policy.basis import FEATURES_KEY, MASK_KEY, Computed, Offered, Plain
+from qrover.policy.basis import FEATURES_KEY, Computed, Offered, Plain
 from qrover.policy.linear import LinearPolicy
 from qrover.policy.q_network import NetworkPolicy
-from qrover.policy.scoring import greedy
+from qrover.policy.scoring import ScoringPolicy, greedy
 from qrover.policy.spaces import Box, Choice, Composite, Space
 from qrover.policy.supported import SupportedPolicy
 
@@ -75,8 +75,9 @@ def _continuous(policy: ContinuousPolicy, observations: _Observations) -> dict[s
 
 
 def _network(graph: Graph, policy: NetworkPolicy, masked: bool | None) -> dict[str, Traced]:
-    scores: Traced = policy.scores(_Observations(graph, policy.observations).encode())
-    mask = _mask(graph, policy.actions.count, masked)
+    observations = _Observations(graph, policy.observations)
+    scores: Traced = policy.scores(observations.encode())
+    mask = _allowed(graph, policy, observations, masked)
     actions = _actions(graph, policy.actions, greedy(scores, mask))
     if isinstance(policy, ActorPolicy):
         allowed: Traced = scores if mask is None else np.where(mask, scores, -np.inf)
@@ -94,15 +95,13 @@ def _linear(graph: Graph, policy: LinearPolicy, masked: bool | None) -> dict[str
         parts = {
             key: x
             for key, x in zip(space.keys or (), space.parts, strict=True)
-            if key in (FEATURES_KEY, MASK_KEY)
+            if key == FEATURES_KEY or (policy.observed_mask and key == policy.observed_mask.keys[0])
         }
         space = Composite(tuple(parts.values()), tuple(parts))
     observations: Traced = _Observations(graph, space)
-    mask = _mask(graph, count, masked)
+    mask = _allowed(graph, policy, observations, masked)
     if isinstance(basis, Offered):
         scores = observations.inputs[f"observation.{FEATURES_KEY}"] @ policy.weights
-        if (own := observations.inputs.get(f"observation.{MASK_KEY}")) is not None:
-            mask = own.astype(bool) if mask is None else mask & own.astype(bool)
     elif isinstance(basis, Plain):
         weights = policy.weights.reshape(count, -1).T
         scores = observations.encode() @ weights[:-1] + weights[-1]
@@ -143,6 +142,25 @@ def _mask(graph: Graph, count: int, masked: bool | None) -> Traced:
     if masked is False:
         return None
     return graph.input("mask", [count], bool, default=None if masked else np.ones((1, count), bool))
+
+
+def _allowed(graph: Graph, policy: ScoringPolicy, observations: _Observations, masked: bool | None) -> Traced:
+    """What both the `mask` input and the observation's own mask allow."""
+    mask = _mask(graph, policy.actions.count, masked)
+    if observed := policy.observed_mask:
+        names = _named_leaves(".".join(["observation", *map(str, observed.keys)]), observed.part)
+        own: Traced = np.concatenate([observations.inputs[name].reshape(1, -1) for name, _ in names], axis=1)
+        own = _joint(own.astype(np.float32), policy.actions.sizes)
+        mask = own if mask is None else mask & own
+    return mask
+
+
+def _joint(flags: Traced, sizes: tuple[int, ...]) -> Traced:
+    """As `Space.flags`: an action is allowed if each of its options is."""
+    if flags.shape[1] != sum(sizes):
+        return flags.astype(bool)
+    options = np.indices(sizes).reshape(len(sizes), -1).T + np.cumsum((0, *sizes[:-1]))
+    return flags[:, options].sum(-1) == len(sizes)
 
 
 def _actions(graph: Graph, space: Space, best: Traced) -> dict[str, Traced]:
