@@ -6,7 +6,7 @@ import pytest
 from gymnasium import spaces
 
 import qrover as qr
-from qrover.envs.compiled import CompiledEnv
+from qrover.envs.compiled import CompiledEnv, Functions
 from qrover.runs.reading import read_checkpoint
 
 
@@ -46,7 +46,7 @@ STAY, SETTINGS = Stay(), {"discount": 0.75, "buffer_size": 5_120}
 
 
 def test_a_time_limit_is_told_from_an_ending():
-    env = CompiledEnv(STAY, max_steps_in_episode=1)
+    env = CompiledEnv(Functions.of(STAY), max_steps_in_episode=1)
     flags = [(env.reset(), env.step(action))[1][2:4] for action in (0, 1)]
     assert flags == [(False, True), (True, False)]
 

@@ -18,10 +18,10 @@ def resolve(problem: Any, env_kwargs: Mapping[str, Any] | None) -> tuple[Any, Ma
     if isinstance(problem, str) and problem.lower() in SIMULATORS:
         return SIMULATORS[problem.lower()].build, env_kwargs
     pair = problem if isinstance(problem, tuple) and len(problem) == 2 else (problem, None)
-    if hasattr(pair[0], "step_env"):  # written in JAX; gymnax.make gives it with its parameters
-        from qrover.envs.compiled import CompiledEnv
+    if _written_in_jax(pair[0]):  # gymnax.make gives it with its parameters
+        from qrover.envs.compiled import CompiledEnv, Functions
 
-        return functools.partial(CompiledEnv, *pair), env_kwargs
+        return functools.partial(CompiledEnv, Functions.of(*pair), pair[1]), env_kwargs
     if isinstance(problem, os.PathLike) or (isinstance(problem, str) and _names_a_model(problem)):
         return open_model(problem, **(env_kwargs or {})), None
     return problem, env_kwargs
@@ -30,6 +30,11 @@ def resolve(problem: Any, env_kwargs: Mapping[str, Any] | None) -> tuple[Any, Ma
 def name_of(problem: Any) -> str | None:
     """What opens the same problem again, unless it was made in Python."""
     return os.fspath(problem) if isinstance(problem, str | os.PathLike) else None
+
+
+def _written_in_jax(env: Any) -> bool:
+    """A wrapper need not pass `step_env` on."""
+    return hasattr(env, "step_env") or (hasattr(env, "default_params") and hasattr(env, "step"))
 
 
 def _names_a_model(name: str) -> bool:

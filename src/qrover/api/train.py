@@ -12,7 +12,7 @@ from qrover.api.methods import METHODS, choose
 from qrover.api.problem import name_of, resolve
 from qrover.core.documents import jsonable
 from qrover.core.errors import InputError, did_you_mean
-from qrover.core.progress import Callback, watching
+from qrover.core.progress import Callback, check_callback, watching
 from qrover.envs.settings import Working, spelled
 from qrover.envs.simulator import Simulator
 from qrover.record import Record
@@ -56,6 +56,7 @@ def train(
     With `out`, checkpoints and the result are saved there, and `resume=True` goes on from them.
     `tensorboard` names a folder for event files; for another tracker, `callback` finds each `Progress.row`.
     """
+    check_callback(callback)
     given = {"method": None if method == "auto" else method, "features": features, **settings}
     keywords = {name: x for name, x in given.items() if x is not None}
     keywords |= {name: x for name, x in [("env_kwargs", env_kwargs), ("vary", spelled(vary))] if x}

@@ -1,11 +1,14 @@
 """Progress events, and the bar that shows them on standard error."""
 
 import contextlib
+import inspect
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+from qrover.core.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -28,9 +31,29 @@ Callback = Callable[[Progress], object]
 SECONDS_BETWEEN_LINES = 2.0
 
 
+def check_callback(callback: Any) -> None:
+    if callback is None:
+        return
+    if isinstance(callback, list | tuple):
+        raise InputError(
+            f"callback takes one function, not a {type(callback).__name__}. "
+            "For several, write callback=lambda event: [each(event) for each in functions]."
+        )
+    fix = "Give a function of one argument, the Progress event, such as callback=print."
+    if not callable(callback):
+        raise InputError(f"callback cannot be a {type(callback).__name__}. {fix}")
+    try:
+        inspect.signature(callback).bind(None)
+    except TypeError:
+        raise InputError(f"callback takes the arguments {inspect.signature(callback)}. {fix}") from None
+    except ValueError:  # some built-in functions have no signature
+        pass
+
+
 @contextlib.contextmanager
 def watching(callback: Callback | None, progress: bool) -> Iterator[Callback]:
     """One function that passes each event to the user's callback and, if `progress`, to the screen."""
+    check_callback(callback)
     with contextlib.ExitStack() as stack:
         watchers = [callback] if callback else []
         if progress:

@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import hashlib
 import os
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import gymnasium as gym
 import jax
@@ -12,9 +13,12 @@ import numpy as np
 from gymnasium import spaces
 
 from qrover.core.errors import InputError, did_you_mean, require
+from qrover.envs.lanes import simulator_error
 
 # Unless told otherwise, JAX takes most of a GPU's memory at once, and would leave none for a sweep's workers.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+_GYMNAX_BASE = "gymnax.environments.environment"
 
 
 class Moved(NamedTuple):
@@ -25,23 +29,96 @@ class Moved(NamedTuple):
     ended: Any
 
 
+class Attributes(NamedTuple):
+    """A simulator or a wrapper as it is now. gymnax's wrappers cannot be copied or unpickled as they are."""
+
+    kind: Any
+    values: dict[str, Any]
+
+    @classmethod
+    def of(cls, env: Any) -> Any:
+        if isinstance(env, type) or not (hasattr(env, "default_params") and hasattr(env, "__dict__")):
+            return env
+        return cls(type(env), {name: cls.of(value) for name, value in vars(env).items()})
+
+    @classmethod
+    def rebuilt(cls, given: Any) -> Any:
+        if not isinstance(given, cls):
+            return given
+        env = given.kind.__new__(given.kind)
+        vars(env).update({name: cls.rebuilt(value) for name, value in given.values.items()})
+        return env
+
+
 @dataclasses.dataclass(frozen=True)
 class Functions:
-    """A simulator as pure functions of its `params`. Equal ones share compiled programs."""
+    """A simulator as pure functions of its `params`. Equal ones share compiled programs.
 
-    env: Any
+    JAX keeps what it compiled for an object although the object changes. So this holds a new copy, and is
+    equal to another if both trace to the same `program`.
+    """
+
+    attributes: Any = dataclasses.field(compare=False)
+    program: str = ""
+
+    @classmethod
+    def of(cls, env: Any, params: Any = None) -> Self:
+        functions = cls(Attributes.of(env))
+        try:
+            params = env.default_params if params is None else params
+            action = _space(env.action_space(params)).sample()
+
+            def first_step(key: Any, action: Any, params: Any) -> Any:
+                observation, state = functions.reset(key, params)
+                return observation, functions.step(key, state, action, params)
+
+            text = jax.jit(first_step).lower(np.zeros(2, np.uint32), action, params).as_text()
+        except Exception as error:
+            raise simulator_error(getattr(env, "name", type(env).__name__), error) from error
+        return cls(functions.attributes, hashlib.sha256(text.encode()).hexdigest())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.attributes, self.program)
+
+    @functools.cached_property
+    def env(self) -> Any:
+        return Attributes.rebuilt(self.attributes)
 
     def reset(self, key: Any, params: Any) -> tuple[Any, Any]:
-        return self.env.reset_env(key, params)
+        return (self.env.reset if self._wrapped else self.env.reset_env)(key, params)
 
     def step(self, key: Any, state: Any, action: Any, params: Any) -> Moved:
         """gymnax's own `step` resets at once, and before version 1 reports a time limit as an ending."""
+        step = self._outer_step if self._wrapped else self._inner_step
+        observation, state, reward, terminated, ended = step(key, state, action, params)
+        reward = jnp.asarray(reward, jnp.float32).reshape(())
+        return Moved(observation, state, reward, jnp.asarray(terminated, bool), jnp.asarray(ended, bool))
+
+    @functools.cached_property
+    def _wrapped(self) -> bool:
+        """Whether a wrapper or a subclass has a `reset` or `step` of its own, which `step_env` would miss."""
+        methods = [getattr(self.env, name, None) for name in ("reset", "step")]
+        return all(methods) and any(getattr(method, "__module__", "") != _GYMNAX_BASE for method in methods)
+
+    def _outer_step(self, key: Any, state: Any, action: Any, params: Any) -> tuple[Any, ...]:
+        """At a time limit it has reset, so the same step with time to spare shows what was reached."""
+        observation, following, reward, *flags, _ = self.env.step(key, state, action, params)
+        terminated, ended = flags[0], jnp.logical_or(flags[0], flags[-1])
+        if hasattr(params, "max_steps_in_episode"):
+            longer = _with_limit(params, params.max_steps_in_episode + 1)
+            reached, _, _, ends_anyway, *_ = self.env.step(key, state, action, longer)
+            observation = jax.tree.map(functools.partial(jnp.where, ended), reached, observation)
+            terminated = jnp.logical_and(terminated, ends_anyway)
+        return observation, following, reward, terminated, ended
+
+    def _inner_step(self, key: Any, state: Any, action: Any, params: Any) -> tuple[Any, ...]:
         observation, state, reward, done, _ = self.env.step_env(key, state, action, params)
         done = terminated = jnp.asarray(done, bool)
         if hasattr(state, "time") and hasattr(params, "max_steps_in_episode"):
             late = state.time >= params.max_steps_in_episode
-            done, terminated = done | late, done & (~late | self._ends_anyway(state, params))
-        return Moved(observation, state, jnp.asarray(reward, jnp.float32).reshape(()), terminated, done)
+            cut = self.env.is_truncated(state, params) if hasattr(self.env, "is_truncated") else late
+            done, terminated = done | cut, done & (~late | self._ends_anyway(state, params))
+        return observation, state, reward, terminated, done
 
     def _ends_anyway(self, state: Any, params: Any) -> Any:
         """Whether the state would be terminal with time to spare."""
@@ -49,8 +126,12 @@ class Functions:
             return True
         if not hasattr(self.env, "is_terminal"):
             return False
-        longer = getattr(params, "_replace", None) or functools.partial(dataclasses.replace, params)
-        return self.env.is_terminal(state, longer(max_steps_in_episode=state.time + 1))
+        return self.env.is_terminal(state, _with_limit(params, state.time + 1))
+
+
+def _with_limit(params: Any, limit: Any) -> Any:
+    replace = getattr(params, "_replace", None) or functools.partial(dataclasses.replace, params)
+    return replace(max_steps_in_episode=limit)
 
 
 _reset, _step = jax.jit(Functions.reset, static_argnums=0), jax.jit(Functions.step, static_argnums=0)
@@ -59,8 +140,8 @@ _reset, _step = jax.jit(Functions.reset, static_argnums=0), jax.jit(Functions.st
 class CompiledEnv(gym.Env[Any, Any]):
     """Lets every method step it. Deep Q-learning instead compiles `functions` into its own loop."""
 
-    def __init__(self, env: Any, params: Any = None, /, **changes: Any) -> None:
-        self.functions = Functions(env)
+    def __init__(self, functions: Functions, params: Any = None, /, **changes: Any) -> None:
+        self.functions, env = functions, functions.env
         self.params = _changed(env.default_params if params is None else params, changes)
         self.observation_space = _space(env.observation_space(self.params))
         self.action_space = _space(env.action_space(self.params))
@@ -86,11 +167,11 @@ class CompiledEnv(gym.Env[Any, Any]):
 
 
 @functools.cache
-def gymnax_env(name: str) -> Any:
+def gymnax_functions(name: str) -> Functions:
     gymnax = require("gymnax", "gymnax", f"gymnax:{name}")
     if name not in gymnax.registered_envs:
         raise InputError(f"gymnax has no simulator {name!r}. {did_you_mean(name, gymnax.registered_envs)}")
-    return gymnax.make(name)[0]
+    return Functions(gymnax.make(name)[0], name)
 
 
 def _fields(params: Any) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import math
 import re
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,9 +14,14 @@ import numpy as np
 
 from qrover.core.arrays import Flags
 from qrover.core.errors import InputError, QroverError, SimulatorError
-from qrover.policy.spaces import Space
+from qrover.envs.masks import Masking, mask_reader
+from qrover.policy.spaces import JointFlags
 
-_MISFIT = "unpack|keyword argument"  # how a caller fails on the wrong signature or result
+_MISFIT = "unpack|keyword argument|positional argument"  # how a caller fails on the wrong signature or result
+_INTERFACE = (
+    "Write reset(self, *, seed=None, options=None) to return (observation, info), and step(self, action) to "
+    "return (observation, reward, terminated, truncated, info)."
+)
 
 
 class Step(NamedTuple):
@@ -34,10 +39,7 @@ def simulator_error(name: str, error: Exception) -> QroverError:
         return type(error)(str(error) if str(error).startswith(name) else f"{name}: {error}")
     frame = traceback.extract_tb(error.__traceback__)[-1]
     if {"qrover", "gymnasium"} & set(Path(frame.filename).parts[-3:-1]) and re.search(_MISFIT, str(error)):
-        return InputError(
-            f"{name} does not follow Gymnasium's interface ({error}). reset(*, seed, options) gives "
-            "(observation, info), and step(action) gives (observation, reward, terminated, truncated, info)."
-        )
+        return InputError(f"{name} does not follow Gymnasium's interface ({error}). {_INTERFACE}")
     file = frame.name if frame.filename.startswith("<") else Path(frame.filename).name  # sent to a worker
     place = f"{file}, line {frame.lineno}"
     return SimulatorError(f"{name} raised {type(error).__name__} ({place}): {error}")
@@ -48,8 +50,8 @@ class Lanes(ABC):
 
     can_idle = True  # or else a lane that is given no action takes one all the same, unseen
 
-    def __init__(self, name: str, actions: Space, count: int) -> None:
-        self.name, self.actions, self.count = name, actions, count
+    def __init__(self, name: str, masking: Masking, count: int) -> None:
+        self.name, self.masking, self.actions, self.count = name, masking, masking.actions, count
         self.observations: list[Any] = [None] * count
         self.masks: list[Flags | None] = [None] * count
         self.resets = 0  # lets a learner notice that an evaluation has borrowed its lanes
@@ -77,7 +79,8 @@ class Lanes(ABC):
         """Masks as one array, or None if there are none."""
         for mask in masks:
             if mask is not None:
-                return np.array([np.ones_like(mask) if each is None else each for each in masks])
+                flags = np.array([np.ones_like(mask) if each is None else each for each in masks])
+                return flags.view(JointFlags) if self.actions.ambiguous_masks else flags
         return None
 
     @abstractmethod
@@ -86,17 +89,9 @@ class Lanes(ABC):
     @abstractmethod
     def _step(self, actions: Sequence[Any], restart: bool) -> list[Step | None]: ...
 
-    def flags(self, lane: int, mask: Any, ended: bool = False) -> Flags | None:
-        if mask is None or not self.actions.count:
-            return None
-        if (
-            len(self.actions.sizes) > 1
-            and isinstance(mask, np.ndarray)
-            and mask.size == sum(self.actions.sizes)
-        ):
-            mask = [mask]  # from a simulator, this many flags are a mask for each choice
-        flags = self.actions.flags(mask)
-        if flags.any():
+    def flags(self, lane: int, given: Any, observation: Any, ended: bool = False) -> Flags | None:
+        flags = self.masking.flags(given, observation)
+        if flags is None or flags.any():
             return flags
         if not ended:
             raise InputError("the action mask allows nothing, but the episode has not ended. End it there.")
@@ -111,20 +106,20 @@ def checked_reward(reward: Any) -> float:
     return number
 
 
-def mask_reader(env: gym.Env[Any, Any]) -> Callable[[dict[str, Any]], Any]:
-    """A function from `info` to the simulator's mask, or to None."""
-    if not env.has_wrapper_attr("action_masks"):
-        return lambda info: info.get("action_mask")
-    return lambda info: (
-        info["action_mask"] if "action_mask" in info else env.get_wrapper_attr("action_masks")()
-    )
+def checked_start(start: Any) -> tuple[Any, dict[str, Any]]:
+    """An observation of two numbers would unpack as if it came with its `info`."""
+    if not (isinstance(start, tuple | list) and len(start) == 2 and isinstance(start[1], Mapping)):
+        raise InputError(
+            f"it does not follow Gymnasium's interface (reset returned {start!r:.60}). {_INTERFACE}"
+        )
+    return start[0], start[1]
 
 
 class EnvLanes(Lanes):
     """Ordinary environments, stepped in turn."""
 
-    def __init__(self, name: str, actions: Space, envs: Sequence[gym.Env[Any, Any]]) -> None:
-        super().__init__(name, actions, len(envs))
+    def __init__(self, name: str, masking: Masking, envs: Sequence[gym.Env[Any, Any]]) -> None:
+        super().__init__(name, masking, len(envs))
         self.envs = envs
         self._mask_readers = [mask_reader(env) for env in envs]
 
@@ -133,8 +128,8 @@ class EnvLanes(Lanes):
             self._restart(lane, seed + lane)
 
     def _restart(self, lane: int, seed: int | None = None) -> None:
-        self.observations[lane], info = self.envs[lane].reset(seed=seed)
-        self.masks[lane] = self.flags(lane, self._mask_readers[lane](info))
+        self.observations[lane], info = checked_start(self.envs[lane].reset(seed=seed))
+        self.masks[lane] = self.flags(lane, self._mask_readers[lane](info), self.observations[lane])
 
     def _step(self, actions: Sequence[Any], restart: bool) -> list[Step | None]:
         return [None if action is None else self._one(i, action, restart) for i, action in enumerate(actions)]
@@ -143,8 +138,8 @@ class EnvLanes(Lanes):
         observation, reward, terminated, truncated, info = self.envs[lane].step(action)
         ended = bool(terminated or truncated)
         mask = self._mask_readers[lane](info)
-        if mask is not None:
-            mask = self.flags(lane, mask, ended)
+        if mask is not None or self.masking.observed:
+            mask = self.flags(lane, mask, observation, ended)
         if ended and restart:
             observation = copy.deepcopy(observation)  # the reset may write over it
             self._restart(lane)

@@ -27,6 +27,8 @@ def compiled(simulator: Simulator, basis: Basis) -> Compiled | None:
         env = env.env
     if not isinstance(basis, Offered) or isinstance(env, gym.Wrapper) or simulator.variation:
         return None
+    if simulator.watched:
+        return None
     if getattr(offered_features(simulator.observations), "shape", None) != (basis.actions.count, basis.size):
         return None
     for owner in type(env).__mro__:

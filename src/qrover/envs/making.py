@@ -13,9 +13,9 @@ from qrover.envs.lanes import simulator_error
 def make(name: str, keywords: Mapping[str, Any]) -> gym.Env[Any, Any]:
     """`name` is `Env-v0`, or `module:Env-v0` to import the module that registers it; or `gymnax:Env-v0`."""
     if name.startswith("gymnax:"):
-        from qrover.envs.compiled import CompiledEnv, gymnax_env
+        from qrover.envs.compiled import CompiledEnv, gymnax_functions
 
-        return CompiledEnv(gymnax_env(name.removeprefix("gymnax:")), **keywords)
+        return CompiledEnv(gymnax_functions(name.removeprefix("gymnax:")), **keywords)
     try:
         with warnings.catch_warnings():
             # Box2D's import crashes the interpreter if its deprecation warnings are turned into errors.

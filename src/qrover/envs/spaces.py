@@ -31,6 +31,8 @@ def translate(space: spaces.Space[Any], role: str, depth: int = 0) -> Space:
         case spaces.Dict():
             keys = tuple(sorted(space.spaces))
             return Composite(tuple(translate(space[key], role, depth + 1) for key in keys), keys)
+    if type(space).__module__.startswith("gym."):
+        raise InputError(f"The {role} space is from the old gym package. Take it from gymnasium.spaces.")
     raise InputError(
         f"A {type(space).__name__} {role} space is not supported. Wrap the simulator so that it uses "
         "Box, Discrete, MultiDiscrete, MultiBinary, Tuple or Dict."

@@ -15,12 +15,13 @@ from gymnasium.utils.env_checker import data_equivalence
 
 from qrover.core.errors import InputError
 from qrover.core.seeds import stream
-from qrover.envs.lanes import mask_reader
+from qrover.envs.lanes import checked_start
+from qrover.envs.masks import mask_reader, masking_of
+from qrover.envs.probing import trace
 
 Env = gym.Env[Any, Any]
 
 DISTURBANCES = {"sensor_noise": 0.0, "action_delay": 0}
-PROBE_STEPS = 200
 
 
 class Spread(NamedTuple):
@@ -85,7 +86,7 @@ class Varied(gym.Wrapper[Any, Any, Any, Any]):
     def __init__(self, env: Env, variation: Variation, make: Callable[..., Env] | None) -> None:
         super().__init__(env)
         self.variation, self.make = variation, make
-        self._rng = np.random.default_rng()
+        self._rng, self._masking = np.random.default_rng(), masking_of(env)
         if "sensor_noise" in variation.spreads and not _has_measurements(env.observation_space):
             raise InputError("sensor_noise needs observations with decimal numbers in them.")
 
@@ -102,25 +103,26 @@ class Varied(gym.Wrapper[Any, Any, Any, Any]):
                 raise InputError(f"{drawn} changes the observations or actions, so it cannot be varied.")
             seed = int(self._rng.integers(2**31)) if seed is None else seed
         self._mask_in = mask_reader(self.env)
-        observation, self._info = self.env.reset(seed=seed, options=options)
-        return self._sensed(observation, self.observation_space), self._info
+        self._shown, self._info = checked_start(self.env.reset(seed=seed, options=options))
+        return self._sensed(self._shown, self.observation_space), self._info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         """The first action holds until the delay has passed. One that is no longer allowed is dropped."""
         self._pending.append(action)
-        due, space = self._pending[0], self.action_space
-        if isinstance(space, spaces.Discrete) and (mask := self._mask_in(self._info)) is not None:
-            due = due if mask[due - space.start] else action
-        observation, reward, terminated, truncated, self._info = self.env.step(due)
-        return self._sensed(observation, self.observation_space), reward, terminated, truncated, self._info
+        due = self._pending[0]
+        if due is not action:
+            mask = self._masking.flags(self._mask_in(self._info), self._shown)
+            due = due if mask is None or mask[self._masking.actions.indices([due])[0]] else action
+        self._shown, reward, terminated, truncated, self._info = self.env.step(due)
+        return self._sensed(self._shown, self.observation_space), reward, terminated, truncated, self._info
 
-    def _sensed(self, value: Any, space: Any) -> Any:
-        if not self._noise:
+    def _sensed(self, value: Any, space: Any, keys: tuple[Any, ...] = ()) -> Any:
+        if not self._noise or (self._masking.observed and keys == self._masking.observed.keys):
             return value
         if isinstance(space, spaces.Dict):
-            return {key: self._sensed(value[key], part) for key, part in space.items()}
+            return {key: self._sensed(value[key], part, (*keys, key)) for key, part in space.items()}
         if isinstance(space, spaces.Tuple):
-            return tuple(map(self._sensed, value, space))
+            return tuple(self._sensed(value[i], part, (*keys, i)) for i, part in enumerate(space))
         if not _has_measurements(space):
             return value
         return (value + self._rng.normal(0, self._noise, space.shape)).astype(space.dtype)
@@ -145,21 +147,7 @@ def switch_for(name: str, spread: Spread, make: Callable[..., Env], off: Sequenc
     """The keyword among those that are `off` without which varying `name` changes nothing, if any."""
 
     def matters(**switch: bool) -> bool:
-        low, high = (_trace(make(**{name: spread.at(share)}, **switch)) for share in (0, 1))
+        low, high = (trace(make(**{name: spread.at(share)}, **switch)) for share in (0, 1))
         return not data_equivalence(low, high, exact=True)
 
     return None if matters() else next((switch for switch in off if matters(**{switch: True})), None)
-
-
-def _trace(env: Env) -> list[Any]:
-    with env:
-        env.action_space.seed(0)
-        trace, (_, info), mask_in = [], env.reset(seed=0), mask_reader(env)
-        for _ in range(PROBE_STEPS):
-            mask = mask_in(info) if isinstance(env.action_space, spaces.Discrete) else None
-            action = env.action_space.sample(None if mask is None else np.asarray(mask, np.int8))
-            observation, reward, terminated, truncated, info = env.step(action)
-            trace.append((np.array(spaces.flatten(env.observation_space, observation)), float(reward)))
-            if terminated or truncated:
-                _, info = env.reset()
-    return trace

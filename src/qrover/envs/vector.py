@@ -2,16 +2,18 @@
 
 import contextlib
 import copy
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
-from gymnasium.vector.utils import concatenate, create_empty_array, iterate
+from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 from gymnasium.wrappers import TransformObservation
 
+from qrover.envs.declared import wrappers
 from qrover.envs.lanes import Lanes, Step, checked_reward
-from qrover.policy.spaces import Space
+from qrover.envs.masks import METHOD, Masking, masks_in_batch, result_of
 
 
 @contextlib.contextmanager
@@ -31,36 +33,47 @@ def final_observations_kept(vector: VectorEnv[Any, Any, Any]) -> contextlib.Abst
     return contextlib.nullcontext()
 
 
+def _mask_method(vector: VectorEnv[Any, Any, Any]) -> Callable[[], Any] | None:
+    """What gives the masks of all copies: a method of the vector or a wrapper, or else one of each copy."""
+    for layer in (*wrappers(vector), vector.unwrapped):
+        if hasattr(layer, METHOD):
+            return lambda: result_of(getattr(layer, METHOD))
+    call = getattr(vector.unwrapped, "call", None)
+    return (lambda: call(METHOD)) if call and all(call("has_wrapper_attr", METHOD)) else None
+
+
+def _column(info: Any, key: str) -> Any:
+    return info.get(key, {}) if isinstance(info, dict) else [each.get(key) for each in info]
+
+
 class VectorLanes(Lanes):
     can_idle = False
 
-    def __init__(self, name: str, actions: Space, vector: VectorEnv[Any, Any, Any]) -> None:
-        super().__init__(name, actions, vector.num_envs)
+    def __init__(self, name: str, masking: Masking, vector: VectorEnv[Any, Any, Any]) -> None:
+        super().__init__(name, masking, vector.num_envs)
         self.vector = vector
         # Sync and Async write their mode into metadata that all copies of a class share, so ask them first.
         declared = vector.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self.mode = AutoresetMode(getattr(vector.unwrapped, "autoreset_mode", declared))
         self._restarting = np.zeros(self.count, bool)
-        call = getattr(vector.unwrapped, "call", None)
-        self._call = call if call and all(call("has_wrapper_attr", "action_masks")) else None
+        self._asked_masks = _mask_method(vector)
+        self._space = batch_space(vector.single_observation_space, self.count)  # EnvPool's is of one copy
 
     def _reset(self, seed: int, count: int) -> None:
         self._restarting[:] = False
-        self._show(*self.vector.reset(seed=seed), range(self.count))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "EnvPool seeds")  # it keeps the seed that it was made with
+            self._show(*self.vector.reset(seed=seed), range(self.count))
 
-    def _show(self, observations: Any, info: dict[str, Any], lanes: Any) -> None:
+    def _show(self, observations: Any, info: Any, lanes: Any) -> None:
         """Take these lanes' observations and masks from a batch."""
-        shown = list(iterate(self.vector.observation_space, copy.deepcopy(observations)))
-        masks = self._masks_in(info) or (self._call("action_masks") if self._call else [None] * self.count)
+        shown = list(iterate(self._space, copy.deepcopy(observations)))
+        masks = masks_in_batch(info, self.count)
+        if self._asked_masks and any(mask is None for mask in masks):
+            masks = [asked if x is None else x for x, asked in zip(masks, self._asked_masks(), strict=True)]
         for lane in lanes:
             self.observations[lane] = shown[lane]
-            self.masks[lane] = self.flags(lane, masks[lane], ended=self._restarting[lane])
-
-    def _masks_in(self, info: dict[str, Any]) -> list[Any]:
-        if "action_mask" not in info:
-            return []
-        given = info.get("_action_mask", [True] * self.count)
-        return [mask if there else None for mask, there in zip(info["action_mask"], given, strict=True)]
+            self.masks[lane] = self.flags(lane, masks[lane], shown[lane], self._restarting[lane])
 
     def _step(self, actions: Sequence[Any], restart: bool) -> list[Step | None]:
         actions = [*actions, *[None] * (self.count - len(actions))]
@@ -72,13 +85,11 @@ class VectorLanes(Lanes):
         self._show(observations, info, range(self.count))
         reached, masks = list(self.observations), list(self.masks)
         if self.mode is AutoresetMode.SAME_STEP and ended.any():
-            final_masks = self._masks_in(info.get("final_info", {})) or masks_before
+            final_masks = masks_in_batch(_column(info, "final_info"), self.count)
             for lane in np.flatnonzero(ended).tolist():
-                reached[lane] = info["final_obs"][lane]
-                final = final_masks[lane]
-                masks[lane] = (
-                    self.flags(lane, final) if final is not None and np.any(final) else masks_before[lane]
-                )
+                reached[lane] = _column(info, "final_obs")[lane]
+                final = None if terminated[lane] else self.masking.flags(final_masks[lane], reached[lane])
+                masks[lane] = final if final is not None and final.any() else masks_before[lane]
         elif self.mode is AutoresetMode.DISABLED and ended.any():
             self._restarting = np.zeros(self.count, bool)
             self._show(*self.vector.reset(options={"reset_mask": ended.copy()}), np.flatnonzero(ended))

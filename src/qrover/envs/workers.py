@@ -14,10 +14,10 @@ from qrover.core.errors import QroverError, SimulatorError
 from qrover.core.seeds import derive
 from qrover.envs.cluster import place_for
 from qrover.envs.lanes import Lanes, Step
+from qrover.envs.masks import Masking
 from qrover.envs.parcel import Parcel
 from qrover.envs.processes import Died, Worker, close_all
 from qrover.envs.settings import Working
-from qrover.policy.spaces import Space
 
 MOST_DEATHS_IN_A_ROW = 6
 
@@ -94,8 +94,8 @@ class Crew(contextlib.AbstractContextManager["Crew"]):
 class WorkerLanes(Lanes):
     """When a worker dies, another takes its place, and its lanes start again and are listed in `broken`."""
 
-    def __init__(self, name: str, actions: Space, count: int, crew: Crew, purpose: str) -> None:
-        super().__init__(name, actions, count)
+    def __init__(self, name: str, masking: Masking, count: int, crew: Crew, purpose: str) -> None:
+        super().__init__(name, masking, count)
         self.crew, self.purpose = crew, purpose
         self._seeds: dict[int, int] = {}  # of the lanes in use, at their last seeded start
         self._homes: dict[int, Worker] = {}  # the worker that holds each seat's episodes

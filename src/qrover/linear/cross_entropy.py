@@ -164,7 +164,7 @@ class CrossEntropy(LinearLearner):
     def exhibits(self) -> tuple[dict[str, Any], Arrays]:
         """Compiled episodes show no masks, and an export has to know of them."""
         details, arrays = super().exhibits()
-        return details | {"masked": self.survey.seen[0][1] is not None}, arrays
+        return details | {"masked": self.simulator.masking.apart(self.survey.seen[0][1])}, arrays
 
     def state(self) -> Arrays:
         own = {"counts": np.array([self.generation, self.episodes]), "last_mean": np.array(self._last_mean)}

@@ -38,7 +38,7 @@ class ActorPolicy(NetworkPolicy):
     stochastic: bool = False
 
     def probabilities(self, state: Any, mask: Any = None) -> dict[Any, float]:
-        flags = self._flags(None if mask is None else [mask], 1)
+        flags = self._flags(None if mask is None else [mask], [state])
         logits = self.scores(self.observations.encode([state])).astype(float)
         chances = np.exp(log_softmax(logits, flags))[0].tolist()
         return dict(zip(map(hashable, self.actions.values), chances, strict=True))
@@ -47,7 +47,7 @@ class ActorPolicy(NetworkPolicy):
         if not self.stochastic:
             return self.batch(states, mask)
         logits = self.scores(self.observations.encode(states))
-        return self._named(greedy(logits + rng.gumbel(size=logits.shape), self._flags(mask, len(states))))
+        return self._named(greedy(logits + rng.gumbel(size=logits.shape), self._flags(mask, states)))
 
     def q_values(self, state: Any) -> Array:
         raise InputError("A policy gradient learns no Q-values. See probabilities(), or train with dqn.")

@@ -13,7 +13,7 @@ from qrover.core.arrays import Flags, Floats, Indices
 from qrover.core.errors import InputError
 from qrover.policy.spaces import Box, Composite, Space, Values
 
-FEATURES_KEY, MASK_KEY = "action_features", "action_mask"
+FEATURES_KEY = "action_features"
 
 
 class Active(NamedTuple):
@@ -107,7 +107,7 @@ def offered_features(observations: Space) -> Space | None:
 
 @dataclasses.dataclass(frozen=True)
 class Offered(Basis):
-    """The observation's "action_features", with its "action_mask" if it has one."""
+    """The observation's "action_features"."""
 
     kind = "offered"
 
@@ -127,9 +127,6 @@ class Offered(Basis):
     def active(self, states: Values, mask: Flags | None) -> Active:
         if not all(isinstance(state, dict) and FEATURES_KEY in state for state in states):
             raise InputError(f"Expected an observation with {FEATURES_KEY!r}, but got {states[0]!r:.80}.")
-        if len(states) and MASK_KEY in states[0]:
-            own = np.array([self.actions.flags(state[MASK_KEY]) for state in states])
-            mask = own if mask is None else own & mask
         value = self._matrix.encode([state[FEATURES_KEY] for state in states])
         return self._shared(value.reshape(len(states), *self._matrix.shape).astype(float), mask)
 

@@ -46,10 +46,9 @@ class LinearPolicy(ScoringPolicy):
         return self.scores([state])[0]
 
     def batch(self, states: Values, mask: Any = None) -> Values:
-        active = self.basis.active(states, self._flags(mask, len(states)))
-        if active.allowed is not None and not active.allowed.any(-1).all():
-            raise InputError("The mask allows no action.")
-        return self._named(active.scores(self.weights).argmax(-1))
+        return self._named(
+            self.basis.active(states, self._flags(mask, states)).scores(self.weights).argmax(-1)
+        )
 
     def to_stored(self) -> Stored:
         spaces = {"observations": self.observations.to_json(), "actions": self.actions.to_json()}

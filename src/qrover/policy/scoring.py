@@ -1,5 +1,6 @@
 """Policies that score every action of a simulator and take the best allowed one."""
 
+import functools
 from abc import abstractmethod
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from qrover.core.arrays import Array, Flags, Floats, Indices
 from qrover.core.errors import InputError
 from qrover.policy.base import Policy
+from qrover.policy.masks import ObservedMask
 from qrover.policy.spaces import Space, Values, hashable
 
 
@@ -27,9 +29,7 @@ class ScoringPolicy(Policy):
         return self.scores(self.observations.encode([state]))[0]
 
     def batch(self, states: Values, mask: Any = None) -> Values:
-        return self._named(
-            greedy(self.scores(self.observations.encode(states)), self._flags(mask, len(states)))
-        )
+        return self._named(greedy(self.scores(self.observations.encode(states)), self._flags(mask, states)))
 
     def _named(self, indices: Indices) -> Values:
         values = self.actions.values
@@ -40,17 +40,25 @@ class ScoringPolicy(Policy):
         best = hashable(self(state, mask))
         return {action: float(action == best) for action in map(hashable, self.actions.values)}
 
-    def _flags(self, mask: Any, rows: int) -> Flags | None:
-        if mask is None:
-            return None
-        if isinstance(mask, np.ndarray) and mask.shape == (rows, self.actions.count):
-            flags = mask.astype(bool, copy=False)
-        elif len(mask) == rows and not any(map(np.isscalar, mask)):
-            flags = np.array([self.actions.flags(row) for row in mask]).reshape(rows, self.actions.count)
-        else:
-            raise InputError(
-                f"Give a mask for each of the {rows} states, with {self.actions.count} flags in it."
-            )
-        if not flags.any(-1).all():
+    @functools.cached_property
+    def observed_mask(self) -> ObservedMask | None:
+        return ObservedMask.of(self.observations, self.actions)
+
+    def _flags(self, mask: Any, states: Values) -> Flags | None:
+        """What both `mask` and the states' own masks allow."""
+        flags = None if mask is None else self._given(mask, len(states))
+        if self.observed_mask and len(states):
+            own = np.array([self.observed_mask.flags(state) for state in states])
+            flags = own if flags is None else flags & own
+        if flags is not None and not flags.any(-1).all():
             raise InputError("The mask allows no action.")
         return flags
+
+    def _given(self, mask: Any, rows: int) -> Flags:
+        shape = rows, self.actions.count
+        plain = isinstance(mask, np.ndarray) and mask.shape == shape and mask.dtype == bool
+        if plain and not self.actions.ambiguous_masks:
+            return mask
+        if len(mask) != rows or any(map(np.isscalar, mask)):
+            raise InputError(f"Give a mask for each of the {rows} states, with {shape[1]} flags in it.")
+        return np.array([self.actions.flags(row) for row in mask]).reshape(shape)

@@ -69,25 +69,53 @@ class Space(ABC):
         return np.ravel_multi_index(tuple(self.digits(values).T), self.sizes)
 
     def flags(self, mask: Any) -> Flags:
-        """One flag for each value, from that or from a mask for each choice, nested or side by side."""
+        """One flag for each value, from that or from a mask for each choice, nested or side by side.
+
+        Where both would be as long, as for two choices of two, the flags are those of the choices.
+        """
+        if isinstance(mask, JointFlags):
+            return np.asarray(mask)
         flat = _flatten(mask)
-        if flat.size == sum(self.sizes) and (flat.size != self.count or _is_nested(mask)):
-            parts = np.split(flat, np.cumsum(self.sizes)[:-1])
-            return functools.reduce(np.logical_and.outer, parts).ravel()
+        if len(self.sizes) > 1 and flat.size == sum(self.sizes):
+            return _joint(np.split(flat, np.cumsum(self.sizes)[:-1]))
         if flat.size != self.count:
-            raise InputError(f"The action mask has {flat.size} flags, but there are {self.count} actions.")
+            choices = f", in choices with {sum(self.sizes)} options in all" * (len(self.sizes) > 1)
+            raise InputError(
+                f"The action mask has {flat.size} flags, but there are {self.count} actions{choices}."
+            )
         return flat
+
+    @functools.cached_property
+    def ambiguous_masks(self) -> bool:
+        """Whether it has as many values as its choices have options."""
+        return len(self.sizes) > 1 and self.count == sum(self.sizes)
+
+
+class JointFlags(np.ndarray[Any, Any]):
+    """Marks flags that are known to be one for each value of a space."""
+
+
+def _joint(parts: list[Flags]) -> Flags:
+    return functools.reduce(np.logical_and.outer, parts).ravel()
 
 
 def _is_nested(mask: Any) -> bool:
+    if isinstance(mask, np.ndarray):
+        return mask.dtype == object
     return isinstance(mask, dict) or (isinstance(mask, tuple | list) and not all(map(np.isscalar, mask)))
 
 
 def _flatten(mask: Any) -> Flags:
-    if not _is_nested(mask):
-        return np.array(mask, dtype=bool).ravel()
-    parts = [mask[key] for key in sorted(mask)] if isinstance(mask, dict) else mask
-    return np.concatenate([_flatten(part) for part in parts])
+    if _is_nested(mask):
+        parts = [mask[key] for key in sorted(mask)] if isinstance(mask, dict) else mask
+        return np.concatenate([_flatten(part) for part in parts])
+    given = np.asarray(mask).ravel()
+    flags = given.astype(bool)
+    if given.dtype != bool and np.count_nonzero(flags != given):
+        raise InputError(
+            f"An action mask has 1 for an allowed action and 0 for a forbidden one, not {mask!r:.80}."
+        )
+    return flags
 
 
 def _rows(values: Values, shape: tuple[int, ...], dtype: type | None) -> Array:
@@ -181,6 +209,13 @@ class Choice(Space):
         value = np.add(digits, self.start)
         return value.reshape(self.shape).astype(self.type) if self.shape else int(value[0])
 
+    def flags(self, mask: Any) -> Flags:
+        """Gymnasium masks a MultiBinary with an int8 for each entry: 0 or 1 fixes it, and 2 frees it."""
+        entries = getattr(mask, "shape", None) == self.shape and mask.dtype == np.int8
+        if entries and set(self.options) == {2}:
+            return _joint([np.array([entry != 1, entry != 0]) for entry in mask.ravel()])
+        return super().flags(mask)
+
     def to_json(self) -> dict[str, Any]:
         fields = {"options": self.options, "start": self.start, "shape": self.shape, "type": self.type}
         return {"kind": "choice", **fields}
@@ -220,6 +255,17 @@ class Composite(Space):
         remaining = iter(digits)
         values = tuple(part.from_digits([next(remaining) for _ in part.sizes]) for part in self.parts)
         return dict(zip(self.keys, values, strict=True)) if self.keys else values
+
+    def flags(self, mask: Any) -> Flags:
+        """A mask for each part may leave one free, with None."""
+        if isinstance(mask, dict) and self.keys:
+            for key in mask.keys() - set(self.keys):
+                raise InputError(f"The action mask has the part {key!r}, but actions have {list(self.keys)}.")
+            mask = [mask.get(key) for key in self.keys]
+        if not (isinstance(mask, tuple | list) and _is_nested(mask) and len(mask) == len(self.parts)):
+            return super().flags(mask)
+        pairs = zip(self.parts, mask, strict=True)
+        return _joint([np.ones(part.count, bool) if own is None else part.flags(own) for part, own in pairs])
 
     def to_json(self) -> dict[str, Any]:
         return {"kind": "composite", "parts": [part.to_json() for part in self.parts], "keys": self.keys}

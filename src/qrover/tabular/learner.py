@@ -57,8 +57,8 @@ class TableLearner(Learner):
         self.exact, self.pace = None, STEPPED
         if isinstance(self.source, Sampled):
             self.exact, self.pace = Truth(self.source), SAMPLED
-            if (allowed := self.source.allowed()) is not None:
-                self.student.allow(0, allowed)
+        if (allowed := self.source.allowed()) is not None:
+            self.student.allow(0, allowed)
         self._rows = len(self.source.action)
         self.max_steps = max(self.pace.budget, self.pace.budget // 2_000_000 * self._rows)
         self.settling = Settling(self.source.state_start, self.pace.first_look, self.pace.most_drift)

@@ -10,6 +10,7 @@ from qrover.core.arrays import Array, Flags, Floats, Indices
 from qrover.core.errors import InputError
 from qrover.core.seeds import derive
 from qrover.envs.episodes import Episodes
+from qrover.envs.masks import METHOD
 from qrover.envs.simulator import Simulator
 from qrover.model.gym_table import table_equals_step
 from qrover.model.mdp import MDP
@@ -37,6 +38,10 @@ class Source(ABC):
         else:
             self.states = labels_of(simulator.observations, "state")
             self.actions = labels_of(simulator.actions, "action")
+
+    @abstractmethod
+    def allowed(self) -> Flags | None:
+        """A flag for each row, where the masks are known in advance."""
 
     @abstractmethod
     def teach(self, student: Student, steps: int) -> None:
@@ -68,7 +73,7 @@ def sure_chances(policy: TablePolicy) -> Floats:
 
 def known_model(simulator: Simulator) -> MDP | None:
     """The model, if drawing from it is known to be the same as stepping the simulator."""
-    if simulator.mdp or not table_equals_step(env := simulator.env) or env.has_wrapper_attr("action_masks"):
+    if simulator.mdp or not table_equals_step(env := simulator.env) or env.has_wrapper_attr(METHOD):
         return simulator.mdp
     mdp = MDP.from_env(env)
     sizes = simulator.observations.count, simulator.actions.count
@@ -89,7 +94,7 @@ class Sampled(Source):
             )
 
     def allowed(self) -> Flags | None:
-        """For each row, where the environment puts a mask in `info`, as Taxi does."""
+        """Where the environment puts a mask in `info`, as Taxi does."""
         mask = getattr(self.simulator.env.unwrapped, "action_mask", None)
         return mask and np.concatenate([mask(state) for state in self.states]) > 0
 

@@ -9,7 +9,8 @@ import numpy as np
 from qrover.core.arrays import Flags
 from qrover.core.seeds import derive
 from qrover.envs.episodes import Episodes, play
-from qrover.envs.lanes import EnvLanes, checked_reward, mask_reader, simulator_error
+from qrover.envs.lanes import EnvLanes, checked_reward, simulator_error
+from qrover.envs.masks import METHOD, mask_reader
 from qrover.envs.simulator import Simulator
 from qrover.policy.table import TablePolicy
 from qrover.tabular.sources import Source
@@ -32,6 +33,13 @@ class Stepped(Source):
         self._totals: list[float] = []
         self._episodes, self._returns = self.walk["episodes"], self.walk["returns"]
 
+    def allowed(self) -> Flags | None:
+        """Where the mask is a part of the observation, it also holds in states that are never met."""
+        if not (observed := self.simulator.masking.observed):
+            return None
+        flags = observed.of_all(self.simulator.observations)
+        return (flags | ~flags.any(1, keepdims=True)).ravel()
+
     def teach(self, student: Student, steps: int) -> None:
         lanes, resets, self._resets = self.lanes, self._resets, -1  # after an error, episodes start anew
         if lanes.resets != resets:
@@ -50,7 +58,7 @@ class Stepped(Source):
         """What `_teach_many` does, without `Lanes.step`, which costs half as much as a small simulator."""
         env, width, actions = lanes.envs[0], self.width, self.simulator.actions.values
         step, positions, read_mask = env.step, self.positions, mask_reader(env)
-        react, always_masked = student.react, env.has_wrapper_attr("action_masks")
+        react, always_masked = student.react, env.has_wrapper_attr(METHOD)
         row, total = self._rows[0], self._totals[0]
         for _ in range(steps):
             observation, reward, terminated, truncated, info = step(actions[row % width])
@@ -58,14 +66,14 @@ class Stepped(Source):
                 reward = checked_reward(reward)
             total += reward
             state = next_state = ENDED if terminated else positions.of(observation)
-            if (always_masked or "action_mask" in info) and not terminated:
-                self._note_mask(student, state, read_mask(info), truncated)
+            if (always_masked or info) and not terminated and (mask := read_mask(info)) is not None:
+                self._note_mask(student, state, mask, observation, truncated)
             if terminated or truncated:
                 react(row, reward, next_state, ENDED)
                 self._tally(total)
                 observation, info = env.reset()
                 row, total, state = -1, 0.0, positions.of(observation)
-                self._note_mask(student, state, read_mask(info), False)
+                self._note_mask(student, state, read_mask(info), observation, False)
             row = react(row, reward, next_state, state)
         self._rows[0], self._totals[0] = row, total
 
@@ -98,13 +106,13 @@ class Stepped(Source):
             student.allow(state * self.width, mask)
         return state
 
-    def _note_mask(self, student: Student, state: int, mask: Any, ended: bool) -> None:
+    def _note_mask(self, student: Student, state: int, mask: Any, observation: Any, ended: bool) -> None:
         if mask is None:
             return
         key = mask.tobytes() if type(mask) is np.ndarray else repr(mask).encode()
         if self._masks.get(state) == key:
             return
-        flags = self.lanes.flags(0, mask, ended)
+        flags = self.lanes.flags(0, mask, observation, ended)
         if flags is not None and flags is not self.lanes.masks[0]:  # or it was empty, at a time limit
             student.allow(state * self.width, flags)
             self._masks[state] = key
@@ -125,7 +133,7 @@ class Stepped(Source):
             with self._blaming_the_simulator():
                 if number:  # seeding each episode would take longer than playing a short one
                     observation, info = lanes.envs[0].reset()
-                    mask = lanes.flags(0, read_mask(info))
+                    mask = lanes.flags(0, read_mask(info), observation)
                 state = self.positions.of(observation)
                 starts += [(self.states[state], mask)] * (number < 8)
                 played.append(self._episode(lanes, policy, chosen, state, mask, read_mask))
@@ -162,7 +170,7 @@ class Stepped(Source):
             )
             if terminated or truncated:
                 return total, discounted, length, bool(terminated)
-            state, mask = self.positions.of(observation), lanes.flags(0, read_mask(info))
+            state, mask = self.positions.of(observation), lanes.flags(0, read_mask(info), observation)
 
     @contextlib.contextmanager
     def _blaming_the_simulator(self) -> Iterator[None]:

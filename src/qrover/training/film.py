@@ -68,7 +68,7 @@ class Camera:
             return {"film": {"failure": f"{type(error).__name__}: {error}"[:300]}}, {}
 
     def _shoot(self, simulator: Simulator, env: Env) -> tuple["Reel", bool]:
-        lanes, reel = EnvLanes(simulator.name, simulator.actions, [env]), Reel()
+        lanes, reel = EnvLanes(simulator.name, simulator.masking, [env]), Reel()
         act = player(self.policy, simulator, stream(self.seed, "film"))
         lanes.reset(derive(self.seed, "film"))
         reel.add(env.render(), 0, 0.0)  # the first is slow, as it loads the drawing library

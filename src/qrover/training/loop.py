@@ -35,6 +35,7 @@ class Loop:
         self.target = threshold if settings.target is None else settings.target
         self.selection = Selection(learner, settings.seed, None if settings.steps else self.target)
         self.history = History()
+        self._unused_threshold = self.target is None and not learner.converges and not settings.steps
         self.origin: dict[str, Any] = {}  # for the record's details: what the user typed, and the like
         self._announced = (0, 0)
         self.budget = settings.steps or settings.max_steps or learner.max_steps
@@ -116,7 +117,7 @@ class Loop:
         score = Estimate.of(learner.sign * episodes.returns)
         stopped = "target" if selection.confirmed else stopped
         if episodes.starts:
-            self.origin["masked"] = episodes.starts[0][1] is not None
+            self.origin["masked"] = learner.simulator.masking.apart(episodes.starts[0][1])
         run = self._result(best, score, int(episodes.capped.sum()), stopped, seconds)
         if not self.settings.film:
             return run
@@ -144,7 +145,10 @@ class Loop:
     @property
     def details(self) -> dict[str, Any]:
         simulator = self.learner.simulator
-        return {"id": simulator.id, "cap": simulator.max_episode_steps} | self.origin
+        details: dict[str, Any] = {"id": simulator.id, "cap": simulator.max_episode_steps}
+        if self._unused_threshold and simulator.registered.change:
+            details["unused_threshold"] = simulator.registered._asdict()
+        return details | self.origin
 
     def _seconds(self) -> float:
         return self._earlier_seconds + time.monotonic() - self._started

@@ -94,9 +94,13 @@ class Run(Result):
             lines.append(
                 f"{self.capped:,} of them had not ended, and were cut at {self.details['cap']:,} steps."
             )
-        return "\n".join(
-            [*lines, f"Training stopped after {self.steps:,} steps ({self.seconds:.1f} s): {self._why()}."]
-        )
+        lines.append(f"Training stopped after {self.steps:,} steps ({self.seconds:.1f} s): {self._why()}.")
+        if unused := self.details.get("unused_threshold"):
+            lines.append(
+                f"The registered threshold of {unused['value']:g} was no target, as {unused['change']} may "
+                "change the task. To stop at a score, give --target (target=)."
+            )
+        return "\n".join(lines)
 
     def _worth(self) -> list[str]:
         """On a model, the discount is part of the problem, and the score is not what was asked for."""

@@ -1,0 +1,72 @@
+"""The places where a simulator may put its action mask."""
+
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+
+from qrover.core.arrays import Flags
+from qrover.envs.spaces import translate
+from qrover.policy.masks import MASK_KEYS, ObservedMask
+from qrover.policy.spaces import Space
+
+METHOD = "action_masks"
+
+
+class Masking:
+    """Joins the mask that a simulator gives beside an observation with the one inside it."""
+
+    def __init__(self, observations: Space, actions: Space) -> None:
+        self.actions, self.observed = actions, ObservedMask.of(observations, actions)
+        self.any_given = False
+
+    def flags(self, given: Any, observation: Any) -> Flags | None:
+        own = self.observed.flags(observation) if self.observed else None
+        if given is None or not self.actions.count:
+            return own
+        self.any_given = True
+        return self.actions.flags(given) if own is None else self.actions.flags(given) & own
+
+    def apart(self, first: Flags | None) -> bool:
+        """Whether a policy has to be given masks, if this was the mask of a first observation."""
+        return first is not None and (self.any_given or not self.observed)
+
+
+def masking_of(env: gym.Env[Any, Any]) -> Masking:
+    return Masking(translate(env.observation_space, "observation"), translate(env.action_space, "action"))
+
+
+def mask_in(info: dict[str, Any]) -> Any:
+    return info.get(MASK_KEYS[0], info.get(MASK_KEYS[1]))
+
+
+def result_of(method: Any) -> Any:
+    """`action_masks` may also be a property."""
+    return method() if callable(method) else method
+
+
+def mask_reader(env: gym.Env[Any, Any]) -> Callable[[dict[str, Any]], Any]:
+    """A function from `info` to the mask that the simulator gives there or by its method, or to None."""
+    if not env.has_wrapper_attr(METHOD):
+        return mask_in
+    return lambda info: result_of(env.get_wrapper_attr(METHOD)) if (x := mask_in(info)) is None else x
+
+
+def masks_in_batch(info: Any, count: int) -> list[Any]:
+    """Each copy's mask, or None, from the `info` of a vector: a dict of arrays, or a list of dicts."""
+    if not isinstance(info, dict):
+        return [mask_in(each or {}) for each in info]
+    key = next((key for key in MASK_KEYS if key in info), None)
+    return [key and _entry(info, key, place) for place in range(count)]
+
+
+def _entry(batch: dict[str, Any], key: str, place: int) -> Any:
+    if f"_{key}" in batch and not batch[f"_{key}"][place]:
+        return None
+    if isinstance(column := batch[key], dict):
+        return {part: _entry(column, part, place) for part in column if not _flags_another(part, column)}
+    return column[place]
+
+
+def _flags_another(key: Any, batch: dict[str, Any]) -> bool:
+    return any(key == f"_{other}" for other in batch)

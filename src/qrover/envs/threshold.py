@@ -1,0 +1,111 @@
+"""Whether a simulator is still the task that its reward threshold was registered for."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+from gymnasium import wrappers
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.utils.env_checker import data_equivalence
+
+from qrover.envs import declared
+from qrover.envs.making import make
+from qrover.envs.probing import differ_in_dynamics
+from qrover.envs.variation import usual_keywords
+
+# Their `step` passes on each reward and ending as it is. Of any other, that is not known.
+_KEEPING_REWARDS = (
+    gym.Wrapper,
+    gym.ObservationWrapper,
+    gym.ActionWrapper,
+    gym.vector.VectorWrapper,
+    gym.vector.VectorObservationWrapper,
+    gym.vector.VectorActionWrapper,
+    wrappers.TimeLimit,
+    wrappers.OrderEnforcing,
+    wrappers.PassiveEnvChecker,
+    wrappers.RecordEpisodeStatistics,
+    wrappers.RecordVideo,
+    wrappers.RenderCollection,
+    wrappers.HumanRendering,
+    wrappers.FrameStackObservation,
+    wrappers.TimeAwareObservation,
+    wrappers.vector.RecordEpisodeStatistics,
+    wrappers.vector.DictInfoToList,
+    wrappers.vector.VectorizeTransformObservation,
+)
+_NOT_OF_THE_TASK = {"render_mode", "max_episode_steps", "num_envs", "vectorization_mode", "vector_kwargs"}
+
+
+class Threshold(NamedTuple):
+    """The registered `value`, and the `change` to the simulator, if any, that keeps it from applying."""
+
+    value: float | None = None
+    change: str | None = None
+
+
+def threshold(env: Any, inside: list[Any], limit: int | None, by_id: bool) -> Threshold:
+    """`inside` are a vector's copies, and `limit` is the time limit in force. An id has no added wrappers."""
+    cores = inside or [env]
+    own = declared.spec(cores[0])
+    registered = gym.registry.get(own.id) if own else _registered_like(env)
+    if registered is None or registered.reward_threshold is None:
+        return Threshold()
+    if isinstance(env.unwrapped, gym.vector.AsyncVectorEnv) and not inside:
+        return Threshold(registered.reward_threshold, "a wrapper in its workers")
+    changes = itertools.chain(
+        [f"the time limit of {limit:,} steps" if limit else "the lack of a time limit"]
+        * (limit != registered.max_episode_steps),
+        () if by_id else (_wrapper_change(each, registered) for each in (env, *inside)),
+        (_keyword_change(each, registered) for each in _distinct(cores)),
+    )
+    return Threshold(registered.reward_threshold, next(filter(None, changes), None))
+
+
+def _distinct(envs: list[Any]) -> list[Any]:
+    return list({repr(declared.spec(env)): env for env in envs}.values())
+
+
+def _registered_like(env: Any) -> EnvSpec | None:
+    """EnvPool's simulators have no id, but carry the name and the threshold of the one that they copy."""
+    config, title = getattr(env.unwrapped, "config", None), type(env.unwrapped).__name__
+    if not (isinstance(config, dict) and "reward_threshold" in config):
+        return None
+    alike = (spec for spec in gym.registry.values() if title == f"{spec.name}GymnasiumEnvPool")
+    return next((spec for spec in alike if spec.reward_threshold == config["reward_threshold"]), None)
+
+
+def _wrapper_change(env: Any, registered: EnvSpec) -> str | None:
+    layers = list(declared.wrappers(env))
+    # What lies inside the first wrapper that `gym.make` adds is a part of the registered simulator.
+    made = [place for place, layer in enumerate(layers) if isinstance(layer, wrappers.OrderEnforcing)]
+    steps = {known.step for known in _KEEPING_REWARDS}
+    for layer in layers[: made[-1]] if made else layers:
+        if getattr(layer.step, "__func__", None) not in steps:
+            return f"the wrapper {type(layer).__name__}"
+    return "a replaced step" if "step" in vars(env.unwrapped) else None
+
+
+def _keyword_change(env: Any, registered: EnvSpec) -> str | None:
+    """A keyword of Gymnasium's own simulators sets the dynamics or the rewards, and play tells which."""
+    if (own := declared.spec(env)) is None or own.id != registered.id:
+        return None if _registered_like(env) else "a copy of another simulator"
+    kind = type(env.unwrapped)
+    makers = [kind, *[registered.entry_point] * callable(registered.entry_point)]
+    usual = usual_keywords(*makers) | registered.kwargs
+    keywords = {name: x for name, x in own.kwargs.items() if name not in _NOT_OF_THE_TASK}
+    for name, value in keywords.items():
+        if name in usual and _same(usual[name], value):
+            continue
+        others = {key: x for key, x in keywords.items() if key != name}
+        if not kind.__module__.startswith("gymnasium.envs.") or not differ_in_dynamics(
+            make(own.id, keywords), make(own.id, others)
+        ):
+            return f"the keyword {name}"
+    return None
+
+
+def _same(usual: Any, value: Any) -> bool:
+    if isinstance(usual, int | float) and isinstance(value, int | float):
+        return usual == value
+    return bool(data_equivalence(usual, value, exact=True))
