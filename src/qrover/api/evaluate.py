@@ -1,27 +1,35 @@
 """`evaluate`: how good a policy is, on a model, in a simulator or from a log."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from qrover.api.problem import resolve
 from qrover.core.errors import InputError
-from qrover.core.estimate import Estimate
 from qrover.core.progress import Callback, Progress, watching
 from qrover.core.seeds import derive
 from qrover.core.settings import setting
-from qrover.envs.score import Score, bands
+from qrover.envs.score import Score, bands, scored
 from qrover.envs.settings import SimulatorSettings, Working
 from qrover.logs.log import Log
 from qrover.model.mdp import MDP
 from qrover.runs.result import Result
 
-VARIED_EPISODES = 300
+VARIED_EPISODES, WATCHED_EPISODES = 300, 5
 
 
 @dataclass(frozen=True, kw_only=True)
 class Playing(Working, SimulatorSettings):
-    episodes: int = setting(100, "episodes to play; 300 with vary", at_least=1, at_most=10**9)
+    episodes: int | None = setting(
+        None,
+        "episodes to play (default: 100, and more where they are short; 300 with vary; 5 when watched)",
+        at_least=1,
+        at_most=10**9,
+    )
+    watch: bool | None = setting(
+        None, "show the agent in the simulator's own window (default: if its render_mode is human)"
+    )
     discount: float = setting(
         1.0, "what a reward is worth for each step that it is away", at_least=0, at_most=1
     )
@@ -42,7 +50,7 @@ def evaluate(
 
     On an MDP it is exact (`.values`, `.value(state)`, `.mean`), unless `episodes` are asked for. In a
     simulator it is the mean return of fresh episodes (`.mean`, `.low`, `.high`); with `vary`,
-    `.across` has the score in each part of each range.
+    `.across` has the score in each part of each range. `watch=True` shows the agent in a window.
     """
     settings = {name: value for name, value in settings.items() if value is not None}
     if isinstance(problem, Log):
@@ -52,16 +60,17 @@ def evaluate(
             raise InputError("env_kwargs and vary go with a simulator, not with a log. Leave them out.")
         return evaluate_on_log(_one_policy(policy), problem, callback=callback, progress=progress, **settings)
     problem, env_kwargs = resolve(problem, env_kwargs)
-    if isinstance(problem, MDP) and "episodes" not in settings and not vary:
+    if isinstance(problem, MDP) and "episodes" not in settings and not (vary or settings.get("watch")):
         from qrover.planning.evaluation import evaluate_policy
         from qrover.planning.solution import Solution
 
-        settings.pop("seed", None)  # nothing is drawn
+        for name in ("seed", "watch"):  # no episode is played
+            settings.pop(name, None)
         policy = policy if isinstance(policy, Solution) and "horizon" in settings else _one_policy(policy)
         return evaluate_policy(problem, policy, callback=callback, progress=progress, **settings)
-    playing = Playing.of({"episodes": VARIED_EPISODES} | settings if vary else settings, "evaluate")
+    playing = Playing.of(settings, "evaluate")
     with watching(callback, progress) as notify:
-        return _simulate(_one_policy(policy), problem, env_kwargs, playing.varying(vary), playing, notify)
+        return _simulate(_one_policy(policy), problem, env_kwargs, vary, playing, notify)
 
 
 def _one_policy(source: Any) -> Any:
@@ -78,20 +87,26 @@ def _one_policy(source: Any) -> Any:
 
 
 def _simulate(
-    policy: Any, problem: Any, env_kwargs: Any, vary: dict[str, Any], settings: Playing, notify: Callback
+    policy: Any, problem: Any, env_kwargs: Any, vary: Any, settings: Playing, notify: Callback
 ) -> Score:
     from qrover.envs.episodes import play
     from qrover.envs.simulator import Simulator
 
-    with Simulator(problem, env_kwargs, settings.max_episode_steps, vary) as simulator:
+    varied, usual_count = settings.varying(vary), VARIED_EPISODES if vary else None
+    with Simulator(problem, env_kwargs, settings.max_episode_steps, varied, settings.watch) as simulator:
         simulator.hire(settings)
         seed = derive(settings.seed, "evaluate")
-        for episodes in play(simulator, policy, seed, settings.episodes, settings.discount):
-            notify(Progress("evaluating", len(episodes.returns), settings.episodes))
+        asked = settings.episodes or (WATCHED_EPISODES if simulator.watched else usual_count)
+        playing = functools.partial(play, simulator, policy, discount=settings.discount)
+        for episodes, planned in scored(playing, seed, asked):
+            notify(Progress("evaluating", len(episodes.returns), planned))
     returns, variation = simulator.sign * episodes.discounted, simulator.variation
     threshold = simulator.threshold if settings.discount == 1 else None
-    across = bands(variation, seed, returns, threshold, settings.confidence) if variation else ()
-    estimate = Estimate.of(returns, settings.confidence)
-    return Score(
-        **estimate.as_dict(), capped=int(episodes.capped.sum()), across=across, cost=simulator.sign < 0
+    return Score.of_episodes(
+        returns,
+        episodes.repeated,
+        settings.confidence,
+        capped=int(episodes.capped.sum()),
+        across=bands(variation, seed, returns, threshold, settings.confidence) if variation else (),
+        cost=simulator.sign < 0,
     )

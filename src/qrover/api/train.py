@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from qrover.api import resuming
 from qrover.api.methods import METHODS, choose
 from qrover.api.problem import name_of, resolve
+from qrover.core.arrays import Arrays
 from qrover.core.documents import jsonable
 from qrover.core.errors import InputError, did_you_mean
 from qrover.core.progress import Callback, check_callback, watching
@@ -56,6 +58,7 @@ def train(
     With `out`, checkpoints and the result are saved there, and `resume=True` goes on from them.
     `tensorboard` names a folder for event files; for another tracker, `callback` finds each `Progress.row`.
     """
+    called = time.monotonic()
     check_callback(callback)
     given = {"method": None if method == "auto" else method, "features": features, **settings}
     keywords = {name: x for name, x in given.items() if x is not None}
@@ -67,6 +70,7 @@ def train(
             open_ended = {"steps": None} if {"max_steps", "target"} & keywords.keys() else {}
             keywords = resuming.continued(earlier, open_ended | keywords, Stopping.names())
         loop = start(stack, problem, keywords, folder, Working(workers=workers, ray=ray))
+        loop.timing.called = called
         loop.origin = {"named": name_of(problem), "given": sorted({*typed, "seed", "features"})}
         if earlier and folder and (finished := _resume(loop, earlier, folder.path, features)):
             return finished
@@ -115,19 +119,31 @@ def sort_settings(keywords: Mapping[str, Any], owner: str) -> tuple[Training, di
 
 
 def _resume(loop: Loop, record: Record, folder: Path, features: Any) -> Run | None:
-    """Bring the loop to where the saved run stopped. Gives that run instead if nothing more is asked."""
+    """Bring the loop to where the saved run stopped. Gives that run instead if nothing more is asked.
+
+    A name does not show that a simulator is as it was, so a finished run has to repeat its score.
+    """
     resuming.check_problem(record, loop.learner.simulator.name)
-    earlier = Run.from_record(record)
+    earlier, checkpoint = Run.from_record(record), read_checkpoint(folder)
     if earlier.stopped in _FINISHED and earlier.settings == loop.recorded:
-        return dataclasses.replace(earlier, policy=resuming.with_features(earlier.policy, features))
-    if (checkpoint := read_checkpoint(folder)) is None:
+        earlier = dataclasses.replace(earlier, policy=resuming.with_features(earlier.policy, features))
+        if checkpoint is not None:
+            _restore(loop, earlier, checkpoint, folder)
+        if (now := loop.scored_again(earlier)) is earlier or checkpoint is None:
+            return now
+    elif checkpoint is None:
         raise InputError(
             f"{folder} has no checkpoint: only a run that was trained with --out (out=) resumes."
         )
+    else:
+        _restore(loop, earlier, checkpoint, folder)
+    kept = loop.selection.shortlist
+    kept[:] = [each._replace(policy=resuming.with_features(each.policy, features)) for each in kept]
+    return None
+
+
+def _restore(loop: Loop, earlier: Run, checkpoint: Arrays, folder: Path) -> None:
     try:
         loop.resume(earlier, checkpoint)
     except InputError as error:
         raise InputError(f"{folder} cannot resume: {error}. Choose another folder.") from error
-    kept = loop.selection.shortlist
-    kept[:] = [each._replace(policy=resuming.with_features(each.policy, features)) for each in kept]
-    return None

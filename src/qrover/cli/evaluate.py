@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 EXAMPLES = [
     "qrover evaluate runs/lander LunarLander-v3 --episodes 100",
+    "qrover evaluate runs/lander --watch",
     "qrover evaluate runs/lander --vary gravity=-11.5:-5 sensor_noise=0:0.1",
     "qrover evaluate runs/machine machine.csv --discount 0.95",
     "qrover evaluate runs/history next-year.csv",
@@ -70,7 +71,7 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.start is not None:
             keywords["env_kwargs"]["start"] = arguments.start
         keywords["problem"], keywords["env_kwargs"] = resolve(problem, keywords["env_kwargs"])
-        if isinstance(keywords["problem"], MDP) and not keywords["vary"]:
+        if isinstance(keywords["problem"], MDP) and not (keywords["vary"] or keywords.get("watch")):
             keywords |= _recorded_criterion(record, keywords)
         value = evaluate(_policy(record, arguments.folder), **keywords)
     if isinstance(value, Score):

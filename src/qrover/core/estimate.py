@@ -8,6 +8,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from qrover.core.arrays import Floats
+
+TAIL_SAMPLES = 5
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -21,10 +25,20 @@ class Estimate:
 
     @classmethod
     def of(cls, samples: ArrayLike, confidence: float = 0.95) -> Self:
-        """Student's interval on the mean of independent samples. One sample gives an endless interval."""
-        values = np.asarray(samples, dtype=float)
-        error = float(values.std(ddof=1)) / math.sqrt(values.size) if values.size > 1 else math.inf
-        return cls.around(float(values.mean()), error, values.size, confidence)
+        """The mean of independent samples. Each end is the further of Student's and one allowing for skew.
+
+        One sample gives an endless interval. Equal samples give none: both ends are then their value.
+        """
+        values = np.sort(np.asarray(samples, dtype=float), axis=None)
+        mean, count = float(values.mean()), values.size
+        if count == 1:
+            return cls(mean, -math.inf, math.inf, count, confidence)
+        if values[-1] - values[0] <= 1e-13 * abs(mean):  # sums in another order differ by rounding
+            return cls(float(values[0]), float(values[0]), float(values[0]), count, confidence)
+        deviations, level = values - mean, (1 + confidence) / 2
+        student = cls.around(mean, float(deviations.std(ddof=1)) / math.sqrt(count), count, confidence)
+        low, high = mean - _upper_limit(-deviations[::-1], level), mean + _upper_limit(deviations, level)
+        return cls(mean, min(low, student.low), max(high, student.high), count, confidence)
 
     @classmethod
     def around(cls, mean: float, standard_error: float, count: int, confidence: float = 0.95) -> Self:
@@ -52,3 +66,21 @@ class Estimate:
         style = f",.{max(0, 1 - math.floor(math.log10(width / 2)))}f" if 1e-9 < width < math.inf else ".6g"
         interval = f"{100 * self.confidence:g}% interval {self.low:{style}} to {self.high:{style}}"
         return f"{self.mean:{style}} ({interval})"
+
+
+def _upper_limit(ordered: Floats, level: float) -> float:
+    """A quantile of the mean under the Bayesian bootstrap, with one more sample beyond the largest.
+
+    With that sample at the end of the true range, this is Gaffke's bound. The range is not known, so the
+    sample lies as far past the largest as the few largest are spread, which is far where the tail is heavy.
+    The quantile is that of a gamma distribution with the same three moments.
+    """
+    from scipy.special import gammaincinv, ndtri
+
+    tail = min(TAIL_SAMPLES, max(1, len(ordered) // TAIL_SAMPLES))
+    values = np.append(ordered, 2 * ordered[-1] - ordered[-1 - tail])
+    count, spread = len(values), float(values.std())
+    skew = 2 * math.sqrt(count + 1) / (count + 2) * float((((values - values.mean()) / spread) ** 3).mean())
+    shape = 4 / max(skew, 1e-9) ** 2
+    margin = (gammaincinv(shape, level) - shape) / math.sqrt(shape) if skew > 1e-3 else ndtri(level)
+    return float(values.mean() + margin * spread / math.sqrt(count + 1))

@@ -33,6 +33,10 @@ def _keys(seeds: Any, episodes: Any = 0) -> Array:
     return np.stack(np.broadcast_arrays(seeds, episodes), axis=-1).astype(np.uint32)
 
 
+def of_agent(episodes: Episodes, place: int) -> Episodes:
+    return Episodes._make([*(column[place] for column in episodes[:-1]), []])
+
+
 class Flock:
     def __init__(
         self, simulator: Simulator, settings: DQNSettings, seeds: Sequence[int], steps: int | None
@@ -103,10 +107,10 @@ class Flock:
             self._call(on_device.play, snapshot, _keys(np.c_[seeds], start + np.arange(WAVE)), self.params)
             for start in range(first, first + count, WAVE)
         ]
-        returns, discounted, lengths, terminated = (np.hstack(x)[:, :count] for x in zip(*waves, strict=True))
-        return Episodes(
-            returns.astype(float), discounted, lengths, self.simulator.capped(lengths, terminated), []
-        )
+        columns = (np.hstack(x)[:, :count] for x in zip(*waves, strict=True))
+        returns, discounted, lengths, terminated, paths = columns
+        capped = self.simulator.capped(lengths, terminated)
+        return Episodes(returns.astype(float), discounted, lengths, capped, paths.astype(float), [])
 
     def figures(self) -> dict[str, Floats]:
         """A column of the history for each agent."""
@@ -146,8 +150,7 @@ class DeviceDQN(Learner):
         snapshot = jax.tree.map(lambda x: np.asarray(x)[None], Snapshot(flat, policy.scaling, policy.unit))
         so_far = None
         for done in range(0, count, WAVE):
-            *columns, _ = self.flock.play(snapshot, [seed], done, min(WAVE, count - done))
-            wave = Episodes._make([*(column[0] for column in columns), []])
+            wave = of_agent(self.flock.play(snapshot, [seed], done, min(WAVE, count - done)), 0)
             so_far = wave if so_far is None else so_far.joined(wave)
             yield so_far
 

@@ -107,23 +107,27 @@ class Program:
         return over_seeds(lambda agent: jax.lax.fori_loop(done, done + bursts, burst, agent), agents)
 
     def play(self, snapshots: Snapshot, keys: Any, params: Any) -> Any:
-        """For each seed and each of its keys, an episode's return, discounted return, length and ending."""
+        """For each seed and each of its keys, an episode's returns, length, ending and path."""
+        width = self.observations.width
+        odd = 2 * jnp.arange(width, dtype=jnp.uint32) + 1
 
         def episode(snapshot: Snapshot, key: Any) -> Any:
             weights, scaling = self.rule.network.unflatten(snapshot.average), snapshot.scaling
 
             def step(now: Any) -> Any:
-                lane, discounted, _, _ = now
+                lane, discounted, path, _, _ = now
+                path = 31 * path + jax.lax.bitcast_convert_type(lane.features.astype(jnp.float32), jnp.uint32)
                 q = self.rule.network(weights, standardise(lane.features[None], scaling, jnp), jnp)[0]
                 weight = self.settings.discount**lane.length
                 lane, reward, *flags = self._step(
                     lane, q.argmax(), jax.random.fold_in(key, lane.length + 1), params
                 )
-                return lane, discounted + weight * reward, *flags
+                return lane, discounted + weight * reward, path, *flags
 
-            first = self._fresh(jax.random.fold_in(key, 0), params), jnp.zeros(()), False, False
-            lane, discounted, terminated, _ = jax.lax.while_loop(lambda now: ~now[-1], step, first)
-            return lane.total, discounted, lane.length, terminated
+            lane, path = self._fresh(jax.random.fold_in(key, 0), params), jnp.zeros(width, jnp.uint32)
+            first = lane, jnp.zeros(()), path, False, False
+            lane, discounted, path, terminated, _ = jax.lax.while_loop(lambda now: ~now[-1], step, first)
+            return lane.total, discounted, lane.length, terminated, (path * odd).sum()
 
         return over_seeds(lambda given: jax.vmap(episode, (None, 0))(*given), (snapshots, keys))
 

@@ -9,10 +9,11 @@ import jax
 import numpy as np
 
 from qrover.core.arrays import Floats
-from qrover.core.estimate import Estimate
 from qrover.core.seeds import derive
-from qrover.deep.flock import WAVE, DeviceDQN, Flock
+from qrover.deep.flock import WAVE, DeviceDQN, Flock, of_agent
 from qrover.deep.on_device import Snapshot
+from qrover.envs.episodes import Episodes
+from qrover.envs.score import EPISODES, Score, affordable
 from qrover.training.loop import Loop
 from qrover.training.run import Run
 
@@ -40,7 +41,7 @@ def train_together(loop: Loop, seeds: Sequence[int]) -> list[Run]:
         best_steps[score >= best_score] = flock.steps
         best, best_score = _where(score >= best_score, latest, best), np.maximum(score, best_score)
     seconds = time.monotonic() - started
-    final = flock.play(best, [derive(seed, "score") for seed in seeds], 0, loop.settings.episodes)
+    final = _scored(flock, best, [derive(seed, "score") for seed in seeds], loop.settings.episodes)
     blank = np.full(len(seeds), np.nan)
     history = {name: np.array([row.get(name, blank) for row in rows]) for name in rows[-1]}
     return [
@@ -48,19 +49,30 @@ def train_together(loop: Loop, seeds: Sequence[int]) -> list[Run]:
             learner.simulator.name,
             loop.recorded | {"seed": seed},
             flock.policy(best, place),
-            Estimate.of(final.returns[place]),
+            Score.of_episodes(final[place].returns, final[place].repeated),
             steps=flock.steps,
             policy_steps=int(best_steps[place]),
             seconds=seconds,
             stopped="steps",
             target=loop.target,
-            capped=int(final.capped[place].sum()),
+            capped=int(final[place].capped.sum()),
             cost=False,
             columns={name: column[:, place] for name, column in history.items()},
             details=loop.details,
         )
         for place, seed in enumerate(seeds)
     ]
+
+
+def _scored(flock: Flock, policies: Snapshot, seeds: list[int], asked: int | None) -> list[Episodes]:
+    """All agents play as many episodes as any needs, and each keeps as many as it would play alone."""
+    first = flock.play(policies, seeds, 0, asked or EPISODES)
+    played = [of_agent(first, place) for place in range(len(seeds))]
+    counts = [0 if asked else affordable(each) - EPISODES for each in played]
+    if not any(counts):
+        return played
+    more = flock.play(policies, seeds, EPISODES, max(counts))
+    return [each.joined(of_agent(more, place).first(counts[place])) for place, each in enumerate(played)]
 
 
 def _where(better: Any, new: Snapshot, old: Snapshot) -> Snapshot:

@@ -11,6 +11,7 @@ from qrover.core.arrays import Flags, Floats, Indices
 from qrover.core.errors import InputError
 from qrover.core.labels import Labels, shown
 from qrover.core.seeds import stream
+from qrover.envs.deadline import OutOfTime
 from qrover.envs.lanes import Lanes
 from qrover.envs.linear_games import compiled, play_compiled
 from qrover.envs.simulator import Simulator
@@ -24,6 +25,7 @@ from qrover.policy.spaces import Space, hashable
 from qrover.policy.table import TablePolicy
 
 WIDEST_WAVE = 32
+KEPT_STARTS = 8
 
 # From observations and their masks to the simulator's actions.
 Player = Callable[[list[Any], Flags | None], Sequence[Any]]
@@ -36,11 +38,20 @@ class Episodes(NamedTuple):
     discounted: Floats
     lengths: Indices
     capped: Flags  # cut at `max_episode_steps`, which the simulator did not ask for
+    paths: Floats  # a digest of the observations, where it may be the same in all; otherwise NaN
     starts: list[tuple[Any, Flags | None]]  # the first observation and its mask; it may cover only a few
 
     def joined(self, more: "Episodes") -> "Episodes":
         arrays = (np.concatenate(pair) for pair in zip(self[:-1], more[:-1], strict=True))
-        return Episodes._make([*arrays, self.starts + more.starts])
+        return Episodes._make([*arrays, (self.starts + more.starts)[:KEPT_STARTS]])
+
+    def first(self, count: int) -> "Episodes":
+        return Episodes._make(column[:count] for column in self)
+
+    @property
+    def repeated(self) -> bool:
+        """Whether they are known to be all the same episode."""
+        return all(bool((column == column[0]).all()) for column in (self.paths, self.lengths, self.returns))
 
 
 def play(
@@ -53,33 +64,47 @@ def play(
     """
     act = player(policy, simulator, stream(seed, "policy"))
     game = compiled(simulator, policy.basis) if isinstance(policy, LinearPolicy) else None
-    # Workers that would be idle play later episodes early, unless that would change the policy's draws.
-    spare = 0 if getattr(policy, "stochastic", False) else min(simulator.workers, WIDEST_WAVE)
-    so_far, done, goal = None, 0, 0
+    # Lanes that would be idle play later episodes early, unless that would change the policy's draws.
+    spare = 0 if getattr(policy, "stochastic", False) else min(simulator.parallel, WIDEST_WAVE)
+    so_far: Episodes | None = None
+    done = goal = 0
     while goal < count:
         goal = min(count, goal + min(max(first, goal), WIDEST_WAVE))
         while done < goal:
             width = min(max(goal - done, spare), count - done) if isinstance(policy, Policy | Mapping) else 1
             if game:
                 weights, seeds = [policy.weights] * width, range(seed + done, seed + done + width)
-                wave = Episodes(*play_compiled(simulator, game, weights, seeds, discount), starts=[])
+                played = play_compiled(simulator, game, weights, seeds, discount)
+                wave = Episodes(*played, paths=np.full(width, np.nan), starts=[])
             else:
                 lanes = simulator.lanes("evaluation", width)
-                wave = _wave(simulator, lanes, act, seed + done, min(width, lanes.count), discount)
+                tracing = so_far is None or so_far.repeated
+                wave = _wave(simulator, lanes, act, seed + done, min(width, lanes.count), discount, tracing)
             so_far = wave if so_far is None else so_far.joined(wave)
             done = len(so_far.returns)
         assert so_far is not None
-        yield so_far if done == goal else Episodes._make(column[:goal] for column in so_far)
+        yield so_far if done == goal else so_far.first(goal)
 
 
 def _wave(
-    simulator: Simulator, lanes: Lanes, act: Player, seed: int, width: int, discount: float
+    simulator: Simulator, lanes: Lanes, act: Player, seed: int, width: int, discount: float, tracing: bool
 ) -> Episodes:
     lanes.reset(seed, width)
-    starts = copy.deepcopy(list(zip(lanes.observations[:width], lanes.masks[:width], strict=True)))
+    starts = copy.deepcopy(list(zip(lanes.observations, lanes.masks, strict=True))[: min(width, KEPT_STARTS)])
     returns, discounted, lengths, terminated = [0.0] * width, [0.0] * width, [0] * width, [False] * width
+    paths = list(map(_digest, lanes.observations[:width])) if tracing else []
+    tracing = len(set(paths)) == 1
     playing, cap = list(range(width)), simulator.max_episode_steps
+
+    def so_far() -> Episodes:
+        capped = simulator.capped(lengths, terminated)
+        capped[playing] = True
+        digests = np.array(paths, float) if tracing else np.full(width, np.nan)
+        return Episodes(np.array(returns), np.array(discounted), np.array(lengths), capped, digests, starts)
+
     while playing:
+        if simulator.deadline.passed:
+            raise OutOfTime(so_far())
         actions: list[Any] = [None] * width
         chosen = act([lanes.observations[i] for i in playing], lanes.stack([lanes.masks[i] for i in playing]))
         for lane, action in zip(playing, chosen, strict=True):
@@ -90,13 +115,20 @@ def _wave(
                 returns[lane] += step.reward
                 discounted[lane] += discount ** lengths[lane] * step.reward
                 lengths[lane], terminated[lane] = lengths[lane] + 1, step.terminated
+                if tracing:
+                    paths[lane] = _digest((paths[lane], step.observation))
                 if not step.ended and lengths[lane] < cap:
                     playing.append(lane)
             elif lane in lanes.broken:  # part of an episode is no score, so it is played from its new start
                 returns[lane], discounted[lane], lengths[lane] = 0.0, 0.0, 0
                 playing.append(lane)
-    capped = simulator.capped(lengths, terminated)
-    return Episodes(np.array(returns), np.array(discounted), np.array(lengths), capped, starts)
+    return so_far()
+
+
+def _digest(value: Any) -> int:
+    if isinstance(value, dict | tuple | list):
+        return hash(tuple(map(_digest, value.values() if isinstance(value, dict) else value)))
+    return hash(value if isinstance(value, int) else np.asarray(value).tobytes())
 
 
 def player(policy: Any, simulator: Simulator, rng: np.random.Generator) -> Player:

@@ -7,7 +7,7 @@ import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import gymnasium as gym
 import numpy as np
@@ -17,7 +17,8 @@ from qrover.core.errors import InputError, QroverError, SimulatorError
 from qrover.envs.masks import Masking, mask_reader
 from qrover.policy.spaces import JointFlags
 
-_MISFIT = "unpack|keyword argument|positional argument"  # how a caller fails on the wrong signature or result
+# How a caller fails on the wrong signature or result.
+_MISFIT = "unpack|keyword argument|positional argument|no attribute 'items'"
 _INTERFACE = (
     "Write reset(self, *, seed=None, options=None) to return (observation, info), and step(self, action) to "
     "return (observation, reward, terminated, truncated, info)."
@@ -112,7 +113,7 @@ def checked_start(start: Any) -> tuple[Any, dict[str, Any]]:
         raise InputError(
             f"it does not follow Gymnasium's interface (reset returned {start!r:.60}). {_INTERFACE}"
         )
-    return start[0], start[1]
+    return start[0], cast(dict[str, Any], start[1])
 
 
 class EnvLanes(Lanes):

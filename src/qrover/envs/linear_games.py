@@ -53,6 +53,8 @@ def play_compiled(
     cap = simulator.max_episode_steps
 
     def one(own: Floats, seed: int) -> tuple[float, float, int, bool]:
+        if seed != seeds[0]:  # an episode cannot be cut, so at least one is played
+            simulator.deadline.check()
         try:
             rewards, ended = game(own, int(seed), cap)
             rewards = np.asarray(rewards, float)

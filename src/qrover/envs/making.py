@@ -40,6 +40,8 @@ def _explain(name: str, keywords: Mapping[str, Any], error: Exception) -> Qrover
     if short not in gym.registry and (isinstance(error, gym.error.Error) or ":" in module):
         hint = did_you_mean(short, gym.registry, most=0) or "For one of your own, write module:Env-v0."
         return InputError(f"No simulator is registered as {short!r}. {hint}")
+    if isinstance(error, TypeError) and "gymnasium.Env" in reason:  # an env of gym or of PettingZoo
+        return InputError(f"{name} cannot be used. {reason}")
     if keywords and isinstance(error, TypeError | ValueError | AssertionError | KeyError):
         return InputError(f"{name} cannot be made with {dict(keywords)}: {reason}")
     return simulator_error(name, error)

@@ -1,5 +1,6 @@
 """Short random play on a spare copy of a simulator, to learn what it does not declare."""
 
+import contextlib
 import copy
 from collections.abc import Iterator
 from typing import Any
@@ -36,7 +37,7 @@ def _random_steps(env: Env) -> Iterator[tuple[Any, float]]:
 
 def trace(env: Env) -> list[tuple[Any, float]]:
     """Flat observations and their rewards. It closes the env."""
-    with env:
+    with contextlib.closing(env):
         space = env.observation_space
         return [(np.array(spaces.flatten(space, seen)), reward) for seen, reward in _random_steps(env)]
 

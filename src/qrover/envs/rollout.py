@@ -74,6 +74,7 @@ class Collector:
         rounds: list[Any] = []
         outcomes: list[Any] = []
         for left in range(steps, 0, -lanes.count):
+            self.simulator.deadline.check()
             features, masks = self._features, lanes.stack(lanes.masks)
             chosen, actions = act(features, masks)
             if self._resting or left < lanes.count:

@@ -1,7 +1,8 @@
 """A policy's score in a simulator, and how it changes across what is varied."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -10,8 +11,14 @@ from qrover.core.estimate import Estimate
 from qrover.core.seeds import stream
 
 if TYPE_CHECKING:
+    from qrover.envs.episodes import Episodes
     from qrover.envs.variation import Spread, Variation
+    from qrover.record import Record
 
+EPISODES, MOST_EPISODES = 100, 5_000  # in a score, unless the user says how many
+# More are played within these steps, to meet rare outcomes. Equal returns may hide one, so they get more.
+SCORE_STEPS, UNVARIED_STEPS = 30_000, 50_000
+RESET_STEPS = 3  # what starting an episode is taken to cost
 BANDS = 5
 FEWEST_TO_JUDGE = 5
 
@@ -29,14 +36,61 @@ class Band:
 
 @dataclass(frozen=True)
 class Score(Estimate):
-    """The mean return of whole episodes. `capped` of them had not ended at `max_episode_steps`."""
+    """The mean return of whole episodes. `capped` of them had not ended at `max_episode_steps`.
+
+    Where all returns were equal there is no interval, and `low` and `high` are that return. `repeated` then
+    tells if the episodes were all the same one.
+    """
 
     capped: int = 0
     across: tuple[Band, ...] = ()
     cost: bool = False
+    repeated: bool = False
+
+    @classmethod
+    def of_episodes(cls, returns: Floats, repeated: bool, confidence: float = 0.95, **more: Any) -> Self:
+        estimate = Estimate.of(returns, confidence)
+        return cls(**estimate.as_dict(), repeated=repeated and len(returns) > 1, **more)
+
+    @property
+    def unvaried(self) -> bool:
+        return self.count > 1 and self.low == self.high
+
+    def in_all(self, episodes: str) -> str:
+        """What stands in for the interval of an `unvaried` score."""
+        return f"in all {self.count:,} {episodes}" + ", which were one episode repeated" * self.repeated
 
     def __str__(self) -> str:
-        return super().__str__() + f", with {self.capped:,} unfinished episodes cut short" * bool(self.capped)
+        figure = f"{self.mean:z,.10g} ({self.in_all('episodes')})" if self.unvaried else super().__str__()
+        return figure + f", with {self.capped:,} unfinished episodes cut short" * bool(self.capped)
+
+
+def recorded_score(record: "Record") -> Score | None:
+    """That of a training run, whose folder keeps it as a plain estimate."""
+    saved = record.result["score"]
+    return saved and Score.from_dict(saved | {"repeated": bool(record.details.get("repeated"))})
+
+
+def episodes_within(steps: float, lengths: Any) -> int:
+    return min(int(steps / (np.mean(lengths) + RESET_STEPS)), MOST_EPISODES)
+
+
+def affordable(first: "Episodes") -> int:
+    """How many episodes a score gets that began with these. It follows from steps, so a seed fixes it."""
+    steps = SCORE_STEPS if np.ptp(first.returns) else UNVARIED_STEPS
+    return max(EPISODES, episodes_within(steps, first.lengths))
+
+
+def scored(
+    play: Callable[[int, int], Iterator["Episodes"]], seed: int, asked: int | None
+) -> Iterator[tuple["Episodes", int]]:
+    """The episodes of a score so far, and how many are planned. `play` takes a seed and a count."""
+    count, first = asked or EPISODES, None
+    for first in play(seed, count):
+        yield first, count
+    if first and not asked and len(first.returns) == count and (more := affordable(first) - count):
+        for later in play(seed + count, more):
+            yield first.joined(later), count + more
 
 
 def bands(
@@ -49,7 +103,8 @@ def bands(
         labels = np.array([_band(spread, each[name]) for each in shares])
         order = np.argsort([each[name] for each in shares])
         scores = {
-            x: Estimate.of(returns[labels == x], confidence) for x in dict.fromkeys(labels[order].tolist())
+            x: Score.of_episodes(returns[labels == x], False, confidence)
+            for x in dict.fromkeys(labels[order].tolist())
         }
         best = max(score.low for score in scores.values())
         for values, score in scores.items() if len(scores) > 1 else ():

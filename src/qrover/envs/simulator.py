@@ -15,6 +15,7 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 from qrover.core.errors import InputError
 from qrover.envs import declared
 from qrover.envs.checks import check_env, why_no_env
+from qrover.envs.deadline import Deadline
 from qrover.envs.lanes import EnvLanes, Lanes, simulator_error
 from qrover.envs.making import make
 from qrover.envs.masks import Masking
@@ -57,7 +58,7 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
         _check(problem, self.keywords)
         self._cleanup = contextlib.ExitStack()
         self._lanes: dict[str, Lanes] = {}
-        self._unused = True
+        self._unused, self.deadline = True, Deadline()
         self._crew: Crew | None = None
         self.variation: Variation | None = None
         self.name = self.id or getattr(problem, "__name__", "the simulator")
@@ -120,6 +121,11 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
     @property
     def workers(self) -> int:
         return self._crew.size if self._crew else 0
+
+    @property
+    def parallel(self) -> int:
+        """How many lanes step in the time of one."""
+        return self.env.num_envs if isinstance(self.env, VectorEnv) else self.workers or 1
 
     def hire(self, working: Working) -> None:
         """From now on, open lanes in worker processes, if any are asked for."""

@@ -123,7 +123,7 @@ class CrossEntropy(LinearLearner):
         lanes.reset(seed + int(group[first]), width)
         rewards: list[list[float]] = [[] for _ in range(width)]
         playing, steps = list(range(width)), 0
-        while playing and steps < left:
+        while playing and steps < left and not self.simulator.deadline.passed:
             moving = playing[: left - steps]
             for lane, step in enumerate(lanes.step(self._actions(lanes, moving, first), restart=False)):
                 if step is not None:

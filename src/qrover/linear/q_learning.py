@@ -129,6 +129,7 @@ class LinearQ(LinearLearner):
         active, q = self._look(lanes.observations, lanes.masks)
         best = q.max(-1)
         while most and len(rounds) < ROUNDS:
+            self.simulator.deadline.check()
             chosen = self._choose(q)
             steps = lanes.step([values[action] for action in chosen[:most].tolist()])
             steps += [None] * (lanes.count - len(steps))

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from qrover.core.estimate import Estimate
+from qrover.envs.score import recorded_score
 from qrover.policy.table import TablePolicy
 from qrover.record import Record
 from qrover.report.charts import Chart, Series
@@ -48,7 +48,7 @@ def page(record: Record) -> Page:
         table = policy_table(record.policy, record.details, ESTIMATES)
         maps = policy_maps(record.policy, record.details)
     maps, spares = shown_and_spare(maps, players)
-    failure, score = record.details.get("film", {}).get("failure"), record.result["score"]
+    failure, score = record.details.get("film", {}).get("failure"), recorded_score(record)
     return Page(
         f"{record.problem}: {record.result['method']}",
         record.answer + (f"\nThere is no film ({failure})." if failure else ""),
@@ -57,16 +57,16 @@ def page(record: Record) -> Page:
         _command(record),
         record.settings,
         spares,
-        score and Score(f"mean {curve.y}", Estimate.from_dict(score), record.result["cost"]),
+        Score(f"mean {curve.y}", score, record.result["cost"]) if score else None,
         curve,
     )
 
 
 def _facts(record: Record) -> list[Fact]:
-    result, score = record.result, record.result["score"]
+    result, score = record.result, recorded_score(record)
     facts = []
     if score:
-        facts.append(Fact.of("Cost" if result["cost"] else "Score", Estimate.from_dict(score)))
+        facts.append(Fact.of("Cost" if result["cost"] else "Score", score))
     if result["target"] is not None:
         met = "met" if result["stopped"] == "target" else ""
         facts.append(Fact("Target", number(result["target"]), met))

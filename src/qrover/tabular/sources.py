@@ -9,7 +9,7 @@ import numpy as np
 from qrover.core.arrays import Array, Flags, Floats, Indices
 from qrover.core.errors import InputError
 from qrover.core.seeds import derive
-from qrover.envs.episodes import Episodes
+from qrover.envs.episodes import KEPT_STARTS, Episodes
 from qrover.envs.masks import METHOD
 from qrover.envs.simulator import Simulator
 from qrover.model.gym_table import table_equals_step
@@ -104,15 +104,16 @@ class Sampled(Source):
     def play(self, policy: TablePolicy, seed: int, count: int, first: int) -> Iterator[Episodes]:
         totals, walk, played = running_total(sure_chances(policy)), new_walk(seed), np.empty(0, EPISODE)
         wave = first
+        outcomes = np.diff(self.mdp.dynamics.row_start)[policy.chosen[policy.chosen >= 0]]
+        certain = 1.0 if (outcomes == 1).all() else np.nan  # then the start fixes the path
         while len(played) < count:
             episodes = np.empty(min(wave, count - len(played)), EPISODE)
             follow(self.world, totals, self.discount, walk, episodes, np.empty(0, STEP))
             played = np.concatenate([played.view(np.int64), episodes.view(np.int64)]).view(EPISODE)
             wave = max(1, min(len(played), int(STEPS_A_WAVE / (1 + episodes["length"].mean()))))
             capped = self.simulator.capped(played["length"], played["last"] == ENDED)
-            yield Episodes(
-                played["total"], played["discounted"], played["length"], capped, self._starts(played)
-            )
+            returns, paths = (played["total"], played["discounted"]), certain * played["start"]
+            yield Episodes(*returns, played["length"], capped, paths, self._starts(played))
 
     def record(self, chances: Floats, episodes: int | None, about: int) -> Iterator[tuple[Array, Flags]]:
         """Batches of a policy's steps, and which of those end an episode: `episodes`, or `about` steps."""
@@ -130,5 +131,5 @@ class Sampled(Source):
             yield steps[: ends[-1]], ended[1:]
 
     def _starts(self, played: Array) -> list[tuple[Any, Flags | None]]:
-        few = played[:8]
+        few = played[:KEPT_STARTS]
         return [(state, None) for state in few["start"].tolist()] if few["length"].all() else []

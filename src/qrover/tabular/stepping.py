@@ -1,6 +1,7 @@
 """Experience from a simulator that has to be stepped as it is."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,7 +9,8 @@ import numpy as np
 
 from qrover.core.arrays import Flags
 from qrover.core.seeds import derive
-from qrover.envs.episodes import Episodes, play
+from qrover.envs.deadline import OutOfTime
+from qrover.envs.episodes import KEPT_STARTS, Episodes, play
 from qrover.envs.lanes import EnvLanes, checked_reward, simulator_error
 from qrover.envs.masks import METHOD, mask_reader
 from qrover.envs.simulator import Simulator
@@ -17,6 +19,8 @@ from qrover.tabular.sources import Source
 from qrover.tabular.spaces import Positions
 from qrover.tabular.student import Student
 from qrover.tabular.table import ENDED
+
+STEPS_A_LOOK = 8  # at the clock, under a time limit
 
 
 class Stepped(Source):
@@ -42,6 +46,7 @@ class Stepped(Source):
 
     def teach(self, student: Student, steps: int) -> None:
         lanes, resets, self._resets = self.lanes, self._resets, -1  # after an error, episodes start anew
+        deadline = self.simulator.deadline
         if lanes.resets != resets:
             lanes.reset(derive(self.seed, "training", student.steps))
         with self._blaming_the_simulator():
@@ -49,7 +54,11 @@ class Stepped(Source):
                 self._totals = [0.0] * lanes.count
                 self._rows = [self._first_row(student, lane) for lane in range(lanes.count)]
             if isinstance(lanes, EnvLanes):
-                self._teach_one(student, steps, lanes)
+                part = steps if deadline.at == math.inf else STEPS_A_LOOK
+                for left in range(steps, 0, -max(part, 1)):
+                    self._teach_one(student, min(left, part), lanes)
+                    if deadline.passed:
+                        break
         if not isinstance(lanes, EnvLanes):
             self._teach_many(student, student.steps + steps)
         self._resets = lanes.resets
@@ -79,7 +88,7 @@ class Stepped(Source):
 
     def _teach_many(self, student: Student, until: int) -> None:
         lanes, actions = self.lanes, self.simulator.actions.values
-        while student.steps < until:
+        while student.steps < until and not self.simulator.deadline.passed:
             for lane, step in enumerate(lanes.step([actions[row % self.width] for row in self._rows])):
                 if step is not None:
                     reached = ENDED if step.terminated else self._arrive(student, step.observation, step.mask)
@@ -135,15 +144,21 @@ class Stepped(Source):
                     observation, info = lanes.envs[0].reset()
                     mask = lanes.flags(0, read_mask(info), observation)
                 state = self.positions.of(observation)
-                starts += [(self.states[state], mask)] * (number < 8)
+                starts += [(self.states[state], mask)] * (number < KEPT_STARTS)
                 played.append(self._episode(lanes, policy, chosen, state, mask, read_mask))
             steps += played[-1][2]
+            if not played[-1][-1]:
+                if number:
+                    yield self._as_episodes(played[:-1], starts)
+                raise OutOfTime(self._as_episodes(played[-1:], starts)._replace(capped=np.ones(1, bool)))
             if number + 1 in (first, count) or steps >= 2_000:
-                returns, discounted, lengths, terminated = map(np.array, zip(*played, strict=True))
-                yield Episodes(
-                    returns, discounted, lengths, self.simulator.capped(lengths, terminated), starts
-                )
+                yield self._as_episodes(played, starts)
                 steps = -len(played) // 4  # so that copying them all stays a small share
+
+    def _as_episodes(self, played: list[tuple[Any, ...]], starts: list[Any]) -> Episodes:
+        returns, discounted, lengths, terminated, paths, _ = map(np.array, zip(*played, strict=True))
+        capped = self.simulator.capped(lengths, terminated)
+        return Episodes(returns, discounted, lengths, capped, paths.astype(float), starts)
 
     def _episode(
         self,
@@ -153,11 +168,14 @@ class Stepped(Source):
         state: int,
         mask: Any,
         read_mask: Callable[..., Any],
-    ) -> tuple[float, float, int, bool]:
-        env, actions = lanes.envs[0], self.simulator.actions.values
-        total, discounted, length = 0.0, 0.0, 0
+    ) -> tuple[float, float, int, bool, int, bool]:
+        """Its returns, length, termination and path, and whether it ended before the deadline."""
+        env, actions, deadline = lanes.envs[0], self.simulator.actions.values, self.simulator.deadline
+        total, discounted, length, path, timed = 0.0, 0.0, 0, 0, deadline.at < math.inf
         while True:
-            action = chosen[state]
+            if timed and deadline.passed:
+                return total, discounted, length, False, path, False
+            action, path = chosen[state], hash((path, state))
             if mask is not None and not mask[action]:
                 allowed = np.flatnonzero(mask)
                 action = allowed[policy.q[state * self.width + allowed].argmax()]
@@ -169,7 +187,7 @@ class Stepped(Source):
                 length + 1,
             )
             if terminated or truncated:
-                return total, discounted, length, bool(terminated)
+                return total, discounted, length, bool(terminated), path, True
             state, mask = self.positions.of(observation), lanes.flags(0, read_mask(info), observation)
 
     @contextlib.contextmanager

@@ -31,6 +31,11 @@ class History:
         self.rows[-1] |= figures
         self.latest |= {name: figure for name, figure in figures.items() if not math.isnan(figure)}
 
+    def trial_sizes(self) -> dict[int, int]:
+        return {
+            int(row["steps"]): int(size) for row in self.rows if (size := row.get("trial_episodes", 0)) > 0
+        }
+
     def columns(self) -> Arrays:
         names = dict.fromkeys(["steps", *(name for row in self.rows for name in row)])
         return {name: np.array([row.get(name, math.nan) for row in self.rows]) for name in names}

@@ -2,25 +2,30 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import time
 from typing import Any
 
 from qrover.core.arrays import Arrays, nest, unnest
 from qrover.core.errors import Interrupted, QroverError, StopTraining
-from qrover.core.estimate import Estimate
 from qrover.core.interrupts import uninterrupted
 from qrover.core.progress import Callback, Progress
+from qrover.core.seeds import derive
+from qrover.envs.deadline import OutOfTime
+from qrover.envs.episodes import Episodes
+from qrover.envs.score import Score, scored
+from qrover.policy.base import Policy
 from qrover.runs.folder import RunFolder
 from qrover.training.film import Camera
 from qrover.training.history import History
 from qrover.training.learner import Learner
 from qrover.training.run import Run, Stopped
-from qrover.training.selection import Candidate, Selection
+from qrover.training.selection import FIRST_WAVE, Candidate, Selection
 from qrover.training.settings import Training
+from qrover.training.timing import Timing
 
 CHECKPOINT_SHARE = 0.03  # of the time
-SCORING_SHARE = 0.25  # of a time limit, on top of it
 _SHOWN = ("score", "value", "return", "epsilon", "episodes")
 
 
@@ -33,13 +38,17 @@ class Loop:
         self.learner, self.settings, self.recorded, self.folder = learner, settings, recorded, folder
         threshold = None if learner.converges else learner.simulator.threshold
         self.target = threshold if settings.target is None else settings.target
-        self.selection = Selection(learner, settings.seed, None if settings.steps else self.target)
+        self.timing, self.deadline = Timing(settings.time_limit), learner.simulator.deadline
+        self.selection = Selection(
+            learner, settings.seed, None if settings.steps else self.target, self.timing
+        )
         self.history = History()
         self._unused_threshold = self.target is None and not learner.converges and not settings.steps
         self.origin: dict[str, Any] = {}  # for the record's details: what the user typed, and the like
         self._announced = (0, 0)
         self.budget = settings.steps or settings.max_steps or learner.max_steps
         self._earlier_seconds, self._earlier_steps = 0.0, 0
+        self._step_seconds = math.inf
         self._started = time.monotonic()
         self._checkpoint_due = self._started + settings.checkpoint_seconds
 
@@ -50,6 +59,17 @@ class Loop:
         self.history = History(earlier.columns)
         self._new_row()
         self._earlier_seconds = earlier.seconds
+
+    def scored_again(self, earlier: Run) -> Run:
+        """A finished run, with what its policy scores now on the same episodes."""
+        assert earlier.score is not None
+        self.deadline.at = self.timing.end_of_training
+        score, episodes = self._score(earlier.policy, earlier.steps, earlier.score.count, lambda event: None)
+        if math.isclose(score.mean, earlier.score.mean, rel_tol=1e-9):
+            return earlier
+        self.origin["earlier_score"] = earlier.score.mean
+        details = earlier.details | self.origin
+        return dataclasses.replace(earlier, score=score, capped=int(episodes.capped.sum()), details=details)
 
     def run(self, notify: Callback) -> Run:
         """Train, choose, score and save. Whatever cuts that short, the work so far is saved first."""
@@ -73,9 +93,11 @@ class Loop:
 
     def _train(self, notify: Callback) -> Stopped:
         learner, selection, history = self.learner, self.selection, self.history
-        selection.deadline = self._started + (self.settings.time_limit or math.inf)
+        self.timing.training_began = time.monotonic()
+        self.deadline.at = self.timing.end_of_training
+        selection.measure_again(history.trial_sizes())
         while not (stopped := self._reason_to_stop()):
-            learner.advance(self.budget)
+            self._advance()
             trial_due = learner.steps < self.budget and selection.is_due(
                 history.latest.get("return", math.nan)
             )
@@ -92,6 +114,20 @@ class Loop:
                 return "callback"
         return stopped
 
+    def _advance(self) -> None:
+        """Until a trial has timed an episode, training shows how long one takes."""
+        learner, started, steps = self.learner, time.monotonic(), self.learner.steps
+        with contextlib.suppress(OutOfTime):
+            learner.advance(self.budget)
+        if learner.steps > steps and not self.selection.timed:
+            self._step_seconds = min(
+                self._step_seconds, (time.monotonic() - started) / (learner.steps - steps)
+            )
+            ended, simulator = self.history.latest.get("episodes"), learner.simulator
+            length = min(self.history.last / ended if ended else math.inf, simulator.max_episode_steps)
+            self.timing.episode_seconds = self._step_seconds * length * simulator.parallel
+        self.deadline.at = self.timing.end_of_training
+
     def _reason_to_stop(self) -> Stopped | None:
         if self.selection.confirmed:
             return "target"
@@ -99,22 +135,18 @@ class Loop:
             return "steps" if self.settings.steps else "budget"
         if self.learner.settled and not self.settings.steps:
             return "settled"
-        return "time_limit" if time.monotonic() > self.selection.deadline else None
+        return "time_limit" if self.deadline.passed else None
 
     def _finish(self, stopped: Stopped, notify: Callback) -> Run:
-        learner, selection, count = self.learner, self.selection, self.settings.episodes
-        grace = max(1.0, SCORING_SHARE * (self.settings.time_limit or math.inf))
-        selection.deadline = time.monotonic() + grace / 2
-        if learner.steps > self.history.last:
+        learner, selection = self.learner, self.selection
+        self.deadline.at, end = self.timing.ends_of_choosing_and_scoring()
+        if learner.steps > self.history.last or not self.history.rows:
             self.history.add(learner.steps, learner.figures())
-        if learner.steps > selection.last:
+        if learner.steps > selection.last or learner.steps == self._earlier_steps:
             self.history.add(learner.steps, selection.trial())
         best, seconds = selection.winner(), self._seconds()
-        selection.deadline = time.monotonic() + grace / 2
-        for episodes in selection.waves(best.policy, "score", count):
-            with contextlib.suppress(StopTraining):
-                notify(Progress("scoring", len(episodes.returns), count, row=self._new_row()))
-        score = Estimate.of(learner.sign * episodes.returns)
+        self.deadline.at = end
+        score, episodes = self._score(best.policy, learner.steps, self.settings.episodes, notify)
         stopped = "target" if selection.confirmed else stopped
         if episodes.starts:
             self.origin["masked"] = learner.simulator.masking.apart(episodes.starts[0][1])
@@ -123,6 +155,24 @@ class Loop:
             return run
         camera = Camera.of(learner.simulator, best.policy, self.settings.seed, float(episodes.lengths.mean()))
         return dataclasses.replace(run, camera=camera)
+
+    def _score(
+        self, policy: Policy, steps: int, count: int | None, notify: Callback
+    ) -> tuple[Score, Episodes]:
+        """On whole episodes, as many as the time allows. If it allows none, on what there is of the first."""
+        learner, episodes = self.learner, None
+        play = functools.partial(learner.play, policy, first=1 if self.settings.time_limit else FIRST_WAVE)
+        try:
+            for episodes, planned in scored(play, derive(self.settings.seed, "score", steps), count):
+                with contextlib.suppress(StopTraining):
+                    notify(Progress("scoring", len(episodes.returns), planned, row=self._new_row()))
+                self.deadline.check()
+        except OutOfTime as late:
+            if episodes is None:
+                episodes = late.partial.first(1)
+                self.origin["cut_by_time"] = int(episodes.lengths[0]) if episodes.capped[0] else None
+        assert episodes is not None
+        return Score.of_episodes(learner.sign * episodes.returns, episodes.repeated), episodes
 
     def _new_row(self) -> dict[str, float]:
         """The history's last row, if it has not been passed on as it now is."""
@@ -154,7 +204,7 @@ class Loop:
         return self._earlier_seconds + time.monotonic() - self._started
 
     def _result(
-        self, best: Candidate, score: Estimate | None, capped: int, stopped: Stopped, seconds: float
+        self, best: Candidate, score: Score | None, capped: int, stopped: Stopped, seconds: float
     ) -> Run:
         simulator = self.learner.simulator
         details, arrays = self.learner.exhibits()

@@ -1,11 +1,12 @@
 """The result of `train`."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from qrover.core.arrays import Arrays
 from qrover.core.estimate import Estimate
+from qrover.envs.score import Score, recorded_score
 from qrover.policy.base import Policy
 from qrover.policy.table import TablePolicy
 from qrover.record import Record
@@ -33,7 +34,7 @@ class Run(Result):
     problem: str
     settings: dict[str, Any]
     policy: Policy
-    score: Estimate | None  # None while the run is unfinished
+    score: Score | None  # None while the run is unfinished
     steps: int
     policy_steps: int  # when the policy that was kept had been reached
     seconds: float
@@ -54,26 +55,26 @@ class Run(Result):
         return pl.DataFrame(self.columns, nan_to_null=True)
 
     def to_record(self) -> Record:
-        score = self.score and self.score.as_dict()
+        score = self.score and {each.name: getattr(self.score, each.name) for each in fields(Estimate)}
+        details = self.details | ({"repeated": True} if self.score and self.score.repeated else {})
         result = {
             "method": self.settings["method"],
             "score": score,
             **{x: getattr(self, x) for x in _FIGURES},
         }
-        contents = self.policy, self.columns, self.details, self.arrays
+        contents = self.policy, self.columns, details, self.arrays
         return Record("train", self.problem, self.settings, result, self._answer(), *contents)
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
         assert record.policy is not None
-        score = record.result["score"] and Estimate.from_dict(record.result["score"])
         contents: dict[str, Any] = {
             "columns": record.history,
-            "details": record.details,
+            "details": {name: x for name, x in record.details.items() if name != "repeated"},
             "arrays": record.arrays,
         }
         contents |= {name: record.result[name] for name in _FIGURES}
-        return cls(record.problem, record.settings, record.policy, score, **contents)
+        return cls(record.problem, record.settings, record.policy, recorded_score(record), **contents)
 
     def illustrated(self) -> Record | None:
         if self.camera is None:
@@ -89,10 +90,24 @@ class Run(Result):
             return f"Training on {self.problem} is unfinished after {self.steps:,} steps, and not yet scored."
         verb, lines = "costs" if self.cost else "scores", self._worth()
         who = "Without discount, it" if lines and self.details["discount"] < 1 else "The policy"
-        lines.append(f"{who} {verb} {self.score} on {self.score.count:,} fresh episodes of {self.problem}.")
-        if self.capped:
+        score, episodes = self.score, f"fresh episodes of {self.problem}"
+        if (steps := self.details.get("cut_by_time")) is not None:
+            lines.append(
+                f"The policy has no score, as no episode of {self.problem} ended within the time limit. "
+                f"The first {steps:,} steps of one came to {score.mean:.6g}. Use evaluate for whole episodes."
+            )
+        elif score.unvaried:
+            lines.append(f"{who} {verb} {score.mean:z,.10g} {score.in_all(episodes)}.")
+        else:
+            lines.append(f"{who} {verb} {score} on {score.count:,} {episodes}.")
+        if self.capped and steps is None:
             lines.append(
                 f"{self.capped:,} of them had not ended, and were cut at {self.details['cap']:,} steps."
+            )
+        if (earlier := self.details.get("earlier_score")) is not None:
+            lines.append(
+                f"The saved score of {earlier:.6g} did not repeat: the simulator has changed, "
+                "or ignores its seed."
             )
         lines.append(f"Training stopped after {self.steps:,} steps ({self.seconds:.1f} s): {self._why()}.")
         if unused := self.details.get("unused_threshold"):
@@ -115,6 +130,10 @@ class Run(Result):
 
     def _why(self) -> str:
         if self.stopped == "target":
+            assert self.score is not None
+            assert self.target is not None
+            if self.score.low > self.target if self.cost else self.score.high < self.target:
+                return f"trials reached the target of {self.target:g}, but the fresh episodes do not"
             return f"the target of {self.target:g} was met"
         reason = {
             "budget": "the budget was spent",

@@ -17,8 +17,15 @@ class Stopping(Settings):
     max_steps: int | None = setting(
         None, "without steps, give up on the target after this many (default: by method)", at_least=1
     )
-    time_limit: float | None = setting(None, "stop training after this many seconds", above=0)
-    episodes: int = setting(100, "fresh episodes in the final score", at_least=2, at_most=10**9)
+    time_limit: float | None = setting(
+        None, "stop training after this many seconds; scoring takes up to a quarter more", above=0
+    )
+    episodes: int | None = setting(
+        None,
+        "fresh episodes in the final score (default: 100, and more where they are short)",
+        at_least=2,
+        at_most=10**9,
+    )
     checkpoint_seconds: float = setting(2.0, "the least time between checkpoints", above=0)
     film: bool = setting(True, "put a film of the agent in the report, where the simulator can draw")
 
