@@ -12,23 +12,26 @@ from qrover.core.errors import InputError
 from qrover.core.labels import Labels
 from qrover.core.plain import as_text
 from qrover.exporting.tracing import Graph
-from qrover.policy.actor import ActorPolicy, ContinuousPolicy, to_box
+from qrover.policy.actor import ActorPolicy, ContinuousPolicy
 from qrover.policy.base import Policy
-from qrover.policy.basis import FEATURES_KEY, Computed, Offered, Plain
+from qrover.policy.basis import FEATURES_KEY, Computed, Offered, Plain, offered_features
 from qrover.policy.linear import LinearPolicy
 from qrover.policy.q_network import NetworkPolicy
 from qrover.policy.scoring import ScoringPolicy, greedy
 from qrover.policy.spaces import Box, Choice, Composite, Space
 from qrover.policy.supported import SupportedPolicy
+from qrover.policy.tiles import Tiles
 
 Traced = Any  # a Tensor, in code that is written for arrays
+
+FAR_FROM_ZERO = 1_000.0  # in a measurement's own spreads: float32 then has under four digits left for it
 
 
 def onnx_model(policy: Policy, masked: bool | None) -> onnx.ModelProto:
     """The `mask` input is required, absent or, where it is not known whether masks apply, optional."""
     graph = Graph()
     if isinstance(policy, ContinuousPolicy):
-        outputs = _continuous(policy, _Observations(graph, policy.observations))
+        outputs = _continuous(policy, _Observations(graph, policy))
     elif isinstance(policy, NetworkPolicy):
         outputs = _network(graph, policy, masked)
     elif isinstance(policy, LinearPolicy):
@@ -43,14 +46,18 @@ def onnx_model(policy: Policy, masked: bool | None) -> onnx.ModelProto:
 class _Observations:
     """An input for each simple space. It stands in for the whole space, whose `encode` it traces."""
 
-    def __init__(self, graph: Graph, space: Space) -> None:
+    def __init__(self, graph: Graph, policy: ScoringPolicy, space: Space | None = None) -> None:
+        space = space or policy.observations
         self.count, self.leaves = space.count, space.leaves
+        self.floats = np.float64 if space.dtype is np.float64 and _far_from_zero(policy) else np.float32
         self.inputs: dict[str, Traced] = {
             name: graph.input(
-                name, leaf.shape, np.int64 if isinstance(leaf, Choice) else _pixels_or_floats(leaf)
+                name, leaf.shape, np.int64 if isinstance(leaf, Choice) else _pixels_or(self.floats, leaf)
             )
             for name, leaf in _named_leaves("observation", space)
         }
+        for leaf, (name, values) in zip(self.leaves, self.inputs.items(), strict=True):
+            _check_input(graph, leaf, name, values.reshape(1, -1))
 
     def encode(self, _: Any = None) -> Traced:
         parts = []
@@ -62,7 +69,7 @@ class _Observations:
                     np.arange(start, start + n) for start, n in zip(leaf.start, leaf.options, strict=True)
                 ]
                 rows = (rows[:, owners] if leaf.shape else rows) == np.concatenate(options)
-            parts.append(rows.astype(np.float32))
+            parts.append(rows.astype(self.floats))
         return np.concatenate(parts, axis=1)
 
     def digits(self, _: Any = None) -> Traced:
@@ -70,12 +77,34 @@ class _Observations:
         return np.concatenate([x.reshape(1, -1) - np.array(leaf.start) for leaf, x in pairs], axis=1)
 
 
+def _far_from_zero(policy: ScoringPolicy) -> bool:
+    distances: Any = 0.0
+    if isinstance(policy, NetworkPolicy) and policy.scaling is not None:
+        distances = policy.scaling[0] * policy.scaling[1]
+    elif isinstance(policy, LinearPolicy) and isinstance(basis := policy.basis, Tiles):
+        distances = np.divide(basis.low, np.subtract(basis.high, basis.low))
+    elif isinstance(policy, LinearPolicy) and isinstance(basis := policy.basis, Plain):
+        distances = basis.origin * policy.weights.reshape(policy.actions.count, -1)[:, :-1]
+    elif isinstance(policy, LinearPolicy) and isinstance(box := offered_features(policy.observations), Box):
+        low, high = box.bounds
+        distances = np.nan_to_num(low, neginf=0) / np.where(high > low, high - low, np.inf)
+    return bool(np.abs(distances).max() > FAR_FROM_ZERO)
+
+
+def _check_input(graph: Graph, leaf: Box | Choice, name: str, rows: Traced) -> None:
+    if isinstance(leaf, Choice):
+        inside = (rows >= np.array(leaf.start)) & (np.add(leaf.start, leaf.options) - 1 >= rows)
+        graph.require(inside, f"{name} is outside its space")
+    elif rows.dtype.kind == "f":
+        graph.require(np.finfo(rows.dtype).max >= np.abs(rows), f"{name} is not a finite number")
+
+
 def _continuous(policy: ContinuousPolicy, observations: _Observations) -> dict[str, Traced]:
-    return {"action": to_box(policy.scores(observations.encode()), policy.actions)}
+    return {"action": policy.scale(policy.scores(observations.encode()))}
 
 
 def _network(graph: Graph, policy: NetworkPolicy, masked: bool | None) -> dict[str, Traced]:
-    observations = _Observations(graph, policy.observations)
+    observations = _Observations(graph, policy)
     scores: Traced = policy.scores(observations.encode())
     mask = _allowed(graph, policy, observations, masked)
     actions = _actions(graph, policy.actions, greedy(scores, mask))
@@ -98,17 +127,24 @@ def _linear(graph: Graph, policy: LinearPolicy, masked: bool | None) -> dict[str
             if key == FEATURES_KEY or (policy.observed_mask and key == policy.observed_mask.keys[0])
         }
         space = Composite(tuple(parts.values()), tuple(parts))
-    observations: Traced = _Observations(graph, space)
+    observations: Traced = _Observations(graph, policy, space)
     mask = _allowed(graph, policy, observations, masked)
-    if isinstance(basis, Offered):
-        scores = observations.inputs[f"observation.{FEATURES_KEY}"] @ policy.weights
-    elif isinstance(basis, Plain):
-        weights = policy.weights.reshape(count, -1).T
-        scores = observations.encode() @ weights[:-1] + weights[-1]
-    else:
-        table: Traced = graph.tensor(policy.weights)
-        scores = dataclasses.replace(basis, observations=observations).active([], None).scores(table)
-    return _actions(graph, policy.actions, greedy(scores, mask)) | {"q_values": scores}
+
+    def weighed(weights: Array) -> Traced:
+        if isinstance(basis, Offered):
+            return observations.inputs[f"observation.{FEATURES_KEY}"] @ weights
+        if isinstance(basis, Plain):
+            by_feature = weights.reshape(count, -1).T
+            return (observations.encode() - np.array(basis.origin)) @ by_feature[:-1] + by_feature[-1]
+        table: Traced = graph.tensor(weights)
+        return dataclasses.replace(basis, observations=observations).active([], None).scores(table)
+
+    scores = weighed(policy.weights)
+    best: Traced = greedy(scores, mask)
+    if policy.baseline is not None:
+        of_best = weighed(policy.baseline[:-1]) * (best.reshape(1, 1) == np.arange(count))
+        scores = scores + of_best.sum(-1, keepdims=True) + policy.baseline[-1]
+    return _actions(graph, policy.actions, best) | {"q_values": scores}
 
 
 def _fitted(graph: Graph, policy: SupportedPolicy, masked: bool | None) -> dict[str, Traced]:
@@ -121,6 +157,7 @@ def _fitted(graph: Graph, policy: SupportedPolicy, masked: bool | None) -> dict[
         inputs: Traced = np.concatenate(columns, axis=1)
     else:
         inputs = graph.input("observation", [len(names)], np.float32)
+    graph.require(np.finfo(np.float32).max >= np.abs(inputs), "the observation is not a finite number")
     best: Traced = policy.choose(inputs, _mask(graph, len(policy.actions), masked))
     return {"action": graph.tensor(_label_array(policy.actions))[best]}
 
@@ -129,7 +166,9 @@ def _column(graph: Graph, name: str, labels: Labels | None) -> Traced:
     if labels is None:
         return graph.input(name, [], np.float32).reshape(1, 1)
     known = _label_array(labels)
-    return (graph.input(name, [], known.dtype).reshape(1, 1) == known).astype(np.float32)
+    flags = graph.input(name, [], known.dtype).reshape(1, 1) == known
+    graph.require(_any(flags), f"{name} is a label that the policy does not know")
+    return flags.astype(np.float32)
 
 
 def _label_array(labels: Labels) -> Array:
@@ -141,7 +180,13 @@ def _label_array(labels: Labels) -> Array:
 def _mask(graph: Graph, count: int, masked: bool | None) -> Traced:
     if masked is False:
         return None
-    return graph.input("mask", [count], bool, default=None if masked else np.ones((1, count), bool))
+    mask = graph.input("mask", [count], bool, default=None if masked else np.ones((1, count), bool))
+    graph.require(_any(mask), "the mask allows no action")
+    return mask
+
+
+def _any(flags: Traced) -> Traced:
+    return flags.astype(np.int64).sum(-1, keepdims=True) >= 1
 
 
 def _allowed(graph: Graph, policy: ScoringPolicy, observations: _Observations, masked: bool | None) -> Traced:
@@ -152,6 +197,7 @@ def _allowed(graph: Graph, policy: ScoringPolicy, observations: _Observations, m
         own: Traced = np.concatenate([observations.inputs[name].reshape(1, -1) for name, _ in names], axis=1)
         own = _joint(own.astype(np.float32), policy.actions.sizes)
         mask = own if mask is None else mask & own
+        graph.require(_any(mask), "the observation's mask allows no action")
     return mask
 
 
@@ -181,5 +227,5 @@ def _named_leaves(name: str, space: Space) -> Iterator[tuple[str, Box | Choice]]
         yield name, space.leaves[0]
 
 
-def _pixels_or_floats(box: Box) -> Any:
-    return box.type if box.type in ("uint8", "bool") else np.float32
+def _pixels_or(floats: type, box: Box) -> Any:
+    return box.type if box.type in ("uint8", "bool") else floats if box.dtype is np.float64 else np.float32

@@ -28,6 +28,7 @@ _OPERATORS = {
     np.maximum: "Max",
     np.minimum: "Min",
     np.exp: "Exp",
+    np.absolute: "Abs",
     np.equal: "Equal",
     np.greater_equal: "GreaterOrEqual",
     np.bitwise_and: "And",
@@ -40,6 +41,7 @@ class Graph:
         self._inputs: list[onnx.ValueInfoProto] = []
         self._constants: list[onnx.TensorProto] = []
         self._numbers = itertools.count()
+        self._checks: list[Tensor] = []
 
     def input(self, name: str, shape: Sequence[int], dtype: Any, default: Array | None = None) -> "Tensor":
         """A batch of arrays of this shape. One with a `default` may be left out."""
@@ -62,7 +64,19 @@ class Graph:
         self._nodes.append(helper.make_node(operator, names, [result.name], **attributes))
         return result
 
+    def require(self, condition: "Tensor", failure: str) -> None:
+        """Make the model fail unless the condition holds throughout the batch.
+
+        ONNX has no assertion, but an index out of range is an error, whose message gives the node's name.
+        """
+        misses = (1 - condition.astype(np.int64)).sum(-1)
+        self._checks.append(self.node("Gather", [_integers(0), misses], _integers(0), name=failure))
+
     def model(self, outputs: Mapping[str, "Tensor"], description: str) -> onnx.ModelProto:
+        """Each output is made to depend on the checks, or a runtime could leave them out."""
+        if self._checks:
+            zero = self.node("ReduceSum", [sum(self._checks[1:], self._checks[0])], _integers(0))
+            outputs = {name: x.reshape_after(zero) for name, x in outputs.items()}
         nodes = self._nodes + [helper.make_node("Identity", [x.name], [name]) for name, x in outputs.items()]
         ends = [_described(name, tensor, "batch") for name, tensor in outputs.items()]
         return helper.make_model_gen_version(
@@ -126,6 +140,10 @@ class Tensor(np.lib.mixins.NDArrayOperatorsMixin):
         if example.shape == self.shape:
             return self
         return self.graph.node("Reshape", [self, _integers(-1, *example.shape[1:])], example)
+
+    def reshape_after(self, zero: "Tensor") -> "Tensor":
+        """The same tensor, which cannot be had before `zero` is."""
+        return self.graph.node("Reshape", [self, zero + _integers(-1, *self.shape[1:])], self.example)
 
     def transpose(self, *axes: int) -> "Tensor":
         return self.graph.node("Transpose", [self], self.example.transpose(axes), perm=axes)
