@@ -15,7 +15,7 @@ def noisy():
 
 def test_it_stops_once_the_threshold_is_shown_to_be_met():
     run = qr.train("Fork-v0")
-    assert (run.stopped, run.score.mean, run.score.count) == ("target", 4, 100)
+    assert (run.stopped, run.score.mean, run.score.count) == ("target", 4, 5_000)
     assert run.steps < 10_000
     assert "the target of 3.5 was met" in str(run)
 
@@ -38,7 +38,7 @@ def test_a_time_limit_or_a_callback_ends_training():
             raise qr.StopTraining
 
     run = qr.train(noisy, callback=enough)
-    assert (run.stopped, run.steps, run.score.count) == ("callback", 1_536, 100)
+    assert (run.stopped, run.steps, run.score.count) == ("callback", 1_536, 5_000)
 
 
 def test_the_best_policy_is_kept_when_learning_falls_apart():

@@ -9,13 +9,16 @@ from qrover.core.arrays import Array, Arrays, Flags, Floats
 from qrover.core.interrupts import uninterrupted
 from qrover.deep.learner import NetworkLearner, check_memory, network_for
 from qrover.deep.policy_gradient import PolicyGradient, Rates, Samples, advantages, updates
+from qrover.deep.replay import transitions_of
+from qrover.deep.scaling import Moments, offset_baseline
 from qrover.deep.settings import PolicyGradientSettings, PPOSettings, ReinforceSettings
 from qrover.deep.tables import actor_table
 from qrover.envs.rollout import Rollout, joined
 from qrover.envs.simulator import Simulator
-from qrover.policy.actor import ActorPolicy, ContinuousPolicy, to_box
+from qrover.policy.actor import ActionScale, ActorPolicy, ContinuousPolicy
 from qrover.policy.base import Policy
 from qrover.policy.network import standardise
+from qrover.policy.q_network import baseline_of
 from qrover.policy.scoring import greedy
 from qrover.policy.spaces import Box
 
@@ -36,6 +39,9 @@ class ActorCritic(NetworkLearner):
         self.weights = self.rule.initial(self.rng, settings.action_noise)
         self.average = self.weights.actor
         self.gathered: list[Rollout] = []
+        self._latest: Rollout | None = None  # the last that was learned from
+        self._baseline: list[float] = []
+        self.any_unit = True
         self._refresh()
 
     def gather(self, until: int, whole_episodes: bool = False) -> None:
@@ -50,9 +56,9 @@ class ActorCritic(NetworkLearner):
 
     def _act(self, features: Array, mask: Flags | None) -> tuple[Array, list[Any]]:
         outputs, log_spread = self.rule.distribution(self._actor, standardise(features, self._scaling))
-        if self.box:
+        if self._scale:
             drawn = outputs + np.exp(log_spread) * self.rng.standard_normal(outputs.shape, np.float32)
-            return drawn, list(to_box(drawn, self.box))
+            return drawn, list(self._scale(drawn))
         drawn = greedy(outputs + self.rng.gumbel(size=outputs.shape), mask)
         values = self.simulator.actions.values
         return drawn, [values[index] for index in drawn.tolist()]
@@ -60,6 +66,10 @@ class ActorCritic(NetworkLearner):
     def samples(self, decay: float, size: int) -> Samples:
         """What was gathered, padded to `size` rows so that one compiled update serves every batch."""
         rollout, self.gathered = joined(self.gathered), []
+        if self.offset.update(rollout.reward[rollout.live]):
+            self.outputs = Moments(1)  # the critic's values no longer hold
+        rollout = self.centred(rollout)
+        self._latest = rollout
         values = self._values(rollout.observation), self._values(rollout.next_observation)
         advantage = advantages(rollout, *values, self.discount, decay)[rollout.live]
         returns = advantage + values[0][rollout.live]
@@ -89,6 +99,7 @@ class ActorCritic(NetworkLearner):
         self._actor = self.rule.split(np.array(self.weights.actor))
         self._critic = self.rule.critic.unflatten(np.array(self.weights.critic))
         self._scaling = self.inputs.scaling()
+        self._scale = self.box and ActionScale.of(self.box, self.any_unit)
 
     @property
     def _value_spread(self) -> float:
@@ -101,19 +112,43 @@ class ActorCritic(NetworkLearner):
         outputs = self.rule.critic(self._critic, rows).reshape(features.shape[:-1])
         return self.outputs.mean + self._value_spread * outputs
 
+    def _hidden(self, features: Array) -> Array:
+        return self.rule.critic.last_hidden(self._critic, standardise(features, self._scaling))
+
+    def _fit_baseline(self) -> None:
+        """It rests on the critic's hidden layer, and so is fitted to the critic as it now is."""
+        if self._latest:
+            seen, offset = transitions_of(self._latest, self.discount), self.offset.value
+            self._latest, self._baseline = None, []
+            if offset:
+                here, there = self._hidden(seen.observation), self._hidden(seen.next_observation)
+                self._baseline = offset_baseline(offset, here, there, seen.discount)
+
+    def _reported_values(self, encoded: Array) -> Floats:
+        """The critic's values, with what the rewards' offset adds to them."""
+        self._fit_baseline()
+        features = self.inputs.centred(encoded)
+        added = baseline_of(self._hidden(features), self._baseline)[:, 0] if self._baseline else 0.0
+        return self._values(features) + added
+
     def predicted(self, policy: Policy, observation: Any, mask: Flags | None) -> float:
-        return float(self._values(self.simulator.observations.encode([observation]))[0])
+        return float(self._reported_values(self.simulator.observations.encode([observation]))[0])
 
     def policy(self) -> Policy:
         simulator, actor = self.simulator, self.rule.actor
-        network = actor, actor.unflatten(self.average), self._scaling
+        network = actor, actor.unflatten(self.average), self.inputs.for_policy(self._scaling)
         if self.box:
-            return ContinuousPolicy(simulator.observations, self.box, *network)
+            return ContinuousPolicy(simulator.observations, self.box, *network, self.any_unit)
         policy = ActorPolicy(simulator.observations, simulator.actions, *network, self.common.stochastic)
-        return actor_table(simulator.mdp, policy, self._values) if simulator.mdp else policy
+        return actor_table(simulator.mdp, policy, self._reported_values) if simulator.mdp else policy
+
+    def state(self) -> Arrays:
+        self._fit_baseline()
+        return super().state() | {"any_unit": np.array(self.any_unit), "baseline": np.array(self._baseline)}
 
     def restore(self, state: Arrays) -> None:
         super().restore(state)
+        self.any_unit, self._baseline = bool(state.get("any_unit", False)), [*state.get("baseline", ())]
         self._refresh()
 
 

@@ -1,20 +1,22 @@
 """Deep Q-learning: act with NumPy, remember, and learn from replay with JAX on another core."""
 
+from typing import Any
+
 import numpy as np
 
 from qrover.core.arrays import Array, Arrays, Flags, nest, unnest
 from qrover.core.errors import InputError
 from qrover.core.interrupts import uninterrupted
-from qrover.deep.learner import NetworkLearner, check_memory, network_for, transition_bytes
+from qrover.deep.learner import NetworkLearner, check_memory, kept_type, network_for, transition_bytes
 from qrover.deep.q_learning import QLearning, Rates, updates
 from qrover.deep.replay import Lookahead, Replay, look_ahead, transitions_of
-from qrover.deep.scaling import reward_unit
+from qrover.deep.scaling import BASELINE_ROWS, Moments, offset_baseline, reward_unit
 from qrover.deep.settings import DQNSettings
 from qrover.deep.tables import q_table
 from qrover.envs.rollout import Rollout
 from qrover.envs.simulator import Simulator
 from qrover.policy.base import Policy
-from qrover.policy.network import standardise
+from qrover.policy.network import Network, standardise
 from qrover.policy.q_network import QNetworkPolicy
 from qrover.policy.scoring import greedy
 
@@ -32,27 +34,43 @@ def buffer_size(simulator: Simulator, settings: DQNSettings) -> int:
     return settings.buffer_size or min(BUFFER_SIZE, BUFFER_BYTES // transition_bytes(simulator))
 
 
+def q_baseline(network: Network, weights: Arrays, scaling: Any, offset: float, replay: Arrays) -> list[float]:
+    """What the rewards' offset adds to the network's Q-values, from some columns of replay."""
+    if not offset:
+        return []
+    count = len(replay["discount"])
+    rows = np.random.default_rng(0).choice(count, min(count, BASELINE_ROWS), replace=False)
+    here, there = (
+        network.last_hidden(weights, standardise(replay[name][rows], scaling))
+        for name in ("observation", "next_observation")
+    )
+    return offset_baseline(offset, here, there, replay["discount"][rows])
+
+
 class DQN(NetworkLearner):
     def __init__(self, simulator: Simulator, settings: DQNSettings, seed: int, steps: int | None) -> None:
         super().__init__(simulator, settings, seed)
         self.settings, self.max_steps = settings, settings.budget
         self.rule = q_learning_rule(simulator, settings)
         self.network = self.rule.network
-        self.weights = self.rule.initial(self.network.initial(self.rng, settings.output_gain))
+        self._start_network()
         check_memory(settings.updates * settings.batch_size, simulator, "updates × batch_size")
         space, capacity = simulator.observations, buffer_size(simulator, settings)
         try:
             self.replay = Replay(
-                capacity, space.width, space.dtype, simulator.actions.count, settings.n_step > 1
+                capacity, space.width, kept_type(space), simulator.actions.count, settings.n_step > 1
             )
         except MemoryError:
             raise InputError(
                 f"Replay of {capacity:,} steps does not fit in memory. Lower buffer_size."
             ) from None
         self._scaling = self.inputs.scaling()
+        self._explored: list[Flags] = []
+
+    def _start_network(self) -> None:
+        self.weights = self.rule.initial(self.network.initial(self.rng, self.settings.output_gain))
         self._acting = self.network.unflatten(self.weights.online)
         self.average = self.weights.online
-        self._explored: list[Flags] = []
 
     @property
     def epsilon(self) -> float:
@@ -89,6 +107,9 @@ class DQN(NetworkLearner):
 
     def _remember(self, rollout: Rollout) -> None:
         settings = self.settings
+        if change := self.offset.update(rollout.reward[rollout.live]):
+            self._follow_offset(change)
+        rollout = self.centred(rollout)
         transitions, lookahead = transitions_of(rollout, self.discount), None
         if settings.n_step > 1:
             joined = look_ahead(rollout, self.discount, settings.n_step, np.array(self._explored))
@@ -99,6 +120,14 @@ class DQN(NetworkLearner):
         self._scaling = self.inputs.scaling()
         if settings.scale_rewards:
             self.outputs.add(transitions.reward[:, None])
+
+    def _follow_offset(self, change: float) -> None:
+        """Every value has changed, and a new network learns them from replay sooner than the old one."""
+        self.replay.shift_rewards(-change)
+        self.outputs = Moments(1)
+        self.outputs.add(self.replay.state()["reward"][:, None])
+        if self.steps >= self.settings.warmup_steps:
+            self._start_network()
 
     def _learn(self) -> None:
         """JAX returns at once and works in the background; reading weights waits for it."""
@@ -118,7 +147,9 @@ class DQN(NetworkLearner):
     def policy(self) -> Policy:
         simulator, weights = self.simulator, self.network.unflatten(self.average)
         spaces = simulator.observations, simulator.actions
-        policy = QNetworkPolicy(*spaces, self.network, weights, self._scaling, self.unit)
+        baseline = q_baseline(self.network, weights, self._scaling, self.offset.value, self.replay.state())
+        scaling = self.inputs.for_policy(self._scaling)
+        policy = QNetworkPolicy(*spaces, self.network, weights, scaling, self.unit, baseline)
         return q_table(simulator.mdp, policy) if simulator.mdp else policy
 
     def figures(self) -> dict[str, float]:

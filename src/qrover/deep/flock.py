@@ -13,13 +13,14 @@ from qrover.core.errors import QroverError
 from qrover.core.interrupts import uninterrupted
 from qrover.core.seeds import derive, stream
 from qrover.deep import on_device
-from qrover.deep.dqn import buffer_size, q_learning_rule
+from qrover.deep.dqn import buffer_size, q_baseline, q_learning_rule
 from qrover.deep.learner import arrays_of, restored
 from qrover.deep.on_device import Program, Snapshot
 from qrover.deep.scaling import reward_unit
 from qrover.deep.settings import DQNSettings
 from qrover.envs.episodes import Episodes
 from qrover.envs.lanes import simulator_error
+from qrover.envs.offset import Evidence
 from qrover.envs.simulator import Simulator
 from qrover.policy.base import Policy
 from qrover.policy.q_network import QNetworkPolicy
@@ -91,18 +92,31 @@ class Flock:
         if scaling is not None:
             width = self.simulator.observations.width  # an image's scaling is the same for every agent
             scaling = np.broadcast_to(scaling.reshape(2, -1, width).swapaxes(0, 1), (len(average), 2, width))
-        unit = (
-            reward_unit(np.moveaxis(rewards, 0, -1)) if self.settings.scale_rewards else np.ones(len(average))
-        )
-        return Snapshot(average, scaling, unit)
+        offset = jax.device_get(self.agents.evidence).offset(self.settings.discount)
+        unit = reward_unit(np.moveaxis(rewards, 0, -1), np, offset)
+        snapshot = Snapshot(average, scaling, unit if self.settings.scale_rewards else np.ones(len(average)))
+        network = self.program.rule.network
+        baseline = np.zeros((len(average), network.shapes[f"weight{len(network.hidden)}"][0] + 1))
+        for place in np.flatnonzero(offset):
+            own = network.unflatten(average[place]), None if scaling is None else scaling[place]
+            baseline[place] = q_baseline(network, *own, float(offset[place]), self._replay(place))
+        return snapshot._replace(baseline=baseline)
+
+    def _replay(self, place: int) -> Arrays:
+        rows = np.asarray(self.agents.replay[place])[: self.steps]
+        columns = {name: rows[:, part] for name, part in self.program.columns.items()}
+        return columns | {"discount": columns["discount"][:, 0]}
 
     def policy(self, snapshot: Snapshot, place: int) -> QNetworkPolicy:
         network, spaces = self.program.rule.network, (self.simulator.observations, self.simulator.actions)
-        average, scaling, unit = (None if each is None else each[place] for each in snapshot)
-        return QNetworkPolicy(*spaces, network, network.unflatten(average), scaling, float(np.asarray(unit)))
+        average, scaling, unit = (None if each is None else each[place] for each in snapshot[:3])
+        baseline = snapshot.baseline[place].tolist() if snapshot.baseline[place].any() else []
+        weights = network.unflatten(average)
+        return QNetworkPolicy(*spaces, network, weights, scaling, float(np.asarray(unit)), baseline)
 
     def play(self, snapshot: Snapshot, seeds: Sequence[int], first: int, count: int) -> Episodes:
         """A row of `count` episodes for each agent, from number `first` on."""
+        snapshot = snapshot._replace(baseline=None)  # it changes no action
         waves = [
             self._call(on_device.play, snapshot, _keys(np.c_[seeds], start + np.arange(WAVE)), self.params)
             for start in range(first, first + count, WAVE)
@@ -143,6 +157,7 @@ class DeviceDQN(Learner):
             self.steps = self.flock.steps
 
     def policy(self) -> Policy:
+        self.flock.steps = self.steps
         return self.flock.policy(self.flock.snapshot(), 0)
 
     def play(self, policy: Any, seed: int, count: int, first: int) -> Iterator[Episodes]:
@@ -162,5 +177,8 @@ class DeviceDQN(Learner):
         return arrays_of(self.flock.agents)
 
     def restore(self, state: Arrays) -> None:
+        """A checkpoint that has no evidence of an offset has learned from the rewards as they are."""
+        blank = np.array(Evidence(survival=math.inf), np.float32)[:, None]
+        state = arrays_of(self.flock.agents._replace(evidence=Evidence(*blank))) | state
         self.flock.agents = jax.device_put(restored(self.flock.agents, state))
         self.flock.figures()

@@ -11,10 +11,12 @@ from qrover.core.errors import InputError, QroverError
 from qrover.core.seeds import restore_stream, stream, stream_state
 from qrover.deep.scaling import Moments, ObservationScaler
 from qrover.deep.settings import NetworkSettings
-from qrover.envs.rollout import Collector
+from qrover.envs.offset import RewardOffset
+from qrover.envs.rollout import Collector, Rollout
 from qrover.envs.simulator import Simulator
 from qrover.policy.images import Image
 from qrover.policy.network import Network
+from qrover.policy.spaces import Space
 from qrover.training.learner import Learner
 
 MOST_WEIGHTS = 200_000_000
@@ -31,9 +33,13 @@ def network_for(simulator: Simulator, settings: NetworkSettings, outputs: int, *
     return network
 
 
+def kept_type(space: Space) -> type:
+    return np.uint8 if space.dtype is np.uint8 else np.float32
+
+
 def transition_bytes(simulator: Simulator) -> int:
     space = simulator.observations
-    return 2 * space.width * np.dtype(space.dtype).itemsize + simulator.actions.count
+    return 2 * space.width * np.dtype(kept_type(space)).itemsize + simulator.actions.count
 
 
 def check_memory(transitions: int, simulator: Simulator, settings: str) -> None:
@@ -66,10 +72,15 @@ class NetworkLearner(Learner):
         self.simulator, self.discount = simulator, settings.discount
         check_memory(settings.train_every, simulator, "train_every")
         self.rng = stream(seed, "network")
-        self.collector = Collector(simulator, settings.envs, seed)
         self.inputs = ObservationScaler(simulator.observations, settings.scale_observations)
+        self.offset = RewardOffset(settings.discount, getattr(settings, "scale_rewards", True))
+        self.collector = Collector(simulator, settings.envs, seed, self.inputs.centred, self.offset)
         self.outputs = Moments(1)
         self.losses: list[jax.Array] = []
+
+    def centred(self, rollout: Rollout) -> Rollout:
+        """With the rewards that the network learns from."""
+        return rollout._replace(reward=(rollout.reward - self.offset.value).astype(np.float32))
 
     def figures(self) -> dict[str, float]:
         done, self.losses = self.losses[:-1], self.losses[-1:]  # the last may still be running
@@ -86,6 +97,8 @@ class NetworkLearner(Learner):
             "outputs": self.outputs.state,
             "episodes": np.array(self.collector.episodes),
             "rng": stream_state(self.rng),
+            **self.offset.state(),
+            **({} if self.inputs.origin is None else {"origin": self.inputs.origin}),
         }
 
     def restore(self, state: Arrays) -> None:
@@ -97,3 +110,6 @@ class NetworkLearner(Learner):
         )
         self.collector.episodes = int(state["episodes"])
         restore_stream(self.rng, state["rng"])
+        self.offset.restore(state)
+        if self.simulator.observations.dtype is np.float64 and self.inputs.count:
+            self.inputs.origin = state.get("origin", np.zeros(self.simulator.observations.width))

@@ -15,6 +15,7 @@ from qrover.deep.replay import column_shapes, draw, look_ahead
 from qrover.deep.scaling import ObservationScaler, merged, reward_unit
 from qrover.deep.settings import DQNSettings
 from qrover.envs.compiled import Functions
+from qrover.envs.offset import Evidence
 from qrover.envs.rollout import Rollout
 from qrover.policy.network import standardise
 from qrover.policy.spaces import Choice, Space
@@ -38,6 +39,7 @@ class Agent(NamedTuple):
     rewards: Any
     key: Any
     tally: Any  # episodes, the sum of their returns, and the last loss
+    evidence: Evidence  # of an offset in the rewards
 
 
 class Snapshot(NamedTuple):
@@ -46,6 +48,7 @@ class Snapshot(NamedTuple):
     average: Any
     scaling: Any
     unit: Any
+    baseline: Any = None
 
 
 def over_seeds(function: Callable[..., Any], trees: Any) -> Any:
@@ -94,7 +97,9 @@ class Program:
             lanes = jax.vmap(self._fresh, (0, None))(jnp.stack(firsts), params)
             replay = jnp.zeros((self.capacity, max(each.stop for each in self.columns.values())))
             moments = jnp.zeros(self.scaler.state.shape), jnp.zeros((3, 1))
-            return Agent(weights, weights.online, lanes, replay, *moments, key, jnp.zeros(3))
+            blank = Evidence(survival=0.0 if self.settings.scale_rewards else math.inf)
+            evidence = Evidence(*jnp.array(blank))
+            return Agent(weights, weights.online, lanes, replay, *moments, key, jnp.zeros(3), evidence)
 
         return jax.vmap(one)((weights, keys))
 
@@ -155,11 +160,17 @@ class Program:
         bits = jax.random.bits(agent.key, (sum(sizes),), jnp.uint32)
         key, acting, sampling = jnp.split(bits, [sizes[0], sizes[0] + sizes[1]])
         agent = self._collect(agent._replace(key=key), params, count, acting.reshape(self.rounds, -1, 6))
+        offset = agent.evidence.offset(settings.discount, jnp)
+        spans = jnp.cumsum(settings.discount ** jnp.arange(settings.n_step))  # of 1, 2, ... steps
 
         def take(name: str, rows: Any) -> Any:
             found = agent.replay.at[rows].get(mode="promise_in_bounds")[..., self.columns[name]]
             if name == "next_mask":
                 return True
+            if name == "reward":
+                return found[..., 0] - offset
+            if name == "total":
+                return found[..., 0] - offset * spans[take("last", rows) // settings.envs]
             return found if "observation" in name else found[..., 0].astype(int if name == "last" else float)
 
         def update(weights: Weights, bits: Any) -> tuple[Weights, Any]:
@@ -169,7 +180,7 @@ class Program:
 
         # A rate of 0 sits out the warm-up: a branch would make mapped seeds copy their replay.
         learning_rate = settings.learning_rate_at(steps) * (steps >= settings.warmup_steps)
-        unit = reward_unit(agent.rewards, jnp) if settings.scale_rewards else 1.0
+        unit = reward_unit(agent.rewards, jnp, offset) if settings.scale_rewards else 1.0
         rates = Rates(unit, learning_rate, settings.weight_decay, settings.tau)
         weights, losses = jax.lax.scan(update, agent.weights, sampling.reshape(settings.updates, -1))
         steady = weights.target if settings.average_steps else weights.online
@@ -192,21 +203,26 @@ class Program:
             made = Rollout(
                 lane.features, action, reward, reached.features, terminated, ended, ended | True, None, None
             )
-            return following, (made, action != best, reached.total * ended)
+            return following, (made, action != best, reached.total * ended, reached.length)
 
         def one_round(lanes: Lane, bits: Any) -> tuple[Lane, Any]:
             best = network(weights, standardise(lanes.features, scaling, jnp), jnp).argmax(-1)
             return jax.vmap(move)(lanes, best, bits)
 
-        lanes, (rollout, explored, returns) = jax.lax.scan(one_round, agent.lanes, bits)
+        lanes, (rollout, explored, returns, lengths) = jax.lax.scan(one_round, agent.lanes, bits)
         columns = [*rollout[:3], settings.discount * ~rollout.terminated, rollout.next_observation]
         if settings.n_step > 1:
             columns += look_ahead(rollout, settings.discount, settings.n_step, explored, jnp)
         rows = jnp.hstack([column.reshape(self.burst, -1) for column in columns], dtype=agent.replay.dtype)
         if self.scaler.running:
             agent = agent._replace(inputs=merged(agent.inputs, rows[:, self.columns["observation"]], jnp))
+        evidence = agent.evidence.with_rewards(rollout.reward.ravel(), jnp)._replace(
+            ending=jnp.minimum(agent.evidence.ending, jnp.where(rollout.terminated, lengths, jnp.inf).min()),
+            survival=jnp.maximum(agent.evidence.survival, (lengths - rollout.terminated).max()),
+        )
         return agent._replace(
             lanes=lanes,
+            evidence=evidence,
             replay=jax.lax.dynamic_update_slice(agent.replay, rows, (count * self.burst % self.capacity, 0)),
             rewards=merged(agent.rewards, rows[:, self.columns["reward"]], jnp),
             tally=agent.tally + jnp.array([rollout.ended.sum(), returns.sum(), 0]),

@@ -114,6 +114,14 @@ class Replay:
             column[rows] = True if new is None else new
         self.added += count
 
+    def shift_rewards(self, amount: float) -> None:
+        """Add to every reward. A lookahead does not tell how many it holds, so it falls back to one step."""
+        columns = {name: column[: len(self)] for name, column in self.columns.items()}
+        columns["reward"][:] = columns["reward"].astype(float) + amount
+        if self.lookahead:
+            columns["total"][:], columns["carried"][:] = columns["reward"], columns["discount"]
+            columns["last"][:] = 0
+
     def sample(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Transitions:
         def take(name: str, rows: Indices) -> Array:
             return self.columns[name].take(rows, axis=0)

@@ -10,6 +10,7 @@ from qrover.core.arrays import Array, Flags, Floats
 from qrover.core.errors import InputError
 from qrover.core.seeds import derive
 from qrover.envs.lanes import Step
+from qrover.envs.offset import RewardOffset
 from qrover.envs.simulator import Simulator
 
 # From features and masks to the learner's record of each lane's action, and the action to send.
@@ -44,10 +45,21 @@ def _first(rollout: Rollout, count: int) -> Rollout:
 
 
 class Collector:
-    """Keeps a simulator's lanes running, and tallies their episodes."""
+    """Keeps a simulator's lanes running, and tallies their episodes.
 
-    def __init__(self, simulator: Simulator, lanes: int, seed: int) -> None:
-        self.simulator, self.seed = simulator, seed
+    `prepare` changes each batch of encoded observations. `offset` is told how long the episodes last.
+    """
+
+    def __init__(
+        self,
+        simulator: Simulator,
+        lanes: int,
+        seed: int,
+        prepare: Callable[[Array], Array] = np.asarray,
+        offset: RewardOffset | None = None,
+    ) -> None:
+        self.simulator, self.seed, self.prepare = simulator, seed, prepare
+        self.offset = offset or RewardOffset(1.0, enabled=False)
         self.lanes = simulator.lanes("training", lanes)
         self.episodes = 0
         self._returns: list[float] = []
@@ -86,6 +98,7 @@ class Collector:
                 self._resting |= {lane for lane, step in enumerate(stepped) if step and step.ended}
                 if self.between_episodes:
                     break
+        self.offset.reached(max(self._lengths))
         rollout = self._assemble(rounds, outcomes)
         return rollout if lanes.can_idle else _first(rollout, steps)
 
@@ -104,38 +117,40 @@ class Collector:
         self.lanes.reset(seed)
         self._resets, self._resting = self.lanes.resets, set()
         self._features = self._encode(self.lanes.observations)
-        self._totals = [0.0] * self.lanes.count
+        self._totals, self._lengths = [0.0] * self.lanes.count, [0] * self.lanes.count
 
     def _advance(self, stepped: list[Step | None], outcomes: list[Any]) -> tuple[Array, Flags | None]:
         """Note each lane's outcome, and give the features and masks that the lanes reached."""
-        lanes, totals = self.lanes, self._totals
+        lanes, totals, lengths = self.lanes, self._totals, self._lengths
         reached, masks, any_ended = lanes.observations.copy(), lanes.masks.copy(), False
         for lane in lanes.broken:
-            totals[lane] = 0.0
+            totals[lane], lengths[lane] = 0.0, 0
         for lane, step in enumerate(stepped):
             if step is None:
                 outcomes += (0.0, False, True, False)
                 continue
             outcomes += (step.reward, step.terminated, step.ended, True)
             totals[lane] += step.reward
+            lengths[lane] += 1
             if step.ended:
                 reached[lane], masks[lane], any_ended = step.observation, step.mask, True
                 self._returns.append(totals[lane])
                 self.episodes += 1
-                totals[lane] = 0.0
+                self.offset.reached(lengths[lane], step.terminated)
+                totals[lane], lengths[lane] = 0.0, 0
         features = self._encode(reached)
         self._features = self._encode(lanes.observations) if any_ended else features
         return features, lanes.stack(masks)
 
     def _encode(self, observations: list[Any]) -> Array:
         try:
-            return self.simulator.observations.encode(observations)
+            return self.prepare(self.simulator.observations.encode(observations))
         except InputError as error:
             raise InputError(f"{self.simulator.name} gave a bad observation. {error}") from None
 
     def _assemble(self, rounds: list[Any], outcomes: list[Any]) -> Rollout:
         observation, action, reached, masks, next_masks = zip(*rounds, strict=True)
-        table = np.array(outcomes, np.float32).reshape(len(rounds), self.lanes.count, 4)
+        table = np.array(outcomes, float).reshape(len(rounds), self.lanes.count, 4)
         flags = table[..., 1:] > 0
         return Rollout(
             np.array(observation),

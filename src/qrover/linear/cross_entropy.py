@@ -13,11 +13,12 @@ from qrover.core.seeds import derive, stream
 from qrover.envs.lanes import Lanes
 from qrover.envs.linear_games import compiled, discounted_sum, play_compiled
 from qrover.envs.simulator import Simulator
+from qrover.linear.features import plain
 from qrover.linear.learner import LinearLearner
 from qrover.linear.search import Gaussian, advantages, elite_shares
 from qrover.linear.settings import CrossEntropySettings
 from qrover.policy.base import Policy
-from qrover.policy.basis import Basis, Plain
+from qrover.policy.basis import Basis
 
 MOST_WEIGHTS = 1_000
 LARGEST_GENERATION = 4_096
@@ -51,7 +52,7 @@ class CrossEntropy(LinearLearner):
         self._begin(0, Gaussian.around_zero(self._moments()))
 
     def _default_basis(self) -> Basis:
-        return Plain(self.simulator.observations, self.simulator.actions)
+        return plain(self.survey)
 
     def _moments(self) -> Floats:
         """Of the differences between the features of a state's actions: nothing else sways a choice.

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from qrover.core.arrays import Flags
+from qrover.core.arrays import Flags, Floats
 from qrover.core.errors import InputError
 from qrover.core.seeds import derive, stream
 from qrover.envs.simulator import Simulator
-from qrover.policy.basis import Computed, Offered, numbers_from, takes_action
+from qrover.policy.basis import Computed, Offered, Plain, numbers_from, takes_action
 from qrover.policy.scoring import greedy
 from qrover.policy.spaces import Box
 from qrover.policy.tiles import Tiles, measurements
@@ -19,7 +19,8 @@ from qrover.policy.tiles import Tiles, measurements
 SURVEY_STEPS = 500
 TILINGS = 16
 MOST_TILED = 32  # measurements
-NO_BOUND = 1e6  # simulators often declare a huge number where they mean none
+NO_BOUND = 1_000.0  # standard deviations: simulators often declare a huge number where they mean none
+FAR_FROM_ZERO = 2.0  # standard deviations
 DEVIATIONS_TILED = 3.0  # on each side of the mean, where a measurement has no bound
 
 
@@ -37,6 +38,10 @@ class Survey:
     def seen(self) -> list[tuple[Any, Flags | None]]:
         """Observations, each with its mask."""
         return self._walk(SURVEY_STEPS)
+
+    @functools.cached_property
+    def encoded(self) -> Floats:
+        return self.simulator.observations.encode([observation for observation, _ in self.seen]).astype(float)
 
     def _walk(self, length: int) -> list[tuple[Any, Flags | None]]:
         lanes, rng = self.simulator.lanes("training", 1), stream(self.seed, "survey actions")
@@ -73,6 +78,13 @@ def offered(simulator: Simulator) -> Offered:
     return Offered(simulator.observations, simulator.actions, list(map(str, names)))
 
 
+def plain(survey: Survey) -> Plain:
+    """A measurement that keeps far from 0 is taken from its mean, or it would look like the constant."""
+    observations, mean = survey.simulator.observations, survey.encoded.mean(0)
+    origin = mean * (measurements(observations) & (np.abs(mean) > FAR_FROM_ZERO * survey.encoded.std(0)))
+    return Plain(observations, survey.simulator.actions, origin.tolist())
+
+
 def tiled(survey: Survey, tilings: int | None, tiles: int | None) -> Tiles:
     """Tiles span each measurement's declared range or, lacking one, what random play reaches."""
     observations = survey.simulator.observations
@@ -84,13 +96,12 @@ def tiled(survey: Survey, tilings: int | None, tiles: int | None) -> Tiles:
             f"Tile coding takes at most {MOST_TILED} measurements, and {survey.simulator.name} has "
             f"{count:,}. Give linear_q a feature function (features=), or use dqn or ppo."
         )
-    low, high = np.hstack([[np.resize(box.low, box.width), np.resize(box.high, box.width)] for box in boxes])
-    if max(-low.min(), high.max()) >= NO_BOUND:
-        rows = observations.encode([observation for observation, _ in survey.seen])
-        rows = rows[:, measurements(observations)].astype(float)
-        reach = DEVIATIONS_TILED * np.where(rows.std(0) > 0, rows.std(0), 1.0)
-        low = np.where(low > -NO_BOUND, low, rows.mean(0) - reach)
-        high = np.where(high < NO_BOUND, high, rows.mean(0) + reach)
+    low, high = np.hstack([box.bounds for box in boxes])
+    rows = survey.encoded[:, measurements(observations)]
+    mean, spread = rows.mean(0), np.where(np.ptp(rows, axis=0) > 0, rows.std(0), np.inf)
+    reach = DEVIATIONS_TILED * np.where(np.isfinite(spread), spread, 1.0)
+    low = np.where(mean - low < NO_BOUND * spread, low, mean - reach)
+    high = np.where(high - mean < NO_BOUND * spread, high, mean + reach)
     high = np.where(high > low, high, low + 1)
     tiles = tiles or (8 if count <= 2 else 5 if count <= 4 else 3)
     return Tiles(

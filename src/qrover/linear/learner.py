@@ -60,16 +60,20 @@ class LinearLearner(Learner):
                 raise
             raise InputError(f"{self.simulator.name} gave a bad observation. {error}") from None
 
+    def _baseline(self) -> Floats | None:
+        return None
+
     def policy(self) -> Policy:
+        linear = LinearPolicy(self.basis, self.weights, self._baseline())
         if (mdp := self.simulator.mdp) is None:
-            return LinearPolicy(self.basis, self.weights)
+            return linear
         start, action = mdp.dynamics.state_start, mdp.dynamics.action
         live, q = np.flatnonzero(np.diff(start)), []
         for block in np.array_split(live, len(live) // STATES_A_BLOCK + 1):
             allowed = np.zeros((len(block), len(mdp.actions)), bool)
             owner = np.repeat(np.arange(len(block)), start[block + 1] - start[block])
             allowed[owner, action[start[block[0]] : start[block[-1] + 1]]] = True
-            q.append(self._active(block.tolist(), allowed).scores(self.weights)[allowed])
+            q.append(linear.values(self._active(block.tolist(), allowed))[allowed])
         scores = np.hstack(q)
         chosen = best_rows(start, scores)
         scores = scores if self.scores_are_values else np.full_like(scores, np.nan)

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qrover.core.arrays import Arrays, Flags, Floats, Indices
+from qrover.core.arrays import Arrays, Flags, Floats, Indices, nest, unnest
 from qrover.core.errors import InputError, QroverError
 from qrover.core.interrupts import uninterrupted
 from qrover.core.jit import kernel
 from qrover.core.seeds import derive, restore_stream, stream, stream_state
 from qrover.envs.lanes import Step
+from qrover.envs.offset import RewardOffset
 from qrover.envs.simulator import Simulator
 from qrover.linear.features import tiled
 from qrover.linear.learner import LinearLearner
@@ -45,6 +46,10 @@ class Usage(NamedTuple):
     largest: Floats  # magnitude of each feature so far
     uses: Floats  # the sum of its squares, in units of `largest`
     typical: Floats  # one number: the running mean of the squared length of an action's features
+
+    @classmethod
+    def fresh(cls, size: int) -> "Usage":
+        return cls(np.zeros(size), np.zeros(size), np.zeros(1))
 
 
 @kernel(allocates=False)
@@ -97,10 +102,23 @@ class LinearQ(LinearLearner):
                 "tiles and tilings set up tile coding, but this run has features. Leave them out."
             )
         self._check_size("linear_q", MOST_WEIGHTS)
-        self.weights = np.zeros(self.basis.size)
-        self.usage = Usage(np.zeros(self.basis.size), np.zeros(self.basis.size), np.zeros(1))
+        self.offset = RewardOffset(settings.discount)
+        self._start_weights()
         self.rng, self.lanes = stream(seed, "linear_q"), simulator.lanes("training", settings.envs)
         self._resets = -1
+
+    def _start_weights(self) -> None:
+        """Under an offset, a second set learns how many fewer steps are left than at an episode's start."""
+        self.weights, self.usage = np.zeros(self.basis.size), Usage.fresh(self.basis.size)
+        size = self.basis.size * bool(self.offset.value)
+        self._fewer, self._fewer_usage = np.zeros(size), Usage.fresh(size)
+
+    def _baseline(self) -> Floats | None:
+        return (
+            self.offset.value * np.append(self._fewer, self.offset.steps_left(0))
+            if self.offset.value
+            else None
+        )
 
     def _default_basis(self) -> Basis:
         return tiled(self.survey, self.settings.tilings, self.settings.tiles)
@@ -117,13 +135,22 @@ class LinearQ(LinearLearner):
         if self._resets != self.lanes.resets:  # at the start, or after a trial has borrowed the lanes
             self.lanes.reset(derive(self.seed, "training", self.steps))
             self._resets, self._totals = self.lanes.resets, [0.0] * self.lanes.count
+            self._lengths = [0] * self.lanes.count
         while self.steps < goal:
-            seen = self._collect(until - self.steps)
+            seen, taken = self._collect(until - self.steps)
             with uninterrupted():
-                learn(self.weights, self.usage, seen, *rates)
+                self.offset.reached(max(self._lengths))
+                if self.offset.update(seen.reward[seen.live]):
+                    self._start_weights()  # every value has changed, those in `seen` too
+                    seen.next_value[:] = 0
+                learn(self.weights, self.usage, seen._replace(reward=seen.reward - self.offset.value), *rates)
+                if self.offset.value:
+                    fewer = seen._replace(reward=self.offset.steps_left(taken) - self.offset.steps_left(0))
+                    learn(self._fewer, self._fewer_usage, fewer, 0.0, 0.0, self.settings.learning_rate)
                 self.steps += int(seen.live.sum())
 
-    def _collect(self, most: int) -> Stretch:
+    def _collect(self, most: int) -> tuple[Stretch, Indices]:
+        """And how many steps of its episode came before each transition."""
         lanes, values = self.lanes, self.simulator.actions.values
         rounds: list[tuple[Any, ...]] = []
         active, q = self._look(lanes.observations, lanes.masks)
@@ -134,12 +161,13 @@ class LinearQ(LinearLearner):
             steps = lanes.step([values[action] for action in chosen[:most].tolist()])
             steps += [None] * (lanes.count - len(steps))
             taken, explored = active.of_actions(chosen), q[np.arange(len(q)), chosen] < best
+            lengths = self._lengths.copy()
             outcomes = [self._outcome(lane, step) for lane, step in enumerate(steps)]
             active, q = self._look(lanes.observations, lanes.masks)
             best = q.max(-1)
-            rounds.append((*taken, explored, outcomes, best))
+            rounds.append((*taken, explored, outcomes, best, lengths))
             most -= len(steps) - steps.count(None)
-        index, value, explored, outcome, following = map(np.array, zip(*rounds, strict=True))
+        index, value, explored, outcome, following, before = map(np.array, zip(*rounds, strict=True))
         if not (np.abs(following) < DIVERGED).all():
             raise QroverError(
                 f"Learning diverged by step {self.steps:,}, as Q-learning can with features. "
@@ -148,7 +176,7 @@ class LinearQ(LinearLearner):
         reward, last_value, ended, live = np.moveaxis(outcome, -1, 0).copy()
         onward = np.zeros(live.shape, bool)
         onward[:-1] = (ended[:-1] == 0) & (live[1:] > 0) & ~explored[1:]
-        return Stretch(index, value, reward, np.where(ended, last_value, following), onward, live > 0)
+        return Stretch(index, value, reward, np.where(ended, last_value, following), onward, live > 0), before
 
     def _look(self, observations: list[Any], masks: list[Flags | None]) -> tuple[Active, Floats]:
         active = self._active(observations, self.lanes.stack(masks))
@@ -167,28 +195,37 @@ class LinearQ(LinearLearner):
     def _outcome(self, lane: int, step: Step | None) -> tuple[float, float, bool, bool]:
         """The reward, what the last state of an episode is worth, and the flags ended and live."""
         if step is None:
-            self._totals[lane] *= lane not in self.lanes.broken
+            if lane in self.lanes.broken:
+                self._totals[lane], self._lengths[lane] = 0.0, 0
             return 0.0, 0.0, False, False
         self._totals[lane] += step.reward
+        self._lengths[lane] += 1
         if not step.ended:
             return step.reward, 0.0, False, True
         self._recent.append(self._totals[lane])
-        self._totals[lane], self.episodes = 0.0, self.episodes + 1
+        self.offset.reached(self._lengths[lane], step.terminated)
+        self._totals[lane], self._lengths[lane], self.episodes = 0.0, 0, self.episodes + 1
         last_value = 0.0 if step.terminated else self._look([step.observation], [step.mask])[1].max()
         return step.reward, last_value, True, True
 
     def predicted(self, policy: Policy, observation: Any, mask: Flags | None) -> float:
-        return float(self._look([observation], [mask])[1].max())
+        at_start = self.offset.value and self.offset.value * self.offset.steps_left(0)
+        return float(self._look([observation], [mask])[1].max() + at_start)
 
     def figures(self) -> dict[str, float]:
         return super().figures() | {"epsilon": self.epsilon}
 
     def state(self) -> Arrays:
         own = {"episodes": np.array(self.episodes), "rng": stream_state(self.rng)}
-        return super().state() | self.usage._asdict() | own
+        fewer = nest("fewer", {"weights": self._fewer, **self._fewer_usage._asdict()})
+        return super().state() | self.usage._asdict() | own | self.offset.state() | fewer
 
     def restore(self, state: Arrays) -> None:
         super().restore(state)
         self.usage = Usage._make(state[name].copy() for name in Usage._fields)
         self.episodes = int(state["episodes"])
         restore_stream(self.rng, state["rng"])
+        self.offset.restore(state)
+        if fewer := unnest("fewer", state):
+            self._fewer = fewer["weights"].copy()
+            self._fewer_usage = Usage._make(fewer[name].copy() for name in Usage._fields)

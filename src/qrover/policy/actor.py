@@ -1,7 +1,8 @@
 """Policies that a policy gradient trains."""
 
 import dataclasses
-from typing import Any
+import functools
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from qrover.policy.q_network import NetworkPolicy
 from qrover.policy.scoring import greedy
 from qrover.policy.spaces import Box, Values, hashable
 
+LARGEST_EXPONENT = 40.0
+
 
 def log_softmax(logits: Any, mask: Any, xp: Any = np) -> Any:
     """A forbidden action gets a large finite penalty: -inf would turn gradients into NaN."""
@@ -19,11 +22,39 @@ def log_softmax(logits: Any, mask: Any, xp: Any = np) -> Any:
     return shifted - xp.log(xp.exp(shifted).sum(-1, keepdims=True))
 
 
-def to_box(outputs: Floats, box: Box) -> Array:
-    """Rows of outputs as actions: -1 to 1 spans a bounded range, and all are clipped to their bounds."""
-    centre, radius = box.centre_and_radius
-    actions = np.minimum(np.maximum(centre + radius * outputs, box.low), box.high)
-    return actions.astype(box.type).reshape(len(outputs), *box.shape)
+class ActionScale(NamedTuple):
+    """Turns an output x into the action `centre + radius * x + up * exp(x) - down * exp(-x)`.
+
+    From -1 to 1, x spans a bounded range. Towards a missing bound the action grows exponentially, since
+    nothing tells its unit.
+    """
+
+    box: Box
+    centre: Floats
+    radius: Floats
+    growth: tuple[Floats, Floats] | None  # up and down
+
+    @classmethod
+    def of(cls, box: Box, any_unit: bool = True) -> Self:
+        """Without `any_unit`, as in early run folders, a range over a million wide is taken as -1 to 1."""
+        low, high = box.bounds
+        bounded = np.isfinite(high - low) if any_unit else high - low <= 1e6
+        start, end = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
+        centre, radius = (start + end) / 2, (end - start) / 2
+        if bounded.all() or not any_unit:
+            return cls(box, centre, radius, None)
+        up, down = np.isinf(high), np.isinf(low)
+        centre = np.select([up & ~down, down & ~up], [low, high], centre)
+        return cls(box, centre, radius * bounded, (up / (1 + down), down / (1 + up)))
+
+    def __call__(self, outputs: Floats) -> Array:
+        """Rows of outputs as actions, clipped to their bounds."""
+        box, actions = self.box, self.centre + self.radius * outputs
+        if self.growth is not None:
+            grown = np.exp(np.minimum(np.maximum(outputs, -LARGEST_EXPONENT), LARGEST_EXPONENT))
+            actions = actions + self.growth[0] * grown - self.growth[1] / grown
+        actions = np.minimum(np.maximum(actions, box.low), box.high)
+        return actions.astype(box.type).reshape(len(outputs), *box.shape)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -60,11 +91,16 @@ class ContinuousPolicy(NetworkPolicy):
     kind = "continuous"
 
     actions: Box
+    any_unit: bool = False  # see `ActionScale.of`
+
+    @functools.cached_property
+    def scale(self) -> ActionScale:
+        return ActionScale.of(self.actions, self.any_unit)
 
     def batch(self, states: Values, mask: Any = None) -> Array:
         if mask is not None:
             raise InputError("Continuous actions take no mask.")
-        return to_box(self.scores(self.observations.encode(states)), self.actions)
+        return self.scale(self.scores(self.observations.encode(states)))
 
     def probabilities(self, state: Any, mask: Any = None) -> dict[Any, float]:
         return {hashable(self(state, mask)): 1.0}

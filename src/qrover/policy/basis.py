@@ -84,17 +84,23 @@ class Basis(ABC):
 
 @dataclasses.dataclass(frozen=True)
 class Plain(Basis):
-    """The observation itself, followed by a constant 1."""
+    """The observation less an `origin`, followed by a constant 1."""
 
     kind = "plain"
+
+    origin: list[float] | float = 0.0
 
     @property
     def size(self) -> int:
         return (self.observations.width + 1) * self.actions.count
 
+    @functools.cached_property
+    def _origin(self) -> Floats:
+        return np.array(self.origin, float)
+
     def active(self, states: Values, mask: Flags | None) -> Active:
         value = np.ones((len(states), self.observations.width + 1))
-        value[:, :-1] = self.observations.encode(states)
+        value[:, :-1] = self.observations.encode(states) - self._origin
         return self._separate(value, mask)
 
 
@@ -118,7 +124,7 @@ class Offered(Basis):
         part, count = offered_features(self.observations), self.actions.count
         if not (isinstance(part, Box) and len(part.shape) == 2 and part.shape[0] == count):
             raise InputError(f"{FEATURES_KEY} must be a Box with a row for each of the {count} actions.")
-        return dataclasses.replace(part, type="float32")
+        return dataclasses.replace(part, type="float32") if part.dtype is np.uint8 else part
 
     @property
     def size(self) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from qrover.core.arrays import Array, Floats
 from qrover.core.errors import InputError
 from qrover.policy.base import Stored
-from qrover.policy.basis import Basis, Computed, Offered, Plain, takes_action
+from qrover.policy.basis import Active, Basis, Computed, Offered, Plain, takes_action
 from qrover.policy.scoring import ScoringPolicy
 from qrover.policy.spaces import Values, space_from_json
 from qrover.policy.tiles import Tiles
@@ -18,12 +18,16 @@ BASES: dict[str, type[Basis]] = {each.kind: each for each in (Plain, Tiles, Offe
 
 
 class LinearPolicy(ScoringPolicy):
-    """`q_values` are Q-values after `linear_q`; after `cross_entropy` they only rank the actions."""
+    """`q_values` are Q-values after `linear_q`; after `cross_entropy` they only rank the actions.
+
+    Where rewards were learned less an offset, `baseline` gives back what that adds to every Q-value of a
+    state: weights on the features of its best action, and a constant.
+    """
 
     kind = "linear"
 
-    def __init__(self, basis: Basis, weights: Floats) -> None:
-        self.basis, self.weights = basis, np.array(weights, float)
+    def __init__(self, basis: Basis, weights: Floats, baseline: Floats | None = None) -> None:
+        self.basis, self.weights, self.baseline = basis, np.array(weights, float), baseline
         self.observations, self.actions = basis.observations, basis.actions
         if self.weights.shape != (basis.size,):
             raise InputError(f"The features take {basis.size:,} weights, not {self.weights.size:,}.")
@@ -36,11 +40,18 @@ class LinearPolicy(ScoringPolicy):
         if takes_action(function) != basis.by_action:
             arguments = "(state, action)" if basis.by_action else "(state)"
             raise InputError(f"The policy was trained on {basis.name}{arguments}. Give that function.")
-        return type(self)(dataclasses.replace(basis, function=function), self.weights)
+        return type(self)(dataclasses.replace(basis, function=function), self.weights, self.baseline)
 
     def scores(self, features: Values) -> Floats:
         """Takes observations as they are, since a basis does its own encoding."""
-        return self.basis.active(features, None).scores(self.weights)
+        return self.values(self.basis.active(features, self._flags(None, features)))
+
+    def values(self, active: Active) -> Floats:
+        scores = active.scores(self.weights)
+        if self.baseline is None:
+            return scores
+        of_best = np.take_along_axis(active.scores(self.baseline[:-1]), scores.argmax(-1)[:, None], -1)
+        return scores + of_best + self.baseline[-1]
 
     def q_values(self, state: Any) -> Array:
         return self.scores([state])[0]
@@ -53,13 +64,14 @@ class LinearPolicy(ScoringPolicy):
     def to_stored(self) -> Stored:
         spaces = {"observations": self.observations.to_json(), "actions": self.actions.to_json()}
         spec = {**spaces, "basis": self.basis.kind, "fields": self.basis.to_json()}
-        return Stored(spec, {"weights": self.weights})
+        baseline = {} if self.baseline is None else {"baseline": self.baseline}
+        return Stored(spec, {"weights": self.weights} | baseline)
 
     @classmethod
     def from_stored(cls, stored: Stored) -> Self:
         spec, arrays = stored
         spaces = space_from_json(spec["observations"]), space_from_json(spec["actions"])
-        return cls(BASES[spec["basis"]](*spaces, **spec["fields"]), arrays["weights"])
+        return cls(BASES[spec["basis"]](*spaces, **spec["fields"]), arrays["weights"], arrays.get("baseline"))
 
     def __repr__(self) -> str:
         return f"<LinearPolicy: {self.basis.size:,} weights on {self.basis.kind} features>"

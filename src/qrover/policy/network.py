@@ -81,6 +81,9 @@ class Network:
 
     def heads(self, weights: Mapping[str, Any], x: Any, xp: Any = np) -> tuple[Any, Any]:
         """The outputs and the side outputs."""
+        return self.from_hidden(weights, self.last_hidden(weights, x, xp))
+
+    def last_hidden(self, weights: Mapping[str, Any], x: Any, xp: Any = np) -> Any:
         if self.image:
             x = self.image.frames(x)
             for layer, (_, _, stride) in enumerate(self.image.layers):
@@ -88,13 +91,16 @@ class Network:
                     convolve(x, weights[f"kernel{layer}"], stride, xp) + weights[f"offset{layer}"], 0.0
                 )
             x = x.reshape(len(x), self.image.features)
-        *hidden, (last_weight, last_bias) = self._dense
-        for weight, bias in hidden:
+        for weight, bias in self._dense[:-1]:
             x = x.dot(weights[weight]) + weights[bias]
             if self.layer_norm:
                 x = x * (NORM_EPSILON + (x * x).sum(-1, keepdims=True) / x.shape[-1]) ** -0.5
             x = xp.maximum(x, 0.0)
-        x = x.dot(weights[last_weight]) + weights[last_bias]
+        return x
+
+    def from_hidden(self, weights: Mapping[str, Any], x: Any) -> tuple[Any, Any]:
+        weight, bias = self._dense[-1]
+        x = x.dot(weights[weight]) + weights[bias]
         outputs, side = x[..., : self.outputs], x[..., self.outputs + self.dueling :]
         if self.dueling:
             value = x[..., self.outputs : self.outputs + 1]
@@ -110,4 +116,5 @@ def standardise(features: Any, scaling: Any, xp: Any = np) -> Any:
     """Features as the network takes them. `scaling` is None, or a row of means and a row of gains."""
     if scaling is None:
         return features.astype(np.float32, copy=False)
-    return xp.minimum(xp.maximum((features - scaling[0]) * scaling[1], -INPUT_LIMIT), INPUT_LIMIT)
+    scaled = xp.minimum(xp.maximum((features - scaling[0]) * scaling[1], -INPUT_LIMIT), INPUT_LIMIT)
+    return scaled.astype(np.float32, copy=False)

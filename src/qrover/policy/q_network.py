@@ -1,7 +1,10 @@
 """Policies that hold a network, and the greedy one of a Q-network."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, Self
+
+import numpy as np
 
 from qrover.core.arrays import Array, Arrays, Floats
 from qrover.policy.base import Stored
@@ -38,7 +41,7 @@ class NetworkPolicy(ScoringPolicy):
         network = Network.from_json(spec["network"])
         spaces = space_from_json(spec["observations"]), space_from_json(spec["actions"])
         weights = {name: arrays[name].reshape(shape) for name, shape in network.shapes.items()}
-        own: dict[str, Any] = {name: spec[name] for name in cls._own_fields()}
+        own: dict[str, Any] = {name: spec[name] for name in cls._own_fields() if name in spec}
         return cls(*spaces, network, weights, arrays.get("scaling"), **own)
 
     @classmethod
@@ -56,6 +59,16 @@ class QNetworkPolicy(NetworkPolicy):
     kind = "q_network"
 
     unit: float = 1.0  # the return that an output of 1 stands for
+    # Where rewards were learned less an offset: weights on the last hidden layer, and a constant, for what
+    # the offset adds to every Q-value of a state.
+    baseline: Sequence[float] = ()
 
     def scores(self, features: Array) -> Floats:
-        return self.unit * super().scores(features)
+        hidden = self.network.last_hidden(self.weights, standardise(features, self.scaling))
+        q = self.unit * self.network.from_hidden(self.weights, hidden)[0]
+        return q + baseline_of(hidden, self.baseline) if self.baseline else q
+
+
+def baseline_of(hidden: Array, weights: Sequence[float]) -> Floats:
+    """A column, in float64: beside a large offset, float32 could not tell the actions apart."""
+    return hidden.dot(np.array(weights[:-1])[:, None]) + weights[-1]

@@ -14,6 +14,9 @@ from qrover.core.errors import InputError
 
 Values = Sequence[Any] | Array
 
+NO_BOUND = 1e30  # simulators often declare the largest float where they mean none
+_WIDE_TYPES = ("float64", "int64", "uint64", "int32", "uint32")
+
 
 class Space(ABC):
     """Turns a simulator's values into rows of features and, where they are finite in number, into indices."""
@@ -30,7 +33,7 @@ class Space(ABC):
 
     @abstractmethod
     def encode(self, values: Values) -> Array:
-        """A new array with a row of features for each value: bytes where they fit, or else float32."""
+        """A new array with a row of features for each value, in the least type that holds them."""
 
     @abstractmethod
     def digits(self, values: Values) -> Indices:
@@ -47,7 +50,8 @@ class Space(ABC):
     def dtype(self) -> type:
         """The type that `encode` gives."""
         small = all(isinstance(leaf, Choice) or leaf.type in ("uint8", "bool") for leaf in self.leaves)
-        return np.uint8 if small else np.float32
+        wide = any(isinstance(leaf, Box) and leaf.type in _WIDE_TYPES for leaf in self.leaves)
+        return np.uint8 if small else np.float64 if wide else np.float32
 
     @functools.cached_property
     def sizes(self) -> tuple[int, ...]:
@@ -143,16 +147,14 @@ class Box(Space):
         return [self]
 
     @functools.cached_property
-    def centre_and_radius(self) -> tuple[Array, Array]:
-        """Of each entry's range. One that lacks a bound, or is over a million wide, gets 0 and 1."""
+    def bounds(self) -> tuple[Array, Array]:
+        """Of each entry; infinite where it has none."""
         low, high = (np.broadcast_to(bound, self.width) for bound in (self.low, self.high))
-        bounded = high - low <= 1e6
-        low, high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
-        return (low + high) / 2, (high - low) / 2
+        return np.where(low > -NO_BOUND, low, -np.inf), np.where(high < NO_BOUND, high, np.inf)
 
     def encode(self, values: Values) -> Array:
         rows = _rows(values, self.shape, self.dtype)
-        if self.dtype is np.float32 and np.count_nonzero(np.isfinite(rows)) < rows.size:
+        if self.dtype is not np.uint8 and np.count_nonzero(np.isfinite(rows)) < rows.size:
             row, column = np.argwhere(~np.isfinite(rows))[0]
             raise InputError(
                 f"Entry {column} of the observation is {rows[row, column]}, not a finite number."

@@ -24,6 +24,8 @@ from qrover.training.history import FEWEST_STEPS_A_ROW
 from qrover.training.learner import Learner
 
 UNCACHED_ROWS = 100_000  # beyond these, a step waits on memory and takes ten times as long
+# These ask for a textbook's rule, whose start at 0 or at a given value is meant in the rewards as they are.
+_TEXTBOOK_SETTINGS = ("learning_rate", "learning_rate_power", "initial_value")
 
 
 class Pace(NamedTuple):
@@ -49,22 +51,31 @@ class TableLearner(Learner):
     def __init__(self, simulator: Simulator, settings: TableSettings, seed: int, steps: int | None) -> None:
         self.simulator, self.settings, self._asked = simulator, settings, steps or 0
         self.discount = settings.discount_for(model=simulator.mdp is not None)
-        mdp = known_model(simulator)
+        mdp, centre = known_model(simulator), not {*_TEXTBOOK_SETTINGS} & {*settings.changed()}
         self.source: Source = (
-            Sampled(simulator, mdp, self.discount, seed) if mdp else Stepped(simulator, self.discount, seed)
+            Sampled(simulator, mdp, self.discount, seed, centre)
+            if mdp
+            else Stepped(simulator, self.discount, seed, centre)
         )
-        self.student = student_for(self.source.state_start, settings, self.discount, seed, steps, self.sign)
         self.exact, self.pace = None, STEPPED
         if isinstance(self.source, Sampled):
             self.exact, self.pace = Truth(self.source), SAMPLED
-        if (allowed := self.source.allowed()) is not None:
-            self.student.allow(0, allowed)
         self._rows = len(self.source.action)
         self.max_steps = max(self.pace.budget, self.pace.budget // 2_000_000 * self._rows)
-        self.settling = Settling(self.source.state_start, self.pace.first_look, self.pace.most_drift)
+        self._start_student()
         self.film = Film(simulator.mdp)
-        self._known: tuple[int, Knowledge] | None = None
         self._tallied = 0, 0.0
+
+    def _start_student(self) -> None:
+        source, asked, self._forgotten = self.source, self._asked or None, self.steps
+        self.student = student_for(
+            source.state_start, self.settings, self.discount, source.seed, asked, self.sign
+        )
+        source.forget()
+        if (allowed := source.allowed()) is not None:
+            self.student.allow(0, allowed)
+        self.settling = Settling(source.state_start, self.steps + self.pace.first_look, self.pace.most_drift)
+        self._known: tuple[int, Knowledge] | None = None
 
     @property
     def settled(self) -> bool:  # type: ignore[override]
@@ -88,14 +99,16 @@ class TableLearner(Learner):
         chunk = max(chunk, self._asked // 500) if self.exact else chunk
         chunk = min(chunk, self.pace.chunk, SAMPLED.chunk // (1 + replays + 9 * (self._rows > UNCACHED_ROWS)))
         look = math.inf if self._asked else max(self.settling.due, self.steps + 1)
-        until = int(min(until, self.steps + chunk, self.film.due, student.due, look))
+        until = int(min(until, self.steps + chunk, self.film.due, self._forgotten + student.due, look))
         try:
             self.source.teach(student, until - self.steps)
         finally:
             with uninterrupted():
-                self.steps = student.steps
+                self.steps = self._forgotten + student.steps
                 student.review()
-        if self.steps >= look:
+                if self.source.centring.update():
+                    self._start_student()
+        if self.steps >= look and student is self.student:
             horizon = min(1 / max(1 - self.discount, 1e-12), self.steps / max(self.episodes, 1))
             self.settling.look(self._knowledge(), student.visits, self.steps, horizon)
 
@@ -142,10 +155,13 @@ class TableLearner(Learner):
 
     def state(self) -> Arrays:
         parts = nest("student", self.student.state()) | nest("settling", self.settling.state())
+        parts |= nest("centring", self.source.centring.state()) | {"forgotten": np.array(self._forgotten)}
         return parts | nest("film", self.film.arrays()) | {"walk": self.source.walk.view(np.uint8)}
 
     def restore(self, state: Arrays) -> None:
         self.student.restore(unnest("student", state))
+        self.source.centring.restore(unnest("centring", state))
+        self._forgotten = int(state.get("forgotten", 0))
         self.settling.restore(unnest("settling", state))
         self.film.restore(unnest("film", state))
         self.source.walk.view(np.uint8)[:] = state["walk"]

@@ -1,5 +1,6 @@
 """Where a table's experience comes from: a model that is sampled, or a simulator that is stepped."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
@@ -8,15 +9,17 @@ import numpy as np
 
 from qrover.core.arrays import Array, Flags, Floats, Indices
 from qrover.core.errors import InputError
-from qrover.core.seeds import derive
+from qrover.core.seeds import derive, stream
 from qrover.envs.episodes import KEPT_STARTS, Episodes
 from qrover.envs.masks import METHOD
+from qrover.envs.offset import SAMPLE, RewardOffset
 from qrover.envs.simulator import Simulator
 from qrover.model.gym_table import table_equals_step
 from qrover.model.mdp import MDP
 from qrover.policy.spaces import Choice
 from qrover.policy.table import TablePolicy
-from qrover.tabular.sampling import EPISODE, STEP, follow, new_walk, practise, running_total, world_of
+from qrover.tabular.centring import Centring
+from qrover.tabular.sampling import EPISODE, STEP, World, follow, new_walk, practise, running_total, world_of
 from qrover.tabular.spaces import CompoundActionPolicy, labels_of
 from qrover.tabular.student import Knowledge, Student
 from qrover.tabular.table import ENDED
@@ -25,12 +28,15 @@ STEPS_A_WAVE = 4_000_000
 
 
 class Source(ABC):
-    """It lays out the table's rows, and names its states and actions as the user does."""
+    """It lays out the table's rows, and names its states and actions as the user does.
+
+    With `centre`, the student is given rewards less their offset, and its policy gets that back.
+    """
 
     state_start: Indices
     action: Indices
 
-    def __init__(self, simulator: Simulator, discount: float, seed: int) -> None:
+    def __init__(self, simulator: Simulator, discount: float, seed: int, centre: bool = False) -> None:
         self.simulator, self.discount, self.seed = simulator, discount, seed
         self.walk = new_walk(derive(seed, "training"))
         if mdp := simulator.mdp:
@@ -38,6 +44,10 @@ class Source(ABC):
         else:
             self.states = labels_of(simulator.observations, "state")
             self.actions = labels_of(simulator.actions, "action")
+        self.centring = Centring(RewardOffset(discount, centre), len(self.states))
+
+    def forget(self) -> None:  # noqa: B027
+        """Be ready for a new student."""
 
     @abstractmethod
     def allowed(self) -> Flags | None:
@@ -52,6 +62,9 @@ class Source(ABC):
         """As `envs.episodes.play`, for a policy that `policy` made."""
 
     def policy(self, knowledge: Knowledge) -> TablePolicy:
+        if self.centring.offset.value:
+            baseline = self.centring.baseline().repeat(np.diff(self.state_start))
+            knowledge = knowledge._replace(q=knowledge.q + baseline)
         layout = self.states, self.actions, self.state_start, self.action
         if mdp := self.simulator.mdp:
             value, live = mdp.dynamics.terminal_value.copy(), knowledge.chosen >= 0
@@ -84,22 +97,33 @@ def known_model(simulator: Simulator) -> MDP | None:
 
 
 class Sampled(Source):
-    def __init__(self, simulator: Simulator, mdp: MDP, discount: float, seed: int) -> None:
-        super().__init__(simulator, discount, seed)
+    def __init__(
+        self, simulator: Simulator, mdp: MDP, discount: float, seed: int, centre: bool = False
+    ) -> None:
+        super().__init__(simulator, discount, seed, centre)
         self.mdp, self.state_start, self.action = mdp, mdp.dynamics.state_start, mdp.dynamics.action
         self.world = world_of(mdp, discount, simulator.max_episode_steps)
         if not np.diff(self.state_start)[self.world.starts].any():
             raise InputError(
                 f"{mdp.name} starts in a terminal state, so nothing can be tried. Change its start."
             )
+        # A reward of 0 may mark a state that is never left, which is a model's other way to write an ending.
+        if (self.world.next_state != ENDED).all() and self.world.reward.all():
+            drawn = stream(seed, "offset").integers(len(self.world.reward), size=SAMPLE**2)
+            self.centring.offset.update(self.world.reward[drawn])
 
     def allowed(self) -> Flags | None:
         """Where the environment puts a mask in `info`, as Taxi does."""
         mask = getattr(self.simulator.env.unwrapped, "action_mask", None)
         return mask and np.concatenate([mask(state) for state in self.states]) > 0
 
+    @functools.cached_property
+    def _centred_world(self) -> World:
+        offset = self.centring.offset.value
+        return self.world._replace(reward=self.world.reward - offset) if offset else self.world
+
     def teach(self, student: Student, steps: int) -> None:
-        practise(self.world, student.table, student.rule, self.walk, steps)
+        practise(self._centred_world, student.table, student.rule, self.walk, steps)
 
     def play(self, policy: TablePolicy, seed: int, count: int, first: int) -> Iterator[Episodes]:
         totals, walk, played = running_total(sure_chances(policy)), new_walk(seed), np.empty(0, EPISODE)

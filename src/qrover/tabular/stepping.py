@@ -26,8 +26,8 @@ STEPS_A_LOOK = 8  # at the clock, under a time limit
 class Stepped(Source):
     """The table has a row for every observation and action, in that order."""
 
-    def __init__(self, simulator: Simulator, discount: float, seed: int) -> None:
-        super().__init__(simulator, discount, seed)
+    def __init__(self, simulator: Simulator, discount: float, seed: int, centre: bool = False) -> None:
+        super().__init__(simulator, discount, seed, centre)
         self.width, self.positions = len(self.actions), Positions(self.states)
         self.state_start = np.arange(len(self.states) + 1) * self.width
         self.action = np.tile(np.arange(self.width, dtype=np.int32), len(self.states))
@@ -44,14 +44,18 @@ class Stepped(Source):
         flags = observed.of_all(self.simulator.observations)
         return (flags | ~flags.any(1, keepdims=True)).ravel()
 
+    def forget(self) -> None:
+        self._masks, self._resets = {}, -1
+
     def teach(self, student: Student, steps: int) -> None:
         lanes, resets, self._resets = self.lanes, self._resets, -1  # after an error, episodes start anew
-        deadline = self.simulator.deadline
+        deadline, self._centres = self.simulator.deadline, self.centring.offset.may_apply
         if lanes.resets != resets:
             lanes.reset(derive(self.seed, "training", student.steps))
         with self._blaming_the_simulator():
             if lanes.resets != resets:
                 self._totals = [0.0] * lanes.count
+                self.centring.restart()
                 self._rows = [self._first_row(student, lane) for lane in range(lanes.count)]
             if isinstance(lanes, EnvLanes):
                 part = steps if deadline.at == math.inf else STEPS_A_LOOK
@@ -69,11 +73,14 @@ class Stepped(Source):
         step, positions, read_mask = env.step, self.positions, mask_reader(env)
         react, always_masked = student.react, env.has_wrapper_attr(METHOD)
         row, total = self._rows[0], self._totals[0]
+        centred = self.centring.centred if self._centres else None
         for _ in range(steps):
             observation, reward, terminated, truncated, info = step(actions[row % width])
             if type(reward) is not int and (type(reward) is not float or reward - reward):  # inf - inf is NaN
                 reward = checked_reward(reward)
             total += reward
+            if centred:
+                reward = centred(0, row // width, reward, terminated, terminated or truncated)
             state = next_state = ENDED if terminated else positions.of(observation)
             if (always_masked or info) and not terminated and (mask := read_mask(info)) is not None:
                 self._note_mask(student, state, mask, observation, truncated)
@@ -92,14 +99,20 @@ class Stepped(Source):
             for lane, step in enumerate(lanes.step([actions[row % self.width] for row in self._rows])):
                 if step is not None:
                     reached = ENDED if step.terminated else self._arrive(student, step.observation, step.mask)
+                    row, reward = self._rows[lane], step.reward
+                    if self._centres:
+                        reward = self.centring.centred(
+                            lane, row // self.width, reward, step.terminated, step.ended
+                        )
                     if student.steps < until:
-                        student.react(self._rows[lane], step.reward, reached, ENDED)
+                        student.react(row, reward, reached, ENDED)
                     self._totals[lane] += step.reward
                     if step.ended:
                         self._tally(self._totals[lane])
                         self._totals[lane] = 0.0
                 elif lane in lanes.broken:
                     self._totals[lane] = 0.0
+                    self.centring.restart(lane)
                 self._rows[lane] = self._first_row(student, lane, step is not None and step.terminated)
 
     def _first_row(self, student: Student, lane: int, maybe_final: bool = False) -> int:

@@ -1,0 +1,106 @@
+"""The part that all rewards have in common, where it changes no decision.
+
+A constant in each reward adds its share for every step that is left. That sways no choice if episodes never
+end by themselves, or all end at the same step; but it buries the differences between actions in values far
+larger than they are. So learners subtract it for as long as all episodes so far are of that kind, and add it
+back to the values that they report.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qrover.core.arrays import Array, Arrays
+
+SAMPLE = 100  # rewards, after which the offset is fixed, if they have varied
+# In standard deviations of the rewards:
+HARMLESS = 2.0  # a smaller offset is left as it is
+OPTIMISM = 10.0  # of a cost, this much is kept until an ending is found: it makes new states attractive
+
+
+class Evidence(NamedTuple):
+    """The sums are of the rewards less the `first`, which keeps them exact beside a large offset."""
+
+    first: Any = 0.0
+    rewards: Any = 0.0
+    total: Any = 0.0
+    squares: Any = 0.0
+    ending: Any = math.inf  # the earliest step at which an episode has terminated
+    survival: Any = 0.0  # the latest step at which one has not
+
+    def moments(self, xp: Any = np) -> tuple[Any, Any]:
+        mean = self.total / xp.maximum(self.rewards, 1)
+        variance = self.squares / xp.maximum(self.rewards, 1) - mean**2
+        return self.first + mean, xp.sqrt(xp.maximum(variance, 0))
+
+    def fixed(self, xp: Any = np) -> Any:
+        mean, spread = self.moments(xp)
+        return (self.rewards >= SAMPLE) & (spread > 1e-12 * xp.abs(mean))
+
+    def with_rewards(self, rewards: Any, xp: Any = np) -> "Evidence":
+        first, counted = xp.where(self.rewards > 0, self.first, rewards[0]), ~self.fixed(xp)
+        return self._replace(
+            first=first,
+            rewards=self.rewards + counted * len(rewards),
+            total=self.total + counted * (rewards - first).sum(),
+            squares=self.squares + counted * xp.square(rewards - first).sum(),
+        )
+
+    def offset(self, discount: float, xp: Any = np) -> Any:
+        """Without discount, a constant has no finite sum over an episode that never ends."""
+        mean, spread = self.moments(xp)
+        kept = OPTIMISM * spread * ((mean < 0) & xp.isinf(self.ending))
+        applies = self.fixed(xp) & (self.survival < self.ending) & (xp.abs(mean) > kept + HARMLESS * spread)
+        return xp.where(applies & ((discount < 1) | xp.isfinite(self.ending)), mean + kept, 0.0)
+
+
+class RewardOffset:
+    """It is told of the rewards and of how long episodes last. `update` then brings `value` up to date."""
+
+    def __init__(self, discount: float, enabled: bool = True) -> None:
+        self.discount = discount
+        self.value, self._evidence, self.sampling = 0.0, Evidence(), enabled
+        self.ending, self.survival = math.inf, 0.0 if enabled else math.inf
+
+    def reached(self, length: int, terminated: bool = False) -> None:
+        self.survival = max(self.survival, length - terminated)
+        self.ending = min(self.ending, length) if terminated else self.ending
+
+    def update(self, rewards: Array) -> float:
+        """Gives by how much `value` has changed. It needs `rewards` only while `sampling`."""
+        before = self.value
+        if self.survival >= self.ending:
+            self.value, self.sampling = 0.0, False
+        elif self.sampling or self.ending != self._evidence.ending:
+            evidence = self._evidence._replace(ending=self.ending)
+            self._evidence = evidence.with_rewards(rewards) if len(rewards) else evidence
+            self.value, self.sampling = (
+                float(self._evidence.offset(self.discount)),
+                not self._evidence.fixed(),
+            )
+        return self.value - before
+
+    @property
+    def may_apply(self) -> bool:
+        """Whether `value` is not 0, or can still come to be."""
+        return self.survival < self.ending and bool(
+            self.sampling or self._evidence._replace(ending=1).offset(0)
+        )
+
+    def steps_left(self, taken: Any) -> Any:
+        """The discounted number of steps that follow an episode's first `taken`."""
+        left = np.maximum(self.ending - taken, 0)
+        return (1 - self.discount**left) / (1 - self.discount) if self.discount < 1 else left
+
+    def state(self) -> Arrays:
+        return {
+            "offset": np.array(self._evidence._replace(ending=self.ending, survival=self.survival), float)
+        }
+
+    def restore(self, state: Arrays) -> None:
+        """A checkpoint without one has learned from the rewards as they are."""
+        self._evidence = Evidence(*state["offset"]) if "offset" in state else Evidence(survival=math.inf)
+        self.ending, self.survival = float(self._evidence.ending), float(self._evidence.survival)
+        self.sampling = True
+        self.update(np.empty(0))
