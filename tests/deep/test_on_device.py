@@ -1,5 +1,8 @@
+import functools
+import pickle
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -82,3 +85,52 @@ def test_a_sweeps_seeds_share_a_program_and_learn_as_they_do_alone(tmp_path):
 
 def test_other_methods_step_it_from_python():
     assert qr.train(STAY, method="reinforce", steps=100, episodes=2).score.mean == 3
+
+
+class Tenfold:
+    """A wrapper as gymnax 0.0.9 has them: it passes `step_env` on, and its `step` resets at once."""
+
+    factor = 10
+
+    def __init__(self, env):
+        self._env = env
+
+    def __getattr__(self, name):
+        return getattr(self._env, name)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def reset(self, key, params):
+        return jnp.zeros(1), self._env.reset_env(key, params)[1]
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def step(self, key, state, action, params):
+        observation, state, reward, done, info = self._env.step_env(key, state, action, params)
+        return observation * ~done, state, self.factor * reward, done, info
+
+
+def test_a_wrapper_and_later_changes_to_it_are_honoured():
+    env = Tenfold(STAY)
+    assert qr.evaluate(lambda observation: 0, env, episodes=1).mean == 30
+    env.factor = 2
+    assert qr.evaluate(lambda observation: 0, env, episodes=1).mean == 6
+    assert Functions.of(env) == Functions.of(env) != Functions.of(Tenfold(STAY))
+
+
+def test_a_wrapper_that_resets_at_once_still_shows_where_a_time_limit_fell():
+    functions = pickle.loads(pickle.dumps(Functions.of(Tenfold(STAY))))
+    env = CompiledEnv(functions, max_steps_in_episode=1)
+    stays, leaves = [(env.reset(), env.step(action))[1] for action in (0, 1)]
+    assert (stays[0].tolist(), *stays[1:4], *leaves[1:4]) == ([1], 10, False, True, 30, True, False)
+
+
+class Offset(Stay):
+    """Action 1 pays 1 more, and nothing ends."""
+
+    def step_env(self, key, state, action, params):
+        return jnp.ones(1), State(state.time + 1, False), 1e4 + action, False, {}
+
+
+def test_the_compiled_loop_takes_a_constant_out_of_the_rewards():
+    run = qr.train(Offset(), steps=3_072, episodes=2, **SETTINGS)
+    assert run.policy.q_values([1]) - 4e4 == pytest.approx([3, 4], abs=0.1)
+    assert run.score.repeated

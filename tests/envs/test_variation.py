@@ -49,7 +49,7 @@ def test_each_episode_draws_afresh_and_whole_numbers_stay_whole():
 
 
 def test_training_episodes_differ_too_and_the_ranges_survive_a_resume(tmp_path):
-    qr.train("Breeze-v0", vary={"wind": (2, 6)}, steps=500, out=tmp_path)
+    qr.train("Breeze-v0", vary={"wind": (2, 6)}, steps=500, episodes=100, out=tmp_path)
     score = qr.train("Breeze-v0", steps=600, out=tmp_path, resume=True).score
     assert score.high - score.low == pytest.approx(2 * 1.98 * (4 / 12**0.5) / 10, rel=0.2)
     lanes = Simulator("Breeze-v0", vary={"wind": "0:20"}).lanes("training", 1)

@@ -189,3 +189,37 @@ def test_a_simulator_that_plays_its_own_episodes_still_asks_for_its_mask(tmp_pat
     run = qr.train("tetris", steps=500, episodes=2, max_episode_steps=20)
     session = runtime.InferenceSession(qr.export(run, tmp_path / "p.onnx"))
     assert "mask" in [each.name for each in session.get_inputs()]
+
+
+class Observed(gym.Env):
+    action_space = spaces.MultiDiscrete([2, 2])
+    observation_space = spaces.Dict(
+        action_mask=spaces.MultiBinary(4), kind=spaces.Discrete(2, start=1), size=spaces.Box(0, 1, (1,))
+    )
+    shown = {"action_mask": np.ones(4, np.int8), "kind": 1, "size": np.zeros(1, np.float32)}  # noqa: RUF012
+
+    def reset(self, *, seed=None, options=None):
+        return self.shown, {}
+
+    def step(self, action):
+        return self.shown, 0.0, True, False, {}
+
+
+@pytest.mark.parametrize("method", ["dqn", "linear_q"])
+def test_a_model_keeps_to_an_observed_mask_and_fails_on_what_the_policy_refuses(method, tmp_path):
+    qr.export(qr.train(Observed, method=method, steps=10, episodes=2), tmp_path / "policy.onnx")
+    session = InferenceSession(tmp_path / "policy.onnx")
+
+    def act(action_mask=(1, 0, 0, 1), kind=2, size=0.5):
+        parts = {"action_mask": [(0, 1, 1, 0), action_mask], "kind": [1, kind]}
+        parts = {name: np.array(x) for name, x in parts.items()} | {"size": np.float32([[0], [size]])}
+        return session.run(["action"], {f"observation.{name}": x for name, x in parts.items()})[0].tolist()
+
+    assert act() == [[1, 0], [0, 1]]
+    for bad, message in [
+        ({"size": np.nan}, "observation.size is not a finite number"),
+        ({"kind": 0}, "observation.kind is outside its space"),
+        ({"action_mask": (0, 0, 1, 1)}, "mask allows no action"),
+    ]:
+        with pytest.raises(Exception, match=message):
+            act(**bad)

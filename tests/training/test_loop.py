@@ -15,7 +15,7 @@ def noisy():
 
 def test_it_stops_once_the_threshold_is_shown_to_be_met():
     run = qr.train("Fork-v0")
-    assert (run.stopped, run.score.mean, run.score.count) == ("target", 4, 5_000)
+    assert (run.stopped, run.score.mean, run.score.count) == ("target", 4, 3_000)
     assert run.steps < 10_000
     assert "the target of 3.5 was met" in str(run)
 
@@ -38,7 +38,7 @@ def test_a_time_limit_or_a_callback_ends_training():
             raise qr.StopTraining
 
     run = qr.train(noisy, callback=enough)
-    assert (run.stopped, run.steps, run.score.count) == ("callback", 1_536, 5_000)
+    assert (run.stopped, run.steps, run.score.count) == ("callback", 1_536, 3_000)
 
 
 def test_the_best_policy_is_kept_when_learning_falls_apart():
@@ -172,3 +172,16 @@ def test_a_slow_simulator_stops_near_the_time_limit_with_a_table():
 
 def test_a_table_settles_where_the_best_return_is_nothing():
     assert qr.train(one_choice(0, -1, discrete=True), max_steps=200_000).stopped == "settled"
+
+
+@pytest.mark.parametrize("method", ["dqn", "q_learning"])
+def test_resuming_in_a_changed_simulator_reports_what_the_policy_earns_there(tmp_path, method):
+    def make(*rewards):
+        return one_choice(*rewards, discrete=True)
+
+    settings = {"method": method, "target": 0.5, "max_steps": 21_000 if method != "dqn" else 12_000}
+    assert qr.train(make(0, 1), out=tmp_path, episodes=2, **settings).stopped == "target"
+    run = qr.train(make(0.25, 0), out=tmp_path, resume=True)
+    assert run.score.mean == qr.evaluate(run.policy, make(0.25, 0), episodes=2).mean
+    assert (run.stopped, qr.load(tmp_path).score) == ("budget", run.score)
+    assert "The saved score of 1 did not repeat" in str(run)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -41,9 +42,9 @@ class Episodes(NamedTuple):
     paths: Floats  # a digest of the observations, where it may be the same in all; otherwise NaN
     starts: list[tuple[Any, Flags | None]]  # the first observation and its mask; it may cover only a few
 
-    def joined(self, more: "Episodes") -> "Episodes":
-        arrays = (np.concatenate(pair) for pair in zip(self[:-1], more[:-1], strict=True))
-        return Episodes._make([*arrays, (self.starts + more.starts)[:KEPT_STARTS]])
+    def joined(self, *more: "Episodes") -> "Episodes":
+        *columns, starts = zip(self, *more, strict=True)
+        return Episodes._make([*map(np.concatenate, columns), [*itertools.chain(*starts)][:KEPT_STARTS]])
 
     def first(self, count: int) -> "Episodes":
         return Episodes._make(column[:count] for column in self)
@@ -66,8 +67,8 @@ def play(
     game = compiled(simulator, policy.basis) if isinstance(policy, LinearPolicy) else None
     # Lanes that would be idle play later episodes early, unless that would change the policy's draws.
     spare = 0 if getattr(policy, "stochastic", False) else min(simulator.parallel, WIDEST_WAVE)
-    so_far: Episodes | None = None
-    done = goal = 0
+    waves: list[Episodes] = []
+    done, goal, alike = 0, 0, True
     while goal < count:
         goal = min(count, goal + min(max(first, goal), WIDEST_WAVE))
         while done < goal:
@@ -75,22 +76,24 @@ def play(
             if game:
                 weights, seeds = [policy.weights] * width, range(seed + done, seed + done + width)
                 played = play_compiled(simulator, game, weights, seeds, discount)
-                wave = Episodes(*played, paths=np.full(width, np.nan), starts=[])
+                waves.append(Episodes(*played, paths=np.full(width, np.nan), starts=[]))
             else:
                 lanes = simulator.lanes("evaluation", width)
-                tracing = so_far is None or so_far.repeated
-                wave = _wave(simulator, lanes, act, seed + done, min(width, lanes.count), discount, tracing)
-            so_far = wave if so_far is None else so_far.joined(wave)
-            done = len(so_far.returns)
-        assert so_far is not None
-        yield so_far if done == goal else so_far.first(goal)
+                width = min(width, lanes.count)
+                lanes.reset(seed + done, width)
+                shown = zip(lanes.observations[:width], lanes.masks, strict=False)
+                starts = [copy.deepcopy(start) for start in list(shown)[: max(KEPT_STARTS - done, 0)]]
+                waves.append(_wave(simulator, lanes, act, width, discount, alike)._replace(starts=starts))
+            done += width
+        waves = [so_far := waves[0].joined(*waves[1:])]
+        alike = alike and so_far.repeated
+        yield so_far.first(goal)
 
 
 def _wave(
-    simulator: Simulator, lanes: Lanes, act: Player, seed: int, width: int, discount: float, tracing: bool
+    simulator: Simulator, lanes: Lanes, act: Player, width: int, discount: float, tracing: bool
 ) -> Episodes:
-    lanes.reset(seed, width)
-    starts = copy.deepcopy(list(zip(lanes.observations, lanes.masks, strict=True))[: min(width, KEPT_STARTS)])
+    """Play the episodes that have begun in the first `width` lanes. Only with `tracing` are paths noted."""
     returns, discounted, lengths, terminated = [0.0] * width, [0.0] * width, [0] * width, [False] * width
     paths = list(map(_digest, lanes.observations[:width])) if tracing else []
     tracing = len(set(paths)) == 1
@@ -100,7 +103,7 @@ def _wave(
         capped = simulator.capped(lengths, terminated)
         capped[playing] = True
         digests = np.array(paths, float) if tracing else np.full(width, np.nan)
-        return Episodes(np.array(returns), np.array(discounted), np.array(lengths), capped, digests, starts)
+        return Episodes(np.array(returns), np.array(discounted), np.array(lengths), capped, digests, [])
 
     while playing:
         if simulator.deadline.passed:

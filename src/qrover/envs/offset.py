@@ -84,9 +84,8 @@ class RewardOffset:
     @property
     def may_apply(self) -> bool:
         """Whether `value` is not 0, or can still come to be."""
-        return self.survival < self.ending and bool(
-            self.sampling or self._evidence._replace(ending=1).offset(0)
-        )
+        once_it_ends = self._evidence._replace(ending=1, survival=0)
+        return self.survival < self.ending and bool(self.sampling or once_it_ends.offset(self.discount))
 
     def steps_left(self, taken: Any) -> Any:
         """The discounted number of steps that follow an episode's first `taken`."""

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from qrover.envs.variation import Spread, Variation
     from qrover.record import Record
 
-EPISODES, MOST_EPISODES = 100, 5_000  # in a score, unless the user says how many
+EPISODES, MOST_EPISODES = 100, 3_000  # in a score, unless the user says how many
 # More are played within these steps, to meet rare outcomes. Equal returns may hide one, so they get more.
 SCORE_STEPS, UNVARIED_STEPS = 30_000, 50_000
 RESET_STEPS = 3  # what starting an episode is taken to cost

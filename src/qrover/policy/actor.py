@@ -13,6 +13,7 @@ from qrover.policy.scoring import greedy
 from qrover.policy.spaces import Box, Values, hashable
 
 LARGEST_EXPONENT = 40.0
+PACE = 3.0  # a policy gradient moves its outputs by only a few units, and these must span many magnitudes
 
 
 def log_softmax(logits: Any, mask: Any, xp: Any = np) -> Any:
@@ -23,7 +24,7 @@ def log_softmax(logits: Any, mask: Any, xp: Any = np) -> Any:
 
 
 class ActionScale(NamedTuple):
-    """Turns an output x into the action `centre + radius * x + up * exp(x) - down * exp(-x)`.
+    """Turns an output x into the action `centre + radius * x + up * g - down / g`, where g is exp(PACE * x).
 
     From -1 to 1, x spans a bounded range. Towards a missing bound the action grows exponentially, since
     nothing tells its unit.
@@ -45,14 +46,16 @@ class ActionScale(NamedTuple):
             return cls(box, centre, radius, None)
         up, down = np.isinf(high), np.isinf(low)
         centre = np.select([up & ~down, down & ~up], [low, high], centre)
-        return cls(box, centre, radius * bounded, (up / (1 + down), down / (1 + up)))
+        share = np.where(up & down, 1 / (2 * PACE), 1.0)  # with no bound at all, it is x while x is small
+        return cls(box, centre, radius * bounded, (up * share, down * share))
 
     def __call__(self, outputs: Floats) -> Array:
         """Rows of outputs as actions, clipped to their bounds."""
         box, actions = self.box, self.centre + self.radius * outputs
         if self.growth is not None:
-            grown = np.exp(np.minimum(np.maximum(outputs, -LARGEST_EXPONENT), LARGEST_EXPONENT))
-            actions = actions + self.growth[0] * grown - self.growth[1] / grown
+            up, down = self.growth
+            grown = np.exp(np.minimum(np.maximum(PACE * outputs, -LARGEST_EXPONENT), LARGEST_EXPONENT))
+            actions = actions + up * grown - down / grown
         actions = np.minimum(np.maximum(actions, box.low), box.high)
         return actions.astype(box.type).reshape(len(outputs), *box.shape)
 
