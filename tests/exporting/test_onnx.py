@@ -208,7 +208,7 @@ class Observed(gym.Env):
 @pytest.mark.parametrize("method", ["dqn", "linear_q"])
 def test_a_model_keeps_to_an_observed_mask_and_fails_on_what_the_policy_refuses(method, tmp_path):
     qr.export(qr.train(Observed, method=method, steps=10, episodes=2), tmp_path / "policy.onnx")
-    session = InferenceSession(tmp_path / "policy.onnx")
+    session = runtime.InferenceSession(tmp_path / "policy.onnx")
 
     def act(action_mask=(1, 0, 0, 1), kind=2, size=0.5):
         parts = {"action_mask": [(0, 1, 1, 0), action_mask], "kind": [1, kind]}

@@ -34,8 +34,8 @@ def test_a_run_returns_within_a_quarter_more_with_whole_episodes_if_any_fit(cloc
     assert clock[0] <= 1.25 * 30
     assert run.stopped == "time_limit"
     if length < 5_000:
-        assert (run.score.mean, run.capped, run.score.count > 1) == (length, 0, True)
-        assert run.seconds > 25
+        assert (run.score.mean, run.capped) == (length, 0)
+        assert clock[0] > 30
     else:
         assert "no episode of Probe ended within the time limit" in str(run)
         assert (run.capped, run.score.high) == (1, float("inf"))

@@ -1,8 +1,9 @@
 """A change of unit or of origin changes no policy, and values come back in the user's own."""
 
+import os
+
 import gymnasium as gym
 import numpy as np
-import onnxruntime
 import pytest
 from gymnasium import spaces
 
@@ -11,6 +12,9 @@ from probes import Probe, seen
 from qrover.envs.offset import RewardOffset
 from qrover.policy.actor import ActionScale
 from qrover.policy.spaces import Box
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+onnxruntime = pytest.importorskip("onnxruntime")
 
 
 class Aim(gym.Env):

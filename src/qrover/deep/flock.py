@@ -97,7 +97,7 @@ class Flock:
         snapshot = Snapshot(average, scaling, unit if self.settings.scale_rewards else np.ones(len(average)))
         network = self.program.rule.network
         baseline = np.zeros((len(average), network.shapes[f"weight{len(network.hidden)}"][0] + 1))
-        for place in np.flatnonzero(offset):
+        for place in np.flatnonzero(offset).tolist():
             own = network.unflatten(average[place]), None if scaling is None else scaling[place]
             baseline[place] = q_baseline(network, *own, float(offset[place]), self._replay(place))
         return snapshot._replace(baseline=baseline)

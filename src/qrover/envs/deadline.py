@@ -22,6 +22,11 @@ class Deadline:
     def passed(self) -> bool:
         return time.monotonic() > self.at
 
+    def room_for(self, done: int, began: float) -> float:
+        """How many more episodes would end in time, if `done` of them have been played since `began`."""
+        now = time.monotonic()
+        return (self.at - now) * done / (now - began) if done and now > began else math.inf
+
     def check(self) -> None:
         if self.passed:
             raise OutOfTime

@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -68,9 +69,10 @@ def play(
     # Lanes that would be idle play later episodes early, unless that would change the policy's draws.
     spare = 0 if getattr(policy, "stochastic", False) else min(simulator.parallel, WIDEST_WAVE)
     waves: list[Episodes] = []
-    done, goal, alike = 0, 0, True
+    done, goal, alike, began = 0, 0, True, time.monotonic()
     while goal < count:
-        goal = min(count, goal + min(max(first, goal), WIDEST_WAVE))
+        room = max(1, simulator.deadline.room_for(done, began))  # a wave that is cut short is lost
+        goal = min(count, goal + int(min(max(first, goal), WIDEST_WAVE, room)))
         while done < goal:
             width = min(max(goal - done, spare), count - done) if isinstance(policy, Policy | Mapping) else 1
             if game:

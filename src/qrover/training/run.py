@@ -99,7 +99,10 @@ class Run(Result):
         elif score.unvaried:
             lines.append(f"{who} {verb} {score.mean:z,.10g} {score.in_all(episodes)}.")
         else:
-            lines.append(f"{who} {verb} {score} on {score.count:,} {episodes}.")
+            played = (
+                f"{score.count:,} {episodes}" if score.count > 1 else f"one fresh episode of {self.problem}"
+            )
+            lines.append(f"{who} {verb} {score} on {played}.")
         if self.capped and steps is None:
             lines.append(
                 f"{self.capped:,} of them had not ended, and were cut at {self.details['cap']:,} steps."

@@ -3,10 +3,11 @@
 import math
 import time
 
-SCORING_SHARE = 0.2  # of the limit, on top of it; a little more is left for saving
+SCORING_SHARE = 0.15  # of the limit, on top of it; the rest of a quarter is for the film and for saving
 LEAST_SCORING_SECONDS = 0.5
 LEAST_TRAINING_SHARE = 0.5
-SCORED_EPISODES = 2.5  # the time of so many is kept free: it takes two to give an interval
+SCORED_EPISODES = 3  # the time of so many is kept free: it takes two to give an interval
+DOUBTFUL_SHARE = 0.5  # of the limit, kept free where it seems that no episode can fit: it may end early
 CHOOSING_EPISODES = 12  # with time for fewer, all of it goes to the score
 
 
@@ -25,12 +26,13 @@ class Timing:
 
     @property
     def end_of_training(self) -> float:
-        """It comes early where a score would otherwise have no whole episodes, and can have one."""
+        """It comes early where the score would otherwise lack whole episodes."""
+        if self.limit == math.inf:
+            return math.inf
         earliest = self.training_began + LEAST_TRAINING_SHARE * self.limit
-        end = self.called + self.limit
-        if self.limit < math.inf and earliest + self.episode_seconds < self._end:
-            end = min(end, self._end - SCORED_EPISODES * self.episode_seconds)
-        return max(earliest, end)
+        fits = earliest + self.episode_seconds < self._end
+        kept_free = SCORED_EPISODES * self.episode_seconds if fits else DOUBTFUL_SHARE * self.limit
+        return max(earliest, min(self.called + self.limit, self._end - kept_free))
 
     def ends_of_choosing_and_scoring(self) -> tuple[float, float]:
         now = time.monotonic()
