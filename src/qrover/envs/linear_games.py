@@ -27,6 +27,8 @@ def compiled(simulator: Simulator, basis: Basis) -> Compiled | None:
         env = env.env
     if not isinstance(basis, Offered) or isinstance(env, gym.Wrapper) or simulator.variation:
         return None
+    if simulator.watched:
+        return None
     if getattr(offered_features(simulator.observations), "shape", None) != (basis.actions.count, basis.size):
         return None
     for owner in type(env).__mro__:
@@ -51,6 +53,8 @@ def play_compiled(
     cap = simulator.max_episode_steps
 
     def one(own: Floats, seed: int) -> tuple[float, float, int, bool]:
+        if seed != seeds[0]:  # an episode cannot be cut, so at least one is played
+            simulator.deadline.check()
         try:
             rewards, ended = game(own, int(seed), cap)
             rewards = np.asarray(rewards, float)

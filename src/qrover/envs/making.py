@@ -13,9 +13,9 @@ from qrover.envs.lanes import simulator_error
 def make(name: str, keywords: Mapping[str, Any]) -> gym.Env[Any, Any]:
     """`name` is `Env-v0`, or `module:Env-v0` to import the module that registers it; or `gymnax:Env-v0`."""
     if name.startswith("gymnax:"):
-        from qrover.envs.compiled import CompiledEnv, gymnax_env
+        from qrover.envs.compiled import CompiledEnv, gymnax_functions
 
-        return CompiledEnv(gymnax_env(name.removeprefix("gymnax:")), **keywords)
+        return CompiledEnv(gymnax_functions(name.removeprefix("gymnax:")), **keywords)
     try:
         with warnings.catch_warnings():
             # Box2D's import crashes the interpreter if its deprecation warnings are turned into errors.
@@ -40,6 +40,8 @@ def _explain(name: str, keywords: Mapping[str, Any], error: Exception) -> Qrover
     if short not in gym.registry and (isinstance(error, gym.error.Error) or ":" in module):
         hint = did_you_mean(short, gym.registry, most=0) or "For one of your own, write module:Env-v0."
         return InputError(f"No simulator is registered as {short!r}. {hint}")
+    if isinstance(error, TypeError) and "gymnasium.Env" in reason:  # an env of gym or of PettingZoo
+        return InputError(f"{name} cannot be used. {reason}")
     if keywords and isinstance(error, TypeError | ValueError | AssertionError | KeyError):
         return InputError(f"{name} cannot be made with {dict(keywords)}: {reason}")
     return simulator_error(name, error)

@@ -13,11 +13,12 @@ from qrover.core.seeds import derive, stream
 from qrover.envs.lanes import Lanes
 from qrover.envs.linear_games import compiled, discounted_sum, play_compiled
 from qrover.envs.simulator import Simulator
+from qrover.linear.features import plain
 from qrover.linear.learner import LinearLearner
 from qrover.linear.search import Gaussian, advantages, elite_shares
 from qrover.linear.settings import CrossEntropySettings
 from qrover.policy.base import Policy
-from qrover.policy.basis import Basis, Plain
+from qrover.policy.basis import Basis
 
 MOST_WEIGHTS = 1_000
 LARGEST_GENERATION = 4_096
@@ -51,7 +52,7 @@ class CrossEntropy(LinearLearner):
         self._begin(0, Gaussian.around_zero(self._moments()))
 
     def _default_basis(self) -> Basis:
-        return Plain(self.simulator.observations, self.simulator.actions)
+        return plain(self.survey)
 
     def _moments(self) -> Floats:
         """Of the differences between the features of a state's actions: nothing else sways a choice.
@@ -123,7 +124,7 @@ class CrossEntropy(LinearLearner):
         lanes.reset(seed + int(group[first]), width)
         rewards: list[list[float]] = [[] for _ in range(width)]
         playing, steps = list(range(width)), 0
-        while playing and steps < left:
+        while playing and steps < left and not self.simulator.deadline.passed:
             moving = playing[: left - steps]
             for lane, step in enumerate(lanes.step(self._actions(lanes, moving, first), restart=False)):
                 if step is not None:
@@ -164,7 +165,7 @@ class CrossEntropy(LinearLearner):
     def exhibits(self) -> tuple[dict[str, Any], Arrays]:
         """Compiled episodes show no masks, and an export has to know of them."""
         details, arrays = super().exhibits()
-        return details | {"masked": self.survey.seen[0][1] is not None}, arrays
+        return details | {"masked": self.simulator.masking.apart(self.survey.seen[0][1])}, arrays
 
     def state(self) -> Arrays:
         own = {"counts": np.array([self.generation, self.episodes]), "last_mean": np.array(self._last_mean)}

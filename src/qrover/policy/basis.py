@@ -13,7 +13,7 @@ from qrover.core.arrays import Flags, Floats, Indices
 from qrover.core.errors import InputError
 from qrover.policy.spaces import Box, Composite, Space, Values
 
-FEATURES_KEY, MASK_KEY = "action_features", "action_mask"
+FEATURES_KEY = "action_features"
 
 
 class Active(NamedTuple):
@@ -84,17 +84,23 @@ class Basis(ABC):
 
 @dataclasses.dataclass(frozen=True)
 class Plain(Basis):
-    """The observation itself, followed by a constant 1."""
+    """The observation less an `origin`, followed by a constant 1."""
 
     kind = "plain"
+
+    origin: list[float] | float = 0.0
 
     @property
     def size(self) -> int:
         return (self.observations.width + 1) * self.actions.count
 
+    @functools.cached_property
+    def _origin(self) -> Floats:
+        return np.array(self.origin, float)
+
     def active(self, states: Values, mask: Flags | None) -> Active:
         value = np.ones((len(states), self.observations.width + 1))
-        value[:, :-1] = self.observations.encode(states)
+        value[:, :-1] = self.observations.encode(states) - self._origin
         return self._separate(value, mask)
 
 
@@ -107,7 +113,7 @@ def offered_features(observations: Space) -> Space | None:
 
 @dataclasses.dataclass(frozen=True)
 class Offered(Basis):
-    """The observation's "action_features", with its "action_mask" if it has one."""
+    """The observation's "action_features"."""
 
     kind = "offered"
 
@@ -118,7 +124,7 @@ class Offered(Basis):
         part, count = offered_features(self.observations), self.actions.count
         if not (isinstance(part, Box) and len(part.shape) == 2 and part.shape[0] == count):
             raise InputError(f"{FEATURES_KEY} must be a Box with a row for each of the {count} actions.")
-        return dataclasses.replace(part, type="float32")
+        return dataclasses.replace(part, type="float32") if part.dtype is np.uint8 else part
 
     @property
     def size(self) -> int:
@@ -127,9 +133,6 @@ class Offered(Basis):
     def active(self, states: Values, mask: Flags | None) -> Active:
         if not all(isinstance(state, dict) and FEATURES_KEY in state for state in states):
             raise InputError(f"Expected an observation with {FEATURES_KEY!r}, but got {states[0]!r:.80}.")
-        if len(states) and MASK_KEY in states[0]:
-            own = np.array([self.actions.flags(state[MASK_KEY]) for state in states])
-            mask = own if mask is None else own & mask
         value = self._matrix.encode([state[FEATURES_KEY] for state in states])
         return self._shared(value.reshape(len(states), *self._matrix.shape).astype(float), mask)
 

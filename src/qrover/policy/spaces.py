@@ -14,6 +14,9 @@ from qrover.core.errors import InputError
 
 Values = Sequence[Any] | Array
 
+NO_BOUND = 1e30  # simulators often declare the largest float where they mean none
+_WIDE_TYPES = ("float64", "int64", "uint64", "int32", "uint32")
+
 
 class Space(ABC):
     """Turns a simulator's values into rows of features and, where they are finite in number, into indices."""
@@ -30,7 +33,7 @@ class Space(ABC):
 
     @abstractmethod
     def encode(self, values: Values) -> Array:
-        """A new array with a row of features for each value: bytes where they fit, or else float32."""
+        """A new array with a row of features for each value, in the least type that holds them."""
 
     @abstractmethod
     def digits(self, values: Values) -> Indices:
@@ -47,7 +50,8 @@ class Space(ABC):
     def dtype(self) -> type:
         """The type that `encode` gives."""
         small = all(isinstance(leaf, Choice) or leaf.type in ("uint8", "bool") for leaf in self.leaves)
-        return np.uint8 if small else np.float32
+        wide = any(isinstance(leaf, Box) and leaf.type in _WIDE_TYPES for leaf in self.leaves)
+        return np.uint8 if small else np.float64 if wide else np.float32
 
     @functools.cached_property
     def sizes(self) -> tuple[int, ...]:
@@ -69,25 +73,53 @@ class Space(ABC):
         return np.ravel_multi_index(tuple(self.digits(values).T), self.sizes)
 
     def flags(self, mask: Any) -> Flags:
-        """One flag for each value, from that or from a mask for each choice, nested or side by side."""
+        """One flag for each value, from that or from a mask for each choice, nested or side by side.
+
+        Where both would be as long, as for two choices of two, the flags are those of the choices.
+        """
+        if isinstance(mask, JointFlags):
+            return np.asarray(mask)
         flat = _flatten(mask)
-        if flat.size == sum(self.sizes) and (flat.size != self.count or _is_nested(mask)):
-            parts = np.split(flat, np.cumsum(self.sizes)[:-1])
-            return functools.reduce(np.logical_and.outer, parts).ravel()
+        if len(self.sizes) > 1 and flat.size == sum(self.sizes):
+            return _joint(np.split(flat, np.cumsum(self.sizes)[:-1]))
         if flat.size != self.count:
-            raise InputError(f"The action mask has {flat.size} flags, but there are {self.count} actions.")
+            choices = f", in choices with {sum(self.sizes)} options in all" * (len(self.sizes) > 1)
+            raise InputError(
+                f"The action mask has {flat.size} flags, but there are {self.count} actions{choices}."
+            )
         return flat
+
+    @functools.cached_property
+    def ambiguous_masks(self) -> bool:
+        """Whether it has as many values as its choices have options."""
+        return len(self.sizes) > 1 and self.count == sum(self.sizes)
+
+
+class JointFlags(np.ndarray[Any, Any]):
+    """Marks flags that are known to be one for each value of a space."""
+
+
+def _joint(parts: list[Flags]) -> Flags:
+    return functools.reduce(np.logical_and.outer, parts).ravel()
 
 
 def _is_nested(mask: Any) -> bool:
+    if isinstance(mask, np.ndarray):
+        return mask.dtype == object
     return isinstance(mask, dict) or (isinstance(mask, tuple | list) and not all(map(np.isscalar, mask)))
 
 
 def _flatten(mask: Any) -> Flags:
-    if not _is_nested(mask):
-        return np.array(mask, dtype=bool).ravel()
-    parts = [mask[key] for key in sorted(mask)] if isinstance(mask, dict) else mask
-    return np.concatenate([_flatten(part) for part in parts])
+    if _is_nested(mask):
+        parts = [mask[key] for key in sorted(mask)] if isinstance(mask, dict) else mask
+        return np.concatenate([_flatten(part) for part in parts])
+    given = np.asarray(mask).ravel()
+    flags = given.astype(bool)
+    if given.dtype != bool and np.count_nonzero(flags != given):
+        raise InputError(
+            f"An action mask has 1 for an allowed action and 0 for a forbidden one, not {mask!r:.80}."
+        )
+    return flags
 
 
 def _rows(values: Values, shape: tuple[int, ...], dtype: type | None) -> Array:
@@ -115,16 +147,14 @@ class Box(Space):
         return [self]
 
     @functools.cached_property
-    def centre_and_radius(self) -> tuple[Array, Array]:
-        """Of each entry's range. One that lacks a bound, or is over a million wide, gets 0 and 1."""
+    def bounds(self) -> tuple[Array, Array]:
+        """Of each entry; infinite where it has none."""
         low, high = (np.broadcast_to(bound, self.width) for bound in (self.low, self.high))
-        bounded = high - low <= 1e6
-        low, high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
-        return (low + high) / 2, (high - low) / 2
+        return np.where(low > -NO_BOUND, low, -np.inf), np.where(high < NO_BOUND, high, np.inf)
 
     def encode(self, values: Values) -> Array:
         rows = _rows(values, self.shape, self.dtype)
-        if self.dtype is np.float32 and np.count_nonzero(np.isfinite(rows)) < rows.size:
+        if self.dtype is not np.uint8 and np.count_nonzero(np.isfinite(rows)) < rows.size:
             row, column = np.argwhere(~np.isfinite(rows))[0]
             raise InputError(
                 f"Entry {column} of the observation is {rows[row, column]}, not a finite number."
@@ -181,6 +211,13 @@ class Choice(Space):
         value = np.add(digits, self.start)
         return value.reshape(self.shape).astype(self.type) if self.shape else int(value[0])
 
+    def flags(self, mask: Any) -> Flags:
+        """Gymnasium masks a MultiBinary with an int8 for each entry: 0 or 1 fixes it, and 2 frees it."""
+        entries = getattr(mask, "shape", None) == self.shape and mask.dtype == np.int8
+        if entries and set(self.options) == {2}:
+            return _joint([np.array([entry != 1, entry != 0]) for entry in mask.ravel()])
+        return super().flags(mask)
+
     def to_json(self) -> dict[str, Any]:
         fields = {"options": self.options, "start": self.start, "shape": self.shape, "type": self.type}
         return {"kind": "choice", **fields}
@@ -220,6 +257,17 @@ class Composite(Space):
         remaining = iter(digits)
         values = tuple(part.from_digits([next(remaining) for _ in part.sizes]) for part in self.parts)
         return dict(zip(self.keys, values, strict=True)) if self.keys else values
+
+    def flags(self, mask: Any) -> Flags:
+        """A mask for each part may leave one free, with None."""
+        if isinstance(mask, dict) and self.keys:
+            for key in mask.keys() - set(self.keys):
+                raise InputError(f"The action mask has the part {key!r}, but actions have {list(self.keys)}.")
+            mask = [mask.get(key) for key in self.keys]
+        if not (isinstance(mask, tuple | list) and _is_nested(mask) and len(mask) == len(self.parts)):
+            return super().flags(mask)
+        pairs = zip(self.parts, mask, strict=True)
+        return _joint([np.ones(part.count, bool) if own is None else part.flags(own) for part, own in pairs])
 
     def to_json(self) -> dict[str, Any]:
         return {"kind": "composite", "parts": [part.to_json() for part in self.parts], "keys": self.keys}
