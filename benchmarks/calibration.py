@@ -92,9 +92,11 @@ def with_rare(process: Process, size: float, chance: float) -> Process:
 
 def confounded() -> Process:
     """The score drove the decisions and is not in the state, but the propensities are given."""
-    chooser = lambda x: simulators.softmax(
-        0.0, -1.2 * np.nan_to_num(x["score"]), 0.8 * np.nan_to_num(x["score"])
-    )  # noqa: E731
+
+    def chooser(state: simulators.Columns) -> np.ndarray:
+        score = np.nan_to_num(state["score"])
+        return simulators.softmax(0.0, -1.2 * score, 0.8 * score)
+
     return replace(offers(), practice=chooser, hidden=("score",), propensities=True)
 
 

@@ -1,4 +1,4 @@
-"""Simulators whose states mix labels, numbers and blanks, with a past practice and the value of any policy."""
+"""Simulators whose states mix labels, numbers and blanks, with a past practice and any policy's value."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace

@@ -14,7 +14,7 @@ from qrover.envs.score import Score, bands, scored
 from qrover.envs.settings import SimulatorSettings, Working
 from qrover.logs.log import Log
 from qrover.model.mdp import MDP
-from qrover.runs.result import Result
+from qrover.policy.asking import one_policy
 
 VARIED_EPISODES, WATCHED_EPISODES = 300, 5
 
@@ -58,7 +58,7 @@ def evaluate(
 
         if env_kwargs or vary:
             raise InputError("env_kwargs and vary go with a simulator, not with a log. Leave them out.")
-        return evaluate_on_log(_one_policy(policy), problem, callback=callback, progress=progress, **settings)
+        return evaluate_on_log(one_policy(policy), problem, callback=callback, progress=progress, **settings)
     problem, env_kwargs = resolve(problem, env_kwargs)
     if isinstance(problem, MDP) and "episodes" not in settings and not (vary or settings.get("watch")):
         from qrover.planning.evaluation import evaluate_policy
@@ -66,24 +66,11 @@ def evaluate(
 
         for name in ("seed", "watch"):  # no episode is played
             settings.pop(name, None)
-        policy = policy if isinstance(policy, Solution) and "horizon" in settings else _one_policy(policy)
+        policy = policy if isinstance(policy, Solution) and "horizon" in settings else one_policy(policy)
         return evaluate_policy(problem, policy, callback=callback, progress=progress, **settings)
     playing = Playing.of(settings, "evaluate")
     with watching(callback, progress) as notify:
-        return _simulate(_one_policy(policy), problem, env_kwargs, vary, playing, notify)
-
-
-def _one_policy(source: Any) -> Any:
-    """A result's policy. Episodes and logs cannot follow one that changes with the step."""
-    if not isinstance(source, Result):
-        return source
-    record = source.to_record()
-    if (choices := record.arrays.get("stage_choices")) is not None and (choices != choices[0]).any():
-        raise InputError(
-            "This solution's actions change with the step, so only its model can value it: give "
-            f"horizon={len(choices)} and no episodes. To follow its first step throughout, give its .policy."
-        )
-    return record.policy
+        return _simulate(one_policy(policy), problem, env_kwargs, vary, playing, notify)
 
 
 def _simulate(

@@ -132,7 +132,7 @@ def _ran_on_log(record: Record, arguments: argparse.Namespace) -> bool:
         kind = logs.table_kind(name, reading, chance)
         if kind == "model" or not (kind or typed):
             return False
-    log = Log.read(name, **reading)
+    log = Log.read(arguments.problem or record.details.get("paths") or name, **reading)
     settings = {"discount": record.settings.get("discount")} | settings
     score = evaluate(_policy(record, arguments.folder), log, progress=not arguments.quiet, **settings)
     if arguments.json:

@@ -22,7 +22,7 @@ JSON_STATES = 10_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("log", help="a table with a row for each past decision")
+    parser.add_argument("log", nargs="+", help="a table with a row for each past decision, or several")
     flags.add_settings(parser, "fitting", FitSettings)
     parser.add_argument(
         "--bins",
@@ -70,21 +70,33 @@ def _print_advice(fitted: "Fit") -> None:
     """The changes that matter most."""
     advice = fitted.to_frame()
     if fitted.table is None:
-        print_table([name.replace("_", " ") for name in advice.columns], advice.iter_rows())
+        names = advice.columns[: advice.columns.index("past_share")]
+        shown = advice.sort("advised_share", descending=True, maintain_order=True).head(SHOWN_STATES)
+        rows = [
+            [
+                *(row[name] for name in names),
+                f"{row['past_share']:.1%}",
+                f"{row['advised_share']:.1%}",
+                _advantage(row),
+            ]
+            for row in shown.iter_rows(named=True)
+        ]
+        print_table([*names, "past share", "advised share", "advantage where advised"], rows)
     elif len(changes := advice.filter("changed").sort("gain_share", descending=True, maintain_order=True)):
         names = advice.columns[: advice.columns.index("changed")]
         share, rows = names.index("past_share"), []
         for row in changes.head(SHOWN_STATES).iter_rows(named=True):
             cells = [row[name] for name in names]
             cells[share - 1 : share + 1] = [f"{cells[share - 1]} ({cells[share]:.0%})"]
-            rows.append(
-                [
-                    *cells,
-                    f"{row['advantage']:.3g} ({row['advantage_low']:.3g} to {row['advantage_high']:.3g})",
-                ]
-            )
+            rows.append([*("(blank)" if cell is None else cell for cell in cells), _advantage(row)])
         print_table(
             [*(name.removesuffix("_action") for name in names if name != "past_share"), "advantage"], rows
         )
         if more := len(changes) - len(rows):
             print(f"... and {more:,} smaller changes. A run folder (--out) has every state, in advice.csv.\n")
+
+
+def _advantage(row: dict[str, Any]) -> str:
+    if row.get("advantage") is None:
+        return ""
+    return f"{row['advantage']:.3g} ({row['advantage_low']:.3g} to {row['advantage_high']:.3g})"

@@ -30,14 +30,30 @@ def print_record(record: "Record", arguments: argparse.Namespace, folder: Path |
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A table that is too wide for the terminal is printed row by row, so that no cell is broken."""
     from rich import box
+    from rich.cells import cell_len
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for name in header:
-        table.add_column(Text(printable(name)), overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(f"{x:.6g}" if isinstance(x, float) else printable(x)) for x in row))
-    Console().print(table)
+    names, console = list(map(printable, header)), Console()
+    cells = [[f"{x:.6g}" if isinstance(x, float) else printable(x) for x in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(names, *cells, strict=True)]
+    if sum(widths) + 3 * len(widths) - 1 <= console.width:
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+        for name in names:
+            table.add_column(Text(name))
+        for row in cells:
+            table.add_row(*map(Text, row))
+        console.print(table)
+        return
+    for row in cells:
+        lines = [""]
+        for item in (
+            f"{name}: {cell}" if name else cell for name, cell in zip(names, row, strict=True) if cell
+        ):
+            if lines[-1] and cell_len(lines[-1] + item) > console.width:
+                lines.append("")
+            lines[-1] += f"{item}   "
+        print(*map(str.rstrip, lines), sep="\n", end="\n\n")

@@ -9,10 +9,10 @@ from typing import Literal
 
 from qrover.core.errors import QroverError
 
-Library = Literal["polars", "jax", "lightgbm"]
+Library = Literal["polars", "jax"]
 
-# The names of each library's workers, where Linux shows them. OpenMP, which LightGBM uses, gives none.
-_WORKERS: dict[Library, str] = {"polars": r"polars-\d|async-executor|tokio-", "jax": "tf_XLA", "lightgbm": ""}
+# The names of each library's workers, where Linux shows them.
+_WORKERS: dict[Library, str] = {"polars": r"polars-\d|async-executor|tokio-", "jax": "tf_XLA"}
 _running: set[Library] = set()  # in this process, when it last forked
 _broken: set[Library] = set()
 

@@ -19,6 +19,7 @@ from qrover.envs.linear_games import compiled, play_compiled
 from qrover.envs.simulator import Simulator
 from qrover.model.env import ModelEnv
 from qrover.model.mdp import MDP
+from qrover.policy.asking import Sampler, listed
 from qrover.policy.base import Policy
 from qrover.policy.basis import Offered, offered_features
 from qrover.policy.linear import LinearPolicy
@@ -138,7 +139,7 @@ def _digest(value: Any) -> int:
 
 def player(policy: Any, simulator: Simulator, rng: np.random.Generator) -> Player:
     """A `Policy`, a mapping or a function, made to speak the simulator's observations and actions."""
-    act = _chooser(policy, rng)
+    act = _chooser(policy, simulator, rng)
     if isinstance(policy, ScoringPolicy):
         spaces = [policy.observations, simulator.observations]
         if isinstance(policy, LinearPolicy) and isinstance(policy.basis, Offered):  # it reads nothing else
@@ -199,7 +200,7 @@ def _in_positions(act: Player, mdp: MDP, masked: bool) -> Player:
     return choose
 
 
-def _chooser(policy: Any, rng: np.random.Generator) -> Player:
+def _chooser(policy: Any, simulator: Simulator, rng: np.random.Generator) -> Player:
     if isinstance(policy, Policy):
 
         def sample(states: list[Any], masks: Flags | None) -> Sequence[Any]:
@@ -209,13 +210,17 @@ def _chooser(policy: Any, rng: np.random.Generator) -> Player:
             )
 
         return sample
-    if not (callable(policy) or isinstance(policy, Mapping)):
-        raise InputError(f"A policy is a Policy, a mapping or a function, not a {type(policy).__name__}.")
-
-    def one(state: Any) -> Any:
-        action = policy.get(hashable(state)) if isinstance(policy, Mapping) else policy(state)
-        if action is None:
-            raise InputError(f"The policy gives no action for the state {hashable(state)!r:.80}.")
-        return action
-
+    one = policy if isinstance(policy, Sampler) else sampler(policy, simulator, rng)
     return lambda states, masks: [one(state) for state in states]
+
+
+def sampler(policy: Any, simulator: Simulator, rng: np.random.Generator) -> Sampler:
+    """For a policy that the user wrote. A list or an array goes by the order of the simulator's states."""
+    spaces = simulator.observations, simulator.actions
+    if isinstance(policy, list | tuple | np.ndarray) and all(space.count for space in spaces):
+        mdp = simulator.mdp
+        states, actions = (
+            (mdp.states, mdp.actions) if mdp else (Labels(map(hashable, x.values)) for x in spaces)
+        )
+        policy = listed(policy, states, actions)
+    return Sampler(policy, rng, getattr(simulator.actions, "keys", None) or ())

@@ -26,7 +26,7 @@ def export(
     mask: bool | None = None,
     overwrite: bool = False,
 ) -> Path:
-    """Write a table as .csv, .xlsx or .parquet, or a network or linear policy as .onnx.
+    """Write a table as .csv, .xlsx or .parquet, or trees, a network or a linear policy as .onnx.
 
     `source` is a result, a policy or a run folder. With `q_values`, a table has a row for each allowed
     action in each state. An ONNX model takes a `mask` if its simulator gave masks, unless you say otherwise.
@@ -46,7 +46,7 @@ def export(
         return save_file(path, table_file(_table(source, record, policy, q_values), suffix), overwrite)
     if policy is None or isinstance(policy, TablePolicy):
         raise InputError(
-            f"Only a network or linear policy goes to ONNX. Export a table as {', '.join(TABLES)}."
+            f"Only trees, a network or a linear policy goes to ONNX. Export a table as {', '.join(TABLES)}."
         )
     require("onnx", "onnx", "Export to ONNX")
     from qrover.exporting.policies import onnx_model

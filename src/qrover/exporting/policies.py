@@ -1,6 +1,8 @@
 """Policies as ONNX models that take the simulator's own observations and give its own actions."""
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,12 +17,14 @@ from qrover.exporting.tracing import Graph
 from qrover.policy.actor import ActorPolicy, ContinuousPolicy
 from qrover.policy.base import Policy
 from qrover.policy.basis import FEATURES_KEY, Computed, Offered, Plain, offered_features
+from qrover.policy.boosted import BoostedPolicy, log_rarity
 from qrover.policy.linear import LinearPolicy
 from qrover.policy.q_network import NetworkPolicy
 from qrover.policy.scoring import ScoringPolicy, greedy
 from qrover.policy.spaces import Box, Choice, Composite, Space
 from qrover.policy.supported import SupportedPolicy
 from qrover.policy.tiles import Tiles
+from qrover.policy.trees import BLANK, Ensemble, Lookup
 
 Traced = Any  # a Tensor, in code that is written for arrays
 
@@ -38,6 +42,8 @@ def onnx_model(policy: Policy, masked: bool | None) -> onnx.ModelProto:
         outputs = _linear(graph, policy, masked)
     elif isinstance(policy, SupportedPolicy):
         outputs = _fitted(graph, policy, masked)
+    elif isinstance(policy, BoostedPolicy):
+        outputs = _boosted(graph, policy, masked)
     else:
         raise InputError(f"A {type(policy).__name__} cannot be exported to ONNX.")
     return graph.model(outputs, repr(policy))
@@ -148,33 +154,75 @@ def _linear(graph: Graph, policy: LinearPolicy, masked: bool | None) -> dict[str
 
 
 def _fitted(graph: Graph, policy: SupportedPolicy, masked: bool | None) -> dict[str, Traced]:
-    """One input for all the log's state columns or, if some hold labels, one for each."""
-    names, labels = policy.features.names, policy.features.labels
-    if any(labels):
-        columns = [
-            _column(graph, f"observation.{name}", own) for name, own in zip(names, labels, strict=True)
-        ]
-        inputs: Traced = np.concatenate(columns, axis=1)
-    else:
-        inputs = graph.input("observation", [len(names)], np.float32)
+    columns = _state_columns(graph, policy)
+    for name, labels, cells in zip(policy.features.names, policy.features.labels, columns, strict=True):
+        if labels:
+            graph.require(_any(cells), f"observation.{name} is a label that the policy does not know")
+    inputs: Traced = np.concatenate([cells.astype(np.float64) for cells in columns], axis=1)
     graph.require(np.finfo(np.float32).max >= np.abs(inputs), "the observation is not a finite number")
     best: Traced = policy.choose(inputs, _mask(graph, len(policy.actions), masked))
     return {"action": graph.tensor(_label_array(policy.actions))[best]}
 
 
-def _column(graph: Graph, name: str, labels: Labels | None) -> Traced:
-    if labels is None:
-        return graph.input(name, [], np.float32).reshape(1, 1)
-    known = _label_array(labels)
-    flags = graph.input(name, [], known.dtype).reshape(1, 1) == known
-    graph.require(_any(flags), f"{name} is a label that the policy does not know")
-    return flags.astype(np.float32)
+def _boosted(graph: Graph, policy: BoostedPolicy, masked: bool | None) -> dict[str, Traced]:
+    behaviour, codes, known = policy.behaviour, [], []
+    quantiser, groups = behaviour.quantiser, behaviour.groups
+    for column, cells in enumerate(_state_columns(graph, policy)):
+        if (ranks := quantiser.ranks[column]) is not None:
+            filled, code = _any(cells), (cells * ranks[:-1].astype(np.int64)).sum(-1, keepdims=True)
+            codes.append(np.where(filled, code, int(ranks[-1])).reshape(1))
+        else:
+            filled, edges = cells == cells, np.append(np.asarray(quantiser.edges[column]), np.inf)
+            codes.append(
+                np.where(filled, (cells > edges).astype(np.int64).sum(-1, keepdims=True), BLANK).reshape(1)
+            )
+        known.append(filled.astype(np.int64) + int(policy.blanks[column]) >= 1)
+
+    def outputs(trees: Ensemble) -> Traced:
+        result = (0 * codes[0].reshape(1, 1)).astype(np.float32) + trees.intercept.astype(np.float32)
+        if len(trees.tree):
+            masks, slots, owners = trees.lookup
+            tables: Traced = (
+                {column: graph.tensor(own, np.int32) for column, own in masks.items()},
+                graph.tensor(slots),
+            )
+            result = result + Lookup(tables[0], tables[1], owners)(codes)
+        return result
+
+    mask = _mask(graph, len(policy.actions), masked)
+    rarity = log_rarity(outputs(behaviour.trees), groups.allowed(mask)).astype(np.float64)
+    best: Traced = greedy(rarity, None)
+    if policy.advantage:
+        everything = functools.reduce(operator.and_, known).reshape(1)
+        best = np.where(everything, policy.best(outputs(policy.advantage), rarity), best)
+    return {"action": graph.tensor(_label_array(policy.actions))[groups.member(best, mask)]}
+
+
+def _state_columns(graph: Graph, policy: SupportedPolicy | BoostedPolicy) -> list[Traced]:
+    """For each of a log's state columns, its measurement or a flag for each of its labels.
+
+    There is one input for them all or, if some hold labels, one for each.
+    """
+    names, labels = policy.features.names, policy.features.labels
+    low, high = np.nan_to_num(policy.extent)
+    floats = np.where((high > low) & (abs(low) > FAR_FROM_ZERO * (high - low)), "float64", "float32")
+    if not any(labels):
+        inputs = graph.input("observation", [len(names)], np.result_type(*floats))
+        return [inputs[:, column : column + 1] for column in range(len(names))]
+    columns: list[Traced] = []
+    for name, own, kind in zip(names, labels, floats, strict=True):
+        known = _label_array(own) if own else None
+        cells = graph.input(f"observation.{name}", [], kind if known is None else known.dtype).reshape(1, 1)
+        columns.append(cells if known is None else cells == known)
+    return columns
 
 
 def _label_array(labels: Labels) -> Array:
-    """Whole numbers as they are, and anything else as text."""
+    """Whole numbers as they are, and anything else as text, which for a blank is empty."""
     array = labels.take_array(np.arange(len(labels)))
-    return np.array(list(map(as_text, array)), object) if array.dtype == object else array.astype(np.int64)
+    if array.dtype != object:
+        return array.astype(np.int64)
+    return np.array(["" if label is None else as_text(label) for label in array], object)
 
 
 def _mask(graph: Graph, count: int, masked: bool | None) -> Traced:

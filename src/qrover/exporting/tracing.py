@@ -31,6 +31,8 @@ _OPERATORS = {
     np.absolute: "Abs",
     np.equal: "Equal",
     np.greater_equal: "GreaterOrEqual",
+    np.greater: "Greater",
+    np.floor_divide: "Div",  # the same for whole numbers of 0 or more
     np.bitwise_and: "And",
 }
 
@@ -100,7 +102,8 @@ class Tensor(np.lib.mixins.NDArrayOperatorsMixin):
         with np.errstate(all="ignore"):
             example = ufunc(*map(_example, inputs))
         dtype = np.result_type(*map(_example, inputs)) if example.dtype == bool else example.dtype
-        return self.graph.node(_OPERATORS[ufunc], [self.graph.tensor(x, dtype) for x in inputs], example)
+        operator = "BitwiseAnd" if ufunc is np.bitwise_and and dtype != bool else _OPERATORS[ufunc]  # noqa: E721
+        return self.graph.node(operator, [self.graph.tensor(x, dtype) for x in inputs], example)
 
     def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, keywords: Any) -> Any:
         if function is np.where:
@@ -131,6 +134,11 @@ class Tensor(np.lib.mixins.NDArrayOperatorsMixin):
         if self.dtype == dtype:
             return self
         return self.graph.node("Cast", [self], self.example.astype(dtype), to=_element_type(dtype))
+
+    def take(self, positions: "Tensor", axis: int) -> "Tensor":
+        return self.graph.node(
+            "Gather", [self, positions], self.example.take(positions.example, axis), axis=axis
+        )
 
     def dot(self, other: Any) -> "Tensor":
         return self @ other

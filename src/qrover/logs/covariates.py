@@ -13,7 +13,7 @@ from qrover.logs.log import Covariates
 from qrover.logs.states import as_numbers
 
 MOST_COVARIATES = 1_000
-MOST_ROWS, MOST_CELLS = 100_000, 10_000_000  # that are kept
+MOST_ROWS, MOST_CELLS = 50_000, 10_000_000  # that are kept
 NUMBER_LEVELS, LABEL_LEVELS = 6, 60
 ROWS_A_LABEL = 5  # a column with fewer is one of ids, dates or free text
 

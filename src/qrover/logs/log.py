@@ -109,7 +109,10 @@ class Log:
         max_episode_steps: int | None = None,
         env_kwargs: Mapping[str, Any] | None = None,
     ) -> "Log":
-        """What a policy does in a simulator or an MDP, with a random action at the rate `epsilon`."""
+        """What a policy does in a simulator or an MDP, with a random action at the rate `epsilon`.
+
+        The policy has any form that `evaluate` takes. If it gives chances, they become the propensities.
+        """
         from qrover.logs.recording import Recording, record
 
         settings = Recording(

@@ -11,6 +11,7 @@ from qrover.core.arrays import Flags, Floats, Indices
 from qrover.core.errors import InputError, did_you_mean
 from qrover.core.labels import Labels
 from qrover.core.tables import Table, read_table
+from qrover.core.tables.header import folded
 from qrover.logs.covariates import MOST_COVARIATES, read_covariates
 from qrover.logs.linking import Rows, link
 from qrover.logs.log import Log
@@ -101,9 +102,10 @@ def _taken(columns: Columns) -> set[str]:
 
 def _other_columns(table: Table, columns: Columns, layout: Layout) -> list[str]:
     """Those that have no role and are not to be ignored. Propensities leave nothing for them to explain."""
-    ignored = {name: table.find(name) for name in layout.ignore or ()}
+    shared = {folded(name): name for name in table.names}  # of several files, only some may have a column
+    ignored = {name: shared.get(folded(name)) for name in layout.ignore or ()}
     for name, found in ignored.items():
-        if found is None:
+        if found is None and len(table.paths) < 2:
             raise InputError(
                 f"ignore: {table.name} has no column {name!r}. {did_you_mean(name, table.names[:1000])}"
             )

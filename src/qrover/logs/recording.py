@@ -13,11 +13,12 @@ from qrover.core.errors import InputError, require
 from qrover.core.labels import Labels
 from qrover.core.seeds import derive, stream
 from qrover.core.settings import Settings, setting
-from qrover.envs.episodes import WIDEST_WAVE, Player, player
+from qrover.envs.episodes import WIDEST_WAVE, Player, player, sampler
 from qrover.envs.lanes import Lanes
 from qrover.envs.simulator import Simulator
 from qrover.envs.spaces import translate
 from qrover.logs.log import Log
+from qrover.policy.asking import Sampler, one_policy
 from qrover.policy.base import Policy
 from qrover.policy.features import Features, flattened
 from qrover.policy.spaces import Space, hashable
@@ -42,14 +43,24 @@ def record(policy: Any, problem: Any, env_kwargs: Mapping[str, Any] | None, sett
     with Simulator(problem, env_kwargs, settings.max_episode_steps) as simulator:
         _check_actions(simulator.name, simulator.actions)
         rng, seed = stream(settings.seed, "recording"), derive(settings.seed, "recording", 1)
+        policy = one_policy(policy)
+        policy = policy if isinstance(policy, Policy) else sampler(policy, simulator, rng)
         act = _exploring(player(policy, simulator, rng), simulator.actions, settings.epsilon, rng)
-        widest = WIDEST_WAVE if isinstance(policy, Policy | Mapping) else 1  # a function may keep state
+        propensities: list[float] = []
+        answers = policy.policy if isinstance(policy, Sampler) else {}
+        # A function may keep state, and chances are noted for one step at a time.
+        alone = not isinstance(answers, Mapping) or any(isinstance(x, Mapping) for x in answers.values())
+        if alone:
+            act = _noting(act, policy, simulator, settings.epsilon, propensities)
+        widest = 1 if alone else WIDEST_WAVE
         episodes: list[Episode] = []
         while left := settings.episodes - len(episodes):
             lanes = simulator.lanes("evaluation", min(left, widest))
             width = min(left, widest, lanes.count)
             episodes += _wave(lanes, act, seed + len(episodes), width, simulator.max_episode_steps)
     log = _as_log(simulator.name, episodes, simulator.observations)
+    if len(propensities) == len(log):
+        log = replace(log, propensity=np.array(propensities))
     if (mdp := simulator.mdp) is None:
         return log
     states, actions = np.array(log.states), np.array(log.actions)  # its simulator numbers them
@@ -68,6 +79,25 @@ def _exploring(act: Player, space: Space, epsilon: float, rng: np.random.Generat
         return actions
 
     return explore if epsilon else act
+
+
+def _noting(
+    act: Player, policy: Sampler, simulator: Simulator, epsilon: float, propensities: list[float]
+) -> Player:
+    """Notes the chance of each action, for as long as the policy gives its chances."""
+    mdp = simulator.mdp
+
+    def note(states: list[Any], masks: Any) -> Sequence[Any]:
+        policy.chances = asked = dict[Any, float]()
+        (action,) = actions = act(states, masks)
+        if policy.chances is not None:
+            own = policy.chances.get(mdp.actions[action] if mdp else hashable(action), 0.0)
+            allowed = simulator.actions.count if masks is None else np.count_nonzero(masks[0])
+            # A model's terminal state takes any action, and does not ask the policy.
+            propensities.append(1.0 if policy.chances is asked else (1 - epsilon) * own + epsilon / allowed)
+        return actions
+
+    return note
 
 
 def _wave(lanes: Lanes, act: Player, seed: int, width: int, limit: int) -> list[Episode]:

@@ -70,7 +70,7 @@ def _leaves(table: Table, name: str, split: bool) -> list[str]:
 
 
 def _is_vector(table: Table, name: str, continuous: bool) -> bool:
-    """Whether a column holds lists or objects of measurements. Those that recur, such as (x, y), are labels."""
+    """Whether a column holds lists or objects of measurements. Those that recur are labels."""
     column = table.column(name)
     if not (column.dtype.is_nested() or column.dtype in (pl.Object, pl.String)):
         return False
@@ -94,7 +94,7 @@ def as_numbers(cells: pl.Series) -> pl.Series | None:
         return cells.cast(pl.Float64)
     if cells.dtype != pl.String or cells.str.contains(r"^0\d").any():
         return None
-    filled = (~(blank(cells) | not_available(cells))).sum()
+    filled = int((~(blank(cells) | not_available(cells))).sum())
     numbers = cells.cast(pl.Float64, strict=False).fill_nan(None)
     if numbers.count() < filled and cells.str.contains(r"^[^\pL]*\d[^\pL]*$").sum() > 0.9 * filled:
         read = readings(cells)

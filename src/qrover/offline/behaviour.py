@@ -50,7 +50,7 @@ def fit_behaviour(
     def without(left_out: int) -> tuple[Ensemble, Floats]:
         used = kept & (half != left_out) & (len(start) > 1)
         rows, validation = np.flatnonzero(used & ~validating), np.flatnonzero(used & validating)
-        trees = boosting.fit(rows, validation, log.action, TREES | {"num_class": len(start)}, start=start)
+        trees = boosting.on(rows, validation).fit(log.action, TREES | {"num_class": len(start)}, start=start)
         return trees, trees(codes)
 
     trees, logits = zip(*folds._replace(size=2).each(without, lambda _: None, threaded=True), strict=True)

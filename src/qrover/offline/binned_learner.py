@@ -44,7 +44,7 @@ class BinnedLearner:
         if table.changes():
             chances, advantages = zip(*runs, strict=True)
             final = self._chances(table.model, table.improved.chosen)
-            gain = DoublyRobust(self.new).gain_of_final(baseline, final, chances, sum(advantages) / len(runs))
+            gain = DoublyRobust(self.new).gain_of_final(baseline, final, chances, np.mean(advantages, axis=0))
             supported = table.improved.evidence.log_odds > CLEAR_DIFFERENCES and not self.varies
             learned.append(Candidate(gain, lambda: self._advice(None), supported))
         past_practice = Candidate(copy, lambda: self._advice(keep))
@@ -56,7 +56,7 @@ class BinnedLearner:
         held, others = table.crossfit.split(fold)
         self.past.fill(fold, model.behaviour_values)
         kept = self._chances(table.model, np.full(table.counts.states, -1))
-        self.copy.fill(fold, *model.evaluated(kept), kept)
+        self.copy.fill(fold, *model.near_behaviour(kept), kept)
         improved = table.learn(others, others.values(others.behaviour), held.rows)[0]
         chances = self._chances(table.model, improved.chosen)
         self.new.fill(fold, *model.converged(chances), chances)

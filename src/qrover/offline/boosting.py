@@ -1,7 +1,7 @@
 """Gradient-boosted trees on the rows of a log, grown by LightGBM and kept as NumPy arrays."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import lightgbm
 import numpy as np
@@ -41,31 +41,49 @@ def _ranks(cells: Floats, labels: int) -> Indices:
 
 
 class Boosting:
-    """Fits trees to any target on any of some rows, whose bins are `codes`."""
+    """The rows of a log, whose bins are `codes`, as LightGBM holds them."""
 
     def __init__(self, quantiser: Quantiser, codes: Array) -> None:
-        self.quantiser = quantiser
-        cells = np.where(codes == BLANK, np.float32(np.nan), codes)
-        labelled = [column for column, ranks in enumerate(quantiser.ranks) if ranks is not None]
-        self.data = lightgbm.Dataset(cells, categorical_feature=labelled, params=FIXED | BINNING).construct()
+        self.quantiser, self._cells = quantiser, np.where(codes == BLANK, np.float32(np.nan), codes).copy("C")
+        self._labelled = [column for column, ranks in enumerate(quantiser.ranks) if ranks is not None]
+        self._bins = self._dataset(self._cells[:: 1 + len(codes) // SAMPLE_ROWS], None)
+
+    def on(self, rows: Indices, validation: Indices) -> "Regression":
+        parts = [self._dataset(self._cells[each], self._bins) for each in (rows, validation) if len(each)]
+        return Regression(rows, validation, parts)
+
+    def _dataset(self, cells: Array, bins: lightgbm.Dataset | None) -> lightgbm.Dataset:
+        keywords: dict[str, Any] = {"categorical_feature": self._labelled, "params": FIXED | BINNING}
+        return lightgbm.Dataset(cells, reference=bins, **keywords).construct()
+
+
+class Regression(NamedTuple):
+    """Grows trees on some rows, and keeps as many as best fit the `validation` rows. That may be none."""
+
+    rows: Indices
+    validation: Indices
+    datasets: list[lightgbm.Dataset]
 
     def fit(
         self,
-        rows: Indices,
-        validation: Indices,
         target: Array,
         settings: Mapping[str, Any],
         weight: Floats | None = None,
         start: Floats | None = None,
     ) -> Ensemble:
-        """The trees that best fit the `validation` rows, which may be none. `target` has a cell for each row.
+        """`target` and `weight` have a cell for each row of the log, and `settings` are LightGBM's.
 
-        `settings` are LightGBM's. The trees add to `start`, a constant for each output, or else to 0.
+        The trees add to `start`, a constant for each output, or else to 0.
         """
         start = np.zeros(1) if start is None else start
-        if not (len(rows) and len(validation)):
+        if len(self.datasets) < 2:
             return Ensemble.constant(start)
-        training, checking = (self._part(each, target, weight, start) for each in (rows, validation))
+        for dataset, rows in zip(self.datasets, (self.rows, self.validation), strict=True):
+            dataset.set_label(target[rows].astype(np.float32))
+            dataset.set_weight(None if weight is None else weight[rows].astype(np.float32))
+            if len(start) > 1:
+                dataset.set_init_score(np.tile(start, (len(rows), 1)))
+        training, checking = self.datasets
         booster = lightgbm.Booster(FIXED | BINNING | {"boost_from_average": False, **settings}, training)
         booster.add_valid(checking, "validation")
         losses = [booster.eval_valid()[0][2]]
@@ -77,12 +95,6 @@ class Boosting:
                 break
         best = int(np.argmin(losses))
         return _ensemble(booster.dump_model(best)["tree_info"] if best else [], start)
-
-    def _part(self, rows: Indices, target: Array, weight: Floats | None, start: Floats) -> lightgbm.Dataset:
-        part = self.data.subset(rows).construct().set_label(target[rows])
-        if weight is not None:
-            part.set_weight(weight[rows])
-        return part.set_init_score(np.tile(start, (len(rows), 1))) if len(start) > 1 else part
 
 
 def _ensemble(trees: list[dict[str, Any]], intercept: Floats) -> Ensemble:

@@ -1,6 +1,6 @@
 """The policies that a learner puts forward, and the choice among them by rows that did not choose them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ class Advice(NamedTuple):
     policy: FittedPolicy
     by_state: Arrays  # for a table
     by_action: list[dict[str, Any]]  # otherwise
+    effective_rows: float  # how many rows of equal weight would tell as much of the policy
     claimed: float | None = None  # the value that a textbook method expects of its own policy
 
 
@@ -34,15 +35,15 @@ class Proposals(NamedTuple):
 
     baseline: Influence  # the value of past practice
     past_practice: Candidate  # as far as the log tells what it was
-    learned: list[Candidate]  # none that changes nothing
+    learned: list[Candidate]  # in order of preference
     single: tuple[int, Candidate] | None  # the best single action, if any was taken nearly everywhere
     notes: list[str]
 
 
-def best(candidates: Sequence[Candidate], past_practice: Candidate) -> Candidate:
-    """Past practice, unless the held-out rows favour a change. The candidates come in order of preference."""
-    chosen = None
-    for each in candidates:
+def best(proposals: Proposals) -> Candidate:
+    """Past practice, unless the held-out rows favour a change. A later candidate must beat an earlier one."""
+    chosen, past_practice = None, proposals.past_practice
+    for each in [*proposals.learned, *([proposals.single[1]] if proposals.single else [])]:
         gain = each.gain.plus(past_practice.gain, -1) if past_practice.gain.mean else each.gain
         shown = gain.estimate(EVIDENCE).low > 0
         likely = each.supported and gain.mean + gain.unseen.low > 0

@@ -10,9 +10,9 @@ from qrover.logs.log import Log
 if TYPE_CHECKING:
     from qrover.offline.empirical import EmpiricalModel
 
-LEAST_CAUTION = 0.1
 LONG_HORIZON = 15  # steps
-SMALL_STEP = 0.5  # standard deviations, by which a smooth measurement typically changes in a step
+SMALL_STEP = 1.0  # standard deviations, by which a smooth measurement seldom changes in a step
+STEERED = 0.2  # of the variance of some measurement's steps must come from the action
 SAMPLE_ROWS = 20_000
 
 
@@ -47,30 +47,36 @@ def lasting(log: Log, discount: float, steps: int) -> float:
     return (1 - 1 / horizon(log, discount)) ** steps
 
 
-def default_caution(log: Log, discount: float, steps: int) -> float:
-    """For measured states, where errors pile up over the `steps`. A single step has none to pile up."""
-    return LEAST_CAUTION + (1 - LEAST_CAUTION) * lasting(log, discount, steps)
+def unrecorded(log: Log, discount: float) -> float:
+    """The discounted share of the episodes that are cut off."""
+    return float(np.mean(~log.terminated[log.episode_start[1:] - 1] * discount ** np.diff(log.episode_start)))
 
 
 def is_smooth_control(log: Log, discount: float) -> bool:
-    """Whether episodes are long, and most measurements move in small steps, as those of a machine do."""
+    """Whether episodes are long, and the actions steer the measurements, all in small steps."""
     if log.features is None or horizon(log, discount) < LONG_HORIZON:
         return False
     rows = np.flatnonzero(log.next_state >= 0)[:: 1 + len(log) // SAMPLE_ROWS]
     measured = [labels is None for labels in log.features.labels]
-    here, there = (np.nan_to_num(log.points[x[rows]][:, measured]) for x in (log.state, log.next_state))
+    here, there = (log.points[each[rows]][:, measured] for each in (log.state, log.next_state))
     if not here.size:
         return False
-    step = np.median(abs(there - here), axis=0)
-    return bool(np.mean((step > 0) & (step <= SMALL_STEP * here.std(axis=0))) > 0.5)
+    step, spread = np.nan_to_num(there - here), np.ma.masked_invalid(here).std(axis=0).filled(0)
+    by_action = [step[log.action[rows] == action] for action in np.unique(log.action[rows])]
+    small = all((np.quantile(abs(own), 0.75, axis=0) <= SMALL_STEP * spread).all() for own in by_action)
+    unexplained = sum(len(own) * own.var(axis=0) for own in by_action) / len(step)
+    return small and bool((unexplained < (1 - STEERED) * step.var(axis=0)).any())
 
 
-def unseen_events(log: Log) -> str:
+def unseen_events(log: Log, effective_rows: float) -> str:
     """By the rule of three: n rows miss an event of chance 3/n one time in twenty."""
-    missed = f"An event rarer than 1 in {max(len(log) // 3, 1):,} decisions may be absent from these {len(log):,} rows"
-    if not log.reward.any():
-        return f"Every {'cost' if log.cost else 'reward'} is 0, so the intervals allow for rare events of size 1."
-    return f"{missed}, and no interval allows for one."
+    if not log.reward.any() or (log.terminated.all() and np.ptp(log.reward) == 0):
+        pay, usual = "cost" if log.cost else "reward", log.signed(log.reward[0]) + 0.0
+        return f"Every {pay} is {usual:g}, so the intervals allow for a rare one of {0 if usual else 1}."
+    return (
+        f"An event rarer than 1 in {max(round(effective_rows / 3), 1):,} of the policy's decisions may be "
+        "missing from the log, and no interval allows for one that it never shows."
+    )
 
 
 def remarks(model: "EmpiricalModel") -> list[str]:

@@ -5,8 +5,9 @@ of conditional independence testing and the generalised covariance measure", 202
 the action given the state, and the TD error of past practice given the state and the action.
 """
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from scipy.special import chdtri
@@ -15,7 +16,11 @@ from qrover.core.arrays import Floats, Indices
 from qrover.core.errors import InputError
 from qrover.core.labels import shown
 from qrover.logs.log import Log
-from qrover.offline.empirical import divided, grouped
+from qrover.offline.crossfit import CrossFit
+from qrover.offline.empirical import divided
+
+if TYPE_CHECKING:
+    from qrover.offline.doubly_robust import Predictions
 
 ACTION_LEVEL, OUTCOME_LEVEL = 1e-4, 2e-3  # the chance that each test fails a column that is innocent
 TESTED_ACTIONS = 4  # the commonest
@@ -29,17 +34,48 @@ class Residuals(NamedTuple):
     """For each of the covariates' rows."""
 
     of: Residual
-    outcome: Floats  # the reward plus the discounted value of past practice from where the row led
+    taken: Callable[[int], Floats]  # for an action: whether it was taken, less its chance
+    outcome: Floats  # the TD target of past practice, or its TD error
     cluster: Indices
 
 
-def refuse_confounders(log: Log, residuals: Residuals) -> None:
+def check_table(crossfit: CrossFit) -> None:
+    """On labelled states, a residual is the difference from the mean of a state or a pair."""
+    counts, log = crossfit.counts, crossfit.counts.log
+    if not (log.covariates and log.covariates.levels):
+        return
+    rows = log.covariates.rows
+    state, action, reached = log.state[rows], log.action[rows], counts.reached[counts.outcome[rows]]
+    pair = counts.pair[counts.outcome[rows]]
+
+    def residual(figure: Floats, given_action: bool) -> Floats:
+        group = pair if given_action else state
+        return figure - divided(np.bincount(group, figure), np.bincount(group))[group]
+
+    ahead = crossfit.behaviour_values[np.where(reached == counts.unknown, state, reached)]
+    outcome, cluster = log.reward[rows] + crossfit.model.discount * ahead, crossfit.folds.row_clusters()[rows]
+    _refuse(log, Residuals(residual, lambda each: residual((action == each) * 1.0, False), outcome, cluster))
+
+
+def check_measured(past: "Predictions") -> None:
+    """On measured states, it is the difference from a regression. `past` is of the behaviour policy."""
+    data, log = past.data, past.data.log
+    if not (log.covariates and log.covariates.levels):
+        return
+    rows = log.covariates.rows
+    action, chances = log.action[rows], data.behaviour.chances[log.state[rows]]
+    residual, outcome = functools.partial(data.residual, rows), past.residual[rows]
+    _refuse(
+        log,
+        Residuals(residual, lambda each: (action == each) - chances[:, each], outcome, data.cluster[rows]),
+    )
+
+
+def _refuse(log: Log, residuals: Residuals) -> None:
     assert log.covariates is not None
-    action = log.action[log.covariates.rows]
-    commonest = np.argsort(-np.bincount(action), kind="stable")[
-        : min(TESTED_ACTIONS, len(log.actions) - 1 + (len(log.actions) > 2))
-    ]
-    taken = [residuals.of((action == each) * 1.0, False) for each in commonest]
+    tested = min(TESTED_ACTIONS, len(log.actions)) if len(log.actions) > 2 else len(log.actions) - 1
+    commonest = np.argsort(-np.bincount(log.action), kind="stable")[:tested]
+    taken = [residuals.taken(each) for each in commonest]
     suspects = {
         name: level
         for name, level in log.covariates.levels.items()
@@ -77,16 +113,3 @@ def _predicts(
         return False
     new = residuals.of(signal, given_action)
     return new.var() > LEAST_NEW * signal.var() and significant(new)
-
-
-def within_groups(log: Log) -> Residual:
-    """For labelled states: the residual from the mean of each state, or of each pair."""
-    assert log.covariates is not None
-    state, action = log.state[log.covariates.rows], log.action[log.covariates.rows]
-    pair = grouped(state, len(log.actions), action)[1]
-
-    def residual(figure: Floats, given_action: bool) -> Floats:
-        group = pair if given_action else state
-        return figure - divided(np.bincount(group, figure), np.bincount(group))[group]
-
-    return residual

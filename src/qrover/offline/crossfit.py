@@ -63,7 +63,7 @@ class CrossFit:
         return self.model.occupancy(self.model.ending(policy), self.start, self.behaviour_occupancy, 1e-6)
 
     def held_out_occupancies(self, held: Sequence[HeldOut], policies: Sequence[Floats]) -> list[Floats]:
-        """For each fold, that of the other folds' policies, each moving as the rows that did not choose it do.
+        """For each fold, that of the other folds' policies, each moving as its held-out rows do.
 
         In the rows that chose it, an action leads to lucky states more often than it really does. And a row
         that lifted its own weight, by leading back to its state, would bias the estimate.

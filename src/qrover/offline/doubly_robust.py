@@ -8,7 +8,6 @@ With one step, this is augmented inverse propensity weighting. A gain is the dif
 estimates on the same rows, so that the luck which they share cancels.
 """
 
-import os
 import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -16,20 +15,21 @@ from typing import NamedTuple
 import numpy as np
 
 from qrover.core.arrays import Floats
-from qrover.offline.checks import lasting
-from qrover.offline.intervals import MOST_CHOICES, Influence, Range, one_more_row, residual_range
+from qrover.offline.checks import lasting, unrecorded
+from qrover.offline.intervals import MOST_CHOICES, Influence, one_more_row
 from qrover.offline.lstd import Lstd
 from qrover.offline.measured import MeasuredLog
-
-P = lambda k, d: float(os.environ.get(k, d))
+from qrover.offline.ranges import residual_range
 
 DAMPINGS = (20.0, 6.0, 2.0, 0.7, 0.2, 0.05)  # of the weights: less gives less bias, and more noise
-USUAL_DAMPING, SHIFT_DAMPING = 0.7, 2.0
-STEADY_SHIFT = P("SS", 1.0)  # beyond which the weights are damped more than usual
-AFFORDABLE = 1.1  # times the standard error at the most damping
+# Errors that a policy shares with past practice cancel in a gain, which can therefore bear more damping.
+VALUE_DAMPING, GAIN_DAMPING = 0.7, 2.0
+STEADY_SHIFT = 1.0  # beyond which the weights are damped more than usual
+AFFORDABLE = 1.05  # times the standard error at the most damping
 CLEAR = 2.5  # standard errors, by which an estimate with less damping must differ to overrule one with more
-BELIEVED_SHIFT = P("SF", 0.5)  # of what the model says that the final policy gains over those of the folds
-SHARED_ERROR = P("SH", 0.25)  # of the variance between the folds' policies
+BELIEVED_SHIFT = 0.5  # of what the model says that the final policy gains over those of the folds
+SHARED_ERROR = 0.25  # of the variance between the folds' policies
+EXTRAPOLATION = 0.1  # of the spread of the values
 DRIFT_STEPS = 30
 WEIGHT_ERROR = 0.3  # of the shift in the states, where that is large
 
@@ -88,12 +88,19 @@ class DoublyRobust:
 
     def value(self, behaviour: "DoublyRobust | None" = None) -> Weighted:
         """`behaviour` is the estimate of the policy that made the log, if this is that of another."""
-        damping = self._damping(behaviour or self, lambda each: self._at(each).influence)
+        damping = self._damping(behaviour or self, lambda each: self._at(each).influence, VALUE_DAMPING)
         own = self._at(damping)
-        influence = own.influence._replace(unseen=one_more_row(self.counted * own.weight, self.residuals))
+        influence = _undamped(lambda each: self._at(each).influence, damping)
+        influence = influence._replace(unseen=one_more_row(self.counted * own.weight, self.residuals))
         if behaviour is not None:
             influence = self._allowing_for_error(influence, behaviour, damping)
-        return own._replace(influence=influence)
+        # States that the log seldom shows may follow the cut-offs, the more so if the weights are uneven.
+        uneven = self._start @ self._lstd.whole.inverse(DAMPINGS[-1])
+        bias = min(float(np.linalg.norm(uneven[1:]) / abs(uneven[0] or 1)), 1) * float(
+            self.predictions.ahead.std()
+        )
+        bias *= EXTRAPOLATION * unrecorded(self.data.log, self.data.discount)
+        return own._replace(influence=influence.with_bias(-bias, bias))
 
     def gain(self, behaviour: "DoublyRobust") -> Weighted:
         """Over the policy that made the log."""
@@ -101,9 +108,9 @@ class DoublyRobust:
         def at(damping: float) -> Influence:
             return self._at(damping).influence.plus(behaviour._at(damping).influence, -1)
 
-        new = self._at(damping := self._damping(behaviour, at))
+        new = self._at(damping := self._damping(behaviour, at, GAIN_DAMPING))
         unseen = one_more_row(self.counted * (new.weight - behaviour._at(damping).weight), self.residuals)
-        gain = self._allowing_for_error(at(damping)._replace(unseen=unseen), behaviour, damping)
+        gain = self._allowing_for_error(_undamped(at, damping)._replace(unseen=unseen), behaviour, damping)
         return new._replace(influence=gain)
 
     def gain_of_final(
@@ -120,7 +127,7 @@ class DoublyRobust:
         spread = np.var([each[log.state, log.action] for each in by_folds], axis=0) * len(by_folds)
         shared = SHARED_ERROR * spread @ (weight * self.predictions.residual / data.behaviour.propensity) ** 2
         gain = gain.after_selection(MOST_CHOICES, float(shared))
-        return gain._replace(mean=gain.mean + shift).with_bias(-abs(shift), abs(shift))
+        return gain._replace(mean=gain.mean + shift).with_bias(min(-shift, 0), max(-shift, 0))
 
     def _estimate(self, damping: float) -> Weighted:
         data, lstd, (log, folds) = self.data, self._lstd, (self.data.log, self.data.folds)
@@ -151,7 +158,7 @@ class DoublyRobust:
         terms = self._lstd.ratio * self.counted * predictions.residual
         squares = np.einsum("pf,pf->p", self.data.basis, self.data.basis)[self.data.log.state]
         bellman_error = max(float(self._moments @ self._moments - terms**2 @ squares), 0) ** 0.5
-        steps, shift = float(new.coefficients[0]), self._shift(behaviour, min(damping, SHIFT_DAMPING))
+        steps, shift = float(new.coefficients[0]), self._shift(behaviour, min(damping, GAIN_DAMPING))
         bias = WEIGHT_ERROR * shift**3 / (1 + shift**2) * steps * bellman_error
         # Over many steps a policy can drift off the log's states in ways that no feature shows.
         drift = (
@@ -159,24 +166,31 @@ class DoublyRobust:
             * lasting(self.data.log, self.data.discount, DRIFT_STEPS)
             * abs(new.influence.mean - old.influence.mean)
         )
-        return influence._replace(bias=Range(-max(bias, drift), max(bias, drift / 2)))
+        return influence.with_bias(-max(bias, drift), max(bias, drift / 2))
 
     def _shift(self, behaviour: "DoublyRobust", damping: float) -> float:
         """The root mean square by which the policy's density of states differs from that of past practice."""
         new, old = (x._start @ x._lstd.whole.inverse(damping) for x in (self, behaviour))
         return float(np.linalg.norm(new / (new[0] or 1) - old / (old[0] or 1)))
 
-    def _damping(self, behaviour: "DoublyRobust", at: Callable[[float], Influence]) -> float:
+    def _damping(self, behaviour: "DoublyRobust", at: Callable[[float], Influence], usual: float) -> float:
         """The least that costs little precision, or that shows more to be biased (Lepski, 1990)."""
         if not self.data.sequential:
             return 0.0
-        steady = (
-            x for x in DAMPINGS[::-1] if x >= USUAL_DAMPING and self._shift(behaviour, x) <= STEADY_SHIFT
-        )
+        steady = (x for x in DAMPINGS[::-1] if x >= usual and self._shift(behaviour, x) <= STEADY_SHIFT)
         chosen = first = next(steady, DAMPINGS[0])
-        for damping in DAMPINGS[DAMPINGS.index(first) + 1 :][:2]:
+        for damping in DAMPINGS[DAMPINGS.index(first) + 1 :][:3]:
             difference = at(damping).plus(at(chosen), -1)
             biased = difference.mean**2 > CLEAR**2 * difference.variance
             if biased or at(damping).variance <= AFFORDABLE**2 * at(first).variance:
                 chosen = damping
         return chosen
+
+
+def _undamped(at: Callable[[float], Influence], damping: float) -> Influence:
+    """The estimate at a damping. Its interval also reaches as far as less would move it, beyond chance."""
+    if not DAMPINGS[-1] < damping <= GAIN_DAMPING:
+        return at(damping)
+    moved = at(DAMPINGS[DAMPINGS.index(damping) + 1]).plus(at(damping), -1)
+    margin = moved.variance**0.5
+    return at(damping).with_bias(min(moved.mean + margin, 0), max(moved.mean - margin, 0))

@@ -16,12 +16,14 @@ from qrover.logs.binning import as_measured
 from qrover.logs.choices import choices
 from qrover.logs.log import Log
 from qrover.offline import learners
-from qrover.offline.checks import discount_for, unseen_events
+from qrover.offline.checks import discount_for, unrecorded, unseen_events
+from qrover.offline.confounding import check_measured, check_table
 from qrover.offline.crossfit import CrossFit, Terms
 from qrover.offline.empirical import Counts, EmpiricalModel
 from qrover.offline.folds import grouped_folds
 from qrover.offline.importance import effective_size, importance_sampling
-from qrover.offline.intervals import Influence, Range, signed, value_range, within
+from qrover.offline.intervals import Influence, Range
+from qrover.offline.ranges import signed, value_range, within
 from qrover.offline.settings import CAVEAT, OffPolicySettings
 from qrover.offline.tails import TailLosses
 from qrover.policy.binned import BinnedPolicy
@@ -74,9 +76,8 @@ def evaluate_on_log(
     last = log.episode_start[1:] - 1
     sampled = importance_sampling(log, found.ratio, found.ahead[last], discount)
     # What follows a cut-off is valued by the model, and is as unsure as that.
-    unrecorded = float(np.mean(~log.terminated[last] * discount ** np.diff(log.episode_start)))
     model = found.model.estimate(chosen.confidence)
-    margin = unrecorded and unrecorded * (model.high - model.low) / 2
+    margin = (share := unrecorded(log, discount)) and share * (model.high - model.low) / 2
     influences = {
         "doubly_robust": (found.doubly_robust, found.missing),
         "model": (found.model, found.missing),
@@ -104,7 +105,7 @@ def evaluate_on_log(
         effective_sample_size=sampled.effective_episodes,
         effective_rows=effective_size(found.weight),
         uncovered=found.missing / found.decisions,
-        notes=(*notes, unseen_events(log), CAVEAT),
+        notes=(*notes, unseen_events(log, effective_size(found.weight)), CAVEAT),
     )
 
 
@@ -168,7 +169,7 @@ def _by_table(
     wanted, pair = chances[counts.owner, counts.action], counts.pair[counts.outcome]
     model = EmpiricalModel(counts, counts.total, discount)
     crossfit = CrossFit(model, folds)
-    learners.check_table_for_confounders(model, crossfit.behaviour_values, folds)
+    check_table(crossfit)
     policy, values, q = model.evaluated(wanted)
     occupancy = model.occupancy(policy, crossfit.start)
     plain = robust = _table_value(crossfit, wanted, tick)
@@ -233,7 +234,7 @@ def _by_function(
             new.fill(fold, *model.converged(chances), chances)
 
     data.folds.each(run, tick, threaded=True)
-    learners.check_measured_for_confounders(past)
+    check_measured(past)
     if by_network:
         from qrover.offline.network_learner import evaluate_by_network, networks_for
 

@@ -10,25 +10,30 @@ With a fixed policy this is fitted Q-evaluation (FQE; Le, Voloshin and Yue, 2019
 policy iteration.
 """
 
-import os
+from collections.abc import Mapping
 
 import numpy as np
 
-from qrover.core.arrays import Array, Floats
-from qrover.offline.intervals import value_range
+from qrover.core.arrays import Floats
+from qrover.offline.boosting import Regression
 from qrover.offline.lstd import Lstd
 from qrover.offline.measured import MeasuredLog
+from qrover.offline.ranges import value_range
 from qrover.offline.tails import tail_losses
 from qrover.policy.trees import Ensemble
 
-P = lambda k, d: float(os.environ.get(k, d))
-
-STATE_TREES = {"num_iterations": 60, "learning_rate": 0.3, "num_leaves": 16, "lambda_l2": 20}
+LEAF_ROWS, LEAF_SHARE = 20, 0.02  # the fewest in a leaf, and the least share in one of an action's trees
+STATE_TREES = {
+    "num_iterations": 60,
+    "learning_rate": 0.3,
+    "num_leaves": 16,
+    "min_data_in_leaf": LEAF_ROWS,
+    "lambda_l2": 20,
+}
 ACTION_TREES = {"num_iterations": 60, "learning_rate": 0.2, "num_leaves": 6, "lambda_l2": 20}
-LEAF_ROWS, LEAF_SHARE = 20, 0.02  # the fewest in a leaf of an action's trees
-DAMPING, NEWTON_DAMPING = 1.0, P("ND", 0.2)  # of LSTD: on the rewards, and on the far less noisy model
+DAMPING, NEWTON_DAMPING = 1.0, 0.2  # of LSTD: on the rewards, and on the far less noisy model
 EVALUATION_ROUNDS = 2
-LONGEST_CARRY = P("LC", 30)  # steps, over which a change is carried in one round
+LONGEST_CARRY = 30  # steps, over which a change is carried in one round
 VARIANCE_FLOOR = 0.3  # of the mean, so that no row gets a huge weight
 HIGHEST_FACTOR = 20.0  # by which a propensity may raise a row's weight
 
@@ -40,7 +45,12 @@ class FittedQ:
         self.data, log = data, data.log
         training, validating = (data.fold != fold) | (data.folds.size == 1), data.validating(fold)
         self.rows = np.flatnonzero(training)
-        self._growing, self._checking = training & ~validating, training & validating
+        growing, checking = np.flatnonzero(training & ~validating), np.flatnonzero(training & validating)
+        self._on_states = data.boosting.on(growing, checking)
+        self._on_actions = [
+            data.boosting.on(*(rows[log.action[rows] == action] for rows in (growing, checking)))
+            for action in range(len(log.actions))
+        ]
         self._limits = value_range(log, data.discount)
         self._unit = float(np.ptp(log.reward)) or 1.0  # LightGBM holds its targets as float32
         lstd = Lstd(data.successors, self.rows, np.ones(len(self.rows)))
@@ -65,6 +75,11 @@ class FittedQ:
             lstd = Lstd(self.data.successors, self.rows, self.data.importance_ratio(chances, self.rows))
             values = self._carried(values - self.values, lstd)
         return values, (values - chosen)[:, None] + self.advantage
+
+    def near_behaviour(self, chances: Floats) -> tuple[Floats, Floats]:
+        """The same, before any refit, for a policy that goes where past practice did."""
+        q = self.behaviour_values[:, None] + self.advantage
+        return np.einsum("pa,pa->p", chances, q), q
 
     def refit(self, values: Floats, q: Floats) -> None:
         """Take on what `evaluated` gave for a policy, and fit more trees to the TD errors that are left."""
@@ -103,26 +118,23 @@ class FittedQ:
         return precision / precision.mean()
 
     def _fit_states(self) -> None:
-        trees = self._regress(self._errors(), np.True_, STATE_TREES, self._weight, LEAF_ROWS)
+        trees = self._regress(self._on_states, self._errors(), self._weight, STATE_TREES)
         self._base = self._base + trees(self.data.codes)[:, 0]
 
     def _fit_actions(self) -> None:
         """Given propensities undo what the state does not explain of past practice."""
         log, behaviour, errors = self.data.log, self.data.behaviour, self._errors()
         weight = self._weight * np.minimum(behaviour.estimated / behaviour.propensity, HIGHEST_FACTOR)
-        for action in range(len(log.actions)):
-            own = log.action == action
-            leaf_rows = max(LEAF_ROWS, int(LEAF_SHARE * np.count_nonzero(own & self._growing)))
-            trees = self._regress(errors, own, ACTION_TREES, weight, leaf_rows)
+        for action, own in enumerate(self._on_actions):
+            leaves = {"min_data_in_leaf": max(LEAF_ROWS, int(LEAF_SHARE * len(own.rows)))}
+            trees = self._regress(own, errors, weight, ACTION_TREES | leaves)
             self.advantage[:, action] += trees(self.data.codes)[:, 0]
             self.trees.append(trees.as_output(action, len(log.actions)))
 
     def _regress(
-        self, errors: Floats, among: Array | np.bool_, settings: dict, weight: Floats, leaf_rows: int
+        self, on: Regression, errors: Floats, weight: Floats, settings: Mapping[str, float]
     ) -> Ensemble:
-        rows, validation = np.flatnonzero(among & self._growing), np.flatnonzero(among & self._checking)
-        both = np.append(rows, validation)
+        both = np.append(on.rows, on.validation)
         mean = float(weight[both] @ errors[both] / (weight[both].sum() or 1))
-        settings = settings | {"min_data_in_leaf": leaf_rows}
-        trees = self.data.boosting.fit(rows, validation, (errors - mean) / self._unit, settings, weight)
+        trees = on.fit((errors - mean) / self._unit, settings, weight)
         return Ensemble.sum([trees, Ensemble.constant(np.array([mean / self._unit]))], self._unit)

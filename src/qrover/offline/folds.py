@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from qrover.core.arrays import Floats, Indices
+from qrover.core.arrays import Array, Floats, Indices
 from qrover.core.seeds import stream
 from qrover.core.threads import cores
 from qrover.logs.log import Log
@@ -40,7 +40,7 @@ class Folds(NamedTuple):
 
     def influence(self, start: Floats, terms: Floats) -> Influence:
         """The mean of `start` plus the sum of `terms`, where both are for each segment."""
-        parts = np.bincount(self.cluster, terms + (start - start.mean()) / len(start), len(self.fold))
+        parts: Array = np.bincount(self.cluster, terms + (start - start.mean()) / len(start), len(self.fold))
         return Influence(float(start.mean() + terms.sum()), parts)
 
     def start_values(self, log: Log, values: Floats, segments: Indices) -> Floats:

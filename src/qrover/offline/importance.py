@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qrover.core.arrays import Floats
+from qrover.core.arrays import Array, Floats
 from qrover.logs.log import Log
 from qrover.offline.empirical import divided
 from qrover.offline.folds import Folds
-from qrover.offline.intervals import Influence, one_more_row, residual_range
+from qrover.offline.intervals import Influence, one_more_row
+from qrover.offline.ranges import residual_range
 
 LARGEST_LOG_WEIGHT = 100.0
 FEWEST_EFFECTIVE = 40  # episodes, for the weights of a step to tell what the policy earns from there on
@@ -36,7 +37,7 @@ def importance_sampling(log: Log, ratio: Floats, tails: Floats, discount: float)
 
     def with_ended(weights: Floats) -> tuple[Floats, Floats]:
         """For each step: the total of the episodes that go on, and of all. One that is over keeps its own."""
-        going = np.bincount(step, weights)
+        going: Array = np.bincount(step, weights)
         return going, going + np.bincount(step[last] + 1, weights[last], len(worth) + 1).cumsum()[:-1]
 
     (going, totals), (squares, _) = with_ended(weight), with_ended(weight**2)

@@ -19,7 +19,6 @@ from scipy.special import ndtri
 
 from qrover.core.arrays import Floats
 from qrover.core.estimate import Estimate
-from qrover.logs.log import Log
 
 ROUNDING = 1e-9
 MOST_CHOICES = 8  # among more, the folds of a log with no effect seldom agree
@@ -70,8 +69,8 @@ class Influence(NamedTuple):
         """The gain of a policy that the other folds picked from about so many `choices`.
 
         Each fold helps to choose the policies that the others judge, which ties their errors together by the
-        variance `shared`, and at most so as to double it (Bates, Hastie and Tibshirani, 2024). A weak gain may
-        also be luck that all folds agree on, so it must pass Bonferroni's test for the best of the choices.
+        variance `shared`, and at most so as to double it (Bates, Hastie and Tibshirani, 2024). A weak gain
+        may also be luck that all folds agree on, so it must pass Bonferroni's test for the best choice.
         """
         if not 0 < (variance := self.variance + self.extra_variance) < math.inf:
             return self
@@ -111,45 +110,3 @@ def one_more_row(weight: Floats, residuals: Range, rows: Floats | None = None) -
         if total := float(mass.sum()):
             effects += [float((mass * side).sum()) / total * each for each in residuals]
     return Range.of(np.array(effects))
-
-
-def reward_range(log: Log) -> Range:
-    """Rewards that are all 0 are taken to count an event that never came."""
-    low, high = float(log.reward.min()), float(log.reward.max())
-    return Range.of(np.array([log.signed(1.0)])) if low == high == 0 else Range(low, high)
-
-
-def residual_range(log: Log, *residuals: Floats) -> Range:
-    return Range.of(*residuals) if log.reward.any() else reward_range(log)
-
-
-def value_range(log: Log, discount: float) -> Range:
-    """The least and the most that any policy can be worth, with the rewards that the log shows."""
-    low, high = reward_range(log)
-    if discount == 0 or log.terminated.all():
-        return Range(low, high)
-    steps = 1 / (1 - discount) if discount < 1 else math.inf
-    paid_on_the_way = Range.of(log.reward[~log.terminated]) if log.reward.any() else Range(low, high)
-
-    def most(highest: float, repeated: float) -> float:
-        if repeated > 0 or (highest < 0 and not log.terminated.any()):
-            return highest * steps
-        return highest  # an episode earns it once at the most
-
-    return Range(-most(-low, -paid_on_the_way.low), most(high, paid_on_the_way.high))
-
-
-def within(estimate: Estimate, allowed: Range) -> Estimate:
-    """An endless interval stays so, as it says that the log gives none."""
-    mean, low, high = (
-        float(np.clip(x, *allowed)) if math.isfinite(x) else x
-        for x in (estimate.mean, estimate.low, estimate.high)
-    )
-    return replace(estimate, mean=mean, low=low, high=high)
-
-
-def signed(log: Log, estimate: Estimate) -> Estimate:
-    """As a cost, if the log is one of costs."""
-    if not log.cost:
-        return estimate
-    return replace(estimate, mean=0.0 - estimate.mean, low=0.0 - estimate.high, high=0.0 - estimate.low)

@@ -12,14 +12,11 @@ from qrover.core.errors import InputError
 from qrover.logs.binning import as_measured
 from qrover.logs.log import Log
 from qrover.offline.checks import is_smooth_control
-from qrover.offline.confounding import Residuals, refuse_confounders, within_groups
-from qrover.offline.empirical import EmpiricalModel
-from qrover.offline.folds import Folds, grouped_folds
+from qrover.offline.folds import grouped_folds
 from qrover.offline.settings import EstimatorSettings
 from qrover.policy.boosted import ActionGroups
 
 if TYPE_CHECKING:
-    from qrover.offline.doubly_robust import Predictions
     from qrover.offline.measured import MeasuredLog
 
 MEASURED_FOLDS = 4
@@ -69,28 +66,6 @@ def measured(
     return MeasuredLog(
         log, discount, grouped_folds(log, folds or MEASURED_FOLDS, seed), seed, groups, support
     )
-
-
-def check_table_for_confounders(model: EmpiricalModel, values: np.ndarray, folds: Folds) -> None:
-    """`values` are those of past practice."""
-    counts, log = model.counts, model.counts.log
-    if log.covariates and log.covariates.levels:
-        rows = log.covariates.rows
-        reached = counts.reached[counts.outcome[rows]]
-        outcome = (
-            log.reward[rows]
-            + model.discount * values[np.where(reached == counts.unknown, log.state[rows], reached)]
-        )
-        refuse_confounders(log, Residuals(within_groups(log), outcome, folds.row_clusters()[rows]))
-
-
-def check_measured_for_confounders(past: "Predictions") -> None:
-    data, log = past.data, past.data.log
-    if log.covariates and log.covariates.levels:
-        rows = log.covariates.rows
-        refuse_confounders(
-            log, Residuals(functools.partial(data.residual, rows), past.residual[rows], data.cluster[rows])
-        )
 
 
 def one_blas_thread() -> contextlib.AbstractContextManager[Any]:

@@ -24,6 +24,7 @@ OUTLYING = 4.0  # standard deviations
 SAMPLE_ROWS = 20_000
 ROWS_AT_ONCE = 4096
 NOISE_DAMPING = 0.1  # times the number of features over the effective number of rows
+MOST_DONORS = 10_000
 FEWEST_DONORS = 20  # rows of an action that show their next state, for it to have a regression of its own
 
 
@@ -83,23 +84,27 @@ class Successors:
         going = (self.discount > 0) & (log.next_state >= 0)
         self.censored = np.flatnonzero((self.discount > 0) & ~going)
         self.seen_share = going.sum() / max(going.sum() + len(self.censored), 1)
-        self.going = going
+        self.going, self.sequential = going, bool(self.discount.any())
         self.index = np.maximum(log.next_state, 0)  # into the points, and then the censored rows
         self.index[self.censored] = len(basis) + np.arange(len(self.censored))
         self._regressions = [self._regression(x) for x in range(len(log.actions)) if len(self.censored)]
-        self._imputed_basis = self._predicted(basis, self.censored)
+        self._censored_basis = basis[log.state[self.censored]]
+        self._imputed_basis = self._imputed(basis)
 
     def values(self, values: Floats) -> Floats:
         """For each row, the discounted value of where it led. `values` are for each point."""
-        if not self.discount.any():
+        if not self.sequential:
             return self.discount
-        return self.discount * np.append(values, self._predicted(values, self.censored))[self.index]
+        return self.discount * np.append(values, self._imputed(values))[self.index]
 
     def weighted_values(self, values: Floats, rows: Indices) -> Floats:
         """The same for some rows, where those that went on also carry the chance events of the censored."""
-        result = self.values(values)[rows]
+        result, state = self.values(values)[rows], self.log.state[rows]
         if len(self.censored) and self.seen_share:
-            surprise = result - self.discount[rows] * self._predicted(values, rows)
+            change = (self.basis[state] @ np.transpose(self._changes(values)))[
+                np.arange(len(rows)), self.log.action[rows]
+            ]
+            surprise = result - self.discount[rows] * (values[state] + change)
             result += self.going[rows] * surprise * (1 / self.seen_share - 1)
         return result
 
@@ -111,21 +116,29 @@ class Successors:
         result *= self.discount[rows, None].astype("f")
         return result
 
-    def _regression(self, action: int) -> tuple[Indices, Array]:
+    def _regression(self, action: int) -> tuple[Indices, Indices, Array]:
+        """Where some rows of an action came from and went, and the ridge regression on their features."""
         donors = np.flatnonzero(self.going & (self.log.action == action))
         donors = donors if len(donors) >= FEWEST_DONORS else np.flatnonzero(self.going)
-        donors = donors[:: 1 + len(donors) // SAMPLE_ROWS]
+        donors = donors[:: 1 + len(donors) // MOST_DONORS]
         x = self.basis[self.log.state[donors]]
         penalty = np.diag(np.append(1e-6, np.ones(x.shape[1] - 1)))
-        return donors, np.linalg.inv(x.T @ x + penalty).astype("f") @ x.T
+        return (
+            self.log.state[donors],
+            self.log.next_state[donors],
+            np.linalg.inv(x.T @ x + penalty).astype("f") @ x.T,
+        )
 
-    def _predicted(self, values: Array, rows: Indices) -> Array:
-        log = self.log
-        result = values[log.state[rows]]
-        for action, (donors, operator) in enumerate(self._regressions):
-            own = np.flatnonzero(log.action[rows] == action)
-            change = values[log.next_state[donors]] - values[log.state[donors]]
-            result[own] += self.basis[log.state[rows[own]]] @ (operator @ change.astype("f"))
+    def _changes(self, values: Array) -> list[Array]:
+        """For each action, the coefficients that predict a step's change in the values."""
+        return [
+            solver @ (values[there] - values[here]).astype("f") for here, there, solver in self._regressions
+        ]
+
+    def _imputed(self, values: Array) -> Array:
+        result, action = values[self.log.state[self.censored]], self.log.action[self.censored]
+        for own, change in enumerate(self._changes(values)):
+            result[action == own] += self._censored_basis[action == own] @ change
         return result
 
 

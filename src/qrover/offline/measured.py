@@ -7,11 +7,13 @@ from qrover.core.seeds import stream
 from qrover.logs.log import Log
 from qrover.offline.behaviour import fit_behaviour
 from qrover.offline.boosting import Boosting, quantiser_for
+from qrover.offline.checks import is_smooth_control, lasting
 from qrover.offline.folds import Folds
 from qrover.offline.lstd import Successors, smooth_features
 from qrover.policy.boosted import ActionGroups
 
 RESIDUAL_TREES = {"num_iterations": 30, "learning_rate": 0.3, "num_leaves": 12, "lambda_l2": 5}
+LEAST_CAUTION = 0.1
 VALIDATION_PARTS = 5  # one of them stops the boosting
 
 
@@ -35,16 +37,25 @@ class MeasuredLog:
         seen = log.points[log.state]
         quantiser = quantiser_for(log.features, seen)
         self.extent = np.array([np.fmin.reduce(seen), np.fmax.reduce(seen)])
-        self.blanks: Flags = np.isnan(seen).any(axis=0)
+        self.blanks: Flags = np.asarray(np.isnan(seen).any(axis=0))
         self.codes = quantiser(log.points)
         self.boosting = Boosting(quantiser, self.codes[log.state])
         self.basis = smooth_features(log, rng)
         self.successors = Successors(log, self.basis, discount)
-        self.sequential = bool(self.successors.discount.any())
+        self.smooth_control = is_smooth_control(log, discount)
+        self.sequential = self.successors.sequential
         self.behaviour = fit_behaviour(
             log, self.boosting, self.codes, folds, self.validating(0), groups, support
         )
         self.supported: Flags = self.behaviour.model.supported(self.behaviour.rarity)
+
+    def caution(self, given: float | None, steps: int) -> float:
+        """How much of the usual spread of advantages an action loses, for each factor e of its rarity.
+
+        Under smooth control, errors pile up in the episodes that last so many `steps`.
+        """
+        piling = self.smooth_control * lasting(self.log, self.discount, steps)
+        return LEAST_CAUTION + (1 - LEAST_CAUTION) * piling if given is None else given
 
     def validating(self, fold: int) -> Flags:
         """The rows that tell a fold's run when to stop adding trees. Each fold has others."""
@@ -65,7 +76,7 @@ class MeasuredLog:
                 np.float32
             )
             target[rows[own]], stopping = y, self.validating(0)[rows[own]]
-            trees = self.boosting.fit(rows[own][~stopping], rows[own][stopping], target, RESIDUAL_TREES)
+            trees = self.boosting.on(rows[own][~stopping], rows[own][stopping]).fit(target, RESIDUAL_TREES)
             result[own] = (y - trees(self.codes[log.state[rows[own]]])[:, 0]) * figure.std()
         return result
 

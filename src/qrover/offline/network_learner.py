@@ -8,10 +8,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from qrover.core.arrays import Floats, Indices
+from qrover.core.arrays import Floats
 from qrover.core.errors import InputError
-from qrover.offline.candidates import Advice, Candidate
-from qrover.offline.checks import default_caution
+from qrover.offline.candidates import Candidate
 from qrover.offline.doubly_robust import DoublyRobust, Predictions
 from qrover.offline.measured import MeasuredLog
 from qrover.offline.networks import Chooser, Networks
@@ -42,7 +41,7 @@ def propose_network(trees: TreeLearner, tick: Callable[[], object]) -> Candidate
     """`trees` have valued past practice."""
     data, settings = trees.data, trees.settings
     networks = networks_for(data, settings, tick)
-    learner = _Learner(networks, np.flatnonzero(data.fold != 0), data.extent, settings)
+    learner = _Learner(networks, data, settings)
     policy = learner.learn()
     q = policy.q(networks.inputs).astype(float)
     chosen = policy.best(q, learner.logits)
@@ -51,7 +50,7 @@ def propose_network(trees: TreeLearner, tick: Callable[[], object]) -> Candidate
         predictions.fill(fold, q[np.arange(len(q)), chosen], q, chances)
     gain = DoublyRobust(predictions, only=0).gain(DoublyRobust(trees.past, only=0)).influence
     supported = trees.advantage(predictions.ratio, data.fold == 0).estimate(settings.confidence).low > 0
-    return Candidate(gain, lambda: Advice(policy, {}, trees.by_action(chosen)), supported)
+    return Candidate(gain, lambda: trees.explained(policy, chosen), supported)
 
 
 def evaluate_by_network(predictions: Predictions, chances: Floats, networks: Networks) -> None:
@@ -66,13 +65,13 @@ def evaluate_by_network(predictions: Predictions, chances: Floats, networks: Net
 class _Learner:
     """Policy iteration from past practice, which each round is pulled back towards."""
 
-    def __init__(self, networks: Networks, rows: Indices, extent: Floats, settings: FitSettings) -> None:
-        self.networks, self.rows, self.settings = networks, rows, settings
+    def __init__(self, networks: Networks, data: MeasuredLog, settings: FitSettings) -> None:
+        self.networks, self.data, self.settings = networks, data, settings
+        self.rows = rows = np.flatnonzero(data.fold != 0)
         self.practice = networks.practice(rows)
         self.logits = self.practice(networks.inputs)  # of past practice, at each point
         self.chances = softmax(log_rarity(self.logits))
         self.sample = networks.inputs[networks.log.state[rows[:: 1 + len(rows) // SAMPLE_ROWS]]]
-        self.extent = extent
 
     def learn(self) -> SupportedPolicy:
         return self._policy(self.networks.q(self.rows, self._chooser, logged_first=True))
@@ -84,10 +83,7 @@ class _Learner:
         return lambda points: policy.best(q(self.networks.inputs[points]), self.logits[points])
 
     def _policy(self, q: Trained) -> SupportedPolicy:
-        log, caution = self.networks.log, self.settings.caution
-        assert log.features is not None
-        if caution is None:
-            caution = default_caution(log, self.networks.discount, CAUTION_STEPS)
+        log, caution = self.data.log, self.data.caution(self.settings.caution, CAUTION_STEPS)
         pull = caution * float(np.median(np.ptp(q(self.sample), axis=1)))
-        held = SUPPORT if self.settings.support is None else self.settings.support, pull, self.extent
-        return SupportedPolicy(log.features, log.actions, q, self.practice, *held, log.cost)
+        held = SUPPORT if self.settings.support is None else self.settings.support, pull, self.data.extent
+        return SupportedPolicy(self.data.features, log.actions, q, self.practice, *held, log.cost)

@@ -1,7 +1,6 @@
 """`fit` for labelled states: a method's policy on the empirical MDP, judged by cross-fitting."""
 
 import functools
-import os
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ from qrover.offline.advice import by_state, policy_of, ungrouped
 from qrover.offline.candidates import NEARLY_EVERYWHERE, Advice, Candidate, Proposals, as_no_change
 from qrover.offline.checks import remarks
 from qrover.offline.crossfit import CrossFit, HeldOut, Terms
-from qrover.offline.empirical import Counts, EmpiricalModel
+from qrover.offline.empirical import Counts, EmpiricalModel, divided
 from qrover.offline.folds import Folds
 from qrover.offline.improvement import ROUNDING, Improved, assess, improve
 from qrover.offline.intervals import Influence
@@ -21,9 +20,7 @@ from qrover.offline.ordered_actions import Grouping
 from qrover.offline.settings import FitSettings
 from qrover.offline.tails import TailLosses
 
-P = lambda k, d: float(os.environ.get(k, d))
-
-CLEAR_DIFFERENCES = P("CD", 2.0)  # the log likelihood ratio for "actions differ"
+CLEAR_DIFFERENCES = 2.0  # the log likelihood ratio for "actions differ"
 NO_ROWS = np.empty(0, int)
 
 
@@ -107,7 +104,9 @@ class TableLearner:
         arrays = by_state(model, improved, crossfit.behaviour_occupancy, self.settings.confidence)
         if self.grouping.banded:
             policy, arrays = ungrouped(policy, arrays, self.log.state, self.grouping)
-        return Advice(policy, arrays, [], claimed)
+        ratio = divided(model.following(improved.chosen), model.behaviour)
+        rows = (model.visits @ ratio) ** 2 / ((model.visits * self.counts.design_effect) @ ratio**2)
+        return Advice(policy, arrays, [], float(rows), claimed)
 
     def _run(self, fold: int) -> FoldRun:
         crossfit = self.crossfit

@@ -4,7 +4,7 @@ import numpy as np
 
 from qrover.core.arrays import Floats, Indices
 from qrover.offline.empirical import EmpiricalModel, divided
-from qrover.offline.intervals import residual_range
+from qrover.offline.ranges import residual_range
 
 TAIL_FROM = 4.0  # standard deviations
 

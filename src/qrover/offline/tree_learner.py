@@ -5,32 +5,30 @@ their advantages, among the actions that past practice supports in the state.
 """
 
 import functools
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from qrover.core.arrays import Flags, Floats, Indices
+from qrover.core.arrays import Array, Flags, Floats, Indices
 from qrover.core.labels import Labels
 from qrover.core.plain import plain
 from qrover.offline.candidates import NEARLY_EVERYWHERE, Advice, Candidate, Proposals, as_no_change
-from qrover.offline.checks import default_caution, is_smooth_control
 from qrover.offline.doubly_robust import DoublyRobust, Predictions
 from qrover.offline.fitted_q import STATE_TREES, FittedQ
+from qrover.offline.importance import effective_size
 from qrover.offline.intervals import MOST_CHOICES, Influence, Range, one_more_row
 from qrover.offline.measured import MeasuredLog
+from qrover.offline.result import FittedPolicy
 from qrover.offline.settings import FitSettings
 from qrover.policy.boosted import BoostedPolicy
 from qrover.policy.trees import Ensemble
 
-P = lambda k, d: float(os.environ.get(k, d))
-
 MOST_ROUNDS = 6
-DIVERGING = P("DV", 0.9)  # of the round before's improvement
-SETTLED = P("SETTLED", 0.15)  # of the first round's improvement
-CAUTION_STEPS = P("CS", 24)
+DIVERGING = 0.9  # of the round before's improvement
+SETTLED = 0.15  # of the first round's improvement
+CAUTION_STEPS = 24
 SMOOTH_DOUBT = 0.7  # of the gain
 SAMPLE_ROWS = 20_000
 HARDLY_VARIED = 0.97
@@ -52,18 +50,25 @@ class TreeLearner:
         self.sample = np.arange(0, len(log), 1 + len(log) // SAMPLE_ROWS)
         self.everywhere = data.supported[log.state[self.sample]].mean(axis=0) >= NEARLY_EVERYWHERE
         self.past, self.copy, self.new, self.single = (Predictions(data) for _ in range(4))
-        self.plain = BoostedPolicy(
-            data.features, actions, data.behaviour.model, None, Ensemble.constant(np.zeros(1)), 0.0,
-            data.extent, data.blanks, log.cost,
-        )  # fmt: skip
+        self.unchanged = BoostedPolicy(
+            features=data.features,
+            actions=actions,
+            behaviour=data.behaviour.model,
+            advantage=None,
+            value=Ensemble.constant(np.zeros(1)),
+            penalty=0.0,
+            extent=data.extent,
+            blanks=data.blanks,
+            cost=log.cost,
+        )
 
     def propose(self, done: Callable[[int], object]) -> Proposals:
         data = self.data
         self.runs = runs = data.folds.each(self._run, done, threaded=True)
         self.baseline = baseline = DoublyRobust(self.past)
-        advantage = sum(run.advantage for run in runs) / np.float32(len(runs))
+        advantage = np.mean([run.advantage for run in runs], axis=0)
         policy = replace(
-            self.plain,
+            self.unchanged,
             advantage=Ensemble.sum([run.trees for run in runs], 1 / len(runs)),
             penalty=self._penalty(advantage),
         )
@@ -71,20 +76,18 @@ class TreeLearner:
         by_folds = [data.one_hot(run.chosen) for run in runs]
         gain = DoublyRobust(self.new).gain_of_final(baseline, data.one_hot(chosen), by_folds, advantage)
         first_step = self.advantage(self.new.ratio).after_selection(MOST_CHOICES)
-        if smooth := is_smooth_control(
-            data.log, data.discount
-        ):  # steps are too small for trees to tell them apart well
-            gain = gain.with_bias(-SMOOTH_DOUBT * abs(gain.mean), 0)
-        supported = data.sequential and not smooth and first_step.estimate(self.settings.confidence).low > 0
+        supported = data.sequential and first_step.estimate(self.settings.confidence).low > 0
+        if data.smooth_control:  # trees tell small steps apart poorly, and their errors pile up
+            gain, supported = gain.with_bias(-SMOOTH_DOUBT * abs(gain.mean), 0), False
         learned = Candidate(gain, functools.partial(self._advice, policy, chosen), supported)
         copy = DoublyRobust(self.copy).gain(baseline).influence
-        unmodelled = data.behaviour.error * (abs(gain.mean) + 2 * gain.variance**0.5)
+        unmodelled = 2 * data.behaviour.error * (abs(gain.mean) + 2 * gain.variance**0.5)
         notes = ["Past practice hardly ever varied in a state, so there is little to compare."]
         return Proposals(
             baseline.value().influence,
             Candidate(
                 as_no_change(copy, self.settings.confidence, unmodelled),
-                functools.partial(self._advice, self.plain, None),
+                functools.partial(self._advice, self.unchanged, None),
             ),
             [learned],
             self._single(),
@@ -95,7 +98,7 @@ class TreeLearner:
         data, model = self.data, FittedQ(self.data, fold)
         state, rarity, practice = data.log.state[model.rows], data.behaviour.rarity, data.behaviour.chances
         self.past.fill(fold, model.behaviour_values)
-        self.copy.fill(fold, *model.evaluated(practice), practice)
+        self.copy.fill(fold, *model.near_behaviour(practice), practice)
         mean = model.advantage[state].mean(axis=0) - model.hidden_loss()
         single = int(np.where(self.everywhere, mean, -np.inf).argmax())
         if self.everywhere.any():
@@ -105,7 +108,7 @@ class TreeLearner:
         for _ in range(MOST_ROUNDS):
             hidden = model.hidden_loss()
             advantage = model.advantage - hidden.astype(np.float32)
-            chosen = replace(self.plain, penalty=self._penalty(advantage)).best(advantage, rarity)
+            chosen = replace(self.unchanged, penalty=self._penalty(advantage)).best(advantage, rarity)
             before, chances = chances, data.one_hot(chosen)
             improvements.append(np.einsum("pa,pa->p", chances - before, advantage)[state].mean())
             # Policy iteration gains less with each round, unless the errors of the model have taken over.
@@ -121,9 +124,7 @@ class TreeLearner:
         return run
 
     def _penalty(self, advantage: Floats) -> float:
-        """Some of the usual spread of advantages, for each factor e by which an action was rarer."""
-        if (caution := self.settings.caution) is None:
-            caution = default_caution(self.data.log, self.data.discount, CAUTION_STEPS)
+        caution = self.data.caution(self.settings.caution, CAUTION_STEPS)
         return caution * float(np.median(np.ptp(advantage[self.data.log.state[self.sample]], axis=1)))
 
     def _always(self, action: int) -> Indices:
@@ -135,9 +136,9 @@ class TreeLearner:
             return None
         action = int(np.bincount([run.single for run in self.runs]).argmax())
         estimate = DoublyRobust(self.single).gain(self.baseline)
-        size = max(abs(estimate.influence.mean), 1e-9)
+        size = float(np.ptp(self.runs[0].advantage.mean(axis=0))) or 1.0
         flags = Ensemble.constant(size * (np.arange(len(self.everywhere)) == action))
-        policy = replace(self.plain, advantage=flags, penalty=1e-3 * size)
+        policy = replace(self.unchanged, advantage=flags, penalty=1e-3 * size)
         advice = functools.partial(self._advice, policy, self._always(action))
         return action, Candidate(estimate.influence.after_selection(len(self.everywhere)), advice)
 
@@ -147,25 +148,25 @@ class TreeLearner:
             base = base + np.einsum("pa,pa->p", data.behaviour.chances, self.runs[0].advantage)
         centre, spread = float(base.mean()), float(base.std()) or 1.0
         target, rows = (base[data.log.state] - centre) / spread, self.sample
-        trees = data.boosting.fit(rows, rows, target, STATE_TREES | {"num_iterations": 20})
+        trees = data.boosting.on(rows, rows).fit(target, STATE_TREES | {"num_iterations": 20})
         value = Ensemble.sum([trees, Ensemble.constant(np.array([centre / spread]))], spread)
-        return Advice(replace(policy, value=value), {}, self.by_action(chosen))
+        return self.explained(replace(policy, value=value), chosen)
 
-    def by_action(self, chosen: Indices | None) -> list[dict[str, Any]]:
-        """Each action's share of the decisions, and its advantage over past practice where it is advised."""
+    def explained(self, policy: FittedPolicy, chosen: Indices | None) -> Advice:
+        """With each action's share of the decisions, and its advantage where it is advised."""
         log = self.data.log
         past = np.bincount(log.action, minlength=len(log.actions)) / len(log)
-        rows = [
+        rows: list[dict[str, Any]] = [
             {
                 "action": plain(action),
-                "position": self.plain.actions.index(action),
+                "position": self.unchanged.actions.index(action),
                 "past_share": share,
                 "advised_share": share,
             }
             for action, share in zip(log.actions, past.tolist(), strict=True)
         ]
         if chosen is None:
-            return rows
+            return Advice(policy, {}, rows, len(log))
         advised = chosen[log.state]
         ratio = (advised == log.action) / self.data.behaviour.propensity
         for action, row in enumerate(rows):
@@ -173,7 +174,7 @@ class TreeLearner:
             if row["advised_share"]:
                 found = self.advantage(ratio, advised == action).estimate(self.settings.confidence)
                 row |= {"advantage": found.mean, "advantage_low": found.low, "advantage_high": found.high}
-        return rows
+        return Advice(policy, {}, rows, effective_size(ratio))
 
     def advantage(self, ratio: Floats, among: Flags | None = None) -> Influence:
         """What one step of a policy gains: the mean of (ρ - 1) times the TD error of past practice."""
@@ -183,5 +184,5 @@ class TreeLearner:
         ratio, errors = ratio / (ratio.sum() or 1), self.past.residual
         weight = ratio - among / among.sum()
         terms = ratio * (errors - ratio @ errors) - among / among.sum() * (errors - errors[among].mean())
-        parts = np.bincount(data.cluster, terms, len(data.folds.fold))
+        parts: Array = np.bincount(data.cluster, terms, len(data.folds.fold))
         return Influence(float(weight @ errors), parts, one_more_row(weight, Range.of(errors)))

@@ -8,6 +8,8 @@ import numpy as np
 from qrover.core.arrays import Floats, Indices
 from qrover.core.errors import InputError
 from qrover.core.labels import Labels, shown
+from qrover.policy.base import drawn
+from qrover.policy.spaces import hashable
 
 SUM_SLACK = 1e-6
 
@@ -49,3 +51,54 @@ def normalised(states: Indices, chances: Floats, label: Callable[[int], Any]) ->
         state = shown(label(int(states[wrong.argmax()])))
         raise InputError(f"the policy's chances in state {state} must be from 0 to 1 and add up to 1.")
     return chances / totals
+
+
+def one_policy(source: Any) -> Any:
+    """A result's policy. Episodes and logs cannot follow one that changes with the step."""
+    if not hasattr(source, "to_record"):
+        return source
+    record = source.to_record()
+    if (choices := record.arrays.get("stage_choices")) is not None and (choices != choices[0]).any():
+        raise InputError(
+            "This solution's actions change with the step, so only its model can value it: give "
+            f"horizon={len(choices)} and no episodes. To follow its first step throughout, give its .policy."
+        )
+    return record.policy
+
+
+def listed(policy: Any, states: Labels, actions: Labels) -> dict[Any, Any]:
+    """As a mapping, from a list with an action for each state, or an array with a row of chances for each."""
+    if len(policy) != len(states) or (np.ndim(policy) == 2 and np.shape(policy)[1] != len(actions)):
+        raise InputError(
+            f"the policy has the shape {np.shape(policy)}, for {len(states):,} states and "
+            f"{len(actions):,} actions."
+        )
+    if isinstance(policy, np.ndarray) and policy.ndim == 2:
+        policy = [{x: p for x, p in zip(actions, row, strict=True) if p} for row in policy.tolist()]
+    return dict(zip(states, policy, strict=True))
+
+
+class Sampler:
+    """A mapping or function that gives an action or chances by action, as one that gives an action.
+
+    `chances` are those of its latest answer, or None if that was an action. An action that is itself a
+    mapping has the `action_keys`.
+    """
+
+    def __init__(self, policy: Any, rng: np.random.Generator, action_keys: Iterable[Any] = ()) -> None:
+        if not (callable(policy) or isinstance(policy, Mapping)):
+            raise not_a_policy(policy)
+        self.policy, self.rng, self.action_keys = policy, rng, set(action_keys)
+        self.chances: dict[Any, float] | None = None
+
+    def __call__(self, state: Any) -> Any:
+        answer = self.policy.get(hashable(state)) if isinstance(self.policy, Mapping) else self.policy(state)
+        if answer is None:
+            raise InputError(f"The policy gives no action for the state {hashable(state)!r:.80}.")
+        if not isinstance(answer, Mapping) or (answer and answer.keys() == self.action_keys):
+            self.chances = None
+            return answer
+        states, actions, chances = spread_out(np.zeros(1, int), [answer or {None: 0}], Labels([]))
+        chances = normalised(states, chances, lambda _: hashable(state))
+        self.chances = dict(zip(actions, chances.tolist(), strict=True))
+        return actions[int(drawn(chances[None], self.rng)[0])]

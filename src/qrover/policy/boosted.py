@@ -19,7 +19,7 @@ FORBIDDEN = -1e30  # as a logit
 
 @dataclass(frozen=True, eq=False)
 class ActionGroups:
-    """Neighbouring actions that are advised as one. Unless a log has very many, each is a group of its own."""
+    """Neighbouring actions that are advised as one. Unless there are very many, each is its own group."""
 
     group: Indices  # for each action
     share: Floats  # of its group's rows
@@ -189,7 +189,8 @@ class BoostedPolicy(MeasuredPolicy):
         return f"<BoostedPolicy: {trees}, on {len(self.features.names):,} columns>"
 
     def _known(self, points: Floats) -> Flags:
-        return ~(self.features.unseen(points) | (np.isnan(points) & ~self.blanks)).any(axis=1)
+        strange = self.features.unseen(points) | (np.isnan(points) & ~self.blanks)
+        return strange.sum(axis=1) == 0
 
     def _by_group(self, states: Sequence[Any] | Array, mask: Flags | None) -> Floats:
         points = self.features.points(states)

@@ -16,7 +16,7 @@ RARELY_ABSENT = 0.1  # of the rows may be in such states
 
 
 class FittedTable(TablePolicy):
-    """Where it keeps past practice, it draws each action as often as the log did, and calls the commonest best.
+    """Where it keeps past practice, it draws actions in the log's shares, and calls the commonest best.
 
     In a state where the log shows no decision, it follows past practice in the states that share most of its
     labels. An action that those often lack may be forbidden, as a taken square is, and is left out.

@@ -6,9 +6,10 @@ can reach. The masks of a state's columns have one bit in common, and that is it
 """
 
 import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -46,6 +47,20 @@ class Quantiser:
     def from_stored(cls, arrays: Arrays) -> Self:
         edges, ranks = (tuple(arrays.get(f"{x}/{j}") for j in range(len(arrays))) for x in ("edges", "ranks"))
         return cls(edges, ranks)
+
+
+class Lookup(NamedTuple):
+    """The tables by which trees are evaluated."""
+
+    masks: dict[int, Array]  # for each column that is split on: bins by trees
+    slots: Floats  # for each tree, SLOTS values of leaves
+    owners: Floats  # trees by outputs
+
+    def __call__(self, columns: Sequence[Array] | Array) -> Floats:
+        """The sums of the leaves, from the bins of each column."""
+        reached = functools.reduce(operator.and_, (own.take(columns[j], 0) for j, own in self.masks.items()))
+        slot = reached - reached // SLOTS * SLOTS  # the remainder, which NumPy finds sooner this way
+        return self.slots.take(slot + np.arange(0, len(self.slots), SLOTS), 0) @ self.owners
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,18 +101,11 @@ class Ensemble:
         if len(self.tree):
             step = 1 + CELLS_AT_ONCE // len(self.output)
             for first in range(0, len(codes), step):
-                result[first : first + step] += self.leaf_sums(codes[first : first + step].T)
+                result[first : first + step] += self.lookup(codes[first : first + step].T)
         return result
 
-    def leaf_sums(self, columns: Sequence[Array] | Array) -> Floats:
-        """The outputs less the intercept, from the bins of each column."""
-        masks, slots, owners = self._tables
-        reached = functools.reduce(np.bitwise_and, (np.take(own, columns[j], 0) for j, own in masks.items()))
-        slot = reached - reached // SLOTS * SLOTS  # the remainder, which NumPy finds sooner this way
-        return np.take(slots, slot + np.arange(0, len(slots), SLOTS), 0) @ owners
-
     @functools.cached_property
-    def _tables(self) -> tuple[dict[int, Array], Floats, Floats]:
+    def lookup(self) -> Lookup:
         trees, everything = len(self.output), np.zeros(len(self.output), np.uint16)
         np.bitwise_or.at(everything, self.tree, self.leaves.sum(axis=1, dtype=np.uint16))
         # A split rules out the leaves on the side that a bin does not go to.
@@ -108,7 +116,7 @@ class Ensemble:
         slots = np.zeros((trees, SLOTS), np.float32)
         slots[:, 2 ** np.arange(MOST_LEAVES) % SLOTS] = self.leaf_values
         owners = (self.output[:, None] == np.arange(len(self.intercept))).astype(np.float32)
-        return {column: own.T.copy() for column, own in masks.items()}, slots.ravel(), owners
+        return Lookup({column: own.T.copy() for column, own in masks.items()}, slots.ravel(), owners)
 
     def to_stored(self) -> Arrays:
         return {field.name: getattr(self, field.name) for field in fields(self)}

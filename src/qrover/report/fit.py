@@ -67,11 +67,16 @@ def _intervals(record: Record, estimates: Mapping[str, Estimate]) -> list[Interv
             "Gain",
             "A gain is shown only if the whole bar is above 0. It compares the two on the same episodes, "
             "so it can be clear where their own bars overlap.",
-            rows=[("Gain", estimates["gain"])],
+            rows=[("Fitted policy", estimates["gain"]), *_single_action(record)],
             x="gain over past practice",
             level=("no gain", 0.0),
         ),
     ]
+
+
+def _single_action(record: Record) -> list[tuple[str, Estimate]]:
+    single = record.result.get("single_action")
+    return [(f"Always {as_text(single['action'])}", Estimate.from_dict(single["gain"]))] if single else []
 
 
 def _by_state(record: Record, table: TablePolicy) -> list[Block | None]:
@@ -182,7 +187,15 @@ def _by_action(record: Record) -> Table:
     columns = [Column("action", [as_text(row["action"]) for row in rows])]
     for name, key in (("share in the past", "past_share"), ("share advised", "advised_share")):
         columns.append(Column(name, [f"{row[key]:.1%}" for row in rows], numeric=True))
-    note = "The states are measurements, so the policy is a network. These are shares of the log's decisions."
+    if any("advantage" in row for row in rows):
+        figures = [
+            aligned(np.array([row.get(f"advantage{x}", 0) for x in ("", "_low", "_high")]), 3) for row in rows
+        ]
+        cells = [
+            "{} ({} to {})".format(*x) * ("advantage" in row) for x, row in zip(figures, rows, strict=True)
+        ]
+        columns.append(Column("better by, where advised", cells, numeric=True))
+    note = "The policy is a function of the state, and no table. These are shares of the log's decisions."
     return Table("What changes", note, columns=columns)
 
 
@@ -200,4 +213,6 @@ def _command(record: Record) -> str:
         )
     terminal, bins = settings.pop("terminal", []), settings.get("bins")
     settings |= {"bins": repr(bins)} if isinstance(bins, list) else {}
-    return command("fit", [record.problem], settings, repeated("terminal", terminal))
+    return command(
+        "fit", record.details.get("paths", [record.problem]), settings, repeated("terminal", terminal)
+    )

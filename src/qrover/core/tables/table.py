@@ -222,7 +222,7 @@ class Table:
                 if empty.any() and not blanks:
                     row, j = divmod(int(empty.argmax()), len(group))
                     raise self.refuse_cell(row, group[j], "a label")
-                for j in np.flatnonzero(empty.any(axis=0)):
+                for j in np.flatnonzero(empty.any(axis=0)).tolist():
                     own, found = parts[j]
                     own = own if None in own else Labels([*own, None])
                     found[g], parts[j] = np.where(empty[:, j], own.index(None), found[g]), (own, found)
