@@ -10,7 +10,7 @@ import qrover as qr
 from probes import fork, self_loop
 from qrover.envs.simulator import Simulator
 
-gym.register("Prize-v0", lambda prize=1.0: self_loop(prize), reward_threshold=0.5)
+gym.register("Prize-v0", lambda table, prize=1.0: self_loop(prize), 0.5, kwargs={"table": np.eye(2)})
 
 
 def pole(**keywords):

@@ -185,3 +185,9 @@ def test_resuming_in_a_changed_simulator_reports_what_the_policy_earns_there(tmp
     assert run.score.mean == qr.evaluate(run.policy, make(0.25, 0), episodes=2).mean
     assert (run.stopped, qr.load(tmp_path).score) == ("budget", run.score)
     assert "The saved score of 1 did not repeat" in str(run)
+
+
+def test_a_finished_run_repeats_a_score_of_many_episodes(tmp_path):
+    run = qr.train(one_choice(0, 1, noise=1.0, discrete=True), steps=100, out=tmp_path)
+    again = qr.train(one_choice(0, 1, noise=1.0, discrete=True), out=tmp_path, resume=True)
+    assert (again.score.count, str(again)) == (3_000, str(run))

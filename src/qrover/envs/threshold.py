@@ -1,12 +1,14 @@
 """Whether a simulator is still the task that its reward threshold was registered for."""
 
+import contextlib
+import copy
 import itertools
+import pickle
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 from gymnasium import wrappers
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.utils.env_checker import data_equivalence
 
 from qrover.envs import declared
 from qrover.envs.making import make
@@ -98,14 +100,22 @@ def _keyword_change(env: Any, registered: EnvSpec) -> str | None:
         if name in usual and _same(usual[name], value):
             continue
         others = {key: x for key, x in keywords.items() if key != name}
-        if not kind.__module__.startswith("gymnasium.envs.") or not differ_in_dynamics(
-            make(own.id, keywords), make(own.id, others)
-        ):
+        if not (kind.__module__.startswith("gymnasium.envs.") and _only_dynamics(own.id, keywords, others)):
             return f"the keyword {name}"
     return None
 
 
+def _only_dynamics(name: str, keywords: dict[str, Any], others: dict[str, Any]) -> bool:
+    with contextlib.suppress(Exception):  # the other keywords may not work without this one
+        return differ_in_dynamics(make(name, keywords), make(name, others))
+    return False
+
+
 def _same(usual: Any, value: Any) -> bool:
-    if isinstance(usual, int | float) and isinstance(value, int | float):
-        return usual == value
-    return bool(data_equivalence(usual, value, exact=True))
+    """`gym.make` copies the registered keywords, and not every object can be compared with its copy."""
+    with contextlib.suppress(Exception):
+        if usual is value or usual == value:
+            return True
+    with contextlib.suppress(Exception):
+        return pickle.dumps(copy.deepcopy(usual)) == pickle.dumps(value)
+    return False

@@ -64,10 +64,12 @@ class Loop:
         """A finished run, with what its policy scores now on the same episodes."""
         assert earlier.score is not None
         self.deadline.at = self.timing.end_of_training
-        score, episodes = self._score(earlier.policy, earlier.steps, earlier.score.count, lambda event: None)
+        count = earlier.score.count  # a time limit may have kept it below the plan
+        score, episodes = self._score(earlier.policy, earlier.steps, lambda event: None, count)
         if math.isclose(score.mean, earlier.score.mean, rel_tol=1e-9):
             return earlier
-        self.origin["earlier_score"] = earlier.score.mean
+        if score.count == count:
+            self.origin["earlier_score"] = earlier.score.mean
         details = earlier.details | self.origin
         return dataclasses.replace(earlier, score=score, capped=int(episodes.capped.sum()), details=details)
 
@@ -146,7 +148,7 @@ class Loop:
             self.history.add(learner.steps, selection.trial())
         best, seconds = selection.winner(), self._seconds()
         self.deadline.at = end
-        score, episodes = self._score(best.policy, learner.steps, self.settings.episodes, notify)
+        score, episodes = self._score(best.policy, learner.steps, notify)
         stopped = "target" if selection.confirmed else stopped
         if episodes.starts:
             self.origin["masked"] = learner.simulator.masking.apart(episodes.starts[0][1])
@@ -157,13 +159,15 @@ class Loop:
         return dataclasses.replace(run, camera=camera)
 
     def _score(
-        self, policy: Policy, steps: int, count: int | None, notify: Callback
+        self, policy: Policy, steps: int, notify: Callback, most: int | None = None
     ) -> tuple[Score, Episodes]:
         """On whole episodes, as many as the time allows. If it allows none, on what there is of the first."""
-        learner, episodes = self.learner, None
+        learner, episodes, seed = self.learner, None, derive(self.settings.seed, "score", steps)
         play = functools.partial(learner.play, policy, first=1 if self.settings.time_limit else FIRST_WAVE)
         try:
-            for episodes, planned in scored(play, derive(self.settings.seed, "score", steps), count):
+            for episodes, planned in scored(play, seed, self.settings.episodes):
+                if most and len(episodes.returns) >= most:
+                    break
                 with contextlib.suppress(StopTraining):
                     notify(Progress("scoring", len(episodes.returns), planned, row=self._new_row()))
                 self.deadline.check()
@@ -172,6 +176,7 @@ class Loop:
                 episodes = late.partial.first(1)
                 self.origin["cut_by_time"] = int(episodes.lengths[0]) if episodes.capped[0] else None
         assert episodes is not None
+        episodes = episodes.first(most) if most else episodes
         return Score.of_episodes(learner.sign * episodes.returns, episodes.repeated), episodes
 
     def _new_row(self) -> dict[str, float]:
