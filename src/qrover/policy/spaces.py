@@ -126,7 +126,8 @@ def _rows(values: Values, shape: tuple[int, ...], dtype: type | None) -> Array:
     try:
         return np.array(values, dtype=dtype).reshape(len(values), math.prod(shape))
     except (TypeError, ValueError):
-        raise InputError(f"Expected numbers of shape {shape}, but got {values[0]!r:.80}.") from None
+        fix = " If it has parts, such as a mask, declare a Dict space." * isinstance(values[0], dict)
+        raise InputError(f"Expected numbers of shape {shape}, but got {values[0]!r:.80}.{fix}") from None
 
 
 @dataclass(frozen=True)

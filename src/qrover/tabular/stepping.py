@@ -14,6 +14,7 @@ from qrover.envs.episodes import KEPT_STARTS, Episodes, play
 from qrover.envs.lanes import EnvLanes, checked_reward, simulator_error
 from qrover.envs.masks import METHOD, mask_reader
 from qrover.envs.simulator import Simulator
+from qrover.policy.masks import MASK_KEYS
 from qrover.policy.table import TablePolicy
 from qrover.tabular.sources import Source
 from qrover.tabular.spaces import Positions
@@ -72,7 +73,7 @@ class Stepped(Source):
         env, width, actions = lanes.envs[0], self.width, self.simulator.actions.values
         step, positions, read_mask = env.step, self.positions, mask_reader(env)
         react, always_masked = student.react, env.has_wrapper_attr(METHOD)
-        row, total = self._rows[0], self._totals[0]
+        row, total, (key, other_key) = self._rows[0], self._totals[0], MASK_KEYS
         centred = self.centring.centred if self._centres else None
         for _ in range(steps):
             observation, reward, terminated, truncated, info = step(actions[row % width])
@@ -82,8 +83,8 @@ class Stepped(Source):
             if centred:
                 reward = centred(0, row // width, reward, terminated, terminated or truncated)
             state = next_state = ENDED if terminated else positions.of(observation)
-            if (always_masked or info) and not terminated and (mask := read_mask(info)) is not None:
-                self._note_mask(student, state, mask, observation, truncated)
+            if (always_masked or key in info or other_key in info) and not terminated:
+                self._note_mask(student, state, read_mask(info), observation, truncated)
             if terminated or truncated:
                 react(row, reward, next_state, ENDED)
                 self._tally(total)
