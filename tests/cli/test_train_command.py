@@ -56,7 +56,15 @@ def test_a_solved_policy_is_evaluated_exactly(capsys, criterion):
 def test_what_a_simulator_prints_stays_out_of_the_json(capsys):
     gym.register("Chatty-v0", lambda: print("hello") or probes.fork(discrete=True))
     assert printed(capsys, "train Chatty-v0 --steps 100 --out chatty")["steps"] == 100
-    assert printed(capsys, "evaluate chatty")["count"] == 100
+    assert printed(capsys, "evaluate chatty")["count"] == 3_000
+
+
+def test_evaluate_shows_the_agent_with_watch(capsys, monkeypatch):
+    frames = []
+    monkeypatch.setattr("gymnasium.envs.classic_control.CartPoleEnv.render", lambda env: frames.append(1))
+    printed(capsys, "train CartPole-v1 --steps 20 --episodes 2 --no-film --out pole")
+    score = printed(capsys, "evaluate pole --watch")
+    assert (score["count"], len(frames)) == (5, round(5 * (score["mean"] + 1)))
 
 
 @pytest.mark.parametrize(

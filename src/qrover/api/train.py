@@ -11,7 +11,6 @@ from typing import Any
 from qrover.api import resuming
 from qrover.api.methods import METHODS, choose
 from qrover.api.problem import name_of, resolve
-from qrover.core.arrays import Arrays
 from qrover.core.documents import jsonable
 from qrover.core.errors import InputError, did_you_mean
 from qrover.core.progress import Callback, check_callback, watching
@@ -125,25 +124,20 @@ def _resume(loop: Loop, record: Record, folder: Path, features: Any) -> Run | No
     """
     resuming.check_problem(record, loop.learner.simulator.name)
     earlier, checkpoint = Run.from_record(record), read_checkpoint(folder)
-    if earlier.stopped in _FINISHED and earlier.settings == loop.recorded:
-        earlier = dataclasses.replace(earlier, policy=resuming.with_features(earlier.policy, features))
-        if checkpoint is not None:
-            _restore(loop, earlier, checkpoint, folder)
-        if (now := loop.scored_again(earlier)) is earlier or checkpoint is None:
-            return now
-    elif checkpoint is None:
+    finished = earlier.stopped in _FINISHED and earlier.settings == loop.recorded
+    if checkpoint is not None:
+        try:
+            loop.resume(earlier, checkpoint)
+        except InputError as error:
+            raise InputError(f"{folder} cannot resume: {error}. Choose another folder.") from error
+    elif not finished:
         raise InputError(
             f"{folder} has no checkpoint: only a run that was trained with --out (out=) resumes."
         )
-    else:
-        _restore(loop, earlier, checkpoint, folder)
+    if finished:
+        earlier = dataclasses.replace(earlier, policy=resuming.with_features(earlier.policy, features))
+        if (now := loop.scored_again(earlier)) is earlier or checkpoint is None:
+            return now
     kept = loop.selection.shortlist
     kept[:] = [each._replace(policy=resuming.with_features(each.policy, features)) for each in kept]
     return None
-
-
-def _restore(loop: Loop, earlier: Run, checkpoint: Arrays, folder: Path) -> None:
-    try:
-        loop.resume(earlier, checkpoint)
-    except InputError as error:
-        raise InputError(f"{folder} cannot resume: {error}. Choose another folder.") from error

@@ -67,7 +67,7 @@ def play(
     act = player(policy, simulator, stream(seed, "policy"))
     game = compiled(simulator, policy.basis) if isinstance(policy, LinearPolicy) else None
     # Lanes that would be idle play later episodes early, unless that would change the policy's draws.
-    spare = 0 if getattr(policy, "stochastic", False) else min(simulator.parallel, WIDEST_WAVE)
+    spare = 0 if game or getattr(policy, "stochastic", False) else min(simulator.parallel, WIDEST_WAVE)
     waves: list[Episodes] = []
     done, goal, alike, began = 0, 0, True, time.monotonic()
     while goal < count:
