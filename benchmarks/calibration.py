@@ -142,8 +142,8 @@ TUNING: dict[str, Callable[[], Family]] = {
     "Offers, no effect": lambda: mixed(offers(0.0), 2_000),
     "Offers by a near-fixed rule": lambda: mixed(by_rule(offers(), lambda x: x["age"] < 40, 0.1), 8_000),
     "Offers, confounded, with propensities": lambda: mixed(confounded(), 8_000),
-    "Pumps, 25,000 rows": lambda: mixed(pumps(), 1_000, LARGE),
-    "Loans, 25,000 rows": lambda: mixed(loans(), 3_000, LARGE),
+    "Pumps, 25,000 rows": lambda: mixed(replace(pumps(), rollouts=1_000), 1_000, LARGE),
+    "Loans, 25,000 rows": lambda: mixed(replace(loans(), rollouts=1_500), 3_000, LARGE),
 }
 
 REPORTING: dict[str, Callable[[], Family]] = {
@@ -183,14 +183,14 @@ REPORTING: dict[str, Callable[[], Family]] = {
         ),
         8_000,
     ),
-    "Mixed columns with blanks, small": lambda: mixed(loans(), 300),
+    "Mixed columns with blanks, small": lambda: mixed(replace(loans(), rollouts=400), 300),
     "Mixed columns with blanks, large": lambda: mixed(
-        replace(pumps(), discount=0.95, limit=10), 5_000, LARGE
+        replace(pumps(), discount=0.95, limit=10, rollouts=1_000), 5_000, LARGE
     ),
     "Small samples: 150 patients": lambda: mixed(treatments(), 150),
     "Small samples: 25 episodes": lambda: tabular(random_world(6, 2, 0.5, 26), 25),
     "Long episodes: one of 3,000 steps": lambda: tabular(one_long_episode(), 1),
-    "Long episodes: 12 pumps, 400 steps": lambda: mixed(replace(pumps(), limit=400), 12),
+    "Long episodes: 12 pumps, 400 steps": lambda: mixed(replace(pumps(), limit=400, rollouts=300), 12),
     "No effect, 40 states": lambda: tabular(random_world(40, 3, 0.0, 27), 400),
     "No effect, ten measurements": lambda: mixed(treatments(0.0), 2_000),
 }

@@ -1,4 +1,4 @@
-"""Fitting logs: python -m benchmarks.fitting [sepsis coverage measured peer large]
+"""Fitting logs: python -m benchmarks.fitting [sepsis measured peer large]
 
 `sepsis` and `large` need QROVER_TEST_DATA. `peer` needs d3rlpy, in the interpreter that D3RLPY_PYTHON names.
 """
@@ -16,7 +16,7 @@ from types import SimpleNamespace
 import numpy as np
 
 import qrover as qr
-from benchmarks.fitting_logs import CASES, World, sepsis
+from benchmarks.fitting_logs import World, sepsis
 from benchmarks.harness import print_table, run_parts, run_python
 from qrover.envs.simulator import Simulator
 from qrover.policy.network import Network
@@ -66,39 +66,6 @@ def sepsis_values() -> None:
         ("model", 20_000, 5),
     ]
     print_table(header, (row(*size) for size in sizes))
-
-
-def coverage(logs: int = 60) -> None:
-    def rows() -> Iterator[tuple[object, ...]]:
-        every = []
-        for name, make, episodes in CASES:
-            every.append(seen := judged(world := make(), episodes, logs))
-            possible = round(world.value(world.best) - world.baseline, 9) + 0.0
-            means = (round(seen[x].mean(), 9) + 0.0 for x in ("true", "estimate", "width"))
-            needed = 2 * float(np.quantile(abs(seen["estimate"] - seen["true"]), 0.95))
-            yield name, possible, *means, needed, *_rates(seen)
-        yield (
-            f"All {logs * len(CASES)} logs",
-            *[""] * 5,
-            *_rates({x: np.hstack([y[x] for y in every]) for x in seen}),
-        )
-
-    header = (
-        "Model",
-        "Possible gain",
-        "True gain",
-        "Estimated",
-        "Width",
-        "Needed",
-        "Holds",
-        "Gain shown",
-        "Falsely",
-    )
-    print_table(header, rows())
-
-
-def _rates(seen: dict[str, np.ndarray]) -> list[str]:
-    return [f"{x.mean():.1%}" for x in (seen["holds"], seen["shown"], seen["shown"] * (seen["true"] <= 1e-9))]
 
 
 def middling(name: str, seed: int = 0) -> qr.Log:
@@ -231,9 +198,7 @@ def large() -> None:
 
 
 def main() -> None:
-    run_parts(
-        {"sepsis": sepsis_values, "coverage": coverage, "measured": measured, "peer": peer, "large": large}
-    )
+    run_parts({"sepsis": sepsis_values, "measured": measured, "peer": peer, "large": large})
 
 
 if __name__ == "__main__":

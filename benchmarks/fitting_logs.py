@@ -136,22 +136,3 @@ def expert(epsilon: float) -> World:
     """Past practice is the best policy, but for a random action at the rate `epsilon`."""
     world = random_world(30, 4, 0.3, 5)
     return World(world.P, world.R, (1 - epsilon) * world.best + epsilon / 4, world.start, 0.95, 1.0)
-
-
-# A name, the world, and the episodes in each log.
-CASES: list[tuple[str, Callable[[], World], int]] = [
-    ("Random, 30 states", lambda: random_world(30, 4, 0.3, 1), 500),
-    ("Random, 200 states, thin", lambda: random_world(200, 5, 0.4, 2), 400),
-    ("Rewards correlated within episodes", lambda: random_world(20, 3, 0.3, 3, mood=1.5), 300),
-    ("37 engines, all cut off", engines, 37),
-    ("The same, seldom replaced", lambda: replace(engines(), practice=np.tile([0.99, 0.01], (60, 1))), 37),
-    ("One long episode", one_long_episode, 1),
-    ("Corridor, discount 1", corridor, 40),
-    ("Cut off after 3 steps", lambda: random_world(15, 3, 0.3, 9, ending=0.2, limit=3), 1500),
-    ("One step, 5 states", lambda: random_world(5, 4, 0.15, 6, ending=1.0), 1000),
-    ("Nearly the best already", lambda: expert(0.1), 500),
-    ("Nothing to gain, 30 states", lambda: random_world(30, 4, 0.0, 7), 500),
-    ("Nothing to gain, 200 states", lambda: random_world(200, 5, 0.0, 8), 400),
-    ("Nothing to gain, 10 episodes", lambda: random_world(5, 3, 0.0, 1, ending=0.0, limit=30), 10),
-    ("Nothing to gain, one step", lambda: random_world(1, 10, 0.0, 10, ending=1.0), 1000),
-]

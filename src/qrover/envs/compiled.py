@@ -64,6 +64,7 @@ class Functions:
 
     @classmethod
     def of(cls, env: Any, params: Any = None) -> Self:
+        refuse_if_forked("jax")
         functions = cls(Attributes.of(env))
         try:
             params = env.default_params if params is None else params

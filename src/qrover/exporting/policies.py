@@ -179,7 +179,7 @@ def _boosted(graph: Graph, policy: BoostedPolicy, masked: bool | None) -> dict[s
         known.append(filled.astype(np.int64) + int(policy.blanks[column]) >= 1)
 
     def outputs(trees: Ensemble) -> Traced:
-        result = (0 * codes[0].reshape(1, 1)).astype(np.float32) + trees.intercept.astype(np.float32)
+        result: Traced = (0 * codes[0].reshape(1, 1)).astype(np.float32) + trees.intercept.astype(np.float32)
         if len(trees.tree):
             masks, slots, owners = trees.lookup
             tables: Traced = (
@@ -207,7 +207,7 @@ def _state_columns(graph: Graph, policy: SupportedPolicy | BoostedPolicy) -> lis
     low, high = np.nan_to_num(policy.extent)
     floats = np.where((high > low) & (abs(low) > FAR_FROM_ZERO * (high - low)), "float64", "float32")
     if not any(labels):
-        inputs = graph.input("observation", [len(names)], np.result_type(*floats))
+        inputs = graph.input("observation", [len(names)], np.result_type(*map(np.dtype, floats)))
         return [inputs[:, column : column + 1] for column in range(len(names))]
     columns: list[Traced] = []
     for name, own, kind in zip(names, labels, floats, strict=True):

@@ -30,6 +30,7 @@ CLEAR = 2.5  # standard errors, by which an estimate with less damping must diff
 BELIEVED_SHIFT = 0.5  # of what the model says that the final policy gains over those of the folds
 SHARED_ERROR = 0.25  # of the variance between the folds' policies
 EXTRAPOLATION = 0.1  # of the spread of the values
+ROUNDING = 1e-5  # of the TD errors, since chances and features are float32
 DRIFT_STEPS = 30
 WEIGHT_ERROR = 0.3  # of the shift in the states, where that is large
 
@@ -151,7 +152,7 @@ class DoublyRobust:
         new, old = self._at(damping), behaviour._at(damping)
         predictions, noise = self.predictions, np.mean(self.counted * self.predictions.residual**2)
         lacking = (self.counted * new.state_weight) ** 2 @ (predictions.ratio_square - predictions.ratio**2)
-        influence = influence.with_variance(max(float(lacking * noise), 0))
+        influence = influence.with_variance(max(float(lacking * noise), 0) + ROUNDING**2 * float(noise))
         if not (self.data.sequential and new.coefficients[0] > 0):
             return influence
         # The part of the TD errors that the features explain, less what noise would explain.

@@ -33,6 +33,7 @@ TABLE_FOLDS, NETWORK_FOLDS = 5, 2
 UNSUPPORTED = 0.01  # of the likeliest action's chance: a rarer action is not covered in a measured state
 TOO_THIN = 0.02  # the share of decisions that a table may leave uncovered, where trees could stand in
 MOST_MISSING = 0.5  # uncovered decisions an episode, beyond which the log cannot value a policy
+MOST_UNREACHED = 0.25  # of the episodes, beyond which importance sampling cannot
 
 
 @dataclass(frozen=True)
@@ -78,19 +79,17 @@ def evaluate_on_log(
     # What follows a cut-off is valued by the model, and is as unsure as that.
     model = found.model.estimate(chosen.confidence)
     margin = (share := unrecorded(log, discount)) and share * (model.high - model.low) / 2
-    influences = {
-        "doubly_robust": (found.doubly_robust, found.missing),
-        "model": (found.model, found.missing),
-        "importance": (sampled.plain.with_bias(-margin, margin), found.missing + sampled.unreached),
-        "weighted_importance": (
-            sampled.weighted.with_bias(-margin, margin),
-            found.missing + sampled.unreached,
-        ),
-    }
+    # Where too few episodes follow the policy, the rest may be worth as much or as little as any state is.
+    beyond = Range(*(sampled.unreached * np.array(Range.of(found.ahead, log.reward * log.terminated))))
+    if sampled.unreached > MOST_UNREACHED:
+        beyond = Range(-math.inf, math.inf)
+    influences = {"doubly_robust": found.doubly_robust, "model": found.model}
+    for name, each in (("importance", sampled.plain), ("weighted_importance", sampled.weighted)):
+        influences[name] = each.with_bias(beyond.low - margin, beyond.high + margin)
     reach, allowed = _reach(log, discount, found), value_range(log, discount)
     estimates = {
-        name: signed(log, _widened(each.estimate(chosen.confidence), missing, reach, allowed))
-        for name, (each, missing) in influences.items()
+        name: signed(log, _widened(each.estimate(chosen.confidence), found.missing, reach, allowed))
+        for name, each in influences.items()
     }
     notes = [*log.notes, *found.notes, *_held_out_instead(policy, log, discount, chosen, estimates)]
     if estimates[chosen.method].high == math.inf:
