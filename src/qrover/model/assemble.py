@@ -131,6 +131,21 @@ def row_sums(row_start: Indices, values: Floats) -> Floats:
     return sums
 
 
+def row_means(row_start: Indices, chance: Floats, values: Floats) -> Floats:
+    """Right to the last digits even where large values of both signs cancel. No row may be empty."""
+    from qrover.core import jit
+    from qrover.model import kernels
+
+    terms = chance * values
+    mean = np.add.reduceat(terms, row_start[:-1])
+    if terms.min() < 0 < terms.max():
+        rows = np.flatnonzero(np.abs(mean) < np.add.reduceat(np.abs(terms, out=terms), row_start[:-1]) / 2)
+        steps = 4 * int((row_start[rows + 1] - row_start[rows]).sum())
+        with np.errstate(all="ignore"):
+            jit.sized(kernels.exact_means, steps)(rows, row_start, chance, values, mean)
+    return mean
+
+
 def _kept_starts(row_start: Indices, kept: Flags) -> Indices:
     """Where the rows begin once only some outcomes are kept."""
     return row_start - np.flatnonzero(~kept).searchsorted(row_start)
@@ -232,5 +247,5 @@ def _expected(row_start: Indices, probability: Floats, reward: Floats) -> tuple[
     differs[first] = False
     if not differs.any():
         return reward[first], np.empty(0)
-    mean = np.add.reduceat(probability * reward, first)
+    mean = row_means(row_start, probability, reward)
     return np.where(np.logical_or.reduceat(differs, first), mean, reward[first]), reward  # a sure one stays

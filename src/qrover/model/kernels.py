@@ -1,9 +1,12 @@
 """The loops that check and arrange a model's rows."""
 
 import numpy as np
+from numba.extending import register_jitable
 
 from qrover.core.arrays import Array, Floats, Indices
 from qrover.core.jit import kernel
+
+SPLITTER = 2.0**27 + 1
 
 
 @kernel(allocates=False)
@@ -45,6 +48,37 @@ def index_rows(state: Indices, action: Indices, state_start: Indices) -> int:
     for rest in range(filled, len(state_start)):
         state_start[rest] = len(state)
     return -1
+
+
+@kernel(allocates=False)
+def exact_means(rows: Indices, row_start: Indices, chance: Floats, values: Floats, mean: Floats) -> None:
+    """Work out the `mean` of some rows again, in three times the precision (Ogita, Rump and Oishi)."""
+    for row in rows:
+        total, small, smaller = 0.0, 0.0, 0.0
+        for k in range(row_start[row], row_start[row + 1]):
+            product, product_error = _two_product(chance[k], values[k])
+            total, sum_error = _two_sum(total, product)
+            small, first = _two_sum(small, sum_error)
+            small, second = _two_sum(small, product_error)
+            smaller += first + second
+        total = (total + small) + smaller
+        mean[row] = total if abs(total) < np.inf else mean[row]  # splitting overflows near the largest float
+
+
+@register_jitable
+def _two_sum(a: float, b: float) -> tuple[float, float]:
+    """The rounded sum and its error (Knuth)."""
+    total = a + b
+    share = total - a
+    return total, (a - (total - share)) + (b - share)
+
+
+@register_jitable
+def _two_product(a: float, b: float) -> tuple[float, float]:
+    """The rounded product and its error, by splitting each number into halves of 26 bits (Dekker)."""
+    a_high, b_high = (SPLITTER * a) - (SPLITTER * a - a), (SPLITTER * b) - (SPLITTER * b - b)
+    a_low, b_low = a - a_high, b - b_high
+    return a * b, a_low * b_low - (((a * b - a_high * b_high) - a_low * b_high) - a_high * b_low)
 
 
 @kernel(allocates=False)
