@@ -12,33 +12,24 @@ import numpy as np
 
 from qrover.model.dynamics import Dynamics
 from qrover.planning import methods
+from qrover.planning.refinement import Refinement
 from qrover.planning.steps import Job, Plan, Step, step_of
-from qrover.planning.sweeps import EPSILON, Sweeper, first_best, for_rows, is_terminal, of_rows, shaped
+from qrover.planning.sweeps import EPSILON, Sweeper, first_best, is_terminal, of_rows
+from qrover.planning.tolerance import too_coarse
 
 
 def discounted_steps(dynamics: Dynamics, job: Job) -> Iterator[Step]:
-    for step in _steps(dynamics, job, 0.0):
+    for step in _steps(dynamics, job):
         yield step
-    if not job.tolerance < step.error_bound < math.inf:
-        return
-    # Rounding is in the way, so solve again for what the values still lack.
-    base = step.plan().values
-    remainder, noise = shaped(dynamics, job.discount, base)
-    rounding = 2 * EPSILON * float(np.abs(base).max())
-
-    def added(inner: Step) -> Plan:
-        values, rows, q, bound = inner.plan()[:4]
-        return Plan(base + values, rows, for_rows(dynamics, base) + q, bound + rounding)
-
-    tolerance = max(job.tolerance - rounding, rounding)
-    for step in _steps(remainder, Job(job.discount, tolerance, sweeper=job.sweeper), noise):
-        yield step._replace(error_bound=step.error_bound + rounding, plan=functools.partial(added, step))
+    bound = step.error_bound
+    if job.tolerance < bound < math.inf or (job.relative and too_coarse(dynamics, job, step.plan(), bound)):
+        yield from Refinement(dynamics, job).improve(step)
 
 
-def _steps(dynamics: Dynamics, job: Job, reward_noise: float) -> Iterator[Step]:
+def _steps(dynamics: Dynamics, job: Job) -> Iterator[Step]:
     sweeper = job.sweeper(dynamics, job.discount, job.values, relative=job.method == "auto")
     # Half the tolerance keeps the policy's own value within the tolerance of the optimum too.
-    target = max(job.tolerance / 2 * (1 - job.discount), reward_noise / 4)
+    target = job.tolerance / 2 * (1 - job.discount)
     if not job.discount:
         sweeps = methods.value_iteration(sweeper, math.inf)  # one sweep is exact
     elif job.method == "auto":
@@ -49,10 +40,10 @@ def _steps(dynamics: Dynamics, job: Job, reward_noise: float) -> Iterator[Step]:
     else:
         sweeps = methods.value_iteration(sweeper, target, job.evaluation_sweeps)
     for _ in sweeps:
-        shift, bound = _enclose(sweeper, reward_noise)
+        shift, bound = _enclose(sweeper)
         if job.method == "policy_iteration" and job.discount:
             bound += sweeper.gap  # it reports the policy's values, from before the sweep
-        yield step_of(sweeper, bound, functools.partial(_plan, sweeper, job, shift, bound))
+        yield step_of(sweeper, bound, functools.cache(functools.partial(_plan, sweeper, job, shift, bound)))
 
 
 def _fastest(sweeper: Sweeper, target: float) -> Iterator[None]:
@@ -61,14 +52,14 @@ def _fastest(sweeper: Sweeper, target: float) -> Iterator[None]:
         yield from methods.value_iteration(sweeper, target, evaluation_sweeps=50)
 
 
-def _enclose(sweeper: Sweeper, reward_noise: float) -> tuple[float, float]:
+def _enclose(sweeper: Sweeper) -> tuple[float, float]:
     """What to add to the swept values, and how far they then are from the optimum at most."""
     if sweeper.gap == math.inf:
         return 0.0, math.inf
     discount, gap, shift = sweeper.discount, max(sweeper.high, -sweeper.low), 0.0
     if sweeper.relative and gap > sweeper.noise:
         gap, shift = sweeper.gap, (sweeper.low + sweeper.high) / 2 * discount / (1 - discount)
-    noise = sweeper.noise_at(sweeper.size + abs(shift)) + reward_noise
+    noise = sweeper.noise_at(sweeper.size + abs(shift))
     return shift, (discount * gap + noise) / (1 - discount) * (1 + 4 * EPSILON)
 
 

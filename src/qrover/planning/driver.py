@@ -11,8 +11,9 @@ from qrover.model.dynamics import Dynamics
 from qrover.planning.average import average_steps
 from qrover.planning.discounted import discounted_steps
 from qrover.planning.horizon import horizon_steps
-from qrover.planning.settings import MAX_SWEEPS, RELATIVE_TOLERANCE, TOLERANCE
+from qrover.planning.settings import MAX_SWEEPS
 from qrover.planning.steps import Job, Plan, Step
+from qrover.planning.tolerance import accepted, default_tolerance, largest_value
 from qrover.planning.undiscounted import undiscounted_steps
 
 
@@ -28,9 +29,9 @@ def plan(
 
     Raises `Unbounded` or `NotConverged` as `solve` does, with a `Plan` as the partial result.
     """
-    job = Job(discount, tolerance or TOLERANCE, values=values, name=name)
+    job = Job(discount, tolerance or default_tolerance(dynamics), values=values, name=name)
     result, sweeps = drive(steps_for(dynamics, job))
-    if fault := shortfall(result, tolerance, sweeps, MAX_SWEEPS):
+    if fault := shortfall(result, job, tolerance is None, sweeps, MAX_SWEEPS):
         raise NotConverged(fault, result)
     return result
 
@@ -58,22 +59,22 @@ def drive(
         return step.plan(), count
 
 
-def shortfall(result: Plan, tolerance: float | None, sweeps: int, max_sweeps: int) -> str | None:
-    """Why a plan is not good enough, if it is not."""
-    bound, wanted = result.error_bound, tolerance or TOLERANCE
+def shortfall(result: Plan, job: Job, default: bool, sweeps: int, max_sweeps: int) -> str | None:
+    """Why a plan is not good enough, if it is not. Only a `default` tolerance gives way to rounding."""
+    bound, wanted = result.error_bound, job.tolerance
     if bound <= wanted:
         return None
-    largest = float(np.abs(result.values).max())
-    if not math.isfinite(largest):
+    largest = largest_value(result.values)
+    if not np.isfinite(result.values if job.start is None else result.values[job.start]).all():
         return "the values are too large for 64-bit numbers. Give the rewards or costs in a larger unit."
     reached = f"the error bound is {bound:.2g}" if bound < math.inf else "no error bound is proven"
     if sweeps >= max_sweeps:
-        return f"{reached} after {sweeps:,} sweeps, and the tolerance is {wanted:g}. Raise max_sweeps."
-    if tolerance is None and bound <= RELATIVE_TOLERANCE * largest:
+        return f"{reached} after {sweeps:,} sweeps, and the tolerance is {wanted:.2g}. Raise max_sweeps."
+    if default and bound <= (wanted := accepted(wanted, largest)):
         return None
     fix = (
         "Raise the tolerance"
         if bound < math.inf
         else "A good policy may take too long to end. Use a discount below 1"
     )
-    return f"{reached}, and rounding keeps it from {wanted:g}, with values up to {largest:.3g}. {fix}."
+    return f"{reached}, and rounding keeps it from {wanted:.2g}, with values up to {largest:.3g}. {fix}."

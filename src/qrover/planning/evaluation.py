@@ -10,18 +10,20 @@ from qrover.core.arrays import Flags, Floats
 from qrover.core.errors import InputError, NotConverged, did_you_mean
 from qrover.core.labels import Labels, shown
 from qrover.core.progress import Callback, Progress, watching
+from qrover.model.assemble import row_means
 from qrover.model.dynamics import Dynamics
 from qrover.model.mdp import MDP
-from qrover.planning.average import settle
 from qrover.planning.driver import drive, shortfall, steps_for
-from qrover.planning.given import check_model, row_chances, signed, state_values
-from qrover.planning.graph import distances, find_loops, head_for, owners, take_rows
+from qrover.planning.gains import gain_signs
+from qrover.planning.given import check_model, from_start, row_chances, signed, state_values
+from qrover.planning.graph import distances, find_loops, head_for, nearest, owners, take_rows
 from qrover.planning.horizon import values_over_horizon
-from qrover.planning.settings import TOLERANCE, SolveSettings
+from qrover.planning.settings import SolveSettings
 from qrover.planning.solution import Solution
-from qrover.planning.solve import job_for
+from qrover.planning.solve import dynamics_for, job_for
 from qrover.planning.steps import Job, Step
 from qrover.planning.sweeps import EPSILON, first_best, for_rows, is_terminal, look_ahead
+from qrover.planning.tolerance import default_tolerance, keep_small_apart, largest_value
 from qrover.policy.table import TablePolicy
 
 METHODS = {"auto": "auto", "linear": "policy_iteration", "iteration": "value_iteration"}
@@ -70,7 +72,8 @@ def evaluate_policy(
     job = job_for(check_model(mdp, "evaluate"), chosen)
     if isinstance(policy, Solution) and policy.settings.horizon and chosen.horizon:
         return _evaluate_by_step(mdp, policy, chosen.horizon, job.discount)
-    chain, unknown = _chain_of(mdp, policy.policy if isinstance(policy, Solution) else policy)
+    policy = policy.policy if isinstance(policy, Solution) else policy
+    chain, unknown = _chain_of(mdp, dynamics_for(mdp, chosen), policy)
     fixed = np.where(unknown, np.nan, 0.0)
     if chosen.criterion == "undiscounted":
         chain, fixed = _without_endless(chain, fixed, job)
@@ -85,7 +88,7 @@ def evaluate_policy(
     with watching(callback, progress) as notify:
         limit = chosen.horizon or chosen.max_sweeps
         plan, sweeps = drive(steps_for(chain, job, chosen.horizon, chosen.average), limit, watch)
-    if fault := shortfall(plan, chosen.tolerance, sweeps, chosen.max_sweeps):
+    if fault := shortfall(plan, job, job.relative, sweeps, chosen.max_sweeps):
         raise NotConverged(fault, result(plan.values, plan.error_bound))
     return result(plan.values, plan.error_bound)
 
@@ -94,12 +97,12 @@ def policy_values(
     dynamics: Dynamics, chances: Floats, discount: float, values: Floats | None = None
 ) -> Floats:
     """The values, to be maximised, of taking each row with these chances. For code that has no labels."""
-    job, chain = Job(discount, TOLERANCE, values=values), chain_of(dynamics, chances)
+    job, chain = Job(discount, default_tolerance(dynamics), values=values), chain_of(dynamics, chances)
     fixed: Floats = np.zeros(len(chain.terminal_value))
     if discount == 1:
         chain, fixed = _without_endless(chain, fixed, job)
     plan, sweeps = drive(steps_for(chain, job))
-    if fault := shortfall(plan, None, sweeps, sweeps + 1):
+    if fault := shortfall(plan, job, True, sweeps, sweeps + 1):
         raise NotConverged(fault, plan.values + fixed)
     return plan.values + fixed
 
@@ -115,7 +118,7 @@ def chain_of(dynamics: Dynamics, chances: Floats) -> Dynamics:
     return Dynamics(
         np.append(0, live.cumsum()),
         taken.action[first],
-        np.add.reduceat(weight * taken.reward, first),
+        row_means(np.append(first, len(rows)), weight, taken.reward),
         np.add.reduceat(weight * taken.ending, first),
         np.append(taken.row_start[first], taken.row_start[-1]),
         taken.next_state,
@@ -124,25 +127,17 @@ def chain_of(dynamics: Dynamics, chances: Floats) -> Dynamics:
     )
 
 
-def _chain_of(mdp: MDP, policy: Any) -> tuple[Dynamics, Flags]:
+def _chain_of(mdp: MDP, dynamics: Dynamics, policy: Any) -> tuple[Dynamics, Flags]:
     """The policy's chain, and the states whose value it leaves open by having no action somewhere ahead."""
-    chain = chain_of(mdp.dynamics, row_chances(mdp, policy))
+    chain = chain_of(dynamics, row_chances(mdp, policy))
     if not (missing := is_terminal(chain) & ~is_terminal(mdp.dynamics)).any():
         return chain, missing
     unknown = distances(chain, missing)[0] >= 0
     if mdp.start is None or mdp.start[unknown].any():
         first = int((missing if mdp.start is None else unknown & (mdp.start > 0)).argmax())
-        state = shown(mdp.states[_nearest(chain, first, missing)])
+        state = shown(mdp.states[nearest(chain, first, missing)])
         raise InputError(f"the policy has no action for state {state}. Give it one.")
     return chain, unknown
-
-
-def _nearest(chain: Dynamics, state: int, goals: Flags) -> int:
-    distance = distances(chain, goals)[0]
-    while distance[state]:
-        ahead = chain.next_state[slice(*chain.row_start[chain.state_start[state : state + 2]])]
-        state = int(ahead[distance[ahead] == distance[state] - 1][0])
-    return state
 
 
 def _without_endless(chain: Dynamics, fixed: Floats, job: Job) -> tuple[Dynamics, Floats]:
@@ -155,9 +150,9 @@ def _without_endless(chain: Dynamics, fixed: Floats, job: Job) -> tuple[Dynamics
         return chain, fixed
     gaining, losing = np.isin(loops.member, loop[reward > 0]), np.isin(loops.member, loop[reward < 0])
     if (mixed := gaining & losing).any():  # the average tells which side wins
-        *_, settled = settle(chain, loops, job.inner(1e-12 * float(np.abs(reward).max())))
-        gaining &= ~(mixed & (settled.gain < -settled.error))
-        losing &= ~(mixed & (settled.gain > settled.error))
+        sign = gain_signs(chain, loops, job)[0]
+        gaining &= ~(mixed & (sign < 0))
+        losing &= ~(mixed & (sign > 0))
     up, down = (distances(chain, goals)[0] >= 0 for goals in (gaining, losing))
     endless = np.where(up & down, np.nan, np.where(up, np.inf, np.where(down, -np.inf, 0.0)))
     return take_rows(chain, np.flatnonzero(~for_rows(chain, up | down))), fixed + endless
@@ -166,16 +161,13 @@ def _without_endless(chain: Dynamics, fixed: Floats, job: Job) -> tuple[Dynamics
 def _evaluate_by_step(mdp: MDP, solution: Solution, horizon: int, discount: float) -> PolicyValues:
     if horizon != solution.settings.horizon:
         raise InputError(f"the solution is for a horizon of {solution.settings.horizon:,}, not {horizon:,}.")
-    chains = (_chain_of(mdp, solution.policy_at(step))[0] for step in reversed(range(horizon)))
+    chains = (_chain_of(mdp, mdp.dynamics, solution.policy_at(step))[0] for step in reversed(range(horizon)))
     return _result(mdp, *values_over_horizon(chains, discount))
 
 
 def _result(mdp: MDP, values: Floats, bound: float) -> PolicyValues:
-    values, mean = signed(mdp, values), None
-    if mdp.start is not None:
-        with np.errstate(invalid="ignore"):
-            mean = float((mdp.start * values)[mdp.start > 0].sum())
-    return PolicyValues(mdp.states, values, mean, bound)
+    values = signed(mdp, values)
+    return PolicyValues(mdp.states, values, from_start(mdp, values), bound)
 
 
 def greedy_policy(mdp: MDP, values: Any, discount: float) -> TablePolicy:
@@ -184,11 +176,15 @@ def greedy_policy(mdp: MDP, values: Any, discount: float) -> TablePolicy:
     At discount 1, where that one would never end, it takes an equal one that does.
     """
     discount = SolveSettings(discount=discount).discount or 0.0
-    dynamics, given = check_model(mdp, "greedy_policy").dynamics, state_values(mdp, values, "values")
-    q, margin = look_ahead(dynamics, discount, given), 64 * EPSILON * float(np.abs(given).max())
-    rows, best = first_best(dynamics, q, margin)
+    dynamics, given = (
+        check_model(mdp, "greedy_policy").dynamics,
+        state_values(mdp, values, "values", finite=False),
+    )
+    q, margin = look_ahead(dynamics, discount, given), 64 * EPSILON * largest_value(given)
+    rows, best = first_best(dynamics, np.fmax(q, -np.inf), margin)
+    rows = keep_small_apart(dynamics, q, best, rows, margin)
     if discount == 1:
-        tied = np.flatnonzero(q >= for_rows(dynamics, best) - max(margin, TOLERANCE / 1000))
+        tied = np.flatnonzero(q >= for_rows(dynamics, best - max(margin, default_tolerance(dynamics) / 1000)))
         distance, ending = head_for(take_rows(dynamics, tied))
         stuck = (distances(take_rows(dynamics, rows[rows >= 0]))[0] < 0) & (distance > 0)
         rows[stuck] = tied[ending[stuck]]

@@ -31,7 +31,15 @@ def signed(mdp: MDP, values: Any) -> Any:
     return 0.0 - values if mdp.cost else values
 
 
-def state_values(mdp: MDP, values: Any, name: str) -> Floats:
+def from_start(mdp: MDP, values: Floats) -> float | None:
+    """The mean of the values under the model's start, if it has one. Other states may be infinite."""
+    if mdp.start is None:
+        return None
+    with np.errstate(invalid="ignore"):
+        return float((mdp.start * values)[mdp.start > 0].sum())
+
+
+def state_values(mdp: MDP, values: Any, name: str, finite: bool = True) -> Floats:
     """Values to be maximised, from an array in the states' order, or a mapping (terminal ones optional)."""
     try:
         if isinstance(values, Mapping):
@@ -45,8 +53,8 @@ def state_values(mdp: MDP, values: Any, name: str) -> Floats:
         raise InputError(f"{name} must be numbers, one for each state.") from None
     if array.shape != (len(mdp.states),):
         raise InputError(f"{name} has the shape {array.shape}, but the model has {len(mdp.states):,} states.")
-    if not (finite := np.isfinite(array)).all():
-        raise InputError(f"{name} has no finite value for state {shown(mdp.states[finite.argmin()])}.")
+    if (wrong := ~np.isfinite(array) if finite else np.isnan(array)).any():
+        raise InputError(f"{name} has no finite value for state {shown(mdp.states[wrong.argmax()])}.")
     return signed(mdp, array)
 
 

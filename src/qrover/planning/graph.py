@@ -111,6 +111,34 @@ def never_ending(dynamics: Dynamics, rows: Indices) -> Flags:
     return distances(take_rows(dynamics, rows[rows >= 0]))[0] < 0
 
 
+def cannot_avoid(dynamics: Dynamics, traps: Flags) -> Flags:
+    """The states from which every policy has a chance of reaching one of these terminal states."""
+    left, usable = np.diff(dynamics.state_start), np.ones((2, len(dynamics.reward)), bool)
+    left[(left == 0) & ~traps] = 1
+    run(_peel, size(dynamics), *_predecessors(dynamics), owners(dynamics), *usable, left, np.empty_like(left))
+    return left == 0
+
+
+def nearest(dynamics: Dynamics, state: int, goals: Flags) -> int:
+    """The goal that a state might reach in the fewest steps. It must be able to reach one."""
+    distance = distances(dynamics, goals)[0]
+    while distance[state]:
+        ahead = dynamics.next_state[slice(*dynamics.row_start[dynamics.state_start[state : state + 2]])]
+        state = int(ahead[distance[ahead] == distance[state] - 1][0])
+    return state
+
+
+def leads_to(dynamics: Dynamics, states: Flags) -> Flags:
+    """For each row, whether it may lead to one of these states."""
+    return look_ahead(dynamics._replace(reward=np.zeros(len(dynamics.reward))), 1.0, states.astype(float)) > 0
+
+
+def walk_to(dynamics: Dynamics, usable: Indices, rows: Indices) -> Indices:
+    """The policy `rows`, extended to the states that might reach one of its states by the usable rows."""
+    distance, walk = head_for(take_rows(dynamics, usable), rows >= 0)
+    return np.where(distance > 0, np.append(usable, -1)[walk], rows)
+
+
 def _predecessors(dynamics: Dynamics) -> tuple[Indices, Indices]:
     """The rows that lead to state s are `source[start[s]:start[s + 1]]`."""
     start = np.zeros(len(dynamics.terminal_value) + 2, np.int64)

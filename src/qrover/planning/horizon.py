@@ -10,6 +10,7 @@ from qrover.core.errors import InputError
 from qrover.model.dynamics import Dynamics
 from qrover.planning.steps import Job, Plan, Step, step_of
 from qrover.planning.sweeps import Sweeper
+from qrover.planning.tolerance import keep_small_apart
 
 MOST_STAGE_ENTRIES = 1_000_000_000  # steps times states; each takes nine bytes or so
 
@@ -34,9 +35,10 @@ def horizon_steps(dynamics: Dynamics, job: Job, horizon: int) -> Iterator[Step]:
         if step < horizon - 1:
             sweeper.advance()
         sweeper.load(rows=unchosen)  # so that the first of equal actions wins at every step
+        margin, previous = sweeper.noise, rows
         sweeper.sweep()
-        backup, previous = sweeper.fetch(), rows
-        rows = backup.rows.copy()
+        backup = sweeper.fetch()
+        rows = keep_small_apart(dynamics, backup.q, backup.after, backup.rows.copy(), margin)
         values[step], choices[step] = backup.after, np.maximum(rows - first, 0)
         sweeper.changed, bound = int((rows != previous).sum()), job.discount * bound + 2 * sweeper.noise
         yield step_of(sweeper, bound, functools.partial(plan, step, bound))

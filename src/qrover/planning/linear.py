@@ -67,15 +67,19 @@ class LinearSolver:
         return np.where(rows >= 0, self.dynamics.row_start[rows], 0), self.dynamics.row_start[rows + 1]
 
     def _entries(self, rows: Indices) -> tuple[Floats, Indices, Indices]:
-        chain = take_rows(self.dynamics, rows[rows >= 0])
+        """Of I - discount P. The diagonal adds up the ways out, as 1 - p would lose a rare one."""
+        chain, states = take_rows(self.dynamics, rows[rows >= 0]), np.arange(len(rows))
         state = owners(chain).repeat(chain.row_start[1:] - chain.row_start[:-1])
-        return -self.discount * chain.probability, state, chain.next_state
+        weight, ending = self.discount * chain.probability * (state != chain.next_state), np.ones(len(rows))
+        ending[rows >= 0] = (1 - self.discount) + self.discount * chain.ending
+        diagonal = ending + np.bincount(state, weight, len(rows))
+        return np.append(-weight, diagonal), np.append(state, states), np.append(chain.next_state, states)
 
     def _dense(self, rows: Indices, b: Floats) -> Floats:
         weight, state, next_state = self._entries(rows)
         matrix = np.bincount(state * len(b) + next_state, weight, len(b) ** 2).reshape(len(b), -1)
         try:
-            return np.linalg.solve(matrix + np.eye(len(b)), b)
+            return np.linalg.solve(matrix, b)
         except np.linalg.LinAlgError:  # a chance of ending that is lost in rounding
             return b
 
@@ -84,11 +88,8 @@ class LinearSolver:
         from scipy.sparse.linalg import splu
 
         weight, state, next_state = self._entries(rows)
-        matrix = sparse.csc_array((weight, (state, next_state)), (len(b), len(b))) + sparse.eye_array(
-            len(b), format="csc"
-        )
         try:
-            return splu(matrix).solve(b)
+            return splu(sparse.csc_array((weight, (state, next_state)), (len(b), len(b)))).solve(b)
         except RuntimeError:  # singular, as above
             return b
 

@@ -1,11 +1,13 @@
 """The ways to bring a sweeper's gap down to a target. Each is a generator that pauses after every sweep."""
 
 import math
+import zlib
 from collections.abc import Iterator
 
 import numpy as np
 
 from qrover.core.arrays import Floats, Indices
+from qrover.planning.components import Components
 from qrover.planning.graph import head_for, never_ending
 from qrover.planning.linear import DENSE_UP_TO, LinearSolver
 from qrover.planning.sweeps import Sweeper, is_terminal, of_rows
@@ -13,13 +15,7 @@ from qrover.planning.sweeps import Sweeper, is_terminal, of_rows
 SLOW_RATE = 0.85  # where a step of evaluation leaves more of the gap than this, a linear solve is quicker
 MOST_STEPS = 100  # of evaluation between two sweeps
 PATIENCE = 8  # policies in a row that may bring no progress
-
-
-class EndlessGain(Exception):
-    """At discount 1, a policy that never ends from this state beats every one that does."""
-
-    def __init__(self, state: int) -> None:
-        self.state = state
+ROUNDS_APART = 8  # of policy iteration, between two passes over the components
 
 
 def value_iteration(
@@ -50,8 +46,8 @@ def policy_iteration(sweeper: Sweeper, rows: Indices) -> Iterator[None]:
         seen.add(fingerprint)
         evaluate(sweeper, solver, rows)
         yield
-        improved = sweeper.fetch().rows.copy()
-        rows = _still_ending(sweeper, improved, rows, exact=False)[0]
+        _keep_ending(sweeper, rows)
+        rows = sweeper.fetch().rows.copy()
 
 
 def evaluate(sweeper: Sweeper, solver: LinearSolver, rows: Indices) -> None:
@@ -68,19 +64,27 @@ def evaluate(sweeper: Sweeper, solver: LinearSolver, rows: Indices) -> None:
 
 
 def fastest(
-    sweeper: Sweeper, target: float, guide: Floats | None = None, direct: bool = False
+    sweeper: Sweeper,
+    target: float,
+    guide: Floats | None = None,
+    direct: bool = False,
+    components: Components | None = None,
 ) -> Iterator[None]:
     """Modified policy iteration while the chain mixes well, and then policy iteration by linear solves.
 
     At discount 1 the sweeper must hold a policy that ends, and it keeps one. Give a `guide` if the
     values say nothing yet: that policy is then evaluated first, and the guide shows which way it goes.
+    `components` are the model's own, if they are known.
     """
     ending = sweeper.fetch().rows.copy() if sweeper.discount == 1 else None
+    if components and components.all_small and sweeper.states > DENSE_UP_TO:
+        _by_components(sweeper, components, target, guide, direct)
+        guide = None
     slow = False
     while True:
         sweeper.sweep()
         if ending is not None and guide is None:
-            _still_ending(sweeper, sweeper.fetch().rows.copy(), ending, exact=False)
+            _keep_ending(sweeper, ending)
         elif ending is not None:
             sweeper.load(rows=ending)
         yield
@@ -93,11 +97,42 @@ def fastest(
             break
         slow = not _evaluate_by_steps(sweeper, target)
     sweeper.stop_following()
-    if sweeper.settled(target):
+    # At discount 1, a loop that loses very little can hold up values that no policy earns.
+    if sweeper.settled(target) and (ending is None or _is_earned(sweeper, target)):
         return
     rows, guide = _toward_the_best(sweeper) if slow else (sweeper.fetch().rows.copy(), guide)
     solver = LinearSolver(sweeper.dynamics, sweeper.discount, direct)
-    yield from _by_linear_solves(sweeper, solver, target, rows, guide)
+    for count, _ in enumerate(_by_linear_solves(sweeper, solver, target, rows, guide), 1):
+        yield
+        # Each policy carries news only one step along a chain, and a pass in order carries it all the way.
+        if count % ROUNDS_APART == 0 and sweeper.states > DENSE_UP_TO and not sweeper.settled(target):
+            components = components or Components(sweeper.dynamics)
+            if components.many_small:
+                ending = sweeper.fetch().rows.copy()
+                _by_components(sweeper, components, target, None, direct)
+                sweeper.sweep()
+                _keep_ending(sweeper, ending)
+
+
+def _by_components(
+    sweeper: Sweeper, components: Components, target: float, guide: Floats | None, direct: bool
+) -> None:
+    """Start the sweeper from values that solve each small component in turn."""
+    dynamics, (values, _, _, rows) = sweeper.dynamics, sweeper.fetch()
+    values, guide = values.copy(), values if guide is None else guide
+    for states in components.sweep_in_order(dynamics, sweeper.discount, values, target / 2):
+        part = components.part(dynamics, states, sweeper.discount, values)
+        own_rows = rows[states] - dynamics.state_start[states] + part.state_start[:-1]
+        inner = Sweeper(part, sweeper.discount, values[states], own_rows)
+        for _ in fastest(inner, target / 2, guide[states], direct):
+            pass
+        values[states] = inner.fetch().before
+    sweeper.load(values)
+
+
+def _is_earned(sweeper: Sweeper, target: float) -> bool:
+    """Whether the values are near a fixed point of the sweeper's own policy too."""
+    return not np.abs(_residual(sweeper, sweeper.fetch().rows)[1]).max() > 2 * max(target, sweeper.noise)
 
 
 def _evaluate_by_steps(sweeper: Sweeper, target: float) -> bool:
@@ -117,7 +152,7 @@ def _by_linear_solves(
     sweeper: Sweeper, solver: LinearSolver, target: float, rows: Indices, guide: Floats | None
 ) -> Iterator[None]:
     """Policy iteration with rough evaluations, made finer whenever a round brings no progress."""
-    share, least, most, idle, exact = 0.01, math.inf, -math.inf, 0, False
+    share, least, most, idle, exact, seen = 0.01, math.inf, -math.inf, 0, False, set()
     while idle < PATIENCE:
         values, residual = _residual(sweeper, rows)
         rough = max(target / 4, sweeper.gap * min(share, sweeper.changed / sweeper.states))
@@ -125,14 +160,17 @@ def _by_linear_solves(
         values += solver.solve(rows, residual, accuracy, sweeper.fetch().after if guide is None else guide)
         sweeper.load(values, rows)
         sweeper.sweep()
-        rows, exact = _still_ending(sweeper, sweeper.fetch().rows.copy(), rows, exact)
+        exact, total, gap = _keep_ending(sweeper, rows), float(values.sum()), sweeper.gap
         yield
-        if sweeper.settled(target):
+        if sweeper.settled(target) and (sweeper.discount < 1 or _is_earned(sweeper, target)):
             return
-        total, guide = float(values.sum()), None
-        progress = sweeper.gap < least / 2 or total > most + sweeper.noise * sweeper.states
+        rows, guide, progress = sweeper.fetch().rows.copy(), None, gap < least / 2
+        # Where the solves fail, values can creep up for ever. So a rise counts only with a new policy.
+        if not progress and total > most + sweeper.noise * sweeper.states:
+            progress = (fingerprint := zlib.crc32(rows.data)) not in seen
+            seen.add(fingerprint)
         share, idle = (share, 0) if progress else (share / 30, idle + 1)
-        least, most = min(least, sweeper.gap), max(most, total)
+        least, most = min(least, gap), max(most, total)
 
 
 def _toward_the_best(sweeper: Sweeper) -> tuple[Indices, Floats | None]:
@@ -155,19 +193,14 @@ def _residual(sweeper: Sweeper, rows: Indices) -> tuple[Floats, Floats]:
     return values, of_rows(sweeper.dynamics, q, rows) - values
 
 
-def _still_ending(sweeper: Sweeper, rows: Indices, old: Indices, exact: bool) -> tuple[Indices, bool]:
-    """At discount 1, undo the changes that stop a policy from ending, and say whether there were any.
-
-    After an exact evaluation such a change is no accident: it closes a loop that gains on every round.
-    """
+def _keep_ending(sweeper: Sweeper, old: Indices) -> bool:
+    """At discount 1, undo the changes that stop the policy from ending, and say whether there were any."""
+    rows = sweeper.fetch().rows
     if (
         sweeper.discount < 1
         or not sweeper.changed
         or not (stuck := never_ending(sweeper.dynamics, rows)).any()
     ):
-        return rows, False
-    if exact and np.abs(_residual(sweeper, old)[1]).max() <= sweeper.noise:
-        raise EndlessGain(int(stuck.argmax()))
-    rows = np.where(stuck, old, rows)
-    sweeper.load(rows=rows)
-    return rows, True
+        return False
+    sweeper.load(rows=np.where(stuck, old, rows))
+    return True

@@ -6,9 +6,6 @@ from typing import Literal
 from qrover.core.errors import InputError
 from qrover.core.settings import Settings, setting
 
-TOLERANCE = 1e-6
-# Rounding can put 1e-6 out of reach for values in the millions. By default nine digits are then enough.
-RELATIVE_TOLERANCE = 1e-9
 MAX_SWEEPS = 1_000_000
 
 Method = Literal["auto", "value_iteration", "q_iteration", "policy_iteration", "modified_policy_iteration"]
@@ -23,7 +20,7 @@ class SolveSettings(Settings):
     average: bool = setting(False, "seek the best long-run average for each step, in place of a total")
     method: Method = setting("auto", "the fastest way for this model, or a textbook one")  # noqa: RUF009
     tolerance: float | None = setting(
-        None, "the largest error in any value (default: 1e-6, or nine digits if rounding forbids it)", above=0
+        None, "the largest error in any value (default: 1e-6, or less where the amounts are small)", above=0
     )
     max_sweeps: int = setting(MAX_SWEEPS, "give up after this many sweeps", at_least=1)
     evaluation_sweeps: int = setting(20, "sweeps for each policy in modified_policy_iteration", at_least=0)

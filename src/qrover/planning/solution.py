@@ -27,6 +27,7 @@ class Solution(Result):
     """The optimal policy and values of a model. With costs, every figure is a cost.
 
     The optimal values, and the values that `policy` earns, are both within `error_bound` of `values`.
+    At discount 1, a state that the policy never reaches from the start may be worth an infinity or NaN.
     For the average criterion a value is the long-run average for each step. With a horizon, `policy` and
     `values` are those of the first step, and `step` counts from 0.
     """
@@ -82,7 +83,8 @@ class Solution(Result):
         policy, index = self.policy_at(step), self.states.index(state, "state")
         rows = slice(*policy.state_start[index : index + 2])
         q, best = policy.q[rows], policy.q[rows].max(initial=-math.inf)
-        return policy.actions.take(policy.action[rows][q >= best - 2 * self.error_bound - 1e-14 * abs(best)])
+        margin = 2 * self.error_bound + 1e-14 * abs(best) if math.isfinite(best) else 0.0
+        return policy.actions.take(policy.action[rows][~(q < best - margin)])
 
     def policy_at(self, step: int) -> TablePolicy:
         """The policy to follow when so many steps have been taken. Only a horizon makes it change."""
@@ -151,16 +153,22 @@ class Solution(Result):
         aim = "for the long-run average" if settings.average else f"at discount {settings.discount:.12g}"
         aim += f" over {settings.horizon:,} steps" if settings.horizon else ""
         verb, each = "costs" if self.policy.cost else "earns", " a step" if settings.average else ""
-        low, high = _figure(values.min()), _figure(values.max())
-        if low == high:
+        low, high = (_figure(x, self.error_bound) for x in (values.min(), values.max()))
+        endless = int(np.count_nonzero(~np.isfinite(values)))
+        if low == high and not endless:
             worth = f"{low}{each} from every state"
         elif self.mean is None:
             worth = f"from {low} to {high}{each}, by state"
         else:
-            worth = f"{_figure(self.mean)}{each} from the start"
+            worth = f"{_figure(self.mean, self.error_bound)}{each} from the start"
+        every = "Every value"
+        if endless:
+            first = shown(self.states[np.isfinite(values).argmin()])
+            which = f"State {first} has" if endless == 1 else f"{endless:,} states, such as {first}, have"
+            every = f"{which} no finite value. Every other value"
         return (
             f"The best policy for {self.problem} {aim} {verb} {worth}. "
-            f"Every value is within {_rounded_up(self.error_bound)} of the optimum."
+            f"{every} is within {_rounded_up(self.error_bound)} of the optimum."
         )
 
     def _is_later(self, step: int) -> bool:
@@ -178,8 +186,10 @@ def _free(name: str, frame: "pl.DataFrame") -> str:
     return _free(name + "_", frame) if name in frame.columns else name
 
 
-def _figure(value: float) -> str:
-    return f"{value:,.0f}" if 1e6 <= abs(value) < 1e15 else f"{round(float(value), 12) + 0.0:,.6g}"
+def _figure(value: float, bound: float) -> str:
+    """What the bound cannot tell from 0 is shown as 0."""
+    value = 0.0 if abs(value) <= min(bound, 1e-12) else value
+    return f"{value:,.0f}" if 1e6 <= abs(value) < 1e15 else f"{value:,.6g}"
 
 
 def _rounded_up(bound: float) -> str:

@@ -10,13 +10,16 @@ from qrover.core.arrays import Arrays, Floats, Indices, nest
 from qrover.core.errors import InputError, NotConverged
 from qrover.core.labels import shown
 from qrover.core.progress import Callback, Progress, watching
+from qrover.model.dynamics import Dynamics
 from qrover.model.mdp import MDP
 from qrover.planning.devices import sweeper_for
 from qrover.planning.driver import drive, shortfall, steps_for
-from qrover.planning.given import check_model, row_chances, signed, state_values
-from qrover.planning.settings import TOLERANCE, SolveSettings
+from qrover.planning.endless import with_fair_bets
+from qrover.planning.given import check_model, from_start, row_chances, signed, state_values
+from qrover.planning.settings import SolveSettings
 from qrover.planning.solution import Solution
 from qrover.planning.steps import Job, Plan, Step
+from qrover.planning.tolerance import default_tolerance
 from qrover.policy.table import TablePolicy, best_rows
 
 FILMED_ROWS = 10_000  # a model that can be drawn, with up to so many rows, keeps its sweeps for the report
@@ -59,16 +62,17 @@ def solve(
     with watching(callback, progress) as notify:
         diary = _Diary(mdp, chosen, notify, detailed=callback is not None)
         plan, sweeps = drive(
-            steps_for(mdp.dynamics, job, chosen.horizon, chosen.average), chosen.max_sweeps, diary
+            steps_for(dynamics_for(mdp, chosen), job, chosen.horizon, chosen.average),
+            chosen.max_sweeps,
+            diary,
         )
-    mean = None if mdp.start is None else float(signed(mdp, (mdp.start * plan.values).sum()))
     arrays = _arrays(mdp, plan, job) | diary.film(sweeps, plan)
     solution = Solution(
         _policy(mdp, plan),
         plan.error_bound,
         chosen,
         sweeps,
-        mean,
+        from_start(mdp, signed(mdp, plan.values)),
         diary.history(plan),
         mdp.name,
         mdp.details,
@@ -76,7 +80,7 @@ def solve(
     )
     if sweeps < (chosen.horizon or 0):
         raise NotConverged(f"the horizon needs {chosen.horizon:,} sweeps. Raise max_sweeps.", solution)
-    if fault := shortfall(plan, chosen.tolerance, sweeps, chosen.max_sweeps):
+    if fault := shortfall(plan, job, job.relative, sweeps, chosen.max_sweeps):
         raise NotConverged(fault, solution)
     return solution
 
@@ -101,14 +105,21 @@ def modified_policy_iteration(mdp: MDP, discount: float | None = None, **keyword
     return solve(mdp, discount, method="modified_policy_iteration", **keywords)
 
 
+def dynamics_for(mdp: MDP, settings: SolveSettings) -> Dynamics:
+    undiscounted = settings.criterion == "undiscounted"
+    return with_fair_bets(mdp.dynamics, mdp.outcomes) if undiscounted else mdp.dynamics
+
+
 def job_for(mdp: MDP, settings: SolveSettings) -> Job:
     return Job(
         1.0 if settings.discount is None else settings.discount,
-        settings.tolerance or TOLERANCE,
+        settings.tolerance or default_tolerance(mdp.dynamics),
         settings.method,
         settings.evaluation_sweeps if settings.method == "modified_policy_iteration" else 0,
         sweeper=sweeper_for(settings.device),
         name=lambda state: shown(mdp.states[state]),
+        start=None if mdp.start is None else mdp.start > 0,
+        relative=settings.tolerance is None,
     )
 
 
@@ -127,6 +138,10 @@ def _job(mdp: MDP, settings: SolveSettings, initial_values: Any, initial_policy:
 def _policy(mdp: MDP, plan: Plan) -> TablePolicy:
     layout = mdp.states, mdp.actions, mdp.dynamics.state_start, mdp.dynamics.action
     return TablePolicy(*layout, plan.q, plan.rows, value=plan.values, cost=mdp.cost)
+
+
+def _as_swept(plan: Plan) -> Plan:
+    return plan if plan.greedy is None else plan._replace(rows=plan.greedy)
 
 
 def _arrays(mdp: MDP, plan: Plan, job: Job) -> Arrays:
@@ -158,10 +173,10 @@ class _Diary:
         self._figures.append(step[:3])
         sweep = None
         if number >= self._next_frame:
-            self._frames[number] = step.plan()
+            self._frames[number] = _as_swept(step.plan())
             self._next_frame = number + 1 if number < FILMED_SWEEPS else number * 1.1
         if self._detailed:
-            policy = _policy(self._mdp, self._frames.get(number) or step.plan())
+            policy = _policy(self._mdp, self._frames.get(number) or _as_swept(step.plan()))
             sweep = Sweep(number, policy.state_values(), policy, step.changed_actions, step.error_bound)
         figures = {"error_bound": step.error_bound, "changed_actions": step.changed_actions}
         self._notify(Progress("solving", number, self._horizon, figures, sweep))

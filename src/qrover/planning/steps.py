@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from qrover.core.arrays import Floats, Indices
+from qrover.core.arrays import Flags, Floats, Indices
 from qrover.core.errors import NotConverged
 from qrover.planning.sweeps import Sweeper
 
 
 class Unbounded(NotConverged):
-    """At discount 1, some state has no finite value."""
+    """At discount 1, the start has no finite value, or a state has none and the model has no start."""
 
 
 class Job(NamedTuple):
@@ -22,6 +22,8 @@ class Job(NamedTuple):
     sweeper: type[Sweeper] = Sweeper
     name: Callable[[int], str] = str  # of a state, for errors
     direct: bool = False  # factorise each linear system, since a small residual may hide a large error
+    start: Flags | None = None  # the states that an episode may begin in
+    relative: bool = False  # go on past the tolerance where values are too small for it to tell actions apart
 
     def inner(self, tolerance: float) -> "Job":
         """The job of solving a derived model at discount 1."""
@@ -41,6 +43,7 @@ class Plan(NamedTuple):
     bias: Floats | None = None  # for the average: each state's lasting advantage over the others
     stage_values: Floats | None = None  # for a horizon: the values at each step, from the first
     stage_choices: Indices | None = None  # likewise, which of its own rows each state takes
+    greedy: Indices | None = None  # the rows that a textbook sweep chose, if the bound does not cover them
 
 
 class Step(NamedTuple):

@@ -59,7 +59,7 @@ class Sweeper:
         relative: bool = False,
     ) -> None:
         self.dynamics, self.discount, self.states = dynamics, float(discount), len(dynamics.terminal_value)
-        self.relative = relative and not can_end(dynamics)
+        self.relative = relative and discount < 1 and not can_end(dynamics)
         self.low, self.high, self.size, self.changed, self.widest = -math.inf, math.inf, 0.0, 0, 0
         self._all_zero = True
         self._allocate()
@@ -83,6 +83,11 @@ class Sweeper:
     def settled(self, target: float) -> bool:
         """Whether the gap is within the target or lost in rounding, or the values have overflowed."""
         return not self.gap > max(target, self.noise)
+
+    def centred(self) -> Floats:
+        """The values that the last sweep started from, with the change that all states share added on."""
+        shift = (self.low + self.high) / 2 / (1 - self.discount) if self.relative else 0.0
+        return np.where(is_terminal(self.dynamics), self.dynamics.terminal_value, self.fetch().before + shift)
 
     def sweep(self) -> None:
         """Back up every state. A state keeps its row unless another is better by more than rounding."""
@@ -181,20 +186,25 @@ def first_best(dynamics: Dynamics, q: Floats, margin: float = 0.0) -> tuple[Indi
     return rows, best
 
 
+def first_within(dynamics: Dynamics, q: Floats, least: Floats) -> Indices:
+    """The first row of each state whose Q-value is at least the state's entry in `least`."""
+    return first_best(dynamics, (q >= for_rows(dynamics, least)).astype(float))[0]
+
+
 def of_rows(dynamics: Dynamics, q: Floats, rows: Indices) -> Floats:
     """The Q-value of each state's row, or the state's own value if it is terminal."""
     return np.where(rows >= 0, q[rows], dynamics.terminal_value) if len(q) else dynamics.terminal_value.copy()
 
 
-def shaped(dynamics: Dynamics, discount: float, values: Floats) -> tuple[Dynamics, float]:
-    """The model whose optimal values are this one's less `values`, and the rounding in its rewards.
+def shaped(dynamics: Dynamics, discount: float, values: Floats) -> tuple[Dynamics, Floats]:
+    """The model whose optimal values are this one's less `values`, and the rounding in each of its rewards.
 
     Its rewards are the advantages Q - V. They are tiny near the optimum, so solving it finds the digits
     that were lost in adding up large values. `values` must be exact in the terminal states.
     """
-    advantage = np.empty(len(dynamics.reward))
-    noise = max(over_states(_advantages, size(dynamics), dynamics, float(discount), values, advantage))
-    return dynamics._replace(reward=advantage, terminal_value=np.zeros(len(values))), float(noise)
+    advantage, noise = np.empty(len(dynamics.reward)), np.empty(len(dynamics.reward))
+    over_states(_advantages, size(dynamics), dynamics, float(discount), values, advantage, noise)
+    return dynamics._replace(reward=advantage, terminal_value=np.zeros(len(values))), noise
 
 
 @register_jitable(forceinline=True)
@@ -204,6 +214,40 @@ def expected(begin: int, end: int, next_state: Indices, probability: Floats, val
     for k in range(np.uint64(begin), np.uint64(end)):
         total += probability[k] * values[np.uint32(next_state[k])]
     return total
+
+
+@register_jitable(forceinline=True)
+def advantage_of(
+    dynamics: Dynamics, row: int, own: float, discount: float, values: Floats
+) -> tuple[float, float]:
+    """Q - V for a row whose state has the value `own`, and the most that rounding adds to it.
+
+    It adds up differences between values, so that rounding follows those and not the values' size.
+    """
+    begin, end, rise, spread = dynamics.row_start[row], dynamics.row_start[row + 1], 0.0, 0.0
+    for k in range(np.uint64(begin), np.uint64(end)):
+        term = dynamics.probability[k] * (values[np.uint32(dynamics.next_state[k])] - own)
+        rise += term
+        spread += abs(term)
+    reward, lost = dynamics.reward[row], ((1 - discount) + discount * dynamics.ending[row]) * own
+    noise = (3 * (end - begin) + 4) * EPSILON * spread + 4 * EPSILON * abs(lost) + 4 * EPSILON * abs(reward)
+    return reward + (discount * rise - lost), noise
+
+
+@register_jitable(forceinline=True)
+def repeated(
+    dynamics: Dynamics, row: int, state: int, discount: float, values: Floats
+) -> tuple[float, float]:
+    """What a row earns apart from staying in its state, and the chance of leaving, the discount's included.
+
+    To repeat the row until it leaves is worth the first divided by the second.
+    """
+    total, away = 0.0, dynamics.ending[row]
+    for k in range(np.uint64(dynamics.row_start[row]), np.uint64(dynamics.row_start[row + 1])):
+        chance = dynamics.probability[k] if dynamics.next_state[k] != state else 0.0
+        total += chance * values[np.uint32(dynamics.next_state[k])]
+        away += chance
+    return dynamics.reward[row] + discount * total, (1 - discount) + discount * away
 
 
 @kernel(allocates=False)
@@ -277,21 +321,14 @@ def _follow(
 
 @kernel(allocates=False)
 def _advantages(
-    first: int, last: int, dynamics: Dynamics, discount: float, values: Floats, advantage: Floats
-) -> float:
-    """Adds up differences between values, so that rounding follows those and not the values' size."""
-    state_start, _, reward, ending, row_start, next_state, probability, _ = dynamics
-    noise = 0.0
+    first: int,
+    last: int,
+    dynamics: Dynamics,
+    discount: float,
+    values: Floats,
+    advantage: Floats,
+    noise: Floats,
+) -> None:
     for state in range(first, last):
-        own = values[state]
-        for row in range(state_start[state], state_start[state + 1]):
-            rise, spread = 0.0, 0.0
-            for k in range(np.uint64(row_start[row]), np.uint64(row_start[row + 1])):
-                term = probability[k] * (values[np.uint32(next_state[k])] - own)
-                rise += term
-                spread += abs(term)
-            lost = ((1 - discount) + discount * ending[row]) * own
-            advantage[row] = reward[row] + (discount * rise - lost)
-            error = (3 * (row_start[row + 1] - row_start[row]) + 4) * spread + 4 * abs(lost)
-            noise = error if error > noise else noise
-    return noise * EPSILON
+        for row in range(dynamics.state_start[state], dynamics.state_start[state + 1]):
+            advantage[row], noise[row] = advantage_of(dynamics, row, values[state], discount, values)

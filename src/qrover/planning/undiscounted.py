@@ -1,163 +1,149 @@
 """Discount 1, where a small residual proves nothing.
 
-Each loop that pays nothing is merged into one state, which may stop with 0. In what is left, a policy that
-never ends either loses without limit or gains without limit, and the latter is refused.
-
-The proof: let every advantage Q - V be at most r. Pay each step its advantage and a bonus above r, and let
-u be values that no sweep of that model raises by as much as the bonus. Then no sweep of the true model
-raises V + u, so the optimum lies below it. Any policy whose advantages are near 0 raises V - u at every
-step, so it ends, and earns at least that. The bound is the largest u: about the bonus for each step of
-the longest near-optimal policy.
+Each loop that pays nothing is merged into one state, which may stop with 0, and the states with no finite
+value are set aside. In what is left, a policy that never ends loses without limit, or else goes round a loop
+whose amounts cancel.
 """
 
 import functools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from qrover.core.arrays import Floats, Indices
+from qrover.core.arrays import Flags, Floats, Indices
 from qrover.model.dynamics import Dynamics
 from qrover.planning import methods
+from qrover.planning.acyclic import solve_acyclic
 from qrover.planning.bracketing import bracket
-from qrover.planning.graph import find_loops, head_for, never_ending
+from qrover.planning.components import Components
+from qrover.planning.endless import FinitePart, find_endless, indefinite, paying_loops, refuse_at_start
+from qrover.planning.graph import find_loops, head_for, never_ending, take_rows
 from qrover.planning.linear import LinearSolver
 from qrover.planning.merging import Merged
-from qrover.planning.steps import Job, Plan, Step, Unbounded, finish, step_of
-from qrover.planning.sweeps import (
-    EPSILON,
-    Sweeper,
-    first_best,
-    for_rows,
-    is_terminal,
-    look_ahead,
-    of_rows,
-    shaped,
-)
-
-_ADVICE = "Use a discount below 1, a horizon or the long-run average."
-ROUNDS = 4
+from qrover.planning.refinement import Proof, Refinement, prove
+from qrover.planning.steps import Job, Plan, Step, finish, step_of
+from qrover.planning.sweeps import EPSILON, Sweeper, for_rows, is_terminal, look_ahead, of_rows
+from qrover.planning.tolerance import accepted, largest_value, too_coarse
 
 
-class Proof(NamedTuple):
-    rows: Indices
-    error_bound: float
-    residual: float
+class _NoLimit(Exception):
+    """Staying in a loop whose amounts cancel may be best in these states."""
+
+    def __init__(self, states: Flags) -> None:
+        self.states = states
 
 
 def undiscounted_steps(dynamics: Dynamics, job: Job, second_proof: bool = True) -> Iterator[Step]:
+    components = Components(dynamics)
+    if job.method == "auto" and components.acyclic and (found := _in_one_pass(dynamics, components, job)):
+        yield Step(found.error_bound, largest_value(found.values), 0, lambda: found)
+        return
     merged = Merged(dynamics, find_loops(dynamics, dynamics.reward == 0))
-    distance, rows = head_for(merged.dynamics)
-    if distance.min() < 0:
-        raise Unbounded(
-            f"at discount 1, state {job.name(merged.original(distance.argmin()))} has no finite value: no "
-            f"policy ends from there, and the amounts never stop. Is a terminal state missing? {_ADVICE}"
-        )
+    model = merged.dynamics
+    components = components if model is dynamics else Components(model)
+    distance, rows = head_for(model)
+    loops = paying_loops(model, components.member, job)
+    endless = find_endless(model, loops, distance, rows)
 
     def fastest(job: Job) -> Iterator[Step]:
-        for step in _fastest(merged, job, rows, distance):
-            yield step
+        values = None if job.values is None else job.values[merged.kept]
+        start = None if job.start is None else np.bincount(merged.state, job.start) > 0
+        refinement = _AllowingForLoops(model, job._replace(start=start), components, loops.cancelling)
+        for step in refinement.solve(rows, values, -distance.astype(float) if values is None else None):
+            yield _through(functools.partial(_lifted, merged), step)
         if second_proof and step.error_bound > job.tolerance and step.change < math.inf:
             yield from _bracketed(merged, job, step)
 
-    try:
-        if job.method == "auto":
-            yield from fastest(job)
-        else:
-            optimum = finish(fastest(job._replace(tolerance=job.tolerance / 8, values=None)))
-            yield from _textbook(merged, job, rows, optimum)
-    except methods.EndlessGain as gain:
-        raise Unbounded(
-            f"at discount 1, the value of state {job.name(merged.original(gain.state))} is unbounded: a "
-            f"policy can go round a loop for ever, and gain on every round. {_ADVICE}"
-        ) from None
+    if not endless.values.any():
+        try:
+            if job.method == "auto":
+                yield from fastest(job)
+            else:
+                optimum = finish(fastest(job._replace(tolerance=job.tolerance / 8, values=None)))
+                yield from _textbook(merged, job, rows, optimum)
+            return
+        except _NoLimit as loop:
+            endless = indefinite(model, loop.states, rows)
+    refuse_at_start(merged, endless, job)
+    part = FinitePart(dynamics, endless.values[merged.state], merged.lift(endless.rows))
+    job = job if job.rows is None else job._replace(rows=part.restrict(job.rows))
+    for step in undiscounted_steps(part.dynamics, job, second_proof):
+        yield _through(part.lift, step)
+
+
+def _in_one_pass(dynamics: Dynamics, components: Components, job: Job) -> Plan | None:
+    """None if the general way must explain an endless value, or might prove more."""
+    found = solve_acyclic(dynamics, components.finished)
+    if found is None or not np.isfinite(found.values if job.start is None else found.values[job.start]).all():
+        return None
+    good = found.error_bound <= job.tolerance or found.error_bound <= 1e-13 * largest_value(found.values)
+    return found if good else None
+
+
+def _through(lift: Callable[[Plan], Plan], step: Step) -> Step:
+    return step._replace(plan=lambda: lift(step.plan()))
+
+
+def _lifted(merged: Merged, plan: Plan) -> Plan:
+    if merged.dynamics is merged.source:
+        return plan
+    values = plan.values[merged.state]
+    return Plan(values, merged.lift(plan.rows), look_ahead(merged.source, 1.0, values), plan.error_bound)
 
 
 def _bracketed(merged: Merged, job: Job, last: Step) -> Iterator[Step]:
-    inner = job.inner(job.tolerance / 8)._replace(direct=last.error_bound == math.inf)
+    largest = largest_value(last.plan().values)
+    tolerance = accepted(job.tolerance, largest) if job.relative else job.tolerance
+    inner = job.inner(tolerance / 8)._replace(direct=last.error_bound == math.inf)
 
     def solve(model: Dynamics) -> Plan:
         return finish(undiscounted_steps(model, inner, second_proof=False))
 
-    found = bracket(merged.dynamics, job.tolerance, solve)
-    if found and (bound := found.error_bound) < last.error_bound:
-        yield Step(bound, last.change, 0, functools.partial(_lifted, merged, found.values, found.rows, bound))
+    found = bracket(merged.dynamics, tolerance, solve) if last.error_bound > tolerance else None
+    if found and found.error_bound < last.error_bound:
+        found = found._replace(q=look_ahead(merged.dynamics, 1.0, found.values))
+        yield Step(found.error_bound, last.change, 0, functools.partial(_lifted, merged, found))
 
 
-def _lifted(merged: Merged, values: Floats, rows: Indices, bound: float) -> Plan:
-    values = values[merged.state]
-    return Plan(values, merged.lift(rows), look_ahead(merged.source, 1.0, values), bound)
-
-
-def _fastest(merged: Merged, job: Job, rows: Indices, distance: Indices) -> Iterator[Step]:
-    """Solve, prove, and while the proof falls short solve again for what the values still lack."""
-    model, terminal = merged.dynamics, is_terminal(merged.dynamics)
-    values = None if job.values is None else job.values[merged.kept]
-    base, noise, target = np.zeros(len(rows)), 0.0, job.tolerance * 1e-5
-
-    def so_far() -> Plan:
-        return _lifted(merged, base + sweeper.fetch().after, sweeper.fetch().rows, math.inf)
-
-    for attempt in range(ROUNDS):
-        sweeper = job.sweeper(model, 1.0, values, rows)
-        guide = base if attempt else -distance.astype(float) if values is None else None
-        for _ in methods.fastest(sweeper, target, guide, job.direct):
-            yield step_of(sweeper, math.inf, so_far)
-        if sweeper.gap == math.inf:
-            return
-        found, rows = np.where(terminal, model.terminal_value, sweeper.fetch().before), sweeper.fetch().rows
-        model, added_noise = shaped(model, 1.0, found)
-        base, noise, values = base + found, noise + added_noise, None
-        proof = _prove(model, rows, noise, job, base)
-        if proof is None and attempt:
-            proof = _prove_with_loops(merged, model, base, rows, noise, job)
-        if proof is not None:
-            bound = proof.error_bound + (attempt + 1) * EPSILON * float(np.abs(base).max())
-            yield Step(bound, proof.residual, 0, functools.partial(_lifted, merged, base, proof.rows, bound))
-            if bound <= job.tolerance or proof.residual <= noise or (attempt and bound == math.inf):
-                return
-        target = noise / 2 if proof is None else max(noise / 2, proof.residual * job.tolerance / bound / 100)
-
-
-def _prove(model: Dynamics, rows: Indices, noise: float, job: Job, guide: Floats) -> Proof | None:
-    """The bound for values whose advantages are this model's rewards. None if a loop is too near to free."""
-    residual = float(np.abs(first_best(model, model.reward)[1]).max())
-    slack = max(residual + noise, 1e-200)
-    rows, ending, bonus = first_best(model, model.reward, slack)[0], rows, 8 * slack
-    sweeper = job.sweeper(model._replace(reward=model.reward + bonus), 1.0, rows=ending)
-    try:
-        for _ in methods.fastest(sweeper, 2 * slack, guide, job.direct):
-            pass
-    except methods.EndlessGain:
-        return None
-    # Chosen advantages are above -2 slack, so V - u rises by more than bonus - 4 slack - (high + noise).
-    if not sweeper.high + sweeper.noise < 3.5 * slack:
-        return Proof(ending, math.inf, residual)
-    return Proof(rows, float(np.abs(sweeper.fetch().before).max()), residual)
-
-
-def _prove_with_loops(
-    merged: Merged, model: Dynamics, values: Floats, rows: Indices, noise: float, job: Job
-) -> Proof | None:
-    """The same where the amounts round a loop cancel to within rounding, which is taken as exactly.
+class _AllowingForLoops(Refinement):
+    """The same where the amounts round a loop cancel to within their rounding, which is taken as exactly.
 
     A policy that stays in such a loop has gained, at any time, its first state's value less its last one's.
     If no value there is negative, staying is never better than the best way to end.
     """
-    residual = float(np.abs(of_rows(model, model.reward, rows)).max())
-    loops = find_loops(model, model.reward >= -16 * (residual + noise))
-    if (doubtful := (loops.member >= 0) & (values < -job.tolerance / 4)).any():
-        raise Unbounded(
-            f"at discount 1, state {job.name(merged.original(doubtful.argmax()))} has no definite value: it "
-            f"can go round a loop whose amounts cancel, so the total rises and falls for ever. {_ADVICE}"
+
+    def __init__(self, dynamics: Dynamics, job: Job, components: Components, cancelling: Indices) -> None:
+        super().__init__(dynamics, job, components)
+        self._cancelling = cancelling >= 0
+        if self._cancelling.any():
+            chain = take_rows(dynamics, cancelling[self._cancelling])
+            member, rows = find_loops(chain)
+            amounts = np.bincount(member[member >= 0], np.abs(chain.reward[rows]))
+            self.least_target = 64 * EPSILON * float(amounts.max())
+
+    def prove(self, rows: Indices, share: float) -> Proof:
+        if not self.least_target:
+            return super().prove(rows, share)
+        model, values, job = self.remainder, self.values, self.job
+        residual = float(np.abs(of_rows(model, model.reward, rows)).max())
+        if residual > self.least_target:
+            return Proof(rows, math.inf, math.inf)
+        even = np.abs(model.reward) <= 4 * self.least_target
+        loops = find_loops(model, even & for_rows(model, self._cancelling))
+        below = np.where(loops.member >= 0, -values, 0.0)
+        if (doubtful := below > max(job.tolerance / 4, 4 * self.least_target)).any():
+            raise _NoLimit(doubtful)
+        inner, noise = (
+            Merged(model._replace(reward=x), loops, stop=None) for x in (model.reward, self.noise)
         )
-    inner = Merged(model, loops, stop=None)
-    proof = _prove(inner.dynamics, head_for(inner.dynamics)[1], noise, job, values[inner.kept])
-    if proof is None:
-        return Proof(rows, math.inf, residual)
-    below = -float(values[loops.member >= 0].min(initial=0.0))
-    return Proof(inner.lift(proof.rows), proof.error_bound + below, proof.residual)
+        ending = head_for(inner.dynamics)[1]
+        above = prove(inner.dynamics, noise.dynamics.reward, ending, values[inner.kept], job, share)
+        rows = inner.lift(above.rows)
+        # The walks inside the loops count towards what the policy earns.
+        chain = take_rows(model, taken := rows[rows >= 0])
+        earned = prove(chain, self.noise[taken], np.where(rows >= 0, chain.state_start[:-1], -1), values, job)
+        return Proof(rows, max(above.error_bound + max(below.max(), 0.0), earned.error_bound), above.steps)
 
 
 def _textbook(merged: Merged, job: Job, ending: Indices, optimum: Plan) -> Iterator[Step]:
@@ -173,11 +159,9 @@ def _textbook(merged: Merged, job: Job, ending: Indices, optimum: Plan) -> Itera
     def plan(values: Floats, bound: float) -> Plan:
         _, _, q, rows = sweeper.fetch()
         own = Plan(values.copy(), rows.copy(), q.copy(), bound)
-        own = own if on_source else _lifted(merged, values[merged.kept], rows, bound)
+        own = own if on_source else _lifted(merged, own._replace(values=values[merged.kept]))
         # A greedy policy may loop for ever; the proven one earns these values.
-        return (
-            own._replace(rows=optimum.rows) if bound <= max(job.tolerance, 2 * optimum.error_bound) else own
-        )
+        return own._replace(rows=optimum.rows, greedy=own.rows) if bound < math.inf else own
 
     for _ in sweeps:
         values = sweeper.fetch().before if job.method == "policy_iteration" else sweeper.fetch().after
@@ -185,11 +169,13 @@ def _textbook(merged: Merged, job: Job, ending: Indices, optimum: Plan) -> Itera
         miss = float(np.abs(values - optimum.values).max())
         bound = (miss + optimum.error_bound) * (1 + 2 * EPSILON)
         yield step_of(sweeper, bound, functools.partial(plan, values, bound))
-        if (
-            job.method != "policy_iteration"
-            and miss <= max(job.tolerance / 4, optimum.error_bound / 2) < math.inf
-        ):
-            return
+        if job.method != "policy_iteration" and miss <= job.tolerance / 4:
+            break
+    # The sweeps stall where they are lost in rounding, or in a loop that loses next to nothing.
+    if optimum.error_bound < math.inf and (
+        bound > job.tolerance or (job.relative and too_coarse(merged.source, job, optimum, miss))
+    ):
+        yield Step(optimum.error_bound, miss, 0, lambda: optimum)
 
 
 def _held_down(sweeper: Sweeper, merged: Merged, optimum: Plan) -> Iterator[None]:

@@ -22,7 +22,7 @@ def page(record: Record) -> Page:
     assert isinstance(policy, TablePolicy)
     staged = result["criterion"] == "horizon"
     note = "These are the actions for the first step; policy_by_step.csv has them all." * staged
-    table = policy_table(policy, record.details, note, tie=2 * (result["error_bound"] or 0) + 1e-13)
+    table = policy_table(policy, record.details, note, tie=2 * (result["error_bound"] or 0))
     players = replays(record)
     maps, spares = shown_and_spare(_maps(record, policy), players)
     return Page(
