@@ -1,5 +1,6 @@
 """A gridworld's values and arrows in the terminal."""
 
+import math
 import shutil
 import sys
 from collections.abc import Mapping
@@ -30,8 +31,8 @@ def draw_grid(cells: list[list[Any]], policy: "TablePolicy", width: int, unicode
         return ""
     arrows = ARROWS if unicode else ASCII_ARROWS
     values = dict(zip(policy.states, policy.state_values().tolist(), strict=True))
-    largest = max(map(abs, values.values()))
-    style = ".4f" if largest < 10 else ".2f" if largest < 1e5 else ".3g"
+    largest = max(filter(math.isfinite, map(abs, values.values())), default=0.0)
+    style = ".3g" if 0 < largest < 0.01 or largest >= 1e5 else ".4f" if largest < 10 else ".2f"
 
     def full(cell: Any, state: tuple[int, int]) -> str:
         if not isinstance(cell, str):
