@@ -170,3 +170,13 @@ def test_what_outlives_a_call_shares_no_memory():
     pairs[2].indices[:] = 0
     env.reset(options={"state": 1})
     assert (env.step(0)[0], solution.q(1, 0, step=1)) == (2, 1 + 2)
+
+
+@pytest.mark.parametrize("cost", [False, True])
+def test_a_state_where_every_action_is_infinitely_bad_is_no_free_way_out(cost):
+    P = np.array([[[1.0, 0], [0, 1]], [[0, 1], [0, 1]]])
+    R = np.array([[-1, -1], [-np.inf, -np.inf]]) * (-1 if cost else 1)
+    with pytest.raises(InputError, match="state 0, action 1 leads to state 1, where every action has a"):
+        MDP.from_arrays(P, R, "SAS", cost=cost)
+    assert len(MDP.from_arrays(P, R, "SAS", cost=cost, terminal=[1]).dynamics.reward) == 2
+    assert len(MDP.from_arrays(P, R, "SAS", cost=cost, allowed=[[1, 0], [1, 1]]).dynamics.reward) == 1

@@ -133,16 +133,23 @@ def row_sums(row_start: Indices, values: Floats) -> Floats:
 
 def row_means(row_start: Indices, chance: Floats, values: Floats) -> Floats:
     """Right to the last digits even where large values of both signs cancel. No row may be empty."""
-    from qrover.core import jit
+    from qrover.core import jit, threads
     from qrover.model import kernels
 
-    terms = chance * values
-    mean = np.add.reduceat(terms, row_start[:-1])
-    if terms.min() < 0 < terms.max():
-        rows = np.flatnonzero(np.abs(mean) < np.add.reduceat(np.abs(terms, out=terms), row_start[:-1]) / 2)
-        steps = 4 * int((row_start[rows + 1] - row_start[rows]).sum())
+    if not values.min() < 0 < values.max():
+        return np.add.reduceat(chance * values, row_start[:-1])
+    if len(values) > COMPILED_FROM:  # to look for the rows that need it would take longer
+        rows, mean, steps = np.arange(len(row_start) - 1), np.empty(len(row_start) - 1), len(values)
+    else:
+        mean, sizes = (np.add.reduceat(chance * each, row_start[:-1]) for each in (values, np.abs(values)))
+        rows = np.flatnonzero(np.abs(mean) < sizes / 2)
+        steps = int((row_start[rows + 1] - row_start[rows]).sum())
+
+    def job(first: int, last: int) -> None:
         with np.errstate(all="ignore"):
-            jit.sized(kernels.exact_means, steps)(rows, row_start, chance, values, mean)
+            jit.sized(kernels.exact_means, steps)(rows[first:last], row_start, chance, values, mean)
+
+    threads.in_ranges(job, len(rows), threads.threads_for(steps))
     return mean
 
 

@@ -52,7 +52,7 @@ def index_rows(state: Indices, action: Indices, state_start: Indices) -> int:
 
 @kernel(allocates=False)
 def exact_means(rows: Indices, row_start: Indices, chance: Floats, values: Floats, mean: Floats) -> None:
-    """Work out the `mean` of some rows again, in three times the precision (Ogita, Rump and Oishi)."""
+    """Work out the `mean` of some rows in three times the precision (Ogita, Rump and Oishi)."""
     for row in rows:
         total, small, smaller = 0.0, 0.0, 0.0
         for k in range(row_start[row], row_start[row + 1]):
@@ -61,8 +61,8 @@ def exact_means(rows: Indices, row_start: Indices, chance: Floats, values: Float
             small, first = _two_sum(small, sum_error)
             small, second = _two_sum(small, product_error)
             smaller += first + second
-        total = (total + small) + smaller
-        mean[row] = total if abs(total) < np.inf else mean[row]  # splitting overflows near the largest float
+        exact = (total + small) + smaller
+        mean[row] = exact if abs(exact) < np.inf else total  # splitting overflows near the largest float
 
 
 @register_jitable

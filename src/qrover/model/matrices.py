@@ -56,23 +56,40 @@ def arrays_draft(P: Any, R: Any, layout: str | None, allowed: Any, terminal: Any
     draft = Draft(Labels.of(count), Labels.of(width), state, action, *_sparse_rows(P), cost=cost)
     draft, state_reward = _with_rewards(draft, R, layout)
     kept = _allowed(allowed, count, width)[state, action]
+    ruinous = np.zeros(len(kept), bool)
     if draft.row_reward is not None and state_reward is None:
-        kept &= draft.row_reward != (np.inf if cost else -np.inf)
+        ruinous = kept & (draft.row_reward == (np.inf if cost else -np.inf))
+    kept &= ~ruinous
     filled = np.diff(draft.row_start) > 0
     acts = np.bincount(state[kept & filled], minlength=count) > 0
-    kept &= ~declared_terminal(terminal, draft.states, acts)[state]
+    going_on = ~declared_terminal(terminal, draft.states, acts)[state]
+    kept &= going_on
     if (empty := kept & ~filled).any():
         raise draft.refuse(
             int(empty.argmax()),
             "the probabilities for {} add up to 0, not 1. To forbid the action, pass allowed=; "
             "if the state ends the episode, list it in terminal=.",
         )
+    _refuse_ruin(draft, kept, state[ruinous & going_on & ~acts[state]])
     if state_reward is not None:
         draft = replace(
             draft, terminal_value=np.where(np.bincount(state[kept], minlength=count), 0, state_reward)
         )
     order = row if layout == "SAS" else row.reshape(width, count).T.ravel()
     return draft if layout == "SAS" and kept.all() else select_rows(draft, order[kept[order]])
+
+
+def _refuse_ruin(draft: Draft, kept: Flags, ruined: Indices) -> None:
+    """A state whose every action is infinitely bad would pass for an ending, and so for a free way out."""
+    if not len(ruined):
+        return
+    if (reached := np.isin(draft.next_state, ruined) & kept.repeat(np.diff(draft.row_start))).any():
+        outcome, worst = int(reached.argmax()), "cost of inf" if draft.cost else "reward of -inf"
+        raise draft.refuse(
+            draft.row_of(outcome),
+            f"{{}} leads to state {draft.next_state[outcome]}, where every action has a {worst}. Forbid the "
+            "actions that lead there or, if the state ends the episode, list it in terminal=.",
+        )
 
 
 def is_sparse(matrix: Any) -> bool:
