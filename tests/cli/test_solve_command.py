@@ -70,3 +70,12 @@ def test_a_tiny_model_needs_no_compiling_and_no_jax():
         "from qrover.planning.sweeps import _sweep; print(_sweep.signatures, 'jax' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith("[] False\n")
+
+
+def test_a_grid_shows_small_values_and_a_trap(capsys, tmp_path):
+    (tmp_path / "room.txt").write_text(". # 2e-9\n# # S")
+    words = "--discount", 1, "--set", "living_reward=-1e-9", "--set", "noise=0"
+    status, out, _ = run(capsys, tmp_path / "room.txt", *words)
+    assert (status, out.split()[0]) == (0, "-inf")
+    assert "S 1e-09" in out
+    assert "earns 1e-09 from the start. State (0, 0) has no finite value." in out

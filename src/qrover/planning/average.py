@@ -12,11 +12,11 @@ import numpy as np
 from qrover.core.arrays import Floats, Indices
 from qrover.model.dynamics import Dynamics
 from qrover.planning.gains import Settled, settle
-from qrover.planning.graph import Loops, find_loops, take_rows
+from qrover.planning.graph import Loops, find_loops, inverse, take_rows
 from qrover.planning.merging import Merged
 from qrover.planning.steps import Job, Plan, Step, Unbounded, finish
 from qrover.planning.sweeps import EPSILON, can_end, for_rows, is_terminal, look_ahead, of_rows, shaped
-from qrover.planning.tolerance import TOLERANCE
+from qrover.planning.tolerance import TOLERANCE, accepted, largest_value
 from qrover.planning.undiscounted import undiscounted_steps
 
 
@@ -36,6 +36,7 @@ def _plan(dynamics: Dynamics, loops: Loops, settled: Settled, job: Job) -> Plan:
     gain, bias, rows, _ = settled
     rise, bound = unpaid.reward, float(settled.error.max())
     if len(loops.rows) < len(dynamics.reward) or is_terminal(dynamics).any():
+        settled = _with_ties(settled, job)
         gain, rows, error = _choose_loops(unpaid, loops, settled, job)
         rise = np.minimum(look_ahead(unpaid, 1.0, gain) - for_rows(dynamics, gain), 0.0)
         stays = (rows >= 0) & (rows == settled.rows) & (gain <= settled.gain + _margin(gain, error))
@@ -48,6 +49,22 @@ def _plan(dynamics: Dynamics, loops: Loops, settled: Settled, job: Job) -> Plan:
     q = for_rows(dynamics, gain) + rise + np.fmin(advantage, 0.0)
     return Plan(
         gain, rows, q, bound, bias - (0.0 if is_terminal(dynamics).any() else bias[np.isnan(bias).argmin()])
+    )
+
+
+def _with_ties(settled: Settled, job: Job) -> Settled:
+    """Make gains equal, to each other or to 0, where their errors overlap: noise must not choose the loop."""
+    gain, error = np.append(settled.gain, 0.0), np.append(settled.error, 0.0)
+    order = np.argsort(gain)
+    apart = np.diff(gain[order]) > error[order][1:] + error[order][:-1]
+    tie = np.append(0, apart.cumsum())[inverse(order)]
+    by_error = np.lexsort((error, tie))
+    surest = by_error[tie[by_error].searchsorted(tie)]
+    moved = np.abs(gain[surest] - gain)
+    affordable = error + moved <= accepted(job, np.abs(gain).max()) / 2
+    affordable &= moved <= 2 * error
+    return settled._replace(
+        gain=np.where(affordable, gain[surest], gain)[:-1], error=(error + moved * affordable)[:-1]
     )
 
 
@@ -112,6 +129,6 @@ def _best_way_there(
     )
     earned = finish(undiscounted_steps(chain, job.inner(job.tolerance / 8)))
     loss = float((gain - earned.values).max()) + earned.error_bound
-    if not loss <= job.tolerance / 4:
+    if not loss <= accepted(job, largest_value(gain)) / 4:
         return rows, best.values, error
     return np.where(stays, rows, np.append(usable, -1)[best.rows]), best.values, error + max(loss, 0.0)

@@ -29,9 +29,11 @@ def plan(
 
     Raises `Unbounded` or `NotConverged` as `solve` does, with a `Plan` as the partial result.
     """
-    job = Job(discount, tolerance or default_tolerance(dynamics), values=values, name=name)
+    job = Job(
+        discount, tolerance or default_tolerance(dynamics), values=values, name=name, default=not tolerance
+    )
     result, sweeps = drive(steps_for(dynamics, job))
-    if fault := shortfall(result, job, tolerance is None, sweeps, MAX_SWEEPS):
+    if fault := shortfall(result, job, sweeps, MAX_SWEEPS):
         raise NotConverged(fault, result)
     return result
 
@@ -59,18 +61,19 @@ def drive(
         return step.plan(), count
 
 
-def shortfall(result: Plan, job: Job, default: bool, sweeps: int, max_sweeps: int) -> str | None:
-    """Why a plan is not good enough, if it is not. Only a `default` tolerance gives way to rounding."""
+def shortfall(result: Plan, job: Job, sweeps: int, max_sweeps: int) -> str | None:
+    """Why a plan is not good enough, if it is not."""
     bound, wanted = result.error_bound, job.tolerance
     if bound <= wanted:
         return None
     largest = largest_value(result.values)
-    if not np.isfinite(result.values if job.start is None else result.values[job.start]).all():
+    may_be_endless = job.discount == 1 and job.start is not None
+    if not np.isfinite(result.values[job.start] if may_be_endless else result.values).all():
         return "the values are too large for 64-bit numbers. Give the rewards or costs in a larger unit."
     reached = f"the error bound is {bound:.2g}" if bound < math.inf else "no error bound is proven"
     if sweeps >= max_sweeps:
         return f"{reached} after {sweeps:,} sweeps, and the tolerance is {wanted:.2g}. Raise max_sweeps."
-    if default and bound <= (wanted := accepted(wanted, largest)):
+    if bound <= (wanted := accepted(job, largest)):
         return None
     fix = (
         "Raise the tolerance"

@@ -68,7 +68,7 @@ def with_fair_bets(model: Dynamics, outcomes: Outcomes) -> Dynamics:
 def paying_loops(model: Dynamics, component: Indices, job: Job) -> PayingLoops:
     """Each loop is judged by its own amounts, so a huge value outside it cannot hide a small gain."""
     gaining, cancelling = np.full((2, len(component)), -1)
-    paying = np.flatnonzero((model.reward > 0) & (model.ending == 0))
+    paying: Indices = np.flatnonzero((model.reward > 0) & (model.ending == 0))
     if not len(paying) or not stays(take_rows(model, paying), component).any():
         return PayingLoops(gaining, cancelling)
     owner, lossless = owners(model), find_loops(model, model.reward >= 0).rows

@@ -88,7 +88,7 @@ def evaluate_policy(
     with watching(callback, progress) as notify:
         limit = chosen.horizon or chosen.max_sweeps
         plan, sweeps = drive(steps_for(chain, job, chosen.horizon, chosen.average), limit, watch)
-    if fault := shortfall(plan, job, job.relative, sweeps, chosen.max_sweeps):
+    if fault := shortfall(plan, job, sweeps, chosen.max_sweeps):
         raise NotConverged(fault, result(plan.values, plan.error_bound))
     return result(plan.values, plan.error_bound)
 
@@ -97,12 +97,15 @@ def policy_values(
     dynamics: Dynamics, chances: Floats, discount: float, values: Floats | None = None
 ) -> Floats:
     """The values, to be maximised, of taking each row with these chances. For code that has no labels."""
-    job, chain = Job(discount, default_tolerance(dynamics), values=values), chain_of(dynamics, chances)
+    job, chain = (
+        Job(discount, default_tolerance(dynamics), values=values, default=True),
+        chain_of(dynamics, chances),
+    )
     fixed: Floats = np.zeros(len(chain.terminal_value))
     if discount == 1:
         chain, fixed = _without_endless(chain, fixed, job)
     plan, sweeps = drive(steps_for(chain, job))
-    if fault := shortfall(plan, job, True, sweeps, sweeps + 1):
+    if fault := shortfall(plan, job, sweeps, sweeps + 1):
         raise NotConverged(fault, plan.values + fixed)
     return plan.values + fixed
 

@@ -56,7 +56,9 @@ def gain_signs(dynamics: Dynamics, loops: Loops, job: Job) -> tuple[Floats, Indi
 
 
 def _wanted(gain: Floats, job: Job) -> Floats:
-    return np.minimum(job.tolerance, TOLERANCE * np.abs(gain) if job.relative else np.inf + gain) / 4
+    """A rare reward makes a gain far smaller than the amounts that the tolerance was fitted to."""
+    least = EPSILON * job.tolerance if job.relative else job.tolerance
+    return np.clip(TOLERANCE * np.abs(gain), least, job.tolerance) / 4
 
 
 def _rounds(inner: Dynamics, group: Indices, job: Job) -> Iterator[Settled]:
@@ -74,7 +76,7 @@ def _rounds(inner: Dynamics, group: Indices, job: Job) -> Iterator[Settled]:
 
     while idle < (1000 + len(group) if by_halves else 6):
         model, noise = shaped(inner, 1.0, bias)
-        rows, change = first_best(model, model.reward, min(finest / 16, least))
+        rows, change = first_best(model, model.reward, min(finest / 2, least))
         own, own_noise = of_rows(model, model.reward, rows), of_rows(model, noise, rows)
         highest = first_best(model, model.reward + noise)[1]
         low, high = -greatest(own_noise - own), greatest(highest)

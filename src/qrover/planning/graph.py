@@ -43,6 +43,21 @@ def take_rows(dynamics: Dynamics, rows: Indices, state_start: Indices | None = N
     )
 
 
+def take_states(dynamics: Dynamics, states: Indices) -> Dynamics:
+    """The rows of these states, in this order. The next states keep their old numbers."""
+    counts = dynamics.state_start[states + 1] - dynamics.state_start[states]
+    state_start = np.append(0, counts.cumsum())
+    rows = np.arange(state_start[-1]) + (dynamics.state_start[states] - state_start[:-1]).repeat(counts)
+    return take_rows(dynamics, rows, state_start)._replace(terminal_value=dynamics.terminal_value[states])
+
+
+def inverse(order: Indices) -> Indices:
+    """The position of each state in an order."""
+    position = np.empty_like(order)
+    position[order] = np.arange(len(order), dtype=order.dtype)
+    return position
+
+
 def search(begin: Indices, end: Indices, next_state: Indices) -> tuple[Indices, Indices]:
     """Search depth first, where state s leads to `next_state[begin[s]:end[s]]`.
 

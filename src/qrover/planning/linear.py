@@ -11,7 +11,7 @@ import numpy as np
 from qrover.core.arrays import Floats, Indices
 from qrover.core.jit import kernel
 from qrover.model.dynamics import Dynamics
-from qrover.planning.graph import owners, search, take_rows
+from qrover.planning.graph import inverse, owners, search, take_rows
 from qrover.planning.krylov import bicgstab
 from qrover.planning.running import run
 from qrover.planning.sweeps import expected
@@ -21,6 +21,8 @@ FACTORISED_UP_TO = 2_000_000  # transitions; the fill of a larger factorisation 
 LEAN_FROM = 10_000_000  # transitions
 MOST_STALLS = 2  # of BiCGSTAB, before it is no longer tried
 EASY = 10  # iterations; after a solve that took more, the next one weighs up its order
+SHORT = 6  # outcomes; scattered rows that are shorter waste most of each read from memory
+TRUSTED = 2  # times in a row that the guide must give the better order, before that is no longer checked
 PARTNERS = 6  # how far to look for a transition that leads straight back
 
 
@@ -44,57 +46,58 @@ class LinearSolver:
 
     def __init__(self, dynamics: Dynamics, discount: float, direct: bool = False) -> None:
         self.dynamics, self.discount = dynamics, discount
-        self._stalls, self._easy, self._misled = MOST_STALLS if direct else 0, False, False
+        self._stalls, self.easy, self._misled = MOST_STALLS if direct else 0, False, False
+        self._guided = 0
 
     def solve(self, rows: Indices, b: Floats, accuracy: float, guide: Floats) -> Floats:
         """An x that misses b by about `accuracy` at most. `guide` rises the way that the policy goes."""
         if len(rows) <= DENSE_UP_TO:
-            return self._dense(rows, b)
-        outcomes = int(np.diff(self._spans(rows), axis=0).sum())
+            return self._dense(self.dynamics, rows, b)
+        outcomes = int(np.diff(_spans(self.dynamics, rows), axis=0).sum())
+        model = self.dynamics
+        if outcomes < min(LEAN_FROM, SHORT * len(rows), len(model.next_state)):
+            model = take_rows(model, rows[rows >= 0])
+            rows = np.where(rows >= 0, model.state_start[:-1], -1)
         if self._stalls < MOST_STALLS or outcomes > FACTORISED_UP_TO:
-            for order in self._orders(rows, guide, outcomes):
-                x, done = self._iterative(rows, order, b, accuracy, outcomes)
+            for order in self._orders(model, rows, guide, outcomes):
+                x, done = self._iterative(model, rows, order, b, accuracy, outcomes)
                 if done:
                     return x
                 self._misled = True
             if outcomes > FACTORISED_UP_TO:
                 return x
         self._stalls += 1
-        return self._sparse(rows, b)
+        return self._sparse(model, rows, b)
 
-    def _spans(self, rows: Indices) -> tuple[Indices, Indices]:
-        """Where each state's outcomes begin and end."""
-        return np.where(rows >= 0, self.dynamics.row_start[rows], 0), self.dynamics.row_start[rows + 1]
-
-    def _entries(self, rows: Indices) -> tuple[Floats, Indices, Indices]:
+    def _entries(self, model: Dynamics, rows: Indices) -> tuple[Floats, Indices, Indices]:
         """Of I - discount P. The diagonal adds up the ways out, as 1 - p would lose a rare one."""
-        chain, states = take_rows(self.dynamics, rows[rows >= 0]), np.arange(len(rows))
+        chain, states = take_rows(model, rows[rows >= 0]), np.arange(len(rows))
         state = owners(chain).repeat(chain.row_start[1:] - chain.row_start[:-1])
         weight, ending = self.discount * chain.probability * (state != chain.next_state), np.ones(len(rows))
         ending[rows >= 0] = (1 - self.discount) + self.discount * chain.ending
         diagonal = ending + np.bincount(state, weight, len(rows))
         return np.append(-weight, diagonal), np.append(state, states), np.append(chain.next_state, states)
 
-    def _dense(self, rows: Indices, b: Floats) -> Floats:
-        weight, state, next_state = self._entries(rows)
+    def _dense(self, model: Dynamics, rows: Indices, b: Floats) -> Floats:
+        weight, state, next_state = self._entries(model, rows)
         matrix = np.bincount(state * len(b) + next_state, weight, len(b) ** 2).reshape(len(b), -1)
         try:
             return np.linalg.solve(matrix, b)
         except np.linalg.LinAlgError:  # a chance of ending that is lost in rounding
             return b
 
-    def _sparse(self, rows: Indices, b: Floats) -> Floats:
+    def _sparse(self, model: Dynamics, rows: Indices, b: Floats) -> Floats:
         from scipy import sparse
         from scipy.sparse.linalg import splu
 
-        weight, state, next_state = self._entries(rows)
+        weight, state, next_state = self._entries(model, rows)
         try:
             return splu(sparse.csc_array((weight, (state, next_state)), (len(b), len(b)))).solve(b)
         except RuntimeError:  # singular, as above
             return b
 
     def _iterative(
-        self, rows: Indices, order: Indices, b: Floats, accuracy: float, outcomes: int
+        self, model: Dynamics, rows: Indices, order: Indices, b: Floats, accuracy: float, outcomes: int
     ) -> tuple[Floats, bool]:
         states, steps = len(b), len(b) + outcomes
         index: Any = np.int32 if outcomes < 2**31 else np.int64
@@ -104,7 +107,7 @@ class LinearSolver:
         factors = Factors(
             *ends, np.empty(outcomes, np.int32), np.empty(outcomes, real), *np.empty((2, states))
         )
-        run(_factorise, steps, self.dynamics, self.discount, rows, order, _inverse(order), factors)
+        run(_factorise, steps, model, self.discount, rows, order, inverse(order), factors)
 
         def multiply(y: Floats, out: Floats) -> None:
             run(_multiply, steps, factors, y, spare, out)
@@ -114,31 +117,31 @@ class LinearSolver:
         run(_forward, steps, factors, residual)
         y, iterations = bicgstab(multiply, residual, accuracy / 2)
         run(_backward, steps, factors, y, spare)
-        self._easy = iterations <= EASY
+        self.easy = iterations <= EASY
         y[order] = spare
         return y, iterations < math.inf
 
-    def _orders(self, rows: Indices, guide: Floats, outcomes: int) -> list[Indices]:
+    def _orders(self, model: Dynamics, rows: Indices, guide: Floats, outcomes: int) -> list[Indices]:
         """Two orders of the states, the one that should make the better factors first.
 
         In both, each strong component follows those that it leads to. Inside one, a falling guide suits a
         policy that drifts towards a goal, and the order of a search suits one with few, long loops.
         """
-        component, searched = search(*self._spans(rows), self.dynamics.next_state)
+        component, searched = search(*_spans(model, rows), model.next_state)
         guided = np.argsort(-guide)
-        keys = _inverse(searched)[component[guided]].astype(np.int64) << 32 | np.arange(len(guide))
+        keys = inverse(searched)[component[guided]].astype(np.int64) << 32 | np.arange(len(guide))
         orders = [guided[np.sort(keys) & 0xFFFFFFFF].astype(np.int32), searched]
-        if self._easy and not self._misled:
+        if (self.easy or self._guided >= TRUSTED) and not self._misled:
             return orders
-        model, spare = (outcomes, self.dynamics, rows), np.empty(len(guide))
-        by_guide, by_search = (run(_dropped, *model, order, _inverse(order), spare) for order in orders)
+        chain, spare = (outcomes, model, rows), np.empty(len(guide))
+        by_guide, by_search = (run(_dropped, *chain, order, inverse(order), spare) for order in orders)
+        self._guided = self._guided + 1 if by_guide <= by_search else 0
         return orders[::-1] if by_search < by_guide / 2 else orders
 
 
-def _inverse(order: Indices) -> Indices:
-    position = np.empty_like(order)
-    position[order] = np.arange(len(order), dtype=order.dtype)
-    return position
+def _spans(dynamics: Dynamics, rows: Indices) -> tuple[Indices, Indices]:
+    """Where each state's outcomes begin and end."""
+    return np.where(rows >= 0, dynamics.row_start[rows], 0), dynamics.row_start[rows + 1]
 
 
 @kernel(allocates=False)
@@ -188,12 +191,12 @@ def _factorise(
                         returning += chance * weight[partner] if column[partner] == i else 0.0
         earlier[i + 1], later[i + 1] = front, back
         pivot[i] = diagonal - returning if diagonal - returning > 1e-15 else 1e-15
-        inverse = 1 / pivot[i]
-        excess[i] = 2 - diagonal * inverse
+        scale = 1 / pivot[i]
+        excess[i] = 2 - diagonal * scale
         for k in range(earlier[i], front):
-            weight[k] *= inverse
+            weight[k] *= scale
         for k in range(back, later[i]):
-            weight[k] *= inverse
+            weight[k] *= scale
 
 
 @kernel(allocates=False)

@@ -1,5 +1,6 @@
 """The ways to bring a sweeper's gap down to a target. Each is a generator that pauses after every sweep."""
 
+import itertools
 import math
 import zlib
 from collections.abc import Iterator
@@ -8,14 +9,17 @@ import numpy as np
 
 from qrover.core.arrays import Floats, Indices
 from qrover.planning.components import Components
+from qrover.planning.elimination import improve_outwards
+from qrover.planning.gauss_seidel import sweep_components, sweep_from_the_best
 from qrover.planning.graph import head_for, never_ending
-from qrover.planning.linear import DENSE_UP_TO, LinearSolver
+from qrover.planning.linear import DENSE_UP_TO, LEAN_FROM, LinearSolver
 from qrover.planning.sweeps import Sweeper, is_terminal, of_rows
 
 SLOW_RATE = 0.85  # where a step of evaluation leaves more of the gap than this, a linear solve is quicker
 MOST_STEPS = 100  # of evaluation between two sweeps
 PATIENCE = 8  # policies in a row that may bring no progress
-ROUNDS_APART = 8  # of policy iteration, between two passes over the components
+SWEPT_FROM = 20_000  # states; for fewer, sweeps in place save less than it takes to compile them
+STALLED_AFTER = 8  # policies, at the earliest
 
 
 def value_iteration(
@@ -77,10 +81,10 @@ def fastest(
     `components` are the model's own, if they are known.
     """
     ending = sweeper.fetch().rows.copy() if sweeper.discount == 1 else None
-    if components and components.all_small and sweeper.states > DENSE_UP_TO:
+    if components and components.all_small and sweeper.states >= SWEPT_FROM:
         _by_components(sweeper, components, target, guide, direct)
         guide = None
-    slow = False
+    slow, changes = False, []
     while True:
         sweeper.sweep()
         if ending is not None and guide is None:
@@ -95,23 +99,74 @@ def fastest(
             or (sweeper.states <= DENSE_UP_TO and not sweeper.patient)
         ):
             break
-        slow = not _evaluate_by_steps(sweeper, target)
+        changes.append(sweeper.changed)
+        slow = not _evaluate_by_steps(sweeper, target) or (_stalled(changes) and not sweeper.patient)
     sweeper.stop_following()
     # At discount 1, a loop that loses very little can hold up values that no policy earns.
-    if sweeper.settled(target) and (ending is None or _is_earned(sweeper, target)):
+    if sweeper.settled(target) and (ending is None or _is_earned(sweeper, sweeper.fetch().rows, target)):
         return
     rows, guide = _toward_the_best(sweeper) if slow else (sweeper.fetch().rows.copy(), guide)
+    yield from _by_policies(sweeper, target, rows, guide, direct, components)
+
+
+def _by_policies(
+    sweeper: Sweeper,
+    target: float,
+    rows: Indices,
+    guide: Floats | None,
+    direct: bool,
+    components: Components | None,
+) -> Iterator[None]:
+    """Policy iteration by linear solves, helped along whenever it stalls."""
     solver = LinearSolver(sweeper.dynamics, sweeper.discount, direct)
-    for count, _ in enumerate(_by_linear_solves(sweeper, solver, target, rows, guide), 1):
-        yield
-        # Each policy carries news only one step along a chain, and a pass in order carries it all the way.
-        if count % ROUNDS_APART == 0 and sweeper.states > DENSE_UP_TO and not sweeper.settled(target):
-            components = components or Components(sweeper.dynamics)
-            if components.many_small:
-                ending = sweeper.fetch().rows.copy()
-                _by_components(sweeper, components, target, None, direct)
-                sweeper.sweep()
-                _keep_ending(sweeper, ending)
+    for rounds in itertools.count(STALLED_AFTER):  # ever more, so that a bad guess cannot come back for ever
+        changes, previous = [], rows
+        for _ in _by_linear_solves(sweeper, solver, target, rows, guide):
+            yield
+            changes.append(sweeper.changed)
+            if len(changes) >= rounds and sweeper.states > DENSE_UP_TO and _stalled(changes):
+                break
+            previous = sweeper.fetch().rows.copy() if len(changes) + 1 >= rounds else previous
+        else:
+            return
+        components = components or Components(sweeper.dynamics)
+        _along_chains(sweeper, solver, components, target, previous, direct)
+        rows, guide = sweeper.fetch().rows.copy(), None
+
+
+def _stalled(changes: list[int]) -> bool:
+    """Whether the number of changed actions has failed to halve over the last four policies."""
+    return len(changes) >= STALLED_AFTER and changes[-1] > changes[-5] / 2 > 0
+
+
+def _along_chains(
+    sweeper: Sweeper,
+    solver: LinearSolver,
+    components: Components,
+    target: float,
+    previous: Indices,
+    direct: bool,
+) -> None:
+    """Carry the changes of action along a whole chain, where each new policy takes them one step."""
+    if components.many_small:
+        ending = sweeper.fetch().rows.copy()
+        _by_components(sweeper, components, target, None, direct)
+        sweeper.sweep()
+        _keep_ending(sweeper, ending)
+    if not components.all_small:
+        values, _, q, rows = sweeper.fetch()
+        values, rows = values.copy(), rows.copy()
+        guess = improve_outwards(
+            sweeper.dynamics, sweeper.discount, values, q, rows, rows != previous, sweeper.noise
+        )
+        if sweeper.discount == 1:
+            guess = np.where(never_ending(sweeper.dynamics, guess), rows, guess)
+        evaluate(sweeper, solver, guess)
+        evaluated = _is_earned(sweeper, guess, 100 * sweeper.noise)
+        if not (evaluated and sweeper.fetch().before.sum() > values.sum()):  # the guess was bad
+            sweeper.load(values, guess := rows)
+            sweeper.sweep()
+        _keep_ending(sweeper, guess)
 
 
 def _by_components(
@@ -120,7 +175,7 @@ def _by_components(
     """Start the sweeper from values that solve each small component in turn."""
     dynamics, (values, _, _, rows) = sweeper.dynamics, sweeper.fetch()
     values, guide = values.copy(), values if guide is None else guide
-    for states in components.sweep_in_order(dynamics, sweeper.discount, values, target / 2):
+    for states in sweep_components(dynamics, components, sweeper.discount, values, target / 2):
         part = components.part(dynamics, states, sweeper.discount, values)
         own_rows = rows[states] - dynamics.state_start[states] + part.state_start[:-1]
         inner = Sweeper(part, sweeper.discount, values[states], own_rows)
@@ -130,9 +185,9 @@ def _by_components(
     sweeper.load(values)
 
 
-def _is_earned(sweeper: Sweeper, target: float) -> bool:
-    """Whether the values are near a fixed point of the sweeper's own policy too."""
-    return not np.abs(_residual(sweeper, sweeper.fetch().rows)[1]).max() > 2 * max(target, sweeper.noise)
+def _is_earned(sweeper: Sweeper, rows: Indices, target: float) -> bool:
+    """Whether the values that the last sweep started from are near a fixed point of this policy."""
+    return not np.abs(_residual(sweeper, rows)[1]).max() > 2 * max(target, sweeper.noise)
 
 
 def _evaluate_by_steps(sweeper: Sweeper, target: float) -> bool:
@@ -153,18 +208,22 @@ def _by_linear_solves(
 ) -> Iterator[None]:
     """Policy iteration with rough evaluations, made finer whenever a round brings no progress."""
     share, least, most, idle, exact, seen = 0.01, math.inf, -math.inf, 0, False, set()
+    unswept = sweeper.states >= SWEPT_FROM and len(sweeper.dynamics.next_state) < LEAN_FROM
     while idle < PATIENCE:
         values, residual = _residual(sweeper, rows)
         rough = max(target / 4, sweeper.gap * min(share, sweeper.changed / sweeper.states))
         accuracy = max(sweeper.noise / 16, 0.0 if exact else rough)
         values += solver.solve(rows, residual, accuracy, sweeper.fetch().after if guide is None else guide)
+        # Where solves are dear and the policy has far to go, sweeps in place save most of them.
+        if unswept and not solver.easy and sweeper.changed > sweeper.states / 10:
+            values, unswept = sweep_from_the_best(sweeper.dynamics, sweeper.discount, values, target), False
         sweeper.load(values, rows)
         sweeper.sweep()
         exact, total, gap = _keep_ending(sweeper, rows), float(values.sum()), sweeper.gap
         yield
-        if sweeper.settled(target) and (sweeper.discount < 1 or _is_earned(sweeper, target)):
-            return
         rows, guide, progress = sweeper.fetch().rows.copy(), None, gap < least / 2
+        if sweeper.settled(target) and (sweeper.discount < 1 or _is_earned(sweeper, rows, target)):
+            return
         # Where the solves fail, values can creep up for ever. So a rise counts only with a new policy.
         if not progress and total > most + sweeper.noise * sweeper.states:
             progress = (fingerprint := zlib.crc32(rows.data)) not in seen

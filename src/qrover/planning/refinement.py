@@ -20,7 +20,16 @@ from qrover.planning import methods
 from qrover.planning.components import Components
 from qrover.planning.graph import never_ending
 from qrover.planning.steps import Job, Plan, Step, step_of
-from qrover.planning.sweeps import EPSILON, Sweeper, first_best, first_within, look_ahead, of_rows, shaped
+from qrover.planning.sweeps import (
+    EPSILON,
+    Sweeper,
+    first_best,
+    first_within,
+    is_terminal,
+    look_ahead,
+    of_rows,
+    shaped,
+)
 from qrover.planning.tolerance import too_coarse
 
 ROUNDS = 4
@@ -38,7 +47,7 @@ class Proof(NamedTuple):
 class Refinement:
     """Values that are built up round by round, and the model of what they still lack."""
 
-    least_target = 0.0
+    least_target = 0.0  # a residual that no round can get below
 
     def __init__(self, dynamics: Dynamics, job: Job, components: Components | None = None) -> None:
         self.dynamics, self.job, self.components = dynamics, job, components
@@ -64,36 +73,34 @@ class Refinement:
             first = self.remainder is self.dynamics
             sweeper = job.sweeper(self.remainder, job.discount, values, rows, relative=True)
             so_far = Step(math.inf, 0.0, 0, functools.partial(self._unproven, self.values, sweeper))
-            for _ in methods.fastest(
-                sweeper, max(target, self.least_target), guide, job.direct, self.components
-            ):
+            aim = max(target, self.least_target)
+            for _ in methods.fastest(sweeper, aim, guide, job.direct, self.components):
                 yield step_of(sweeper, (proven or so_far).error_bound, (proven or so_far).plan)
             if sweeper.gap == math.inf:
                 return
             self._add(sweeper.centred())
             rows, values, guide = sweeper.fetch().rows, None, self.values
-            residual, proof = self.residual(self.remainder, rows), self._best_proof(rows, first)
+            residual, proof = self._residual(rows), self._best_proof(rows, first)
             bound, error = proof.error_bound + self._rounding, residual * proof.steps
-            if bound < math.inf:
-                plan = functools.cache(functools.partial(self._plan, self.values, proof.rows, bound))
-                before = proven.error_bound if proven else math.inf
-                if bound <= (job.tolerance if before <= job.tolerance else 2 * before):
-                    yield (proven := Step(bound, residual, 0, plan))
-                if residual <= self.least_target:
+            if bound == math.inf:
+                if not (first or target or 0 < self.least_target < residual):  # more digits would not help
                     return
-                if job.relative and too_coarse(self.dynamics, job, plan(), error):
-                    target = 0.0
-                elif bound <= job.tolerance or (error <= job.tolerance / 100 and not first):
-                    return
-                else:
-                    target = job.tolerance / proof.steps / 1000
-            elif not first and not target:
-                return
-            else:
                 target = 0.0
+                continue
+            plan = functools.cache(functools.partial(self._plan, self.values, proof.rows, bound))
+            # Later values are better in the small states, even if the bound on all states is no better.
+            before = proven.error_bound if proven else math.inf
+            if bound <= (job.tolerance if before <= job.tolerance else 2 * before):
+                yield (proven := Step(bound, residual, 0, plan))
+            coarse = job.relative and too_coarse(self.dynamics, job, plan(), error)
+            only_rounding = error <= job.tolerance / 100 and not first
+            if residual <= self.least_target or (not coarse and (bound <= job.tolerance or only_rounding)):
+                return
+            target = 0.0 if coarse else job.tolerance / proof.steps / 1000
 
-    def residual(self, model: Dynamics, rows: Indices) -> float:
+    def _residual(self, rows: Indices) -> float:
         """How far the advantages of a policy, and the best ones, are from 0."""
+        model = self.remainder
         own, best = of_rows(model, model.reward, rows), first_best(model, model.reward)[1]
         return float(max(best.max(), -own.min()))
 
@@ -104,15 +111,16 @@ class Refinement:
         best, noise = Proof(rows, math.inf, math.inf), float(self.noise[rows[rows >= 0]].max(initial=0.0))
         for share in SHARES[: 1 if first else None]:
             proof = self.prove(rows, share)
-            gained = not best.error_bound / 2 < proof.error_bound < math.inf
+            if best.error_bound / 2 < proof.error_bound < math.inf:
+                break
             best = min(best, proof, key=lambda each: each.error_bound)
             good = best.error_bound <= max(self.job.tolerance - self._rounding, 64 * self._rounding)
-            if good or not gained or share * noise <= self.residual(self.remainder, rows):
+            if good or share * noise <= self._residual(rows):
                 break
         return best
 
     def _add(self, found: Floats) -> None:
-        found = np.where(np.diff(self.dynamics.state_start) > 0, found, self.remainder.terminal_value)
+        found = np.where(is_terminal(self.dynamics), self.remainder.terminal_value, found)
         self.remainder, noise = shaped(self.remainder, self.job.discount, found)
         self.values = self.values + found
         self.noise += noise
@@ -136,13 +144,17 @@ def prove(
 ) -> Proof:
     """The bound for `values`, whose advantages are this model's rewards. At discount 1, `rows` must end."""
     best = first_best(model, model.reward)[1]
-    residual, rounding = float(np.abs(best).max()), share * float(noise[rows[rows >= 0]].max(initial=0.0))
-    # Of actions that only the residual or rounding tells apart, the first wins.
-    margin = residual + np.minimum(rounding, 16 * EPSILON * np.abs(values))
+    residual, rounding = float(np.abs(best).max()), float(noise[rows[rows >= 0]].max(initial=0.0))
+    # Of actions that only the residual or rounding tells apart, the first wins, unless all else has failed.
+    margin = residual + np.minimum(rounding, 16 * EPSILON * np.abs(values)) * (share > SHARES[-1])
     chosen = first_within(model, model.reward, best - margin)
     if job.discount == 1 and (chosen != rows).any():
         chosen = np.where(never_ending(model, chosen), rows, chosen)
-    bonus, pay, taken = max(4 * (residual + rounding), 1e-290), model.reward.copy(), chosen[chosen >= 0]
+    bonus, pay, taken = (
+        max(4 * (residual + share * rounding), 1e-290),
+        model.reward.copy(),
+        chosen[chosen >= 0],
+    )
     pay[taken] = np.abs(pay[taken])
     pay += noise + bonus
     sweeper = job.sweeper(model._replace(reward=pay), job.discount, rows=chosen, relative=True)

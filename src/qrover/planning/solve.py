@@ -80,7 +80,7 @@ def solve(
     )
     if sweeps < (chosen.horizon or 0):
         raise NotConverged(f"the horizon needs {chosen.horizon:,} sweeps. Raise max_sweeps.", solution)
-    if fault := shortfall(plan, job, job.relative, sweeps, chosen.max_sweeps):
+    if fault := shortfall(plan, job, sweeps, chosen.max_sweeps):
         raise NotConverged(fault, solution)
     return solution
 
@@ -119,6 +119,7 @@ def job_for(mdp: MDP, settings: SolveSettings) -> Job:
         sweeper=sweeper_for(settings.device),
         name=lambda state: shown(mdp.states[state]),
         start=None if mdp.start is None else mdp.start > 0,
+        default=settings.tolerance is None,
         relative=settings.tolerance is None,
     )
 

@@ -23,6 +23,7 @@ class Job(NamedTuple):
     name: Callable[[int], str] = str  # of a state, for errors
     direct: bool = False  # factorise each linear system, since a small residual may hide a large error
     start: Flags | None = None  # the states that an episode may begin in
+    default: bool = False  # the tolerance is the default one, which gives way to rounding
     relative: bool = False  # go on past the tolerance where values are too small for it to tell actions apart
 
     def inner(self, tolerance: float) -> "Job":

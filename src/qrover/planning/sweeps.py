@@ -87,7 +87,7 @@ class Sweeper:
     def centred(self) -> Floats:
         """The values that the last sweep started from, with the change that all states share added on."""
         shift = (self.low + self.high) / 2 / (1 - self.discount) if self.relative else 0.0
-        return np.where(is_terminal(self.dynamics), self.dynamics.terminal_value, self.fetch().before + shift)
+        return self.fetch().before + shift
 
     def sweep(self) -> None:
         """Back up every state. A state keeps its row unless another is better by more than rounding."""
@@ -224,7 +224,7 @@ def advantage_of(
 
     It adds up differences between values, so that rounding follows those and not the values' size.
     """
-    begin, end, rise, spread = dynamics.row_start[row], dynamics.row_start[row + 1], 0.0, 0.0
+    begin, end, rise, spread = dynamics.row_start[row], dynamics.row_start[np.uint64(row) + ONE], 0.0, 0.0
     for k in range(np.uint64(begin), np.uint64(end)):
         term = dynamics.probability[k] * (values[np.uint32(dynamics.next_state[k])] - own)
         rise += term
@@ -236,16 +236,17 @@ def advantage_of(
 
 @register_jitable(forceinline=True)
 def repeated(
-    dynamics: Dynamics, row: int, state: int, discount: float, values: Floats
+    dynamics: Dynamics, row: int, state: np.uint32, discount: float, values: Floats
 ) -> tuple[float, float]:
     """What a row earns apart from staying in its state, and the chance of leaving, the discount's included.
 
     To repeat the row until it leaves is worth the first divided by the second.
     """
     total, away = 0.0, dynamics.ending[row]
-    for k in range(np.uint64(dynamics.row_start[row]), np.uint64(dynamics.row_start[row + 1])):
-        chance = dynamics.probability[k] if dynamics.next_state[k] != state else 0.0
-        total += chance * values[np.uint32(dynamics.next_state[k])]
+    for k in range(np.uint64(dynamics.row_start[row]), np.uint64(dynamics.row_start[np.uint64(row) + ONE])):
+        ahead = np.uint32(dynamics.next_state[k])
+        chance = dynamics.probability[k] if ahead != state else 0.0
+        total += chance * values[ahead]
         away += chance
     return dynamics.reward[row] + discount * total, (1 - discount) + discount * away
 

@@ -27,9 +27,10 @@ def default_tolerance(dynamics: Dynamics) -> float:
     return max(TOLERANCE * min(1.0, typical, spread), np.finfo(float).tiny)
 
 
-def accepted(tolerance: float, largest: float) -> float:
-    """The bound that the default settles for where rounding keeps it from its tolerance."""
-    return max(tolerance, TOLERANCE * min(1.0, largest), RELATIVE_TOLERANCE * largest)
+def accepted(job: Job, largest: float) -> float:
+    """The bound that will do where rounding is in the way. Only the default tolerance is ever relaxed."""
+    relaxed = max(TOLERANCE * min(1.0, largest), RELATIVE_TOLERANCE * largest)
+    return max(job.tolerance, relaxed) if job.default else job.tolerance
 
 
 def largest_value(values: Floats) -> float:
@@ -53,7 +54,7 @@ def too_coarse(dynamics: Dynamics, job: Job, plan: Plan, error: float) -> bool:
 
 
 def keep_small_apart(dynamics: Dynamics, q: Floats, best: Floats, rows: Indices, margin: float) -> Indices:
-    """Choose again where `rows` tied within a margin that suits the largest values, but not the state's own."""
+    """Choose again where `rows` tied within a margin that is too wide for the state's own value."""
     states = np.flatnonzero(np.abs(best) < margin / RELATIVE_TOLERANCE)
     states = states[rows[states] >= 0]
     own = RELATIVE_TOLERANCE * (np.abs(best[states]) + np.abs(dynamics.reward[rows[states]]))

@@ -41,7 +41,7 @@ def undiscounted_steps(dynamics: Dynamics, job: Job, second_proof: bool = True) 
         return
     merged = Merged(dynamics, find_loops(dynamics, dynamics.reward == 0))
     model = merged.dynamics
-    components = components if model is dynamics else Components(model)
+    components = components if len(merged.kept) == len(merged.state) else Components(model)
     distance, rows = head_for(model)
     loops = paying_loops(model, components.member, job)
     endless = find_endless(model, loops, distance, rows)
@@ -93,8 +93,7 @@ def _lifted(merged: Merged, plan: Plan) -> Plan:
 
 
 def _bracketed(merged: Merged, job: Job, last: Step) -> Iterator[Step]:
-    largest = largest_value(last.plan().values)
-    tolerance = accepted(job.tolerance, largest) if job.relative else job.tolerance
+    tolerance = accepted(job, largest_value(last.plan().values))
     inner = job.inner(tolerance / 8)._replace(direct=last.error_bound == math.inf)
 
     def solve(model: Dynamics) -> Plan:
