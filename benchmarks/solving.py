@@ -1,4 +1,7 @@
-"""Exact solving: python -m benchmarks.solving [random maze inventory queues replacement] [large] [command]"""
+"""Exact solving: python -m benchmarks.solving [random maze inventory queues replacement storm large command]
+
+`storm` needs stormpy 1.14, in the interpreter that STORM_PYTHON names.
+"""
 
 import functools
 import itertools
@@ -7,20 +10,24 @@ import multiprocessing
 import os
 import signal
 import statistics
+import subprocess
+import sys
 import tempfile
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 from scipy import sparse
 
 import qrover as qr
 from benchmarks.harness import best_time, print_table, run_parts, run_python
-from benchmarks.solving_models import FAMILIES, shuffled
+from benchmarks.solving_models import FAMILIES, TO_A_GOAL, shuffled
 
 TOLERANCE = 1e-6
 CAP = 15.0  # seconds for one run of a peer
 MDPSOLVER_MODES = [("mpi", "standard"), ("pi", "standard"), ("mpi", "gs")]
+STORM_METHODS = ["topological", "optimistic_value_iteration", "sound_value_iteration", "interval_iteration"]
 RATIOS = []
 
 
@@ -113,6 +120,36 @@ def family(name):
     print(f"\nGeometric mean of the {len(RATIOS)} ratios so far: {statistics.geometric_mean(RATIOS):.1f}")
 
 
+def storm_seconds(model, values, methods):
+    """By method, for those that are not stopped. The goal is the one state that is worth nothing."""
+    with tempfile.TemporaryDirectory() as folder:
+        path, P = Path(folder) / "model.npz", model.P
+        outcomes = {"row_start": P.indptr, "next_state": P.indices, "probability": P.data}
+        np.savez(path, state=model.states, cost=-model.R, goal=values.argmax(), expected=-values, **outcomes)
+        peer = os.environ.get("STORM_PYTHON", sys.executable), Path(__file__).with_name("solving_peer.py")
+        done = subprocess.run([*peer, path, str(CAP), *methods], stdout=subprocess.PIPE, text=True)
+    if done.returncode:
+        sys.exit("Storm did not run. Set STORM_PYTHON to an interpreter that has stormpy 1.14.")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def storm():
+    def rows():
+        for name, (make, size) in TO_A_GOAL.items():
+            natural, methods = make(size), STORM_METHODS
+            ours(make(size // 10))  # compiles
+            for order, model in (("natural", natural), ("shuffled", shuffled(natural))):
+                own, values = repeated(functools.partial(ours, model))
+                times = storm_seconds(model, values, methods)
+                methods = sorted(times, key=times.get)[:2]  # the best two in natural order go on
+                best = times[methods[0]]
+                sizes = f"{model.P.shape[1]:,}", f"{model.P.nnz:,}"
+                yield name, *sizes, order, own, best, methods[0].replace("_", " "), f"{best / own:.1f}"
+
+    header = ["Model", "States", "Transitions", "Order", "qrover, s", "Storm, s", "Its best method", "Ratio"]
+    print_table(header, rows())
+
+
 def large_model(kind, states=10_000_000):
     """Two actions with five outcomes each: anywhere, or a few levels of wear on from here or from new."""
     rng, rows = np.random.default_rng(0), 2 * states
@@ -176,6 +213,5 @@ def command():
 
 
 if __name__ == "__main__":
-    run_parts(
-        {name: functools.partial(family, name) for name in FAMILIES} | {"large": large, "command": command}
-    )
+    families = {name: functools.partial(family, name) for name in FAMILIES}
+    run_parts(families | {"storm": storm, "large": large, "command": command})

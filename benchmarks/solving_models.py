@@ -1,5 +1,6 @@
 """The families of models that the solvers are timed on, as state-action pairs with a sparse matrix."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -85,6 +86,51 @@ def replacement(levels, discount=0.999):
     return pairs(next_state, stats.binom.pmf(np.arange(10), 9, 0.4), reward, discount)
 
 
+def to_a_goal(next_state, probability, cost):
+    """At discount 1. Whatever goes past the last state ends in a goal, which stays put at no cost."""
+    goal = len(next_state)
+    next_state, cost = np.minimum(next_state, goal), np.broadcast_to(cost, next_state.shape[:2])
+    return pairs(
+        np.concatenate([next_state, np.full_like(next_state[:1], goal)]),
+        probability,
+        np.concatenate([-cost, 0 * cost[:1]]),
+        1.0,
+    )
+
+
+def corridor(states):
+    """Quit at a cost of 100, or walk on for a little."""
+    next_state = np.stack([np.full(states, states), np.arange(states) + 1], axis=1)
+    return to_a_goal(next_state[:, :, None], 1.0, [100.0, 1e-4])
+
+
+def acyclic(states, reach=1_000):
+    """Three actions with four outcomes each, anywhere in the next thousand states."""
+    rng = np.random.default_rng(0)
+    next_state = np.arange(states)[:, None, None] + rng.integers(1, reach + 1, (states, 3, 4))
+    return to_a_goal(next_state, [0.1, 0.2, 0.3, 0.4], rng.random((states, 3)))
+
+
+def layered(states, width=200, loops=False):
+    """Three actions with four outcomes each in the next layer or, with `loops`, two of them in this one."""
+    rng = np.random.default_rng(0)
+    layer = np.arange(states)[:, None, None] // width + ([0, 1, 0, 1] if loops else 1)
+    next_state = layer * width + rng.integers(width, size=(states, 3, 4))
+    return to_a_goal(next_state, [0.1, 0.2, 0.3, 0.4], rng.random((states, 3)))
+
+
+def grid(states):
+    """Random costs, and 0.1 to slip to each side, until the far corner."""
+    side = round(states**0.5)
+    row, column = np.divmod(np.arange(side * side - 1), side)
+    steps = ((-1, 0), (0, 1), (1, 0), (0, -1))
+    moved = np.stack(
+        [(row + r).clip(0, side - 1) * side + (column + c).clip(0, side - 1) for r, c in steps], 1
+    )
+    cost = 0.5 + np.random.default_rng(0).random(moved.shape)
+    return to_a_goal(moved[:, (np.arange(4)[:, None] + [0, 1, 3]) % 4], [0.8, 0.1, 0.1], cost)
+
+
 def shuffled(model):
     """The same model with its states numbered at random."""
     new = np.random.default_rng(1).permutation(model.P.shape[1]).astype(np.int32)
@@ -103,4 +149,12 @@ FAMILIES = {
     "inventory": (inventory, (1_000, 5_000)),
     "queues": (queues, (60, 200)),
     "replacement": (replacement, (2_000, 20_000)),
+}
+
+TO_A_GOAL = {
+    "corridor": (corridor, 200_000),
+    "acyclic": (acyclic, 200_000),
+    "layered": (layered, 200_000),
+    "layered with loops": (functools.partial(layered, loops=True), 200_000),
+    "grid": (grid, 102_400),
 }
