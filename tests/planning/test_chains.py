@@ -84,6 +84,7 @@ def rooms(seed, size, count):
 @pytest.mark.parametrize(("size", "count"), [(1, 30), (4, 10), (120, 1)])
 def test_sweeps_in_place_reach_the_fixed_point(size, count, most_sweeps, monkeypatch):
     monkeypatch.setattr(methods, "SWEPT_FROM", 0)
+    monkeypatch.setattr(methods, "STATES_A_SOLVE", 1)
     monkeypatch.setattr(gauss_seidel, "MOST_SWEEPS", most_sweeps)
     monkeypatch.setattr(gauss_seidel, "MOST_STEPS", 0)
     for seed in range(3):

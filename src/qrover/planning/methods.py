@@ -19,6 +19,7 @@ SLOW_RATE = 0.85  # where a step of evaluation leaves more of the gap than this,
 MOST_STEPS = 100  # of evaluation between two sweeps
 PATIENCE = 8  # policies in a row that may bring no progress
 SWEPT_FROM = 20_000  # states; for fewer, sweeps in place save less than it takes to compile them
+STATES_A_SOLVE = 1_000  # in a whole model, that cost as much as solving one component apart
 STALLED_AFTER = 8  # policies, at the earliest
 
 
@@ -82,8 +83,9 @@ def fastest(
     """
     ending = sweeper.fetch().rows.copy() if sweeper.discount == 1 else None
     if components and components.all_small and sweeper.states >= SWEPT_FROM:
-        _by_components(sweeper, components, target, guide, direct)
-        guide = None
+        # Many slow components take longer one by one than all at once, unless policy iteration stalls.
+        solved = _by_components(sweeper, components, target, guide, direct, sweeper.states // STATES_A_SOLVE)
+        guide = None if solved else guide
     slow, changes = False, []
     while True:
         sweeper.sweep()
@@ -150,7 +152,7 @@ def _along_chains(
     """Carry the changes of action along a whole chain, where each new policy takes them one step."""
     if components.many_small:
         ending = sweeper.fetch().rows.copy()
-        _by_components(sweeper, components, target, None, direct)
+        _by_components(sweeper, components, target, None, direct, sweeper.states)
         sweeper.sweep()
         _keep_ending(sweeper, ending)
     if not components.all_small:
@@ -170,12 +172,21 @@ def _along_chains(
 
 
 def _by_components(
-    sweeper: Sweeper, components: Components, target: float, guide: Floats | None, direct: bool
-) -> None:
-    """Start the sweeper from values that solve each small component in turn."""
+    sweeper: Sweeper,
+    components: Components,
+    target: float,
+    guide: Floats | None,
+    direct: bool,
+    most_slow: int,
+) -> bool:
+    """Start the sweeper from values that solve each small component in turn. False if too many are slow."""
     dynamics, (values, _, _, rows) = sweeper.dynamics, sweeper.fetch()
     values, guide = values.copy(), values if guide is None else guide
-    for states in sweep_components(dynamics, components, sweeper.discount, values, target / 2):
+    for count, states in enumerate(
+        sweep_components(dynamics, components, sweeper.discount, values, target / 2)
+    ):
+        if count >= most_slow:
+            return False
         part = components.part(dynamics, states, sweeper.discount, values)
         own_rows = rows[states] - dynamics.state_start[states] + part.state_start[:-1]
         inner = Sweeper(part, sweeper.discount, values[states], own_rows)
@@ -183,6 +194,7 @@ def _by_components(
             pass
         values[states] = inner.fetch().before
     sweeper.load(values)
+    return True
 
 
 def _is_earned(sweeper: Sweeper, rows: Indices, target: float) -> bool:
