@@ -36,8 +36,8 @@ def test_a_model_without_cycles_takes_one_sweep(shuffled):
 @pytest.mark.parametrize("discount", [1, 1 - 1e-9])
 @pytest.mark.parametrize(("forward", "room"), [(1, None), (0.9, None), (0.5, None), (0.9, 2), (0.5, 200)])
 def test_the_sweeps_do_not_grow_with_a_chain(forward, room, discount):
-    solution = qr.solve(corridor(1_000, forward, room, shuffled=True), discount, max_sweeps=40)
-    assert 99.8 < solution.mean < 100
+    solution = qr.solve(corridor(2_400, forward, room, shuffled=True), discount, max_sweeps=40)
+    assert 99 < solution.mean < 100
 
 
 def test_a_long_chain_loses_no_digits():

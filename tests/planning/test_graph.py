@@ -4,7 +4,7 @@ import numpy as np
 from scipy.sparse import csgraph
 
 import naive_planning as naive
-from qrover.planning.graph import distances, find_loops, owners, search
+from qrover.planning.graph import climbs, distances, find_loops, never_ending, owners, search
 
 
 def arrows(mdp, rows):
@@ -33,3 +33,14 @@ def test_a_loop_has_the_rows_that_some_policy_takes_for_ever():
         for rows in itertools.product(*model.rows):
             lasting |= set(np.array(rows)[naive.limit(naive.chain(model, rows)[0]).diagonal() > 1e-9])
         assert set(find_loops(mdp.dynamics).rows) == lasting
+
+
+def test_a_policy_that_climbs_ends():
+    proven = 0
+    for seed in range(100):
+        mdp, rng = naive.random_model(seed), np.random.default_rng(seed)
+        rows = np.array([rng.choice(own) for own in naive.dense(mdp).rows])
+        if climbs(mdp.dynamics, rows, rng.integers(4, size=len(rows)).astype(float)):
+            assert not never_ending(mdp.dynamics, rows).any()
+            proven += 1
+    assert proven > 5

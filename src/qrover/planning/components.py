@@ -12,6 +12,7 @@ from qrover.planning.graph import inverse, search, take_states
 from qrover.planning.running import run, size
 from qrover.planning.sweeps import is_terminal
 
+CHECKED_FROM = 2_000  # states; for fewer, a search costs too little to look for a way round it
 MANY = 16  # states outside a large component, before it is worth a pass over them
 
 
@@ -23,7 +24,9 @@ class Components:
 
     def __init__(self, dynamics: Dynamics) -> None:
         edges, states = dynamics.row_start[dynamics.state_start], len(dynamics.terminal_value)
-        if direction := run(_direction, size(dynamics) // 4, edges, dynamics.next_state):
+        if states >= CHECKED_FROM and (
+            direction := run(_direction, size(dynamics), edges, dynamics.next_state)
+        ):
             self.member = np.arange(states, dtype=np.int32)
             self.finished, largest = self.member[::-direction].copy(), 1
         else:

@@ -15,7 +15,7 @@ from qrover.model.dynamics import Dynamics
 from qrover.planning import methods
 from qrover.planning.graph import Loops, take_rows
 from qrover.planning.steps import Job
-from qrover.planning.sweeps import EPSILON, first_best, for_rows, of_rows, shaped
+from qrover.planning.sweeps import EPSILON, best_of, first_best, for_rows, of_rows, shaped
 from qrover.planning.tolerance import TOLERANCE
 
 LONGEST_VIEW = 1e14  # steps
@@ -78,7 +78,7 @@ def _rounds(inner: Dynamics, group: Indices, job: Job) -> Iterator[Settled]:
         model, noise = shaped(inner, 1.0, bias)
         rows, change = first_best(model, model.reward, min(finest / 2, least))
         own, own_noise = of_rows(model, model.reward, rows), of_rows(model, noise, rows)
-        highest = first_best(model, model.reward + noise)[1]
+        highest = best_of(model, model.reward + noise)
         low, high = -greatest(own_noise - own), greatest(highest)
         gain, rounding = (low + high) / 2, greatest(np.maximum(own_noise, highest - change))
         error = (high - low) / 2 + 2 * EPSILON * np.maximum(np.abs(low), np.abs(high))

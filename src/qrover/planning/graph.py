@@ -126,6 +126,11 @@ def never_ending(dynamics: Dynamics, rows: Indices) -> Flags:
     return distances(take_rows(dynamics, rows[rows >= 0]))[0] < 0
 
 
+def climbs(dynamics: Dynamics, rows: Indices, values: Floats) -> bool:
+    """Whether each state's row may end, or lead to a higher value: a quick proof that a policy ends."""
+    return run(_climbs, len(dynamics.reward), dynamics, rows, values)
+
+
 def cannot_avoid(dynamics: Dynamics, traps: Flags) -> Flags:
     """The states from which every policy has a chance of reaching one of these terminal states."""
     left, usable = np.diff(dynamics.state_start), np.ones((2, len(dynamics.reward)), bool)
@@ -172,6 +177,20 @@ def _copy_outcomes(
         offset = begin[row] - row_start[row]
         for k in range(row_start[row], row_start[row + 1]):
             next_state[k], probability[k] = dynamics.next_state[k + offset], dynamics.probability[k + offset]
+
+
+@kernel(allocates=False)
+def _climbs(dynamics: Dynamics, rows: Indices, values: Floats) -> bool:
+    for state in range(len(rows)):
+        row = rows[state]
+        if row < 0 or dynamics.ending[row] > 0:
+            continue
+        highest = -np.inf
+        for k in range(dynamics.row_start[row], dynamics.row_start[row + 1]):
+            highest = max(highest, values[dynamics.next_state[k]])
+        if not highest > values[state]:
+            return False
+    return True
 
 
 @kernel(allocates=False)

@@ -21,6 +21,7 @@ FACTORISED_UP_TO = 2_000_000  # transitions; the fill of a larger factorisation 
 LEAN_FROM = 10_000_000  # transitions
 MOST_STALLS = 2  # of BiCGSTAB, before it is no longer tried
 EASY = 10  # iterations; after a solve that took more, the next one weighs up its order
+CACHED_UP_TO = 50_000  # transitions, which stay in the cache however they are scattered
 SHORT = 6  # outcomes; scattered rows that are shorter waste most of each read from memory
 TRUSTED = 2  # times in a row that the guide must give the better order, before that is no longer checked
 PARTNERS = 6  # how far to look for a transition that leads straight back
@@ -55,7 +56,7 @@ class LinearSolver:
             return self._dense(self.dynamics, rows, b)
         outcomes = int(np.diff(_spans(self.dynamics, rows), axis=0).sum())
         model = self.dynamics
-        if outcomes < min(LEAN_FROM, SHORT * len(rows), len(model.next_state)):
+        if CACHED_UP_TO < outcomes < min(LEAN_FROM, SHORT * len(rows), len(model.next_state)):
             model = take_rows(model, rows[rows >= 0])
             rows = np.where(rows >= 0, model.state_start[:-1], -1)
         if self._stalls < MOST_STALLS or outcomes > FACTORISED_UP_TO:

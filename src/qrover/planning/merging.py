@@ -52,4 +52,6 @@ class Merged:
         rows = np.delete(np.arange(len(owner)), self.loops.rows)
         rows = rows[np.argsort(owner[rows], kind="stable")]
         merged = take_rows(extended, rows, owner[rows].searchsorted(np.arange(len(self.kept) + 1)))
+        if len(self.kept) == len(self.state):  # each loop is one state already
+            return merged, rows
         return merged._replace(next_state=self.state[merged.next_state]), rows

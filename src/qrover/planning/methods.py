@@ -11,7 +11,7 @@ from qrover.core.arrays import Floats, Indices
 from qrover.planning.components import Components
 from qrover.planning.elimination import improve_outwards
 from qrover.planning.gauss_seidel import sweep_components, sweep_from_the_best
-from qrover.planning.graph import head_for, never_ending
+from qrover.planning.graph import climbs, head_for, never_ending
 from qrover.planning.linear import DENSE_UP_TO, LEAN_FROM, LinearSolver
 from qrover.planning.sweeps import Sweeper, is_terminal, of_rows
 
@@ -121,7 +121,8 @@ def _by_policies(
 ) -> Iterator[None]:
     """Policy iteration by linear solves, helped along whenever it stalls."""
     solver = LinearSolver(sweeper.dynamics, sweeper.discount, direct)
-    for rounds in itertools.count(STALLED_AFTER):  # ever more, so that a bad guess cannot come back for ever
+    # The wait grows, so that a bad guess cannot come back for ever. A small model may need no help at all.
+    for rounds in itertools.count(max(STALLED_AFTER, min(SWEPT_FROM // sweeper.states, 4 * STALLED_AFTER))):
         changes, previous = [], rows
         for _ in _by_linear_solves(sweeper, solver, target, rows, guide):
             yield
@@ -266,12 +267,12 @@ def _residual(sweeper: Sweeper, rows: Indices) -> tuple[Floats, Floats]:
 
 def _keep_ending(sweeper: Sweeper, old: Indices) -> bool:
     """At discount 1, undo the changes that stop the policy from ending, and say whether there were any."""
-    rows = sweeper.fetch().rows
-    if (
-        sweeper.discount < 1
-        or not sweeper.changed
-        or not (stuck := never_ending(sweeper.dynamics, rows)).any()
-    ):
+    if sweeper.discount < 1 or not sweeper.changed:
+        return False
+    values, _, _, rows = sweeper.fetch()
+    if sweeper.states >= SWEPT_FROM and climbs(sweeper.dynamics, rows, values):
+        return False
+    if not (stuck := never_ending(sweeper.dynamics, rows)).any():
         return False
     sweeper.load(rows=np.where(stuck, old, rows))
     return True

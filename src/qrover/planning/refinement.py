@@ -23,7 +23,7 @@ from qrover.planning.steps import Job, Plan, Step, step_of
 from qrover.planning.sweeps import (
     EPSILON,
     Sweeper,
-    first_best,
+    best_of,
     first_within,
     is_terminal,
     look_ahead,
@@ -101,7 +101,7 @@ class Refinement:
     def _residual(self, rows: Indices) -> float:
         """How far the advantages of a policy, and the best ones, are from 0."""
         model = self.remainder
-        own, best = of_rows(model, model.reward, rows), first_best(model, model.reward)[1]
+        own, best = of_rows(model, model.reward, rows), best_of(model, model.reward)
         return float(max(best.max(), -own.min()))
 
     def prove(self, rows: Indices, share: float) -> Proof:
@@ -143,7 +143,7 @@ def prove(
     components: Components | None = None,
 ) -> Proof:
     """The bound for `values`, whose advantages are this model's rewards. At discount 1, `rows` must end."""
-    best = first_best(model, model.reward)[1]
+    best = best_of(model, model.reward)
     residual, rounding = float(np.abs(best).max()), float(noise[rows[rows >= 0]].max(initial=0.0))
     # Of actions that only the residual or rounding tells apart, the first wins, unless all else has failed.
     margin = residual + np.minimum(rounding, 16 * EPSILON * np.abs(values)) * (share > SHARES[-1])

@@ -186,6 +186,13 @@ def first_best(dynamics: Dynamics, q: Floats, margin: float = 0.0) -> tuple[Indi
     return rows, best
 
 
+def best_of(dynamics: Dynamics, q: Floats) -> Floats:
+    """The highest Q-value in each state, or the state's own value if it is terminal."""
+    best, live = dynamics.terminal_value.copy(), ~is_terminal(dynamics)
+    best[live] = np.maximum.reduceat(q, dynamics.state_start[:-1][live])
+    return best
+
+
 def first_within(dynamics: Dynamics, q: Floats, least: Floats) -> Indices:
     """The first row of each state whose Q-value is at least the state's entry in `least`."""
     return first_best(dynamics, (q >= for_rows(dynamics, least)).astype(float))[0]

@@ -5,7 +5,7 @@ import numpy as np
 from qrover.core.arrays import Floats, Indices
 from qrover.model.dynamics import Dynamics
 from qrover.planning.steps import Job, Plan
-from qrover.planning.sweeps import EPSILON, first_within, for_rows
+from qrover.planning.sweeps import EPSILON, best_of, first_within, for_rows
 
 TOLERANCE = 1e-6  # of 1 or of a typical amount, whichever is less
 # Rounding can put that out of reach for values in the millions. By default nine digits are then enough.
@@ -47,10 +47,8 @@ def too_coarse(dynamics: Dynamics, job: Job, plan: Plan, error: float) -> bool:
         return True
     if not (small := sizes < reach).any():
         return False
-    rows, counts = np.flatnonzero(for_rows(dynamics, small)), np.diff(dynamics.state_start)[small]
-    q, counts = plan.q[rows], counts[counts > 0]
-    loss = np.maximum.reduceat(q, counts.cumsum() - counts).repeat(counts) - q if len(q) else q
-    return bool(((loss > 0) & (loss < reach)).any())
+    loss = for_rows(dynamics, best_of(dynamics, plan.q)) - plan.q
+    return bool(((loss > 0) & (loss < reach) & for_rows(dynamics, small)).any())
 
 
 def keep_small_apart(dynamics: Dynamics, q: Floats, best: Floats, rows: Indices, margin: float) -> Indices:
