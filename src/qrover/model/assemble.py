@@ -131,6 +131,28 @@ def row_sums(row_start: Indices, values: Floats) -> Floats:
     return sums
 
 
+def row_means(row_start: Indices, chance: Floats, values: Floats) -> Floats:
+    """Right to the last digits even where large values of both signs cancel. No row may be empty."""
+    from qrover.core import jit, threads
+    from qrover.model import kernels
+
+    if not values.min() < 0 < values.max():
+        return np.add.reduceat(chance * values, row_start[:-1])
+    if len(values) > COMPILED_FROM:  # to look for the rows that need it would take longer
+        rows, mean, steps = np.arange(len(row_start) - 1), np.empty(len(row_start) - 1), len(values)
+    else:
+        mean, sizes = (np.add.reduceat(chance * each, row_start[:-1]) for each in (values, np.abs(values)))
+        rows = np.flatnonzero(np.abs(mean) < sizes / 2)
+        steps = int((row_start[rows + 1] - row_start[rows]).sum())
+
+    def job(first: int, last: int) -> None:
+        with np.errstate(all="ignore"):
+            jit.sized(kernels.exact_means, steps)(rows[first:last], row_start, chance, values, mean)
+
+    threads.in_ranges(job, len(rows), threads.threads_for(steps))
+    return mean
+
+
 def _kept_starts(row_start: Indices, kept: Flags) -> Indices:
     """Where the rows begin once only some outcomes are kept."""
     return row_start - np.flatnonzero(~kept).searchsorted(row_start)
@@ -232,5 +254,5 @@ def _expected(row_start: Indices, probability: Floats, reward: Floats) -> tuple[
     differs[first] = False
     if not differs.any():
         return reward[first], np.empty(0)
-    mean = np.add.reduceat(probability * reward, first)
+    mean = row_means(row_start, probability, reward)
     return np.where(np.logical_or.reduceat(differs, first), mean, reward[first]), reward  # a sure one stays

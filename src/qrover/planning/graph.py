@@ -43,6 +43,21 @@ def take_rows(dynamics: Dynamics, rows: Indices, state_start: Indices | None = N
     )
 
 
+def take_states(dynamics: Dynamics, states: Indices) -> Dynamics:
+    """The rows of these states, in this order. The next states keep their old numbers."""
+    counts = dynamics.state_start[states + 1] - dynamics.state_start[states]
+    state_start = np.append(0, counts.cumsum())
+    rows = np.arange(state_start[-1]) + (dynamics.state_start[states] - state_start[:-1]).repeat(counts)
+    return take_rows(dynamics, rows, state_start)._replace(terminal_value=dynamics.terminal_value[states])
+
+
+def inverse(order: Indices) -> Indices:
+    """The position of each state in an order."""
+    position = np.empty_like(order)
+    position[order] = np.arange(len(order), dtype=order.dtype)
+    return position
+
+
 def search(begin: Indices, end: Indices, next_state: Indices) -> tuple[Indices, Indices]:
     """Search depth first, where state s leads to `next_state[begin[s]:end[s]]`.
 
@@ -111,6 +126,39 @@ def never_ending(dynamics: Dynamics, rows: Indices) -> Flags:
     return distances(take_rows(dynamics, rows[rows >= 0]))[0] < 0
 
 
+def climbs(dynamics: Dynamics, rows: Indices, values: Floats) -> bool:
+    """Whether each state's row may end, or lead to a higher value: a quick proof that a policy ends."""
+    return run(_climbs, len(dynamics.reward), dynamics, rows, values)
+
+
+def cannot_avoid(dynamics: Dynamics, traps: Flags) -> Flags:
+    """The states from which every policy has a chance of reaching one of these terminal states."""
+    left, usable = np.diff(dynamics.state_start), np.ones((2, len(dynamics.reward)), bool)
+    left[(left == 0) & ~traps] = 1
+    run(_peel, size(dynamics), *_predecessors(dynamics), owners(dynamics), *usable, left, np.empty_like(left))
+    return left == 0
+
+
+def nearest(dynamics: Dynamics, state: int, goals: Flags) -> int:
+    """The goal that a state might reach in the fewest steps. It must be able to reach one."""
+    distance = distances(dynamics, goals)[0]
+    while distance[state]:
+        ahead = dynamics.next_state[slice(*dynamics.row_start[dynamics.state_start[state : state + 2]])]
+        state = int(ahead[distance[ahead] == distance[state] - 1][0])
+    return state
+
+
+def leads_to(dynamics: Dynamics, states: Flags) -> Flags:
+    """For each row, whether it may lead to one of these states."""
+    return look_ahead(dynamics._replace(reward=np.zeros(len(dynamics.reward))), 1.0, states.astype(float)) > 0
+
+
+def walk_to(dynamics: Dynamics, usable: Indices, rows: Indices) -> Indices:
+    """The policy `rows`, extended to the states that might reach one of its states by the usable rows."""
+    distance, walk = head_for(take_rows(dynamics, usable), rows >= 0)
+    return np.where(distance > 0, np.append(usable, -1)[walk], rows)
+
+
 def _predecessors(dynamics: Dynamics) -> tuple[Indices, Indices]:
     """The rows that lead to state s are `source[start[s]:start[s + 1]]`."""
     start = np.zeros(len(dynamics.terminal_value) + 2, np.int64)
@@ -129,6 +177,20 @@ def _copy_outcomes(
         offset = begin[row] - row_start[row]
         for k in range(row_start[row], row_start[row + 1]):
             next_state[k], probability[k] = dynamics.next_state[k + offset], dynamics.probability[k + offset]
+
+
+@kernel(allocates=False)
+def _climbs(dynamics: Dynamics, rows: Indices, values: Floats) -> bool:
+    for state in range(len(rows)):
+        row = rows[state]
+        if row < 0 or dynamics.ending[row] > 0:
+            continue
+        highest = -np.inf
+        for k in range(dynamics.row_start[row], dynamics.row_start[row + 1]):
+            highest = max(highest, values[dynamics.next_state[k]])
+        if not highest > values[state]:
+            return False
+    return True
 
 
 @kernel(allocates=False)
