@@ -14,6 +14,8 @@ ON_CPU = (
     "tabular",
     "bandits",
     "fitting",
+    "fitting_mixed",
+    "calibration",
     "features",
     "reporting",
     "scaling",

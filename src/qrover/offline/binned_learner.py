@@ -19,7 +19,7 @@ from qrover.offline.fitted_q import FittedQ
 from qrover.offline.measured import MeasuredLog
 from qrover.offline.ordered_actions import Grouping
 from qrover.offline.settings import FitSettings
-from qrover.offline.table_learner import CLEAR_DIFFERENCES, TableLearner
+from qrover.offline.table_learner import TableLearner
 from qrover.policy.binned import BinnedPolicy
 from qrover.policy.fitted import FittedTable
 
@@ -45,7 +45,7 @@ class BinnedLearner:
             chances, advantages = zip(*runs, strict=True)
             final = self._chances(table.model, table.improved.chosen)
             gain = DoublyRobust(self.new).gain_of_final(baseline, final, chances, np.mean(advantages, axis=0))
-            supported = table.improved.evidence.log_odds > CLEAR_DIFFERENCES and not self.varies
+            supported = table.supported() and not self.varies
             learned.append(Candidate(gain, lambda: self._advice(None), supported))
         past_practice = Candidate(copy, lambda: self._advice(keep))
         return Proposals(baseline.value().influence, past_practice, learned, None, remarks(table.model))

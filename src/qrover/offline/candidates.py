@@ -27,7 +27,7 @@ class Advice(NamedTuple):
 class Candidate(NamedTuple):
     gain: Influence  # over past practice
     advice: Callable[[], Advice]
-    supported: bool = False  # the whole log shows that actions differ, even if the gain is too unsure to
+    supported: bool = False  # by other evidence, so that the held-out rows need only favour it
 
 
 class Proposals(NamedTuple):

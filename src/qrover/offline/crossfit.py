@@ -22,7 +22,6 @@ from qrover.offline.folds import Folds
 from qrover.offline.intervals import Influence, Range, one_more_row
 
 THREADED_FROM = 50_000  # outcomes
-TRACE = 0.001  # of all rows, which stand in for a pair that no held-out row shows
 OWN_EFFECT_HORIZONS, MOST_STEPS = 4, 60
 T = TypeVar("T")
 
@@ -82,7 +81,8 @@ class CrossFit:
 
         parts = [moves(own, each) for own, each in zip(held, policies, strict=True)]
         policy = model.ending(np.mean(policies, axis=0))
-        total = sum(parts) + TRACE * model.sums.rows
+        # Each pair gets one more row, in the shares of all its own, so that a thin one cannot become a trap.
+        total = sum(parts) + model.transition.data * counts.for_outcomes(policy)
         whole = self.behaviour_occupancy
         if any(each is not model.behaviour for each in policies):
             whole = chain(total).occupancy(self.start, whole, 1e-6)

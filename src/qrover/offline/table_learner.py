@@ -21,6 +21,7 @@ from qrover.offline.settings import FitSettings
 from qrover.offline.tails import TailLosses
 
 CLEAR_DIFFERENCES = 2.0  # the log likelihood ratio for "actions differ"
+MANY_CHANGES = 50
 NO_ROWS = np.empty(0, int)
 
 
@@ -62,9 +63,14 @@ class TableLearner:
         chosen, q = textbook.solved(model) if solved else textbook.replayed(model, left_out, settings)
         return assess(model, behaviour_values, chosen), q
 
-    def changes(self) -> bool:
+    def changes(self) -> int:
+        """In how many states the policy departs from past practice."""
         chosen = self.improved.chosen
-        return bool((self.model.behaviour[chosen[chosen >= 0]] < 1).any())
+        return int(np.count_nonzero(self.model.behaviour[chosen[chosen >= 0]] < 1))
+
+    def supported(self) -> bool:
+        """Whether changes are worth making without proof. The errors of many, each likely good, cancel."""
+        return self.improved.evidence.log_odds > CLEAR_DIFFERENCES or self.changes() >= MANY_CHANGES
 
     def propose(self, done: Callable[[int], object]) -> Proposals:
         crossfit, residuals = self.crossfit, self.tails.residuals
@@ -84,7 +90,7 @@ class TableLearner:
             new, occupancy = crossfit.policy_terms(held, chances, values)
             weights = np.array([crossfit.weights(each, occupancy) for each in chances])
             gain = self._of_all_rows(crossfit.influence(new, residuals, past), weights, occupancy)
-            learned.append(Candidate(gain, self.advice, self.improved.evidence.log_odds > CLEAR_DIFFERENCES))
+            learned.append(Candidate(gain, self.advice, self.supported()))
         single = None
         if self.everywhere.any():
             action = int(np.bincount([action for action, _ in singles]).argmax())
