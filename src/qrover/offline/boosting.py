@@ -13,7 +13,7 @@ from qrover.policy.trees import BINS, BLANK, MOST_LEAVES, Ensemble, Quantiser
 SAMPLE_ROWS = 50_000  # that place the edges of the bins
 PATIENCE = 3  # rounds without a better fit to the validation rows
 # One thread each, since the folds run side by side, and so that no result depends on the number of cores.
-FIXED = {"num_threads": 1, "deterministic": True, "force_row_wise": True, "verbosity": -1}
+FIXED = {"num_threads": 1, "deterministic": True, "force_col_wise": True, "verbosity": -1}
 BINNING = {"max_bin": BINS, "min_data_in_bin": 1, "feature_pre_filter": False}
 
 

@@ -1,5 +1,6 @@
 """Values and occupancies of a Markov chain."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,18 +15,27 @@ DROPPED_BELOW = 0.03  # entries of the incomplete factorisation
 FACTORISED_UP_TO = 5_000_000  # transitions; the fill of a larger factorisation could exhaust memory
 
 
+@dataclass
+class Preconditioner:
+    """Shared by the similar chains of one model, so that what one solve finds out serves the next."""
+
+    needed: bool = False  # the plain iteration has stalled
+    factors: Any = None  # an incomplete LU factorisation of an earlier chain
+
+
 class Chain(NamedTuple):
     matrix: sparse.csr_array  # discounted. An entry may be given in several parts
-    stalls: list[bool]  # shared by similar chains, so that a method which fails is tried only once
+    preconditioner: Preconditioner
 
     def values(self, reward: Floats, guess: Floats | None = None, accuracy: float = 1e-12) -> Floats:
-        return self._solve(self.matrix, reward, guess, accuracy)
+        return self._solve(False, reward, guess, accuracy)
 
     def occupancy(self, start: Floats, guess: Floats | None = None, accuracy: float = 1e-12) -> Floats:
-        return np.maximum(self._solve(self.matrix.T, start, guess, accuracy), 0)
+        return np.maximum(self._solve(True, start, guess, accuracy), 0)
 
-    def _solve(self, matrix: Any, b: Floats, guess: Floats | None, accuracy: float) -> Floats:
+    def _solve(self, transposed: bool, b: Floats, guess: Floats | None, accuracy: float) -> Floats:
         """x = b + matrix x, with a residual of at most `accuracy` times b."""
+        matrix, shared = self.matrix.T if transposed else self.matrix, self.preconditioner
         size, scale = len(b), float(abs(b).max()) or 1.0
         if size <= DENSE_UP_TO:
             return np.linalg.solve(np.eye(size) - matrix.toarray(), b)
@@ -34,26 +44,23 @@ class Chain(NamedTuple):
         system = linalg.LinearOperator((size, size), lambda x: x - matrix @ x, dtype=float)
         large = matrix.nnz > FACTORISED_UP_TO
 
-        def iterated(preconditioner: Any) -> tuple[Floats, int]:
-            limit = MOST_ITERATIONS * (250 if large else 1)
+        def iterated(factors: Any) -> tuple[Floats, int]:
+            limit, way = MOST_ITERATIONS * (250 if large else 1), "T" if transposed else "N"
+            inverse = factors and linalg.LinearOperator((size, size), lambda x: factors.solve(x, way), dtype=float)
             with np.errstate(all="ignore"):
-                return linalg.bicgstab(
-                    system, b / scale, first, rtol=accuracy, maxiter=limit, M=preconditioner
-                )
+                return linalg.bicgstab(system, b / scale, first, rtol=accuracy, maxiter=limit, M=inverse)
 
-        if not self.stalls:
-            x, failed = iterated(None)
+        if not shared.needed or shared.factors:
+            x, failed = iterated(shared.factors)
             if large or not failed:
                 return x * scale
-            if failed > 0:
-                self.stalls.append(True)
+            shared.needed |= failed > 0
         # Long, nearly deterministic paths stall the plain iteration, and have sparse incomplete factors.
-        explicit = sparse.eye_array(size, format="csc") - matrix.tocsc()
-        factors = linalg.spilu(
-            explicit, DROPPED_BELOW, permc_spec="NATURAL", diag_pivot_thresh=0, relax=1, panel_size=1
-        )
-        x, failed = iterated(linalg.LinearOperator((size, size), factors.solve, dtype=float))
-        return linalg.splu(explicit).solve(b) if failed else x * scale
+        explicit = sparse.eye_array(size, format="csc") - self.matrix.tocsc()
+        factors = linalg.spilu(explicit, DROPPED_BELOW, permc_spec="NATURAL", diag_pivot_thresh=0, relax=1, panel_size=1)
+        shared.factors = factors if shared.needed else None
+        x, failed = iterated(factors)
+        return linalg.splu(explicit).solve(b, "T" if transposed else "N") if failed else x * scale
 
 
 def trapped(matrix: sparse.csr_array) -> Flags:

@@ -22,6 +22,7 @@ from qrover.offline.folds import Folds
 from qrover.offline.intervals import Influence, Range, one_more_row
 
 THREADED_FROM = 50_000  # outcomes
+RICH_ROWS, FEW_REPLACEABLE = 10, 0.25
 OWN_EFFECT_HORIZONS, MOST_STEPS = 4, 60
 T = TypeVar("T")
 
@@ -52,6 +53,7 @@ class CrossFit:
         self.start = np.bincount(starts, minlength=self.counts.places) / len(starts)
         self.behaviour_values = model.values(model.behaviour)
         self.behaviour_occupancy = model.occupancy(model.behaviour, self.start)
+        self._stalls = model.preconditioner.needed
         self.behaviour_weight = self.weights(model.behaviour, self.behaviour_occupancy)
 
     def weights(self, policy: Floats, occupancy: Floats) -> Floats:
@@ -87,14 +89,20 @@ class CrossFit:
         if any(each is not model.behaviour for each in policies):
             whole = chain(total).occupancy(self.start, whole, 1e-6)
 
+        # Rows that lead to thin states stay in, since no other rows would carry the policy there.
+        rich = np.append(model.state_visits >= RICH_ROWS, [True, True])
+        replaceable = (model.transition @ rich) ** 4
+        if len(parts) == 1 or np.average(replaceable, weights=model.visits) < FEW_REPLACEABLE:
+            return [whole] * len(parts)
+
         def without(fold: int) -> Floats:
             """A row's effect on its own state fades within some steps."""
-            backwards, occupancy = chain(total - parts[fold]).matrix.T, whole
+            backwards, occupancy = chain(total - parts[fold] * counts.for_outcomes(replaceable)).matrix.T, whole
             for _ in range(min(math.ceil(OWN_EFFECT_HORIZONS * whole[:-2].sum()), MOST_STEPS)):
                 occupancy = self.start + backwards @ occupancy
             return occupancy
 
-        return self.each_fold(without, lambda _: None) if len(parts) > 1 else [whole]
+        return self.each_fold(without, lambda _: None)
 
     def split(self, fold: int) -> tuple[HeldOut, EmpiricalModel]:
         """The rows of a fold, and the model of all other rows."""
@@ -104,7 +112,9 @@ class CrossFit:
         if self.folds.size == 1:
             return held, model
         sums = counts.sums(held.outcome, held.reward, rows)
-        return held, EmpiricalModel(counts, model.sums.less(sums), model.discount)
+        others = EmpiricalModel(counts, model.sums.less(sums), model.discount)
+        others.preconditioner.needed = self._stalls
+        return held, others
 
     def each_fold(self, job: Callable[[int], T], done: Callable[[int], object]) -> list[T]:
         return self.folds.each(job, done, threaded=len(self.counts.pair) > THREADED_FROM)
@@ -136,7 +146,7 @@ class CrossFit:
         return self.policy_terms(held, [self.model.behaviour] * len(held), values)[0]
 
     def behaviour_values_of(self, others: EmpiricalModel) -> Floats:
-        return others.values(others.behaviour, self.behaviour_values, 1e-7)
+        return others.values(others.behaviour, self.behaviour_values, 1e-6)
 
     def influence(self, terms: Sequence[Terms], residuals: Range, less: Sequence[Terms] = ()) -> Influence:
         """The value that the folds' `terms` give, or its gain over another. `residuals` are of any row."""

@@ -9,7 +9,7 @@ from scipy import sparse
 from qrover.core.arrays import Array, Flags, Floats, Indices
 from qrover.core.tables.codes import ranks
 from qrover.logs.log import Log
-from qrover.offline.chains import Chain, trapped
+from qrover.offline.chains import Chain, Preconditioner, trapped
 from qrover.offline.folds import FEWEST_CLUSTERS
 
 # A pair lacks overlap if enough rows show it to fall short of this share, by some standard errors.
@@ -145,7 +145,7 @@ class EmpiricalModel:
         self.transition = counts.matrix(sums.rows * counts.for_outcomes(divided(1.0, self.visits)))
         self.known: Flags = self.state_visits > 0
         self.fixed = np.append(np.where(self.known, 0.0, typical), [typical, 0.0])  # of places with no rows
-        self.stalls: list[bool] = []
+        self.preconditioner = Preconditioner()
         if discount == 1:
             self._cut_out_traps(typical)
 
@@ -160,7 +160,7 @@ class EmpiricalModel:
         first = np.append(counts.pair_start[counts.state_start], counts.pair_start[[-1, -1]])
         data = self.transition.data * counts.for_outcomes(chance)
         return Chain(
-            sparse.csr_array((data, counts.reached, first), (counts.places, counts.places)), self.stalls
+            sparse.csr_array((data, counts.reached, first), (counts.places, counts.places)), self.preconditioner
         )
 
     def q(self, values: Floats) -> Floats:

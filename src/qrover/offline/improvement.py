@@ -27,7 +27,7 @@ LEAST_CAUTION, CAUTION_IF_RARE, CAUTION_IF_NO_SIGN = 0.05, 0.5, 1.0
 OUTNUMBERED = 3  # times, by the commonest action; each factor of ten beyond that adds one to the caution
 MOST_ROUNDS = 25
 SETTLED = 0.02  # of the gain so far
-ACCURACY = 1e-5
+ACCURACY = 1e-4
 ROUNDING = 1e-8  # of the values: a smaller advantage is none
 
 

@@ -30,6 +30,7 @@ DIVERGING = 0.9  # of the round before's improvement
 SETTLED = 0.15  # of the first round's improvement
 CAUTION_STEPS = 24
 SMOOTH_DOUBT = 0.7  # of the gain
+VALUE_ROWS, VALUE_TREES = 4_000, {"num_iterations": 12, "learning_rate": 0.5}  # these serve only `q_values`
 SAMPLE_ROWS = 20_000
 HARDLY_VARIED = 0.97
 
@@ -147,8 +148,8 @@ class TreeLearner:
         if chosen is None:
             base = base + np.einsum("pa,pa->p", data.behaviour.chances, self.runs[0].advantage)
         centre, spread = float(base.mean()), float(base.std()) or 1.0
-        target, rows = (base[data.log.state] - centre) / spread, self.sample
-        trees = data.boosting.on(rows, rows).fit(target, STATE_TREES | {"num_iterations": 20})
+        target, rows = (base[data.log.state] - centre) / spread, self.sample[:: 1 + len(self.sample) // VALUE_ROWS]
+        trees = data.boosting.on(rows, rows).fit(target, STATE_TREES | VALUE_TREES)
         value = Ensemble.sum([trees, Ensemble.constant(np.array([centre / spread]))], spread)
         return self.explained(replace(policy, value=value), chosen)
 
