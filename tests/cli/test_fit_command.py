@@ -1,6 +1,7 @@
 import json
 import runpy
 
+import numpy as np
 import polars as pl
 import pytest
 
@@ -59,3 +60,19 @@ def test_the_bus_example(capsys):
     assert "4,292 transitions" in capsys.readouterr().out
     assert (fitted.policy(0), fitted.policy(60), fitted.gain_shown) == ("keep", "replace", True)
     assert fitted.value.mean == pytest.approx(fitted.baseline.mean - fitted.gain.mean)
+
+
+def test_several_files_and_advice_that_is_too_wide_for_the_terminal(capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    names, rng = [f"customer_trait_{j}" for j in range(4)], np.random.default_rng(0)
+    frame = pl.DataFrame({name: rng.integers(2, size=4000) for name in names})
+    frame = frame.with_columns(action=rng.choice(["Autumn catalogue", "Nothing"], 4000))
+    frame = frame.with_columns(reward=(pl.col("action") != "Nothing") + pl.Series(rng.random(4000)))
+    paths = [tmp_path / f"{half}.csv" for half in range(2)]
+    for path, half in zip(paths, frame.iter_slices(2000), strict=True):
+        half.write_csv(path)
+    text = printed(capsys, "fit", *paths, "--one-step", "--state", *names, "--out", tmp_path / "run")
+    advice = text[: text.index("... and")]
+    assert max(map(len, advice.splitlines())) <= 80
+    assert advice.count("advised: Autumn catalogue") == advice.count("customer_trait_3: ") == 15
+    assert "fitted to this log" in printed(capsys, "evaluate", tmp_path / "run")

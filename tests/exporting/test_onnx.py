@@ -165,6 +165,24 @@ def test_a_network_fitted_to_a_log_acts_alike(exported, labelled):
     assert answers(exported(policy), inputs)["action"].tolist() == expected
 
 
+@pytest.mark.parametrize("effect", [0, 1])
+@pytest.mark.parametrize("labelled", [False, True])
+def test_trees_fitted_to_a_log_act_alike_on_blanks_and_unseen_labels(exported, labelled, effect):
+    rng = np.random.default_rng(0)
+    second, y, offer = rng.uniform(0, 60, 3000), rng.normal(size=3000), rng.choice(["a", "b", "é"], 3000)
+    y[::5], region = np.nan, rng.choice(["N", "=S", ""], 3000)
+    offer[(second > 40) & (offer == "a")] = "b"
+    reward = np.where(offer == "a", second / 30 - 1, np.where(offer == "b", np.isnan(y), region == "N"))
+    frame = pl.DataFrame({"x": 1.7e9 + second, "y": y, "z": region if labelled else y.round()})
+    table = frame.with_columns(action=offer, reward=effect * reward + rng.normal(0, 0.1, 3000))
+    policy = qr.fit(qr.Log.read(table, state=frame.columns, one_step=True)).policy
+    assert bool(policy.advantage) == effect
+    frame = frame.with_columns(pl.col("z").replace("N", "W") if labelled else pl.col("x").fill_nan(0))
+    inputs = {f"observation.{name}": frame[name].to_numpy() for name in frame.columns}
+    inputs |= {"observation": frame.to_numpy(), "mask": masks(3000, 3)}
+    assert answers(exported(policy), inputs)["action"].tolist() == policy.batch(frame, inputs["mask"])
+
+
 def test_a_mask_is_required_only_where_the_simulator_gave_one(exported, tmp_path):
     for mask, inputs in ((None, ["observation"]), (lambda state: [1, 1], ["observation", "mask"])):
         run = qr.train(lambda: fork(mask=mask), method="linear_q", steps=200, episodes=2)  # noqa: B023

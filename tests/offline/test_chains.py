@@ -14,7 +14,9 @@ def test_values_and_occupancies_match_a_dense_solve(states, reach):
     target = (origin + rng.integers(-reach, reach + 1, len(origin))) % states
     matrix = sparse.csr_array((np.full(len(origin), 0.99999 / 6), target, np.arange(states + 1) * 6))
     system, reward, start = np.eye(states) - matrix.toarray(), rng.random(states), np.eye(states)[0]
-    assert Chain(matrix, shared := Preconditioner()).values(reward) == pytest.approx(np.linalg.solve(system, reward), rel=1e-6)
+    assert Chain(matrix, shared := Preconditioner()).values(reward) == pytest.approx(
+        np.linalg.solve(system, reward), rel=1e-6
+    )
     assert Chain(matrix, shared).occupancy(start) == pytest.approx(np.linalg.solve(system.T, start), abs=1e-4)
 
 

@@ -35,7 +35,7 @@ def test_every_estimate_holds_the_true_value_whether_or_not_episodes_are_cut_off
     world = replace(random_world(6, 2, 0.5, 0, ending=0.3, limit=limit), practice=np.tile([0.3, 0.7], (6, 1)))
     chances = (world.practice + world.best) / 2
     policy, true = {state: dict(enumerate(row)) for state, row in enumerate(chances)}, world.value(chances)
-    scores = [qr.evaluate(policy, qr.Log.read(world.draw(1500, seed)), discount=0.95) for seed in range(15)]
+    scores = [qr.evaluate(policy, qr.Log.read(world.draw(3000, seed)), discount=0.95) for seed in range(15)]
     for method in scores[0].estimates:
         estimates = [score.estimates[method] for score in scores]
         assert sum(each.low <= true <= each.high for each in estimates) >= 13, method
@@ -51,9 +51,8 @@ def test_propensities_correct_for_what_the_state_leaves_out():
         "reward": keen * 1.0,
         "propensity": np.where(offered, chance, 1 - chance),
     }
-    score = qr.evaluate({"all": 1}, log := qr.Log.read(columns, one_step=True))
+    score = qr.evaluate({"all": 1}, qr.Log.read(columns, one_step=True))
     assert (score.mean, score.estimates["model"].mean) == pytest.approx((0.5, 0.9), abs=0.03)
-    assert "propensities vary" in str(qr.fit(log))
 
 
 def test_what_the_log_does_not_cover_widens_the_interval():

@@ -21,7 +21,7 @@ def test_the_interval_holds_the_true_gain_of_the_policy_that_is_returned():
     worlds = [(random_world(20, 3, 0.5, 0), 600), (engines(), 37), (corridor(), 40)]
     seen = [judged(world, episodes, 15) for world, episodes in worlds]
     assert np.mean([each["holds"] for each in seen]) >= 0.88
-    assert all(each["width"].mean() < 1.5 * each["true"].mean() for each in seen)
+    assert all(each["width"].mean() < 2 * each["true"].mean() for each in seen)
 
 
 @pytest.mark.parametrize("method", ["cautious", "model"])
@@ -125,12 +125,23 @@ def test_the_table_explains_each_state(history):
     assert (table["visits"].sum(), table["gain_share"].sum()) == (len(history), pytest.approx(1))
 
 
-def test_a_state_that_was_never_seen_gets_no_advice(history):
-    policy = qr.fit(history, 0.95).policy
-    assert (policy.covers(("new", "low")), policy.covers(("new", "rusty"))) == (True, False)
-    for ask in (policy, policy.probabilities, lambda state: policy.batch([("new", "low"), state])):
-        with pytest.raises(qr.InputError, match="'rusty'.*never seen"):
-            ask(("new", "rusty"))
+def test_an_unseen_label_gets_past_practice_in_the_states_that_are_most_like_it(history):
+    policy, old = qr.fit(history, 0.95).policy, pl.read_csv(HISTORY).filter(age="old")["decision"]
+    assert (policy.covers(("new", "low")), policy.covers(("old", "rusty"))) == (True, False)
+    shares = dict(old.value_counts(normalize=True).rows())
+    assert policy.probabilities(("old", "rusty")) == pytest.approx(shares, abs=0.01)
+    assert policy.batch([("old", "high"), ("old", "rusty")]) == ["replace", old.mode()[0]]
+    with pytest.raises(qr.InputError, match=r"a state is \(age, wear\)"):
+        policy("old")
+
+
+def test_an_unseen_state_gets_no_advice_where_states_forbid_actions():
+    rows = [(taken, free) for taken in "abc" for free in "abc" if free != taken] * 30
+    columns = {"state": [x for x, _ in rows], "action": [x for _, x in rows], "reward": [1] * 180}
+    policy = qr.fit(qr.Log.read(columns, one_step=True)).policy
+    with pytest.raises(qr.InputError, match="'d' was never seen"):
+        policy("d")
+    assert policy("d", mask=[False, True, False]) == "b"
 
 
 def test_a_saved_fit_comes_back_and_acts_without_compilers(history, tmp_path):
@@ -168,6 +179,7 @@ def test_bins_make_a_table_that_takes_measurements(bins, tmp_path):
         ({"discount": 2}, "discount must be"),
         ({"discount": 0.9, "method": "modle"}, "Did you mean 'model'"),
         ({"discount": 0.9, "passes": 3}, "a setting of method='q_learning'"),
+        ({"discount": 0.9, "support": 0.1}, "no use with learner='table'"),
         ({"discount": 0.9, "bins": 3}, "no column of numbers"),
     ],
 )

@@ -46,7 +46,9 @@ class Chain(NamedTuple):
 
         def iterated(factors: Any) -> tuple[Floats, int]:
             limit, way = MOST_ITERATIONS * (250 if large else 1), "T" if transposed else "N"
-            inverse = factors and linalg.LinearOperator((size, size), lambda x: factors.solve(x, way), dtype=float)
+            inverse = factors and linalg.LinearOperator(
+                (size, size), lambda x: factors.solve(x, way), dtype=float
+            )
             with np.errstate(all="ignore"):
                 return linalg.bicgstab(system, b / scale, first, rtol=accuracy, maxiter=limit, M=inverse)
 
@@ -57,7 +59,9 @@ class Chain(NamedTuple):
             shared.needed |= failed > 0
         # Long, nearly deterministic paths stall the plain iteration, and have sparse incomplete factors.
         explicit = sparse.eye_array(size, format="csc") - self.matrix.tocsc()
-        factors = linalg.spilu(explicit, DROPPED_BELOW, permc_spec="NATURAL", diag_pivot_thresh=0, relax=1, panel_size=1)
+        factors = linalg.spilu(
+            explicit, DROPPED_BELOW, permc_spec="NATURAL", diag_pivot_thresh=0, relax=1, panel_size=1
+        )
         shared.factors = factors if shared.needed else None
         x, failed = iterated(factors)
         return linalg.splu(explicit).solve(b, "T" if transposed else "N") if failed else x * scale

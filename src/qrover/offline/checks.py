@@ -86,4 +86,9 @@ def remarks(model: "EmpiricalModel") -> list[str]:
         notes.append("Each state shows only one action, so no comparison is possible.")
     elif np.mean(model.state_visits[log.state[:: 1 + len(log) // 100_000]] < 2) > 0.5:
         notes.append("Most rows are in a state that is seen only once. Use fewer state columns, or bins.")
+    if partial := np.count_nonzero(counts.by_state(counts.overlap < 1)):
+        notes.append(
+            f"In {partial:,} of the states, past practice ruled an action out for part of the rows, so the "
+            "advice there is to go on deciding as before."
+        )
     return notes

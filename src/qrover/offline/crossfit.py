@@ -97,7 +97,10 @@ class CrossFit:
 
         def without(fold: int) -> Floats:
             """A row's effect on its own state fades within some steps."""
-            backwards, occupancy = chain(total - parts[fold] * counts.for_outcomes(replaceable)).matrix.T, whole
+            backwards, occupancy = (
+                chain(total - parts[fold] * counts.for_outcomes(replaceable)).matrix.T,
+                whole,
+            )
             for _ in range(min(math.ceil(OWN_EFFECT_HORIZONS * whole[:-2].sum()), MOST_STEPS)):
                 occupancy = self.start + backwards @ occupancy
             return occupancy

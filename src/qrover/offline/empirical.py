@@ -34,10 +34,11 @@ class Counts:
 
     If `reweighted`, and the log's propensities vary within a state, each row counts by the inverse of its
     propensity, scaled to a mean of 1 in its pair (Hájek, 1971). The rows of every action then stand for the
-    whole state, whatever else drove the decisions.
+    whole state, whatever else drove the decisions. That fails in a state where part of the rows could not take
+    some action. With `whole_states`, such a state is left as it was logged, and none of its pairs has overlap.
     """
 
-    def __init__(self, log: Log, reweighted: bool = False) -> None:
+    def __init__(self, log: Log, reweighted: bool = False, whole_states: bool = False) -> None:
         self.log, self.states = log, len(log.states)
         self.unknown, self.end, self.places = self.states, self.states + 1, self.states + 2
         keys, pair = grouped(log.state, len(log.actions), log.action)
@@ -53,19 +54,22 @@ class Counts:
         self.design_effect = np.ones(len(self.owner))  # by how much the weights raise a pair's variance
         self.overlap = np.ones(len(self.owner))  # the share of the state's rows at which a pair was possible
         if reweighted and log.propensity is not None:
-            self._reweight(pair, 1 / log.propensity)
+            self._reweight(pair, 1 / log.propensity, whole_states)
         self.rows = np.bincount(self.outcome, self.row_weight, len(keys))  # for each outcome
         self.weight = self._weights()
         # Whether some of its rows may lead to no end: a whole episode that links up always does.
         self.loose = log.cut_off > 0 or log.episodes < FEWEST_CLUSTERS or _has_breaks(log)
         self.mean_reward, self.ending_rate = float(log.reward.mean()), (log.episodes - log.cut_off) / len(log)
 
-    def _reweight(self, pair: Indices, inverse: Floats) -> None:
+    def _reweight(self, pair: Indices, inverse: Floats, whole_states: bool) -> None:
         rows, total, square = (np.bincount(pair, x) for x in (None, inverse, inverse**2))
         # The inverse propensities of a pair add up to the rows of its state, if each of those could take it.
         in_state = self.by_state(rows)[self.owner]
         short = total + OVERLAP_ERRORS * np.sqrt(np.maximum(square - total, 0)) < FULL_OVERLAP * in_state
         self.overlap = np.where(short & (rows >= OVERLAP_ROWS), total / in_state, 1.0)
+        if whole_states and (partial := self.by_state(self.overlap < 1)[self.owner] > 0).any():
+            self.overlap, inverse = 1.0 * ~partial, np.where(partial[pair], 1.0, inverse)
+            total, square = np.where(partial, rows, total), np.where(partial, rows, square)
         if (design_effect := rows * square / total**2).max() > 1 + 1e-9:
             self.row_weight, self.design_effect = inverse * (rows / total)[pair], design_effect
 
@@ -160,7 +164,8 @@ class EmpiricalModel:
         first = np.append(counts.pair_start[counts.state_start], counts.pair_start[[-1, -1]])
         data = self.transition.data * counts.for_outcomes(chance)
         return Chain(
-            sparse.csr_array((data, counts.reached, first), (counts.places, counts.places)), self.preconditioner
+            sparse.csr_array((data, counts.reached, first), (counts.places, counts.places)),
+            self.preconditioner,
         )
 
     def q(self, values: Floats) -> Floats:

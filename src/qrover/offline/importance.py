@@ -17,7 +17,7 @@ from qrover.offline.intervals import Influence, one_more_row
 from qrover.offline.ranges import residual_range
 
 LARGEST_LOG_WEIGHT = 100.0
-FEWEST_EFFECTIVE = 40  # episodes, for the weights of a step to tell what the policy earns from there on
+FEWEST_EFFECTIVE = 20  # episodes, for the weights of a step to tell what the policy earns from there on
 
 
 class Reweighted(NamedTuple):

@@ -38,7 +38,7 @@ class TableLearner:
         self, log: Log, discount: float, folds: Folds, grouping: Grouping, settings: FitSettings
     ) -> None:
         self.log, self.grouping, self.settings = log, grouping, settings
-        self.counts = counts = Counts(log, reweighted=True)
+        self.counts = counts = Counts(log, reweighted=True, whole_states=True)
         self.model = model = EmpiricalModel(counts, counts.total, discount)
         self.crossfit = self.as_logged = CrossFit(model, folds)
         if counts.row_weight is not None:

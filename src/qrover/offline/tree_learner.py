@@ -148,7 +148,10 @@ class TreeLearner:
         if chosen is None:
             base = base + np.einsum("pa,pa->p", data.behaviour.chances, self.runs[0].advantage)
         centre, spread = float(base.mean()), float(base.std()) or 1.0
-        target, rows = (base[data.log.state] - centre) / spread, self.sample[:: 1 + len(self.sample) // VALUE_ROWS]
+        target, rows = (
+            (base[data.log.state] - centre) / spread,
+            self.sample[:: 1 + len(self.sample) // VALUE_ROWS],
+        )
         trees = data.boosting.on(rows, rows).fit(target, STATE_TREES | VALUE_TREES)
         value = Ensemble.sum([trees, Ensemble.constant(np.array([centre / spread]))], spread)
         return self.explained(replace(policy, value=value), chosen)
