@@ -114,9 +114,11 @@ def _stamp(function: Any) -> str:
         caller = waiting.pop()
         parts.add(_file_digest(inspect.getfile(caller)))
         for name, value in _globals_used(caller):
-            if is_jitted(value) and value.py_func not in seen:
-                seen.add(value.py_func)
-                waiting.append(value.py_func)
+            callee = value.py_func if is_jitted(value) else value
+            # A plain function of this package is compiled into its callers, by `register_jitable`.
+            if is_jitted(value) or (inspect.isfunction(value) and value.__module__.startswith("qrover.")):
+                waiting += [callee] * (callee not in seen)
+                seen.add(callee)
             elif isinstance(value, np.ndarray):
                 parts.add(f"{name}={value.tobytes().hex()}")
             elif isinstance(value, int | float | str | tuple | np.generic):
