@@ -22,8 +22,9 @@ from qrover.offline.folds import Folds
 from qrover.offline.intervals import Influence, Range, one_more_row
 
 THREADED_FROM = 50_000  # outcomes
-RICH_ROWS, FEW_REPLACEABLE = 10, 0.25
-OWN_EFFECT_HORIZONS, MOST_STEPS = 4, 60
+RICH_ROWS = 10  # of a state, for other folds to stand in for a row that leads there
+FEW_REPLACEABLE = 0.25  # of the rows, below which no fold is left out of the weights
+OWN_EFFECT_HORIZONS, MOST_STEPS = 4, 60  # for which a row's effect on its own weight is followed
 T = TypeVar("T")
 
 
@@ -97,10 +98,8 @@ class CrossFit:
 
         def without(fold: int) -> Floats:
             """A row's effect on its own state fades within some steps."""
-            backwards, occupancy = (
-                chain(total - parts[fold] * counts.for_outcomes(replaceable)).matrix.T,
-                whole,
-            )
+            left_out, occupancy = parts[fold] * counts.for_outcomes(replaceable), whole
+            backwards = chain(total - left_out).matrix.T
             for _ in range(min(math.ceil(OWN_EFFECT_HORIZONS * whole[:-2].sum()), MOST_STEPS)):
                 occupancy = self.start + backwards @ occupancy
             return occupancy

@@ -6,6 +6,9 @@ V and Q come from a model that never saw the row, and w is the row's marginal im
 The bias is the product of the errors in the two (Kallus and Uehara, "Double reinforcement learning", 2020).
 With one step, this is augmented inverse propensity weighting. A gain is the difference between two such
 estimates on the same rows, so that the luck which they share cancels.
+
+The margins for bias at the end of `value` and in `_allowing_for_error` are not from the theory. Their
+constants were set by trial on simulators with known values.
 """
 
 import functools
@@ -31,7 +34,7 @@ BELIEVED_SHIFT = 0.5  # of what the model says that the final policy gains over 
 SHARED_ERROR = 0.25  # of the variance between the folds' policies
 EXTRAPOLATION = 0.1  # of the spread of the values
 ROUNDING = 1e-5  # of the TD errors, since chances and features are float32
-DRIFT_STEPS = 30
+DRIFT_STEPS = 30  # in which a policy can leave the states of the log
 WEIGHT_ERROR = 0.3  # of the shift in the states, where that is large
 
 
@@ -74,7 +77,7 @@ class DoublyRobust:
 
     def __init__(self, predictions: Predictions, only: int | None = None) -> None:
         data = predictions.data
-        self.data, self.predictions, self.only = data, predictions, only
+        self.data, self.predictions = data, predictions
         self.counted = (
             np.ones(len(data.log)) if only is None else (data.fold == only) / np.mean(data.fold == only)
         )
@@ -97,10 +100,9 @@ class DoublyRobust:
             influence = self._allowing_for_error(influence, behaviour, damping)
         # States that the log seldom shows may follow the cut-offs, the more so if the weights are uneven.
         uneven = self._start @ self._lstd.whole.inverse(DAMPINGS[-1])
-        bias = min(float(np.linalg.norm(uneven[1:]) / abs(uneven[0] or 1)), 1) * float(
-            self.predictions.ahead.std()
-        )
-        bias *= EXTRAPOLATION * unrecorded(self.data.log, self.data.discount)
+        unevenness = min(float(np.linalg.norm(uneven[1:]) / abs(uneven[0] or 1)), 1)
+        spread = float(self.predictions.ahead.std())
+        bias = EXTRAPOLATION * unevenness * spread * unrecorded(self.data.log, self.data.discount)
         return own._replace(influence=influence.with_bias(-bias, bias))
 
     def gain(self, behaviour: "DoublyRobust") -> Weighted:
@@ -162,11 +164,8 @@ class DoublyRobust:
         steps, shift = float(new.coefficients[0]), self._shift(behaviour, min(damping, GAIN_DAMPING))
         bias = WEIGHT_ERROR * shift**3 / (1 + shift**2) * steps * bellman_error
         # Over many steps a policy can drift off the log's states in ways that no feature shows.
-        drift = (
-            min(shift, 1)
-            * lasting(self.data.log, self.data.discount, DRIFT_STEPS)
-            * abs(new.influence.mean - old.influence.mean)
-        )
+        gain = abs(new.influence.mean - old.influence.mean)
+        drift = gain * min(shift, 1) * lasting(self.data.log, self.data.discount, DRIFT_STEPS)
         return influence.with_bias(-max(bias, drift), max(bias, drift / 2))
 
     def _shift(self, behaviour: "DoublyRobust", damping: float) -> float:

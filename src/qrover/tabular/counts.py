@@ -99,7 +99,7 @@ def unit_of(model: Dynamics) -> float:
 
 
 def in_units(model: Dynamics, unit: float) -> Dynamics:
-    """The planner's tolerance is absolute, so it is given rewards of about 1."""
+    """The same model with rewards of about 1, so that a plan does not depend on their unit."""
     return model._replace(reward=model.reward / unit, terminal_value=model.terminal_value / unit)
 
 
