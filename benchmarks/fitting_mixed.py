@@ -90,7 +90,7 @@ def steps() -> None:
         seen = []
         for seed in range(1000, 1000 + LOGS):
             fitted, seconds = ours(process, frame := process.draw(episodes, seed))
-            peer, peer_seconds = timed(lambda: fitted_q_iteration(process, frame))  # noqa: B023
+            peer, peer_seconds = timed(lambda: fitted_q_iteration(process, frame))
             gains = process.gain(fitted.policy), true_gain(process, peer), fitted.gain.mean
             seen.append(
                 (*gains, fitted.gain.high - fitted.gain.low, seconds, peer_seconds, fitted.gain_shown)

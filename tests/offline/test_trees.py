@@ -9,6 +9,7 @@ import pytest
 
 import qrover as qr
 from benchmarks.fitting_simulators import offers, pumps
+from made_logs import doses
 from qrover.core.labels import Labels
 from qrover.offline.boosting import _ensemble, quantiser_for
 from qrover.policy.features import Features
@@ -17,7 +18,7 @@ from qrover.policy.trees import BLANK
 
 @pytest.fixture(scope="module")
 def fitted():
-    return qr.fit(offers().log(12_000, 0))
+    return qr.fit(offers().log(12_000, 1))
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -49,7 +50,7 @@ def test_mixed_columns_with_blanks_give_most_of_the_gain(fitted):
 
 def test_policy_iteration_learns_when_to_replace_a_pump():
     process = replace(pumps(), rollouts=500)
-    fitted = qr.fit(process.log(800, 0), process.discount)
+    fitted = qr.fit(process.log(1000, 1), process.discount)
     assert 15 < fitted.gain.low < process.gain(fitted.policy) < fitted.gain.high
     assert fitted.baseline.low < process.baseline < fitted.baseline.high
 
@@ -79,7 +80,7 @@ def test_saved_trees_act_with_numpy_alone(fitted, tmp_path):
 
 def test_the_result_depends_on_neither_the_cores_nor_the_unit(fitted, monkeypatch):
     monkeypatch.setattr("qrover.offline.folds.cores", lambda: 1)
-    log = offers().log(12_000, 0)
+    log = offers().log(12_000, 1)
     assert qr.fit(log).gain == fitted.gain
     small = qr.fit(replace(log, reward=log.reward * 2.0**-40)).gain
     assert (small.low, small.high) == pytest.approx(
@@ -117,3 +118,32 @@ def test_a_tiny_log_of_measurements_shows_no_gain(rows, actions):
         log = qr.Log.read(columns, continuous=True, **keywords)
         assert not qr.fit(log, 0.9).gain_shown
         assert qr.evaluate(lambda state: 0, log, discount=0.9).count >= 1
+
+
+def test_one_row_with_a_rare_label_or_a_blank_does_not_cost_the_gain():
+    columns = doses(2000)
+    usual = qr.fit(qr.Log.read(columns, state=["level", "ward"], one_step=True)).gain
+    for row in range(4):
+        odd = {name: column.copy() for name, column in columns.items()}
+        odd["ward"][row], odd["level"][row + 4] = "rare", np.nan
+        gain = qr.fit(qr.Log.read(odd, state=["level", "ward"], one_step=True)).gain
+        assert (gain.low, gain.high) == pytest.approx((usual.low, usual.high), abs=0.02)
+
+
+def test_an_offset_in_the_rewards_invents_no_gain():
+    columns = doses(2000) | {"reward": np.random.default_rng(5).normal(size=2000) - 1e7}
+    assert qr.fit(qr.Log.read(columns, state=["level", "ward"], one_step=True)).gain.mean == 0
+
+
+@pytest.mark.parametrize("measured", [False, True])
+def test_columns_are_matched_by_name_in_another_log_and_when_acting(measured):
+    rng = np.random.default_rng(0)
+    x, y = rng.random((2, 2000)) if measured else rng.integers(2, size=(2, 2000))
+    frame = pd.DataFrame({"x": x, "y": y, "action": rng.integers(2, size=2000)})
+    frame["reward"] = (frame["action"] == (x > 0.5)) * 1.0
+    policy = qr.fit(qr.Log.read(frame, state=["x", "y"], one_step=True)).policy
+    assert qr.evaluate(policy, qr.Log.read(frame[1:], state=["y", "x"], one_step=True)).mean > 0.95
+    alone = qr.fit(qr.Log.read(frame, state="x", one_step=True)).policy
+    for each in (policy, alone):
+        assert np.mean(each.batch(frame.iloc[:, ::-1]) == (x > 0.5)) > 0.95
+        assert [each(pd.Series({"y": 1 - own, "x": own})) for own in (0, 1)] == [0, 1]

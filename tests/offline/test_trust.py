@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 import numpy as np
+import polars as pl
 import pytest
 
 import qrover as qr
@@ -182,3 +183,27 @@ def test_a_policy_that_leaves_the_log_s_measured_states_is_covered_or_not_valued
         log = qr.Log.record(lambda x: int(x[2] + 0.3 * x[3] > 0), "CartPole-v1", 100, epsilon=0.6, seed=seed)
         score = qr.evaluate(lambda x: int(x[2] > 0), log, discount=0.98)
         assert score.low < 28.4 < score.high  # the mean of 2,000 episodes
+
+
+@pytest.mark.parametrize("state", [["noise"], ["noise", "time"], ["coin"], ["coin", "time"]])
+def test_episodes_of_one_length_are_valued_right_with_or_without_the_step(state):
+    rng = np.random.default_rng(0)
+    columns = {
+        "episode": np.arange(8000) // 8,
+        "time": np.arange(8000) % 8,
+        "action": rng.integers(2, size=8000),
+    }
+    columns |= {"noise": rng.random(8000), "coin": rng.integers(2, size=8000), "reward": columns["action"]}
+    fitted = qr.fit(log := qr.Log.read(columns, state=state, complete=True), 0.9)
+    true = (1 - 0.9**8) / 0.1
+    assert (fitted.value.mean, qr.evaluate(lambda x: 1, log, discount=0.9).mean) == pytest.approx(
+        [true] * 2, rel=0.04
+    )
+    assert ("approximate" in str(fitted)) == ("time" not in state)
+
+
+def test_prices_in_a_text_file_are_numbers(tmp_path):
+    calibration.prices().draw(0).to_frame().drop("next_state").with_columns(pl.col("action") / 10).write_csv(
+        tmp_path / "log.csv"
+    )
+    assert "bands of neighbours" in str(qr.fit(qr.Log.read(tmp_path / "log.csv")))

@@ -1,6 +1,7 @@
 """The user's names for states and actions, and the numbers that kernels know them by."""
 
 import contextlib
+import datetime as dt
 import functools
 import math
 import operator
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from qrover.core import plain
-from qrover.core.arrays import Array, Arrays, Indices, nest, unnest
+from qrover.core.arrays import Array, Arrays, Floats, Indices, nest, unnest
 from qrover.core.errors import InputError, did_you_mean
 from qrover.core.forks import refuse_if_forked
 
@@ -135,6 +136,16 @@ class Labels(Sequence[Any]):
             return self._items.start + self._items.step * np.asarray(indices, np.int64)
         return self._array[indices]
 
+    def as_numbers(self) -> Floats | None:
+        """If each is a number, or text that spells one. A blank is NaN."""
+        if not all(type(x) in (int, float, str, type(None)) for x in self):
+            return None
+        try:
+            numbers = np.array([math.nan if x is None else float(x) for x in self])
+        except (ValueError, OverflowError):
+            return None
+        return None if np.isinf(numbers).any() else numbers
+
     def parts(self) -> dict[str, tuple["Labels", Any]]:
         """For tuples from named columns: each column's own labels, and which of them each tuple has."""
         return {}
@@ -226,6 +237,10 @@ def _spellings(label: Any) -> Iterator[Any]:
     """What else a label that was not found may be known as."""
     if is_blank(label):
         yield None
+    if (
+        isinstance(label, dt.datetime) and label == label and label.time() == dt.time()
+    ):  # as pandas holds a date
+        yield from (label.date(), label.date().isoformat())
     yield (label := plain.plain(label))
     if isinstance(label, str):
         for number in (int, float):
@@ -278,8 +293,10 @@ class _Tuples(Labels):
     def find_all(self, labels: Iterable[Any]) -> Indices:
         width = len(self._parts)
         if isinstance(labels, _Tuples) and len(labels._parts) == width:
-            pairs = enumerate(zip(self._parts, labels._parts, strict=True))
-            codes = [mine.find_all(theirs)[labels._codes[:, j]] for j, (mine, theirs) in pairs]
+            theirs = labels.parts()
+            names = self.columns if set(self.columns) == set(theirs) else labels.columns
+            pairs = zip(self._parts, (theirs[name] for name in names), strict=True)
+            codes = [mine.find_all(own)[code] for mine, (own, code) in pairs]
         elif isinstance(labels, np.ndarray) and labels.shape[1:] == (width,):
             codes = [part.find_all(labels[:, j]) for j, part in enumerate(self._parts)]
         else:

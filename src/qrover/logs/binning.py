@@ -64,9 +64,9 @@ def as_measured(log: Log) -> Log:
     }
     labels, cells = list[Labels | None](), []
     for own, code in parts.values():
-        ordered = all(type(label) in (int, float, type(None)) for label in own)
-        labels.append(None if ordered else own)
-        cells.append((np.array(list(own), float) if ordered else np.arange(len(own)))[code])
+        numbers = own.as_numbers()
+        labels.append(own if numbers is None else None)
+        cells.append((np.arange(len(own)) if numbers is None else numbers)[code])
     return replace(
         log, features=Features(tuple(parts), tuple(labels)), points=np.stack(cells, 1, dtype=float)
     )

@@ -42,7 +42,12 @@ def choices(policy: Any, log: Log) -> sparse.csr_array:
 
 
 def _from_fitted(policy: MeasuredPolicy, log: Log, asked: Indices) -> tuple[Indices, Indices, Array]:
-    chances = policy.chances(_states(log, asked))
+    """The log's columns are matched by name, if it has the policy's own."""
+    states, names = _states(log, asked), log.features.names if log.features else log.states.columns
+    if names != policy.features.names and set(names) == set(policy.features.names):
+        order = [names.index(name) for name in policy.features.names]
+        states = [tuple(state[column] for column in order) for state in states]
+    chances = policy.chances(states)
     state, action = np.nonzero(chances)
     return asked[state], log.actions.find_all(policy.actions)[action], chances[state, action]
 

@@ -25,7 +25,7 @@ def policy_of(model: EmpiricalModel, improved: Improved, claimed_q: Floats | Non
     value[ended] = np.nan_to_num(value[ended])
     layout = log.states, log.actions, counts.state_start, counts.action.astype(np.int32)
     policy = FittedTable(*layout, q, probability=chances, value=value, cost=log.cost)
-    policy.visits = model.visits
+    policy.visits, policy.column = model.visits, next(iter(log.layout.get("state") or ()), "state")
     return policy
 
 
@@ -70,7 +70,7 @@ def ungrouped(
     chances = table.probability[row] * visits / np.bincount(row, visits)[row]
     layout = table.states, actions, state_start, action.astype(np.int32), table.q[row], chosen
     policy = FittedTable(*layout, probability=chances, value=table.value, cost=table.cost)
-    policy.visits = visits
+    policy.visits, policy.column = visits, table.column
     central = np.append(groups.member(np.arange(len(table.actions)), None), -1)
     advised = np.where(arrays["advised_action"] >= 0, action[chosen], -1)
     return policy, arrays | {"past_action": central[arrays["past_action"]], "advised_action": advised}

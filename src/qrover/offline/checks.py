@@ -6,6 +6,7 @@ import numpy as np
 
 from qrover.core.errors import InputError
 from qrover.logs.log import Log
+from qrover.offline.folds import FEWEST_CLUSTERS
 
 if TYPE_CHECKING:
     from qrover.offline.empirical import EmpiricalModel
@@ -35,6 +36,35 @@ def discount_for(log: Log, discount: float | None) -> float:
             "1, or mark the endings with terminated=, terminal= or complete=True."
         )
     return discount
+
+
+def modelled_discount(log: Log, discount: float) -> tuple[float, list[str]]:
+    """The discount for a model of the log, and a note if it is not the user's.
+
+    If all episodes end at one step that the state does not show, a model ends them at random instead. It gets
+    the discount at which its episodes weigh as much as the real ones.
+    """
+    length = len(log) // log.episodes
+    if not 0 < discount < 1 or length < 2 or log.episodes < FEWEST_CLUSTERS or log.cut_off:
+        return discount, []
+    if (np.diff(log.episode_start) != length).any() or _shows_last_step(log):
+        return discount, []
+    weight = (1 - discount**length) / (1 - discount)
+    note = (
+        f"Every episode ends after {length} steps, which the state does not show, so the figures are "
+        "approximate. Add the step to the state or, if the records were only cut off, mark them so."
+    )
+    return (1 - 1 / weight) / (1 - 1 / length), [note]
+
+
+def _shows_last_step(log: Log) -> bool:
+    if not log.features:
+        goes_on = np.bincount(log.state[~log.terminated], minlength=len(log.states)) > 0
+        return bool(goes_on[log.state[log.terminated]].mean() < 0.5)
+    last, others = (log.points[log.state[rows]] for rows in (log.terminated, ~log.terminated))
+    return bool(
+        ((others >= np.fmin.reduce(last)) & (others <= np.fmax.reduce(last))).mean(axis=0).min() < 0.01
+    )
 
 
 def horizon(log: Log, discount: float) -> float:

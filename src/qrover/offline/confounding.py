@@ -107,7 +107,8 @@ def _predicts(
         parts = np.bincount(residuals.cluster, own * (residual - residual.mean()))
         return bool(parts.sum() > np.sqrt(threshold * (parts**2).sum()))
 
-    if residual.std() <= 1e-6 * (abs(residuals.outcome).max() if given_action else 1):
+    rounding = 1e-6 * np.ptp(residuals.outcome) + 1e-13 * abs(residuals.outcome).max()
+    if residual.std() <= (rounding if given_action else 1e-6):
         return False
     if not significant(signal):  # which spares most columns a regression
         return False

@@ -177,9 +177,12 @@ class DoublyRobust:
         """The least that costs little precision, or that shows more to be biased (Lepski, 1990)."""
         if not self.data.sequential:
             return 0.0
-        steady = (x for x in DAMPINGS[::-1] if x >= usual and self._shift(behaviour, x) <= STEADY_SHIFT)
+        stable = [x for x in DAMPINGS if all(y._lstd.agrees(y._start, x) for y in (self, behaviour))]
+        steady = (x for x in stable[::-1] if x >= usual and self._shift(behaviour, x) <= STEADY_SHIFT)
         chosen = first = next(steady, DAMPINGS[0])
         for damping in DAMPINGS[DAMPINGS.index(first) + 1 :][:3]:
+            if damping not in stable:
+                break
             difference = at(damping).plus(at(chosen), -1)
             biased = difference.mean**2 > CLEAR**2 * difference.variance
             if biased or at(damping).variance <= AFFORDABLE**2 * at(first).variance:

@@ -34,8 +34,8 @@ class Counts:
 
     If `reweighted`, and the log's propensities vary within a state, each row counts by the inverse of its
     propensity, scaled to a mean of 1 in its pair (Hájek, 1971). The rows of every action then stand for the
-    whole state, whatever else drove the decisions. That fails in a state where part of the rows could not take
-    some action. With `whole_states`, such a state is left as it was logged, and none of its pairs has overlap.
+    whole state, whatever else drove the decisions. That fails in a state where part of the rows could not
+    take some action. With `whole_states`, such a state is left as logged, and none of its pairs has overlap.
     """
 
     def __init__(self, log: Log, reweighted: bool = False, whole_states: bool = False) -> None:

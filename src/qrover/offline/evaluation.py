@@ -16,7 +16,7 @@ from qrover.logs.binning import as_measured
 from qrover.logs.choices import choices
 from qrover.logs.log import Log
 from qrover.offline import learners
-from qrover.offline.checks import discount_for, unrecorded, unseen_events
+from qrover.offline.checks import discount_for, modelled_discount, unrecorded, unseen_events
 from qrover.offline.confounding import check_measured, check_table
 from qrover.offline.crossfit import CrossFit, Terms
 from qrover.offline.empirical import Counts, EmpiricalModel
@@ -70,9 +70,10 @@ def evaluate_on_log(
 ) -> LogScore:
     chosen = OffPolicySettings.of(settings, "evaluate on a log")
     discount, steps = discount_for(log, chosen.discount), itertools.count(1)
+    modelled, notes = modelled_discount(log, discount)
     with watching(callback, progress) as notify, learners.one_blas_thread():
         found = _modelled(
-            policy, log, discount, chosen, lambda *_: notify(Progress("evaluating", next(steps)))
+            policy, log, modelled, chosen, lambda *_: notify(Progress("evaluating", next(steps)))
         )
     last = log.episode_start[1:] - 1
     sampled = importance_sampling(log, found.ratio, found.ahead[last], discount)
@@ -91,7 +92,7 @@ def evaluate_on_log(
         name: signed(log, _widened(each.estimate(chosen.confidence), found.missing, reach, allowed))
         for name, each in influences.items()
     }
-    notes = [*log.notes, *found.notes, *_held_out_instead(policy, log, discount, chosen, estimates)]
+    notes = [*log.notes, *notes, *found.notes, *_held_out_instead(policy, log, discount, chosen, estimates)]
     if estimates[chosen.method].high == math.inf:
         other = " Try method='doubly_robust'." * (estimates["doubly_robust"].high < math.inf)
         notes.append(

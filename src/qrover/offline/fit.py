@@ -14,7 +14,7 @@ from qrover.core.progress import Callback, Progress, watching
 from qrover.logs.log import Log, check_log
 from qrover.offline import learners
 from qrover.offline.candidates import Candidate, Proposals, best
-from qrover.offline.checks import discount_for, unseen_events
+from qrover.offline.checks import discount_for, modelled_discount, unseen_events
 from qrover.offline.folds import grouped_folds
 from qrover.offline.intervals import Influence, Range, one_more_row
 from qrover.offline.ordered_actions import Grouping, grouping_of, in_groups
@@ -60,9 +60,10 @@ def fit(
         itertools.count(1),
     )
     grouped = in_groups(log, grouping)
+    modelled, notes = modelled_discount(log, discount) if chosen.method == "cautious" else (discount, [])
     with watching(callback, progress) as notify, learners.one_blas_thread():
         found = propose(
-            grouped, discount, names, grouping, chosen, lambda *_: notify(Progress("fitting", next(steps)))
+            grouped, modelled, names, grouping, chosen, lambda *_: notify(Progress("fitting", next(steps)))
         )
         # A textbook method is shown as it is, whatever the held-out rows say.
         winner = best(found) if chosen.method == "cautious" else [*found.learned, found.past_practice][0]
@@ -93,6 +94,7 @@ def fit(
         episodes=len(log.starts),
         notes=(
             *log.notes,
+            *notes,
             *found.notes,
             *_notes(log, grouping, found, winner),
             unseen_events(log, advice.effective_rows),
@@ -143,6 +145,8 @@ def _notes(log: Log, grouping: Grouping, found: Proposals, winner: Candidate) ->
             f"The {len(log.actions):,} actions were compared in {grouping.groups.group.max() + 1} bands of "
             "neighbours. An action stands for its band, and policy.probabilities spreads over the band."
         )
+    if found.single and winner is found.single[1]:
+        notes.append("Nothing that was learned beat the best single action, so that is the policy.")
     if winner is found.past_practice and winner.gain.mean:
         notes.append(
             "Past practice cannot be copied exactly from the state, and the gain is that of the nearest "

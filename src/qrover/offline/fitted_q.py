@@ -78,8 +78,8 @@ class FittedQ:
 
     def near_behaviour(self, chances: Floats) -> tuple[Floats, Floats]:
         """The same, before any refit, for a policy that goes where past practice did."""
-        q = self.behaviour_values[:, None] + self.advantage
-        return np.einsum("pa,pa->p", chances, q), q
+        values = self.behaviour_values + np.einsum("pa,pa->p", chances, self.advantage)
+        return values, self.behaviour_values[:, None] + self.advantage
 
     def refit(self, values: Floats, q: Floats) -> None:
         """Take on what `evaluated` gave for a policy, and fit more trees to the TD errors that are left."""

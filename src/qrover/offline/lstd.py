@@ -17,12 +17,14 @@ from qrover.core.arrays import Array, Floats, Indices
 from qrover.logs.log import Log
 
 ROWS_A_FEATURE, FEWEST_FEATURES, MOST_FEATURES = 100, 4, 64
+FEWEST_ROWS = 20
 COMMON_LABELS = 12  # of a column, which get a feature each
 COLUMNS_A_FEATURE = 4
 FREQUENCY = 0.7  # of a random feature, in radians for each standard deviation
 OUTLYING = 4.0  # standard deviations
 SAMPLE_ROWS = 20_000
 ROWS_AT_ONCE = 4096
+LARGEST_FOLD = 1.5
 NOISE_DAMPING = 0.1  # times the number of features over the effective number of rows
 MOST_DONORS = 10_000
 FEWEST_DONORS = 20  # rows of an action that show their next state, for it to have a regression of its own
@@ -62,7 +64,8 @@ def smooth_features(log: Log, rng: np.random.Generator) -> Array:
 
     mean = (first := raw(seen).astype(float)).mean(axis=0)
     variance, axes = np.linalg.eigh((first - mean).T @ (first - mean) / len(first))
-    kept = np.flatnonzero(variance > 1e-4)[-(count - 1) :]
+    # A direction that only a few rows show, such as that of a rare label, would give them huge weights.
+    kept = np.flatnonzero(variance > FEWEST_ROWS / len(first))[-(count - 1) :]
     whitening = (axes[:, kept] / np.sqrt(variance[kept])).astype("f")
     result = np.ones((len(points), 1 + len(kept)), np.float32)
     for first_row in range(0, len(points), ROWS_AT_ONCE):
@@ -193,6 +196,11 @@ class Lstd:
     @property
     def horizon(self) -> float:
         return 1 / float(self.whole.matrix[0, 0])
+
+    def agrees(self, start: Floats, damping: float) -> bool:
+        """Whether no fold's weights are much larger than those of all rows, as if it were nearly singular."""
+        whole, *others = (np.linalg.norm(start @ x.inverse(damping)) for x in (self.whole, *self.others))
+        return bool(max(others) <= LARGEST_FOLD * whole)
 
     def moments(self, reward: Floats) -> Floats:
         """Σ ρ ψ(s) r, with a `reward` for each of the rows."""

@@ -30,13 +30,10 @@ class Grouping(NamedTuple):
 def grouping_of(log: Log, may_band: bool = True) -> Grouping:
     """The number of bands grows as the cube root of a state's rows, as the bins of a histogram do."""
     single = Grouping(log.actions, log.action, ActionGroups.single(len(log.actions)))
-    if (
-        not may_band
-        or len(log.actions) <= MANY_ACTIONS
-        or not all(type(x) in (int, float) for x in log.actions)
-    ):
+    numbers = log.actions.as_numbers() if may_band and len(log.actions) > MANY_ACTIONS else None
+    if numbers is None:
         return single
-    rows, order = np.bincount(log.action, minlength=len(log.actions)), np.argsort(list(log.actions))
+    rows, order = np.bincount(log.action, minlength=len(log.actions)), np.argsort(numbers)
     states = MEASURED_STATES if log.features else min(len(log.states), MEASURED_STATES**2)
     bands = int(np.clip((len(log) / states) ** (1 / 3) / 1.5, FEWEST_BANDS, MOST_BANDS))
     middle = np.empty(len(rows))  # the share of the rows that lie below each action's middle one

@@ -76,7 +76,7 @@ class BinnedPolicy(MeasuredPolicy):
     behaviour: BehaviourModel | None = None
 
     def __post_init__(self) -> None:
-        self.actions = self.table.actions
+        self.features, self.actions = self.bins.features, self.table.actions
 
     def covers(self, state: Any) -> bool:
         return self.table.covers(self._binned([state])[0])

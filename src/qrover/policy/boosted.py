@@ -92,6 +92,7 @@ def within_extent(points: Floats, extent: Floats) -> Flags:
 class MeasuredPolicy(Policy):
     """What the policies for measured states share. Each gives a row of chances for each state."""
 
+    features: Features
     actions: Labels
 
     def chances(self, states: Sequence[Any] | Array, mask: Any = None) -> Floats:

@@ -91,6 +91,9 @@ class Features:
         if self._roots <= set(heads):
             columns = (states[name].to_list() for name in self._roots)
             states = [dict(zip(self._roots, row, strict=True)) for row in zip(*columns, strict=True)]
+        elif set(heads) & set(self.names):
+            missing = next(name for name in self.names if name not in heads)
+            raise InputError(f"the frame has no column {missing!r}. Give {', '.join(self.names)}.")
         elif heads:
             states = states.to_numpy()
         if not len(states):

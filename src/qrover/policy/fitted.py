@@ -1,6 +1,6 @@
 """The table that `fit` makes of a log."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -24,14 +24,15 @@ class FittedTable(TablePolicy):
 
     kind = "fitted_table"
     origin: dict[str, Any] | None = None  # the log's fingerprint, and the value that rows held out gave
+    column = "state"  # the name of the state, if it is one column
     visits: Floats | None = None  # for each row of the table, how often the log shows it
 
     def covers(self, state: Any) -> bool:
         """Whether the log shows a decision in this state."""
-        return (index := self.states.find(state)) >= 0 and bool(self.chosen[index] >= 0)
+        return (index := self.states.find(self._by_name(state))) >= 0 and bool(self.chosen[index] >= 0)
 
     def __call__(self, state: Any, mask: Any = None) -> Any:
-        if self.covers(state):
+        if self.covers(state := self._by_name(state)):
             return super().__call__(state, mask)
         return self.actions[int(self._past_practice(state, self._mask(mask, ())).argmax())]
 
@@ -54,7 +55,7 @@ class FittedTable(TablePolicy):
         return result
 
     def probabilities(self, state: Any, mask: Any = None) -> dict[Any, float]:
-        if self.covers(state):
+        if self.covers(state := self._by_name(state)):
             return super().probabilities(state, mask)
         chances = self._past_practice(state, self._mask(mask, ())).tolist()
         return {action: chance for action, chance in zip(self.actions, chances, strict=True) if chance}
@@ -67,24 +68,43 @@ class FittedTable(TablePolicy):
     def to_stored(self) -> Stored:
         spec, arrays = super().to_stored()
         return Stored(
-            spec | {"origin": self.origin}, arrays | ({} if self.visits is None else {"visits": self.visits})
+            spec | {"origin": self.origin, "column": self.column},
+            arrays | ({} if self.visits is None else {"visits": self.visits}),
         )
 
     @classmethod
     def from_stored(cls, stored: Stored) -> Self:
         policy = super().from_stored(stored)
         policy.origin, policy.visits = stored.spec["origin"], stored.arrays.get("visits")
+        policy.column = stored.spec.get("column", cls.column)
         return policy
+
+    @property
+    def _names(self) -> list[str]:
+        return list(self.states.columns) or [self.column]
+
+    def _by_name(self, state: Any) -> Any:
+        """A mapping or a row of a frame, as the state that its columns make."""
+        if not hasattr(state, "keys") or self.states.find(state) >= 0:
+            return state
+        if missing := [name for name in self._names if name not in state]:
+            raise InputError(
+                f"the state {shown(state)} has no {missing[0]!r}. Give {', '.join(self._names)}."
+            )
+        return tuple(state[name] for name in self._names) if self.states.columns else state[self.column]
 
     def _located(self, states: Any, mask: Any) -> tuple[Sequence[Any] | Array, Indices, Flags | None]:
         """The states, read by name if they are a frame; the position of each that is covered; the mask."""
-        is_frame = hasattr(states, "columns") and hasattr(states, "to_numpy")
-        if is_frame and (names := self.states.columns) and set(names) <= set(states.columns):
-            states = list(zip(*(states[name].to_list() for name in names), strict=True))
-        elif is_frame:
-            states = [row[0] if len(row) == 1 else row for row in states.to_numpy().tolist()]
+        if hasattr(states, "columns") and hasattr(states, "to_numpy"):
+            names = self._names if set(self._names) <= set(states.columns) else list(states.columns)
+            if len(names) != max(len(self._names), 1):
+                raise InputError(f"a state is ({', '.join(self._names)}), not the columns {shown(names)}.")
+            columns = [states[name].to_list() for name in names]
+            states = list(zip(*columns, strict=True)) if len(columns) > 1 else columns[0]
         elif hasattr(states, "to_list"):
             states = states.to_list()
+        elif len(states) and hasattr(states[0], "keys"):
+            states = list(map(self._by_name, states))
         index = self.states.find_all(states)
         return states, np.where(self.chosen[index] >= 0, index, -1), self._mask(mask, (len(index),))
 
@@ -114,7 +134,6 @@ class FittedTable(TablePolicy):
         """For each state of the table, in how many columns it is the same as this one."""
         if not (parts := self.states.parts()):
             return np.zeros(len(self.states), int)
-        cells = [state.get(name) for name in parts if name in state] if isinstance(state, Mapping) else state
-        if not isinstance(cells, list | tuple | np.ndarray) or len(cells) != len(parts):
+        if not isinstance(state, list | tuple | np.ndarray) or len(state) != len(parts):
             raise InputError(f"a state is ({', '.join(parts)}), not {shown(state)}.")
-        return np.sum([code == own.find(x) for (own, code), x in zip(parts.values(), cells, strict=True)], 0)
+        return np.sum([code == own.find(x) for (own, code), x in zip(parts.values(), state, strict=True)], 0)
