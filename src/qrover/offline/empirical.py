@@ -51,8 +51,8 @@ class Counts:
         self.pair, self.reached = (part.astype(np.int32) for part in np.divmod(keys, self.places))
         self.pair_start = self.pair.searchsorted(np.arange(len(self.owner) + 1)).astype(np.int32)
         self.row_weight: Floats | None = None
-        self.design_effect = np.ones(len(self.owner))  # by how much the weights raise a pair's variance
-        self.overlap = np.ones(len(self.owner))  # the share of the state's rows at which a pair was possible
+        self.design_effect: Floats = np.ones(len(self.owner))  # by which the weights raise a pair's variance
+        self.overlap: Floats = np.ones(len(self.owner))  # the share of its state's rows that could take it
         if reweighted and log.propensity is not None:
             self._reweight(pair, 1 / log.propensity, whole_states)
         self.rows = np.bincount(self.outcome, self.row_weight, len(keys))  # for each outcome

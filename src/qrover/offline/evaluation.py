@@ -19,7 +19,7 @@ from qrover.offline import learners
 from qrover.offline.checks import discount_for, modelled_discount, unrecorded, unseen_events
 from qrover.offline.confounding import check_measured, check_table
 from qrover.offline.crossfit import CrossFit, Terms
-from qrover.offline.empirical import Counts, EmpiricalModel
+from qrover.offline.empirical import Counts, EmpiricalModel, divided
 from qrover.offline.folds import grouped_folds
 from qrover.offline.importance import effective_size, importance_sampling
 from qrover.offline.intervals import Influence, Range
@@ -180,13 +180,16 @@ def _by_table(
     reached, factor = counts.reached[counts.outcome], 1.0 if counts.row_weight is None else counts.row_weight
     logged = model.behaviour[pair] if log.propensity is None else log.propensity
     lacking = np.where(model.known, (1 - counts.by_state(wanted * counts.overlap)).round(9), 0)
+    goes_on = model.transition @ (np.arange(counts.places) != counts.end)  # as a row that was cut off did
     looping = discount == 1 and not np.allclose(policy, model.covered(wanted))
     return Modelled(
         model=plain,
         doubly_robust=robust,
         weight=crossfit.weights(policy, occupancy)[pair] * counts.weight[counts.outcome] * factor,
         ratio=model.covered(wanted)[pair] / logged,
-        ahead=np.where(reached == counts.unknown, (q - model.reward)[pair], discount * values[reached]),
+        ahead=np.where(
+            reached == counts.unknown, divided(q - model.reward, goes_on)[pair], discount * values[reached]
+        ),
         missing=float((occupancy[:-2] * lacking).sum()),
         decisions=float(occupancy[:-2].sum()),
         notes=["As far as the log shows, the policy may never end; the figures suppose that it does."]
