@@ -147,3 +147,8 @@ def test_columns_are_matched_by_name_in_another_log_and_when_acting(measured):
     for each in (policy, alone):
         assert np.mean(each.batch(frame.iloc[:, ::-1]) == (x > 0.5)) > 0.95
         assert [each(pd.Series({"y": 1 - own, "x": own})) for own in (0, 1)] == [0, 1]
+
+
+def test_the_advantages_come_from_held_out_rows_and_so_add_up_to_the_gain(fitted):
+    advice = fitted.to_frame()
+    assert (advice["advantage"] * advice["advised_share"]).sum() == pytest.approx(fitted.gain.mean, rel=0.15)

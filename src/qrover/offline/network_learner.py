@@ -50,7 +50,8 @@ def propose_network(trees: TreeLearner, tick: Callable[[], object]) -> Candidate
         predictions.fill(fold, q[np.arange(len(q)), chosen], q, chances)
     gain = DoublyRobust(predictions, only=0).gain(DoublyRobust(trees.past, only=0)).influence
     supported = trees.advantage(predictions.ratio, data.fold == 0).estimate(settings.confidence).low > 0
-    return Candidate(gain, lambda: trees.explained(policy, chosen), supported)
+    judged = np.where(data.fold == 0, chosen[data.log.state], -1)
+    return Candidate(gain, lambda: trees.explained(policy, chosen, judged), supported)
 
 
 def evaluate_by_network(predictions: Predictions, chances: Floats, networks: Networks) -> None:

@@ -80,7 +80,8 @@ class TreeLearner:
         supported = data.sequential and first_step.estimate(self.settings.confidence).low > 0
         if data.smooth_control:  # trees tell small steps apart poorly, and their errors pile up
             gain, supported = gain.with_bias(-SMOOTH_DOUBT * abs(gain.mean), 0), False
-        learned = Candidate(gain, functools.partial(self._advice, policy, chosen), supported)
+        judged = np.array([run.chosen for run in runs])[data.fold, data.log.state]
+        learned = Candidate(gain, functools.partial(self._advice, policy, chosen, judged), supported)
         copy = DoublyRobust(self.copy).gain(baseline).influence
         unmodelled = 2 * data.behaviour.error * (abs(gain.mean) + 2 * gain.variance**0.5)
         notes = ["Past practice hardly ever varied in a state, so there is little to compare."]
@@ -88,7 +89,7 @@ class TreeLearner:
             baseline.value().influence,
             Candidate(
                 as_no_change(copy, self.settings.confidence, unmodelled),
-                functools.partial(self._advice, self.unchanged, None),
+                functools.partial(self._advice, self.unchanged, None, None),
             ),
             [learned],
             self._single(),
@@ -140,10 +141,11 @@ class TreeLearner:
         size = float(np.ptp(self.runs[0].advantage.mean(axis=0))) or 1.0
         flags = Ensemble.constant(size * (np.arange(len(self.everywhere)) == action))
         policy = replace(self.unchanged, advantage=flags, penalty=1e-3 * size)
-        advice = functools.partial(self._advice, policy, self._always(action))
+        always = self._always(action)
+        advice = functools.partial(self._advice, policy, always, always[self.data.log.state])
         return action, Candidate(estimate.influence.after_selection(len(self.everywhere)), advice)
 
-    def _advice(self, policy: BoostedPolicy, chosen: Indices | None) -> Advice:
+    def _advice(self, policy: BoostedPolicy, chosen: Indices | None, judged: Indices | None) -> Advice:
         data, base = self.data, np.mean([run.base for run in self.runs], axis=0)
         if chosen is None:
             base = base + np.einsum("pa,pa->p", data.behaviour.chances, self.runs[0].advantage)
@@ -154,10 +156,13 @@ class TreeLearner:
         )
         trees = data.boosting.on(rows, rows).fit(target, STATE_TREES | VALUE_TREES)
         value = Ensemble.sum([trees, Ensemble.constant(np.array([centre / spread]))], spread)
-        return self.explained(replace(policy, value=value), chosen)
+        return self.explained(replace(policy, value=value), chosen, judged)
 
-    def explained(self, policy: FittedPolicy, chosen: Indices | None) -> Advice:
-        """With each action's share of the decisions, and its advantage where it is advised."""
+    def explained(self, policy: FittedPolicy, chosen: Indices | None, judged: Indices | None) -> Advice:
+        """With each action's share of the decisions, and its advantage where it is advised.
+
+        `chosen` is for each point. `judged` is for each row: the choice of a model that never saw it, or -1.
+        """
         log = self.data.log
         past = np.bincount(log.action, minlength=len(log.actions)) / len(log)
         rows: list[dict[str, Any]] = [
@@ -169,14 +174,14 @@ class TreeLearner:
             }
             for action, share in zip(log.actions, past.tolist(), strict=True)
         ]
-        if chosen is None:
+        if chosen is None or judged is None:
             return Advice(policy, {}, rows, len(log))
         advised = chosen[log.state]
-        ratio = (advised == log.action) / self.data.behaviour.propensity
+        ratio, held_out = ((x == log.action) / self.data.behaviour.propensity for x in (advised, judged))
         for action, row in enumerate(rows):
             row["advised_share"] = float(np.mean(advised == action))
-            if row["advised_share"]:
-                found = self.advantage(ratio, advised == action).estimate(self.settings.confidence)
+            if row["advised_share"] and (held_out * (judged == action)).any():
+                found = self.advantage(held_out, judged == action).estimate(self.settings.confidence)
                 row |= {"advantage": found.mean, "advantage_low": found.low, "advantage_high": found.high}
         return Advice(policy, {}, rows, effective_size(ratio))
 
