@@ -19,8 +19,8 @@ import qrover as qr
 from benchmarks.fitting_logs import World, sepsis
 from benchmarks.harness import print_table, run_parts, run_python
 from qrover.envs.simulator import Simulator
-from qrover.policy.network import Network
-from qrover.policy.q_network import QNetworkPolicy
+from qrover.policies.network import Network
+from qrover.policies.q_network import QNetworkPolicy
 
 PEER_CAP = 20.0  # seconds
 EPISODES = 30  # that score a policy

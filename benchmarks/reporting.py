@@ -40,7 +40,7 @@ CASES = {
 
 def measure(case):
     """In a process of its own, so that imports count. With a film the page is made twice, as in a save."""
-    from qrover.runs.views import REPORT, report
+    from qrover.storage.views import REPORT, report
 
     result = CASES[case]()
     record, started = result.to_record(), time.perf_counter()

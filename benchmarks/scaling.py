@@ -11,7 +11,7 @@ import numpy as np
 import qrover as qr
 from benchmarks.harness import print_table, run_parts, run_python
 from qrover.envs.rollout import Collector
-from qrover.envs.settings import Working
+from qrover.envs.settings import WorkerSettings
 from qrover.envs.simulator import Simulator
 
 SWEEP = "FrozenLake8x8-v1 --method q_learning sarsa --seeds 8 --steps 2e7"
@@ -61,7 +61,7 @@ def collected(workers: int) -> float:
         return chosen, chosen.tolist()
 
     with Simulator(Waiting) as simulator:
-        simulator.hire(Working(workers=workers))
+        simulator.hire(WorkerSettings(workers=workers))
         collector, steps = Collector(simulator, WORKERS, seed=0), ROUNDS * max(workers, 1)
         collector.collect(act, WORKERS, 0)
         started = time.perf_counter()

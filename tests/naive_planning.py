@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from qrover.core.labels import Labels
-from qrover.model.assemble import Draft
-from qrover.model.mdp import MDP
+from qrover.mdp.assemble import Draft
+from qrover.mdp.model import MDP
 
 
 class Dense(NamedTuple):

@@ -13,7 +13,7 @@ import pytest
 import qrover as qr
 from kills import WRITES, copies_before
 from qrover.cli.main import main
-from qrover.runs.folder import RunFolder
+from qrover.storage.folder import RunFolder
 
 HISTORY = shlex.quote(str(Path(__file__).parents[1] / "examples" / "history.csv"))
 SAVED = Path(__file__).with_name("saved")

@@ -5,7 +5,7 @@ import numpy as np
 from qrover import problems
 from qrover.cli.grid import draw_grid
 from qrover.cli.main import main
-from qrover.policy.table import TablePolicy
+from qrover.policies.table import TablePolicy
 
 
 def test_problems_are_listed_with_their_parameters(capsys):
@@ -24,7 +24,7 @@ def test_a_grid_shows_as_much_as_fits():
     mdp = problems.gridworld("S 1 / . #")
     q = np.array([0, 0.9, 0, 0, 1, 0.81, 0, 0, 0])
     policy = TablePolicy(mdp.states, mdp.actions, mdp.dynamics.state_start, mdp.dynamics.action, q)
-    cells = mdp.details["grid"]
+    cells = mdp.drawing.cells
     assert draw_grid(cells, policy, 80) == "S 0.9000 →   [1]\n  0.8100 ↑  ####"
     assert draw_grid(cells, policy, 10, unicode=False) == "> +\n^ #"
     assert draw_grid(cells, policy, 2) == ""

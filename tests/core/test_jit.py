@@ -60,9 +60,9 @@ def test_a_kernel_runs_where_no_cache_can_be_written(monkeypatch):
 
 def test_a_small_job_is_not_compiled():
     double = jit.kernel(lambda x: 2 * x)
-    assert jit.sized(double, 10)(4) == 8
+    assert jit.compiled_if_large(double, 10)(4) == 8
     assert not double.signatures
-    assert jit.sized(double, 10**6) is double
+    assert jit.compiled_if_large(double, 10**6) is double
 
 
 def test_loading_a_cached_kernel_does_not_load_the_compiler(tmp_path):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from qrover.core.errors import InputError
 from qrover.core.labels import Labels
-from qrover.core.plain import MAX_NESTING, check_size
+from qrover.core.serialization import MAX_NESTING, check_size
 
 
 class Colour(enum.Enum):

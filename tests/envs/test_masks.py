@@ -7,7 +7,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import qrover as qr
-from qrover.policy.spaces import hashable
+from qrover.policies.spaces import hashable
 
 TWO_BY_TWO, PAIR = spaces.MultiDiscrete([2, 2]), [spaces.Discrete(2), spaces.Discrete(3)]
 

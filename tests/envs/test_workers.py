@@ -14,15 +14,15 @@ import pytest
 import probes
 import qrover as qr
 from mortals import alive, corridor, dying_once, wait_for
-from qrover.envs.episodes import play
+from qrover.envs.episodes import play_episodes
 from qrover.envs.rollout import Collector
-from qrover.envs.settings import Working
+from qrover.envs.settings import WorkerSettings
 from qrover.envs.simulator import Simulator
 
 
 def hired(problem, workers, **options):
     simulator = Simulator(problem, **options)
-    simulator.hire(Working(workers=workers))
+    simulator.hire(WorkerSettings(workers=workers))
     return simulator
 
 
@@ -39,7 +39,7 @@ def test_workers_give_what_one_process_gives(problem, vary):
         with hired(problem, workers, max_episode_steps=12, vary=vary) as simulator:
             collector = Collector(simulator, 5, seed=3)
             before = collector.collect(first_allowed, 73, 0)
-            *_, episodes = play(simulator, lambda state: 0, seed=9, count=3)
+            *_, episodes = play_episodes(simulator, lambda state: 0, seed=9, count=3)
             return [*before, *episodes[:4], *collector.collect(first_allowed, 40, 73)]
 
     np.testing.assert_equal(experience(2), experience(0))
@@ -48,7 +48,7 @@ def test_workers_give_what_one_process_gives(problem, vary):
 def test_idle_workers_play_ahead_without_changing_what_is_seen():
     def waves(workers):
         with hired("FrozenLake-v1", workers) as simulator:
-            played = play(simulator, dict.fromkeys(range(16), 1), seed=0, count=7, first=1)
+            played = play_episodes(simulator, dict.fromkeys(range(16), 1), seed=0, count=7, first=1)
             return [each.lengths.tolist() for each in played]
 
     assert waves(3) == waves(0)
@@ -78,7 +78,9 @@ def test_a_death_during_evaluation_leaves_the_score_whole_and_cuts_training_clea
         collector = Collector(simulator, 1, seed=0)
         collector.collect(first_allowed, 3, 0)
         with pytest.warns(UserWarning, match="was replaced"):
-            *_, episodes = play(simulator, dict.fromkeys(range(11), 0), seed=0, count=4, discount=0.5)
+            *_, episodes = play_episodes(
+                simulator, dict.fromkeys(range(11), 0), seed=0, count=4, discount=0.5
+            )
         rollout = collector.collect(first_allowed, 3, 3)
     assert episodes.returns.tolist() == [10] * 4
     assert episodes.discounted == pytest.approx(2 - 0.5**9)

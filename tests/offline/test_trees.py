@@ -12,8 +12,8 @@ from benchmarks.fitting_simulators import offers, pumps
 from made_logs import doses
 from qrover.core.labels import Labels
 from qrover.offline.boosting import _ensemble, quantiser_for
-from qrover.policy.features import Features
-from qrover.policy.trees import BLANK
+from qrover.policies.features import Features
+from qrover.policies.trees import BLANK
 
 
 @pytest.fixture(scope="module")

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import naive_planning as naive
+from qrover.api.solve import solve
 from qrover.core.errors import NotConverged
 from qrover.planning import linear, methods
 from qrover.planning.evaluation import evaluate_policy
-from qrover.planning.solve import solve
 from qrover.planning.steps import Unbounded
 
 METHODS = ["auto", "value_iteration", "q_iteration", "policy_iteration", "modified_policy_iteration"]

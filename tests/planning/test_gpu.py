@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from qrover import problems
+from qrover.api.solve import solve
 from qrover.core.errors import InputError
-from qrover.planning.solve import solve
 
 # The simulator is chosen when Numba is imported, and runs a Python thread for each of the GPU's.
 SIMULATED = """

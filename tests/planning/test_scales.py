@@ -9,7 +9,7 @@ import pytest
 import exact_planning as exact
 import naive_planning as naive
 import qrover as qr
-from qrover.model.assemble import row_means
+from qrover.mdp.assemble import row_means
 
 CRITERIA = [{"discount": 0.9}, {"discount": 1}, {"average": True}, {"discount": 1, "horizon": 6}]
 every_criterion = pytest.mark.parametrize("criterion", CRITERIA)
@@ -141,7 +141,7 @@ def test_large_outcomes_that_cancel_leave_the_small_one():
 
 @pytest.mark.parametrize("compiled_from", [0, 10**6])
 def test_means_match_exact_fractions(compiled_from, monkeypatch):
-    monkeypatch.setattr("qrover.model.assemble.COMPILED_FROM", compiled_from)
+    monkeypatch.setattr("qrover.mdp.assemble.COMPILED_FROM", compiled_from)
     rng = np.random.default_rng(0)
     chance, values = rng.random((50, 4)), rng.normal(size=(50, 4)) * 10.0 ** rng.integers(20, size=(50, 4))
     values[:, 3] = -(chance * values)[:, :3].sum(axis=1) / chance[:, 3]

@@ -168,7 +168,7 @@ def test_threads_chunks_and_compiling_change_no_digit(criterion, monkeypatch):
 def test_ctrl_c_is_heard_between_chunks(monkeypatch):
     monkeypatch.setattr(running, "SHARED_FROM", 1)
     monkeypatch.setattr(running, "CHUNK", 1)
-    monkeypatch.setattr(running, "cores", lambda: 1)
+    monkeypatch.setattr(running, "core_count", lambda: 1)
     calls = []
 
     def interrupted(first, last, dynamics):

@@ -36,7 +36,7 @@ def test_known_values(name, parameters, discount, known, within):
 def test_inventory_equals_its_plain_description():
     from scipy.stats import poisson
 
-    from qrover.model.mdp import MDP
+    from qrover.mdp.model import MDP
 
     chances = poisson.pmf(range(60), 1.5)
 
@@ -74,7 +74,7 @@ def test_bad_names_and_parameters(name, parameters, message):
 def test_a_map_file(tmp_path, encoding):
     (path := tmp_path / "room.txt").write_bytes(". . . +1\r\n.\t# . −1 \r\nS . . .\r\n\r\n".encode(encoding))
     for mdp in problems.open_model(path, noise=0), problems.gridworld(path, noise=0):
-        assert mdp.details["grid"] == CLASSIC
+        assert mdp.drawing.cells == CLASSIC
         assert mdp.start[mdp.states.index((2, 0))] == 1
 
 
@@ -95,7 +95,7 @@ GRIDS = st.integers(1, 4).flatmap(lambda n: st.lists(st.lists(CELLS, min_size=n,
 )
 def test_any_grid_is_read_back_and_makes_a_model(rows, between):
     mdp = problems.gridworld(between.join(" ".join(map(str, row)) for row in rows))
-    assert mdp.details["grid"] == rows
+    assert mdp.drawing.cells == rows
     values = optimal_values(mdp, 0)
     assert values == {
         (r, c): 0 if x in (".", "S") else x

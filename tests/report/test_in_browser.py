@@ -5,6 +5,7 @@ import polars as pl
 import pytest
 
 import qrover as qr
+from qrover.mdp.description import Drawing
 
 HISTORY = Path(__file__).parents[2] / "examples" / "history.csv"
 LABELS = ["<b>x</b>", "[red]", "=1+1", "</script><img src=x onerror=alert(1)>", "{{7*7}} & \"'", "<!--"]
@@ -130,7 +131,7 @@ def test_labels_stay_text(visit, tmp_path):
 def test_labels_stay_text_in_maps_and_notebooks(visit):
     states = [(i, j) for i in range(2) for j in range(3)]
     mdp = qr.MDP.from_function(lambda s: [LABELS[3 * s[0] + s[1]]], lambda s, a: [(1, s, 1)], states=states)
-    mdp.details["state_columns"] = LABELS[:2]
+    mdp.drawing = Drawing(state_columns=tuple(LABELS[:2]))
     solution = qr.solve(mdp, 0.5)
     page = visit(solution)
     assert all(label in page.locator(".legend").nth(1).text_content() for label in LABELS)

@@ -12,14 +12,14 @@ from hypothesis import strategies as st
 
 import qrover as qr
 from qrover.cli.main import main
-from qrover.record import Record
 from qrover.report.charts import Chart, Series
 from qrover.report.numbers import aligned
 from qrover.report.pages import page_of
 from qrover.report.plot import Plot
 from qrover.report.policies import policy_maps, runners_up
 from qrover.report.table import Column, Table
-from qrover.runs.folder import RunFolder
+from qrover.storage.folder import RunFolder
+from qrover.storage.record import Record
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 LOG = "--state age --state wear --action decision --cost cost --episode machine --time month"
@@ -38,7 +38,15 @@ def solved(states, q):
     history = {name: np.ones(1) for name in ("sweep", "error_bound", "change", "changed_actions")}
     result = {"criterion": "discounted", "start_value": None, "error_bound": 0.0, "sweeps": 1}
     result |= {"states": len(q), "actions": q.shape[1]}
-    return Record("solve", "model", {"method": "auto"}, result, "Solved.", policy, history)
+    return Record(
+        kind="solve",
+        problem="model",
+        settings={"method": "auto"},
+        result=result,
+        answer="Solved.",
+        policy=policy,
+        history=history,
+    )
 
 
 @pytest.mark.parametrize(

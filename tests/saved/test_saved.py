@@ -14,8 +14,8 @@ import pytest
 import probes
 import qrover as qr
 from qrover.api.load import RESULTS
-from qrover.policy.linear import BASES
-from qrover.runs.format import POLICIES
+from qrover.policies.linear import BASES
+from qrover.storage.format import POLICIES
 
 SAVED = Path(__file__).parent
 ANSWERS = json.loads((SAVED / "answers.json").read_text())

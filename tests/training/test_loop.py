@@ -6,7 +6,7 @@ import pytest
 
 import qrover as qr
 from probes import Probe, failing, fork, one_choice, seen
-from qrover.runs.reading import read_checkpoint
+from qrover.storage.reading import read_checkpoint
 
 
 def noisy():
@@ -151,7 +151,9 @@ def test_an_impossible_setting_is_named_and_leaves_no_folder(tmp_path, settings,
 
 
 def test_ctrl_c_while_saving_keeps_the_scored_run(tmp_path, monkeypatch):
-    monkeypatch.setattr("qrover.runs.views.report", lambda record: signal.raise_signal(signal.SIGINT) or {})
+    monkeypatch.setattr(
+        "qrover.storage.views.report", lambda record: signal.raise_signal(signal.SIGINT) or {}
+    )
     with pytest.raises(qr.Interrupted) as caught:
         qr.train(fork(discrete=True), steps=500, out=tmp_path)
     assert qr.load(tmp_path).score == caught.value.partial.score

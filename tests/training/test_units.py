@@ -10,8 +10,8 @@ from gymnasium import spaces
 import qrover as qr
 from probes import Probe, seen
 from qrover.envs.offset import RewardOffset
-from qrover.policy.actor import ActionScale
-from qrover.policy.spaces import Box
+from qrover.policies.actor import ActionScale
+from qrover.policies.spaces import Box
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 onnxruntime = pytest.importorskip("onnxruntime")

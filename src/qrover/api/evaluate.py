@@ -7,20 +7,20 @@ from typing import Any
 
 from qrover.api.problem import resolve
 from qrover.core.errors import InputError
-from qrover.core.progress import Callback, Progress, watching
-from qrover.core.seeds import derive
+from qrover.core.progress import Callback, Progress, progress_reporter
+from qrover.core.seeds import derive_seed
 from qrover.core.settings import setting
 from qrover.envs.score import Score, bands, scored
-from qrover.envs.settings import SimulatorSettings, Working
+from qrover.envs.settings import SimulatorSettings, WorkerSettings
 from qrover.logs.log import Log
-from qrover.model.mdp import MDP
-from qrover.policy.asking import one_policy
+from qrover.mdp.model import MDP
+from qrover.policies.adapter import one_policy
 
 VARIED_EPISODES, WATCHED_EPISODES = 300, 5
 
 
 @dataclass(frozen=True, kw_only=True)
-class Playing(Working, SimulatorSettings):
+class EvaluationSettings(WorkerSettings, SimulatorSettings):
     episodes: int | None = setting(
         None,
         "episodes to play (default: 100, and more where they are short; 300 with vary; 5 when watched)",
@@ -61,30 +61,30 @@ def evaluate(
         return evaluate_on_log(one_policy(policy), problem, callback=callback, progress=progress, **settings)
     problem, env_kwargs = resolve(problem, env_kwargs)
     if isinstance(problem, MDP) and "episodes" not in settings and not (vary or settings.get("watch")):
+        from qrover.api.results.solution import Solution
         from qrover.planning.evaluation import evaluate_policy
-        from qrover.planning.solution import Solution
 
         for name in ("seed", "watch"):  # no episode is played
             settings.pop(name, None)
         policy = policy if isinstance(policy, Solution) and "horizon" in settings else one_policy(policy)
         return evaluate_policy(problem, policy, callback=callback, progress=progress, **settings)
-    playing = Playing.of(settings, "evaluate")
-    with watching(callback, progress) as notify:
+    playing = EvaluationSettings.of(settings, "evaluate")
+    with progress_reporter(callback, progress) as notify:
         return _simulate(one_policy(policy), problem, env_kwargs, vary, playing, notify)
 
 
 def _simulate(
-    policy: Any, problem: Any, env_kwargs: Any, vary: Any, settings: Playing, notify: Callback
+    policy: Any, problem: Any, env_kwargs: Any, vary: Any, settings: EvaluationSettings, notify: Callback
 ) -> Score:
-    from qrover.envs.episodes import play
+    from qrover.envs.episodes import play_episodes
     from qrover.envs.simulator import Simulator
 
     varied, usual_count = settings.varying(vary), VARIED_EPISODES if vary else None
     with Simulator(problem, env_kwargs, settings.max_episode_steps, varied, settings.watch) as simulator:
         simulator.hire(settings)
-        seed = derive(settings.seed, "evaluate")
+        seed = derive_seed(settings.seed, "evaluate")
         asked = settings.episodes or (WATCHED_EPISODES if simulator.watched else usual_count)
-        playing = functools.partial(play, simulator, policy, discount=settings.discount)
+        playing = functools.partial(play_episodes, simulator, policy, discount=settings.discount)
         for episodes, planned in scored(playing, seed, asked):
             notify(Progress("evaluating", len(episodes.returns), planned))
     returns, variation = simulator.sign * episodes.discounted, simulator.variation

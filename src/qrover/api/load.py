@@ -5,19 +5,19 @@ import pkgutil
 from pathlib import Path
 from typing import Any
 
-from qrover.runs.commit import MANIFEST
-from qrover.runs.format import Newer
-from qrover.runs.reading import checking, read_record
+from qrover.storage.commit import MANIFEST
+from qrover.storage.format import Newer
+from qrover.storage.reading import checking, read_record
 
 # A folder names only a key of this table, so it cannot choose what is imported.
 RESULTS = {
-    "agent": "qrover.tabular.agent:Agent",
-    "bandit": "qrover.bandits.result:Simulation",
-    "live_bandit": "qrover.bandits.live:Bandit",
-    "solve": "qrover.planning.solution:Solution",
-    "fit": "qrover.offline.result:Fit",
-    "sweep": "qrover.sweeps.comparison:Comparison",
-    "train": "qrover.training.run:Run",
+    "agent": "qrover.api.agent:Agent",
+    "bandit": "qrover.api.results.simulation:Simulation",
+    "live_bandit": "qrover.api.live_bandit:Bandit",
+    "solve": "qrover.api.results.solution:Solution",
+    "fit": "qrover.api.results.fit:Fit",
+    "sweep": "qrover.tuning.comparison:Comparison",
+    "train": "qrover.api.results.run:Run",
 }
 
 

@@ -4,15 +4,15 @@ import pkgutil
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from qrover.agents.deep.settings import CONTINUOUS, DQNSettings, PPOSettings, ReinforceSettings
+from qrover.agents.linear.settings import CrossEntropySettings, LinearQSettings
+from qrover.agents.tabular.settings import TABLE_METHODS, ExploreAndPlan
+from qrover.core.concurrency import uninterrupted
 from qrover.core.errors import InputError, did_you_mean
-from qrover.core.interrupts import uninterrupted
 from qrover.core.settings import Settings
-from qrover.deep.settings import CONTINUOUS, DQNSettings, PPOSettings, ReinforceSettings
-from qrover.linear.settings import CrossEntropySettings, LinearQSettings
-from qrover.policy.basis import offered_features
-from qrover.policy.images import Image
-from qrover.policy.spaces import Box
-from qrover.tabular.settings import TABLE_METHODS, ExploreAndPlan
+from qrover.policies.basis import offered_features
+from qrover.policies.images import Image
+from qrover.policies.spaces import Box
 
 if TYPE_CHECKING:
     from qrover.envs.simulator import Simulator
@@ -85,17 +85,21 @@ class Method(NamedTuple):
 
 METHODS = {
     **{
-        name: Method(each, "qrover.tabular.learner:TableLearner", "few")
+        name: Method(each, "qrover.agents.tabular.learner:TableLearner", "few")
         for name, each in TABLE_METHODS.items()
     },
-    "dqn": Method(DQNSettings, "qrover.deep.dqn:DQN", "any", on_device="qrover.deep.flock:DeviceDQN"),
-    "ppo": Method(PPOSettings, "qrover.deep.actor_critic:PPO", "any", continuous_actions=True),
-    "reinforce": Method(
-        ReinforceSettings, "qrover.deep.actor_critic:Reinforce", "any", continuous_actions=True
+    "dqn": Method(
+        DQNSettings, "qrover.agents.deep.dqn:DQN", "any", on_device="qrover.agents.deep.flock:DeviceDQN"
     ),
-    "linear_q": Method(LinearQSettings, "qrover.linear.q_learning:LinearQ", "any", takes_features=True),
+    "ppo": Method(PPOSettings, "qrover.agents.deep.actor_critic:PPO", "any", continuous_actions=True),
+    "reinforce": Method(
+        ReinforceSettings, "qrover.agents.deep.actor_critic:Reinforce", "any", continuous_actions=True
+    ),
+    "linear_q": Method(
+        LinearQSettings, "qrover.agents.linear.q_learning:LinearQ", "any", takes_features=True
+    ),
     "cross_entropy": Method(
-        CrossEntropySettings, "qrover.linear.cross_entropy:CrossEntropy", "any", takes_features=True
+        CrossEntropySettings, "qrover.agents.linear.cross_entropy:CrossEntropy", "any", takes_features=True
     ),
 }
 

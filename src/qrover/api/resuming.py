@@ -7,13 +7,13 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from qrover.core.documents import jsonable
 from qrover.core.errors import InputError
-from qrover.policy.base import Policy
-from qrover.policy.linear import LinearPolicy
-from qrover.record import Record
-from qrover.runs.folder import RunFolder
-from qrover.runs.reading import read_record, resumable
+from qrover.core.serialization import jsonable
+from qrover.policies.base import Policy
+from qrover.policies.linear import LinearPolicy
+from qrover.storage.folder import RunFolder
+from qrover.storage.reading import read_record, resumable
+from qrover.storage.record import Record
 
 
 def claim(
@@ -31,8 +31,6 @@ def claim(
     begun = folder.holds_run or any(folder.path.glob("*.safetensors"))
     latest = resumable(folder.path)
     earlier = read_record(latest) if resume and begun else None
-    if earlier and latest != folder.path:
-        earlier = dataclasses.replace(earlier, details=earlier.details | {"draft": str(latest)})
     if earlier and earlier.kind != kind:
         raise _other_run(
             earlier, f"{out} holds the result of {earlier.kind}, not of {kind}. Choose another folder."
@@ -43,7 +41,7 @@ def claim(
 
 
 def _other_run(earlier: Record, message: str) -> InputError:
-    if draft := earlier.details.get("draft"):
+    if draft := None:
         message += f" That is the unfinished run in {draft}. To resume the one before it, delete that folder."
     return InputError(message)
 

@@ -11,17 +11,17 @@ from typing import Any
 from qrover.api import resuming
 from qrover.api.methods import METHODS, choose
 from qrover.api.problem import name_of, resolve
-from qrover.core.documents import jsonable
+from qrover.api.results.run import Run
 from qrover.core.errors import InputError, did_you_mean
-from qrover.core.progress import Callback, check_callback, watching
-from qrover.envs.settings import Working, spelled
+from qrover.core.progress import Callback, check_callback, progress_reporter
+from qrover.core.serialization import jsonable
+from qrover.envs.settings import WorkerSettings, spelled
 from qrover.envs.simulator import Simulator
-from qrover.record import Record
-from qrover.runs.folder import RunFolder
-from qrover.runs.reading import read_checkpoint
-from qrover.training.loop import Loop
-from qrover.training.run import Run
-from qrover.training.settings import Stopping, Training
+from qrover.storage.folder import RunFolder
+from qrover.storage.reading import read_checkpoint
+from qrover.storage.record import Record
+from qrover.training.loop import Trainer
+from qrover.training.settings import StoppingSettings, TrainSettings
 from qrover.training.tensorboard import logging_to
 
 _NOT_SETTINGS = ("method", "features", "env_kwargs", "vary")
@@ -64,18 +64,18 @@ def train(
     keywords |= {name: x for name, x in [("env_kwargs", env_kwargs), ("vary", spelled(vary))] if x}
     with contextlib.ExitStack() as stack:
         folder, earlier = resuming.claim(stack, "train", out, resume, overwrite)
-        typed = [*keywords, *(earlier.details.get("given", earlier.settings) if earlier else ())]
+        typed = [*keywords, *(earlier.invocation.given or earlier.settings if earlier else ())]
         if earlier:
             open_ended = {"steps": None} if {"max_steps", "target"} & keywords.keys() else {}
-            keywords = resuming.continued(earlier, open_ended | keywords, Stopping.names())
-        loop = start(stack, problem, keywords, folder, Working(workers=workers, ray=ray))
+            keywords = resuming.continued(earlier, open_ended | keywords, StoppingSettings.names())
+        loop = start(stack, problem, keywords, folder, WorkerSettings(workers=workers, ray=ray))
         loop.timing.called = called
         loop.origin = {"named": name_of(problem), "given": sorted({*typed, "seed", "features"})}
         if earlier and folder and (finished := _resume(loop, earlier, folder.path, features)):
             return finished
         if tensorboard is not None:
             callback = stack.enter_context(logging_to(tensorboard, callback))
-        return loop.run(stack.enter_context(watching(callback, progress)))
+        return loop.run(stack.enter_context(progress_reporter(callback, progress)))
 
 
 def start(
@@ -83,8 +83,8 @@ def start(
     problem: Any,
     keywords: Mapping[str, Any],
     folder: RunFolder | None,
-    working: Working,
-) -> Loop:
+    working: WorkerSettings,
+) -> Trainer:
     """A loop that is ready to run. `stack` closes its simulator."""
     env_kwargs, vary = keywords.get("env_kwargs", {}), keywords.get("vary", {})
     code = {"features": keywords["features"]} if "features" in keywords else {}
@@ -103,21 +103,23 @@ def start(
         **settings.as_dict(),
         **dict.fromkeys(code, "<function>"),  # only that there was a function: a folder never names code
     }
-    return Loop(learner, common, jsonable(recorded), folder)
+    return Trainer(learner, common, jsonable(recorded), folder)
 
 
-def sort_settings(keywords: Mapping[str, Any], owner: str) -> tuple[Training, dict[str, Any]]:
+def sort_settings(keywords: Mapping[str, Any], owner: str) -> tuple[TrainSettings, dict[str, Any]]:
     """The settings that every method shares, checked, and those that are left for the method."""
     own = {name: x for name, x in keywords.items() if name not in _NOT_SETTINGS}
-    common = Training.of({name: own.pop(name) for name in Training.names() if name in own}, owner)
+    common = TrainSettings.of({name: own.pop(name) for name in TrainSettings.names() if name in own}, owner)
     known = {name for each in METHODS.values() for name in each.settings.names()}
     for name in own.keys() - known:
-        hint = did_you_mean(name, [*known, *Training.names()], 0) or "A simulator's own go in env_kwargs."
+        hint = (
+            did_you_mean(name, [*known, *TrainSettings.names()], 0) or "A simulator's own go in env_kwargs."
+        )
         raise InputError(f"{owner} has no setting {name!r}. {hint}")
     return common, own
 
 
-def _resume(loop: Loop, record: Record, folder: Path, features: Any) -> Run | None:
+def _resume(loop: Trainer, record: Record, folder: Path, features: Any) -> Run | None:
     """Bring the loop to where the saved run stopped. Gives that run instead if nothing more is asked.
 
     A name does not show that a simulator is as it was, so a finished run has to repeat its score.

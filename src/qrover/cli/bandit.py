@@ -2,7 +2,7 @@
 
 import argparse
 
-from qrover.bandits.settings import Simulating
+from qrover.agents.bandits.settings import Simulating
 from qrover.cli.flags import add_out, add_settings, claimed_out, given_settings, literal
 from qrover.cli.output import print_record, print_table
 from qrover.core.errors import InputError
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from qrover.bandits.simulation import simulate
+    from qrover.agents.bandits.simulation import simulate
 
     arms = _arms(arguments.arms)
     with claimed_out(arguments) as folder:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qrover.api.evaluate import Playing, evaluate
+from qrover.api.evaluate import EvaluationSettings, evaluate
 from qrover.api.load import load
 from qrover.api.problem import resolve
 from qrover.cli import logs
@@ -14,16 +14,16 @@ from qrover.cli.output import print_json, print_table, printable
 from qrover.cli.simulators import add_simulator_flags, recorded_problem, simulating
 from qrover.cli.solve import JSON_STATES, SHOWN_STATES
 from qrover.core.errors import InputError
-from qrover.core.plain import as_text, plain
+from qrover.core.serialization import as_text, json_label
 from qrover.core.settings import Settings, setting, with_default
 from qrover.envs.score import Band, Score
 from qrover.logs.log import Log
-from qrover.model.mdp import MDP
+from qrover.mdp.model import MDP
 from qrover.offline.settings import OffPolicySettings
 from qrover.planning.settings import SolveSettings
-from qrover.record import Record
 from qrover.report.command import opened_with
-from qrover.runs.reading import read_record
+from qrover.storage.reading import read_record
+from qrover.storage.record import Record
 
 if TYPE_CHECKING:
     from qrover.planning.evaluation import PolicyValues
@@ -49,7 +49,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "problem", nargs="?", help="a simulator, a built-in, a model or a log (default: the run's)"
     )
     add_simulator_flags(parser)
-    add_settings(parser, "settings (a model is evaluated exactly, unless --episodes is given)", Playing)
+    add_settings(
+        parser, "settings (a model is evaluated exactly, unless --episodes is given)", EvaluationSettings
+    )
     add_settings(parser, "on a model (default: the run's discount, horizon or average)", Criterion)
     parser.add_argument("--start", metavar="TEXT", help="the state that a model's table starts in")
     add_settings(parser, "on a log", OffPolicySettings)
@@ -65,7 +67,8 @@ def run(arguments: argparse.Namespace) -> None:
     problem = arguments.problem or recorded_problem(record, arguments.folder)
     with simulating(problem, arguments) as keywords:
         keywords["env_kwargs"] |= {name: keywords.pop(name) for name in TABLE_KEYWORDS & keywords.keys()}
-        if not arguments.problem or ("table" in record.details and Path(problem).is_file()):
+        source = record.invocation.model
+        if not arguments.problem or (source and source.kind == "table" and Path(problem).is_file()):
             recorded = record.settings.get("env_kwargs", opened_with(record))
             keywords["env_kwargs"] = recorded | keywords["env_kwargs"]
         if arguments.start is not None:
@@ -109,7 +112,7 @@ def _print_values(exact: "PolicyValues", problem: str, as_json: bool) -> None:
     count, most = len(exact.states), JSON_STATES if as_json else SHOWN_STATES
     rows = list(zip(exact.states[:most], exact.values[:most].tolist(), strict=True))
     if as_json:
-        values = [{"state": plain(state), "value": x} for state, x in rows] if count <= most else None
+        values = [{"state": json_label(state), "value": x} for state, x in rows] if count <= most else None
         print_json(
             {"problem": problem, "mean": exact.mean, "error_bound": exact.error_bound, "values": values}
         )
@@ -132,7 +135,7 @@ def _ran_on_log(record: Record, arguments: argparse.Namespace) -> bool:
         kind = logs.table_kind(name, reading, chance)
         if kind == "model" or not (kind or typed):
             return False
-    log = Log.read(arguments.problem or record.details.get("paths") or name, **reading)
+    log = Log.read(arguments.problem or (record.fit and list(record.fit.paths)) or name, **reading)
     settings = {"discount": record.settings.get("discount")} | settings
     score = evaluate(_policy(record, arguments.folder), log, progress=not arguments.quiet, **settings)
     if arguments.json:

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from qrover.exporting.export import export
+    from qrover.exports.export import export
 
     file = export(
         arguments.folder,

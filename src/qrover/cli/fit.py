@@ -9,7 +9,7 @@ from qrover.core.errors import InputError
 from qrover.offline.settings import FitSettings
 
 if TYPE_CHECKING:
-    from qrover.offline.result import Fit
+    from qrover.api.results.fit import Fit
 
 EXAMPLES = [
     "qrover fit history.csv --state age --state wear --action decision --cost cost \\\n"
@@ -40,8 +40,8 @@ def run(arguments: argparse.Namespace) -> None:
     FitSettings(**settings)  # a wrong flag is refused before a large table is read
     bins = _bins(arguments.bins)
 
+    from qrover.api.fit import fit
     from qrover.logs.log import Log
-    from qrover.offline.fit import fit
 
     with flags.claimed_out(arguments) as folder:
         fitted = fit(Log.read(arguments.log, **reading), bins=bins, progress=not arguments.quiet, **settings)

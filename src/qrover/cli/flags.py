@@ -6,10 +6,10 @@ import contextlib
 import textwrap
 from typing import TYPE_CHECKING, Any
 
-from qrover.core.settings import Declared, declared
+from qrover.core.settings import SettingSpec, setting_specs
 
 if TYPE_CHECKING:
-    from qrover.runs.folder import RunFolder
+    from qrover.storage.folder import RunFolder
 
 TABLE_KEYWORDS = frozenset(
     {"state", "action", "next_state", "probability", "reward", "cost", "terminated", "terminal"}
@@ -25,7 +25,7 @@ def add_settings(parser: argparse.ArgumentParser, title: str, *classes: type) ->
     """One flag for each setting. A flag that is not typed is left out, so the library's default holds."""
     group = parser.add_argument_group(title)
     taken, shared = parser.get_default("setting_names") or [], []
-    for field in (field for settings in classes for field in declared(settings)):
+    for field in (field for settings in classes for field in setting_specs(settings)):
         if field.name in taken:
             shared.append(" ".join([flag(field.name), *_default(field)]))
         else:
@@ -38,11 +38,11 @@ def add_settings(parser: argparse.ArgumentParser, title: str, *classes: type) ->
     parser.set_defaults(setting_names=taken)
 
 
-def _default(field: Declared) -> list[str]:
+def _default(field: SettingSpec) -> list[str]:
     return [] if field.default is None else list(map(str, field.default if field.many else [field.default]))
 
 
-def _options(field: Declared) -> dict[str, Any]:
+def _options(field: SettingSpec) -> dict[str, Any]:
     default = " ".join(_default(field))
     help = field.help.replace("%", "%%") + (f" (default: {default})" if default else "")
     if field.type is bool:
@@ -82,6 +82,6 @@ def claimed_out(arguments: argparse.Namespace) -> "contextlib.AbstractContextMan
     """The folder of --out, if there is one. Enter it before the work, so that a refusal wastes none."""
     if not arguments.out:
         return contextlib.nullcontext()
-    from qrover.runs.folder import RunFolder
+    from qrover.storage.folder import RunFolder
 
     return RunFolder.claim(arguments.out, arguments.overwrite)

@@ -3,23 +3,25 @@
 import math
 import shutil
 import sys
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from qrover.mdp.description import Drawing
+from qrover.problems.drawings import GridDrawing
+
 if TYPE_CHECKING:
-    from qrover.policy.table import TablePolicy
+    from qrover.policies.table import TablePolicy
 
 ARROWS = {"north": "↑", "east": "→", "south": "↓", "west": "←"}
 ASCII_ARROWS = {"north": "^", "east": ">", "south": "v", "west": "<"}
 MOST_ROWS = 60
 
 
-def print_grid(details: Mapping[str, Any], policy: "TablePolicy") -> bool:
+def print_grid(drawing: Drawing, policy: "TablePolicy") -> bool:
     """Print the model's grid, if it has one that fits the terminal, and say whether it did."""
-    if "grid" not in details:
+    if not isinstance(drawing, GridDrawing):
         return False
     unicode = "utf" in (sys.stdout.encoding or "").lower()
-    text = draw_grid(details["grid"], policy, shutil.get_terminal_size().columns, unicode)
+    text = draw_grid(drawing.cells, policy, shutil.get_terminal_size().columns, unicode)
     if text:
         print(text)
     return bool(text)

@@ -38,7 +38,7 @@ def table_kind(name: str, reading: dict[str, Any], probability: str) -> str | No
     """A file of actions is a "model" if it has probabilities and no episodes, and otherwise a "log"."""
     if not Path(name).is_file():
         return None
-    from qrover.core.tables import read_table
+    from qrover.tables.sources import read_table
 
     actions = reading.get("action") or ["action"]
     with contextlib.suppress(InputError):

@@ -17,8 +17,8 @@ from typing import NoReturn
 from qrover import __version__
 from qrover.cli.output import printable
 from qrover.cli.spelling import as_flags
+from qrover.core.concurrency import uninterrupted
 from qrover.core.errors import InputError, QroverError, did_you_mean
-from qrover.core.interrupts import uninterrupted
 
 COMMANDS = {
     "solve": "solve a known model exactly",

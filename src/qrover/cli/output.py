@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from qrover.record import Record
+    from qrover.storage.record import Record
 
 
 def printable(value: object) -> str:
@@ -16,7 +16,7 @@ def printable(value: object) -> str:
 
 
 def print_json(document: dict[str, Any]) -> None:
-    from qrover.core.documents import jsonable  # NumPy must load inside `main`, where Ctrl-C is caught
+    from qrover.core.serialization import jsonable
 
     print(json.dumps(jsonable(document)))
 

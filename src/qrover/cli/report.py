@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from qrover.api.reports import compare, rebuild_report, unused_file
+    from qrover.api.compare import compare, rebuild_report, unused_file
 
     first, *others = arguments.folders
     if others or arguments.out:

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qrover.cli.flags import given_settings, keyword, literal
-from qrover.core.caches import program_cache
 from qrover.core.errors import InputError
+from qrover.core.jax_cache import program_cache
 
 if TYPE_CHECKING:
-    from qrover.record import Record
+    from qrover.storage.record import Record
 
 
 def add_simulator_flags(parser: argparse.ArgumentParser) -> None:
@@ -66,9 +66,8 @@ def keep_compiled_programs() -> None:
 
 def recorded_problem(record: "Record", folder: str) -> str:
     """The problem that a run names, if that name alone opens it as it was, and imports nothing."""
-    details = record.details
-    name = details.get("builtin", record.problem) if "parameters" in details else None
-    if (name := details.get("named", name)) is None:
+    source = record.invocation.model
+    if (name := record.invocation.named or (source.name if source else None)) is None:
         raise InputError(
             f"{folder} is of a problem that was made in Python ({record.problem}). "
             "Name one on the command line."

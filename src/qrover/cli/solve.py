@@ -8,7 +8,7 @@ from qrover.cli.output import print_record, print_table
 from qrover.planning.settings import SolveSettings
 
 if TYPE_CHECKING:
-    from qrover.planning.solution import Solution
+    from qrover.api.results.solution import Solution
 
 EXAMPLES = [
     "qrover solve machine.csv --discount 0.95 --out runs/machine",
@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> None:
     settings = flags.given_settings(arguments)
     SolveSettings(**settings)  # a wrong flag is refused before a large table is read
 
-    from qrover.planning.solve import solve
+    from qrover.api.solve import solve
     from qrover.problems import open_model
 
     typed = {name: value for name in _LISTS | _TEXTS if (value := getattr(arguments, name)) is not None}
@@ -84,19 +84,22 @@ def _first_rows(solution: "Solution", count: int) -> list[tuple[Any, Any, float]
 
 
 def _json_policy(solution: "Solution") -> list[dict[str, Any]] | None:
-    from qrover.core.plain import plain
+    from qrover.core.serialization import json_label
 
     if len(solution.states) > JSON_STATES:
         return None
     rows = _first_rows(solution, JSON_STATES)
-    return [{"state": plain(state), "action": plain(action), "value": value} for state, action, value in rows]
+    return [
+        {"state": json_label(state), "action": json_label(action), "value": value}
+        for state, action, value in rows
+    ]
 
 
 def _print_policy(solution: "Solution") -> None:
     from qrover.cli.grid import print_grid
-    from qrover.core.plain import as_text
+    from qrover.core.serialization import as_text
 
-    if print_grid(solution.details, solution.policy):
+    if print_grid(solution.drawing, solution.policy):
         print()
         return
     rows = _first_rows(solution, SHOWN_STATES)

@@ -12,11 +12,11 @@ from qrover.cli.flags import add_out, add_settings, keyword, literal
 from qrover.cli.output import print_record, print_table
 from qrover.cli.simulators import add_simulator_flags
 from qrover.cli.train import add_method_settings, training
-from qrover.sweeps.settings import SEEDS, Running, Sweeping
-from qrover.training.settings import Training
+from qrover.training.settings import TrainSettings
+from qrover.tuning.settings import SEEDS, Running, Sweeping
 
 if TYPE_CHECKING:
-    from qrover.sweeps.comparison import Comparison
+    from qrover.tuning.comparison import Comparison
 
 EXAMPLES = [
     "qrover sweep CartPole-v1 --seeds 20 --out runs/many",
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_out(parser, "the sweep's folder, with one for each run inside (default: a new one under runs/)")
     add("--resume", action="store_true", help="do only the runs that --out lacks")
     add_settings(parser, "the sweep", Sweeping, Running)
-    add_settings(parser, "every run (but with no film unless --film is given)", Training)
+    add_settings(parser, "every run (but with no film unless --film is given)", TrainSettings)
     add_method_settings(parser)
 
 
@@ -53,7 +53,7 @@ def _axis(text: str) -> tuple[str, Any]:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from qrover.sweeps.sweep import sweep
+    from qrover.tuning.sweep import sweep
 
     methods = [name for typed in arguments.method for name in typed.split(",") if name]
     axes: dict[str, Any] = {"grid": dict(arguments.grid), "search": dict(arguments.search)}

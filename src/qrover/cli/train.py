@@ -12,8 +12,8 @@ from qrover.cli.flags import add_out, add_settings, flag
 from qrover.cli.output import print_record
 from qrover.cli.simulators import add_simulator_flags, keep_compiled_programs, recorded_problem, simulating
 from qrover.core.errors import InputError, Interrupted
-from qrover.envs.settings import Working
-from qrover.training.settings import Training
+from qrover.envs.settings import WorkerSettings
+from qrover.training.settings import TrainSettings
 
 EXAMPLES = [
     "qrover train LunarLander-v3",
@@ -35,8 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tensorboard", metavar="FOLDER", help="also write the history here, for TensorBoard"
     )
-    add_settings(parser, "every method", Training)
-    add_settings(parser, "slow simulators", Working)
+    add_settings(parser, "every method", TrainSettings)
+    add_settings(parser, "slow simulators", WorkerSettings)
     add_method_settings(parser)
 
 
@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace) -> None:
 @contextlib.contextmanager
 def training(arguments: argparse.Namespace, command: str) -> Iterator[dict[str, Any]]:
     """The keywords that `train` and `sweep` share. Ctrl-C inside says how to go on."""
-    from qrover.runs.folder import unused_folder
+    from qrover.storage.folder import unused_folder
 
     problem, out = arguments.problem or _problem_to_resume(arguments, command), arguments.out
     keep_compiled_programs()
@@ -77,7 +77,7 @@ def training(arguments: argparse.Namespace, command: str) -> Iterator[dict[str, 
 
 
 def _problem_to_resume(arguments: argparse.Namespace, command: str) -> str:
-    from qrover.runs.reading import read_record, resumable
+    from qrover.storage.reading import read_record, resumable
 
     if not (arguments.resume and arguments.out):
         raise InputError(f"Name the problem, as in: qrover {command} CartPole-v1")

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from qrover.core import plain
+from qrover.core import serialization
 from qrover.core.arrays import Array, Arrays, Floats, Indices, nest, unnest
+from qrover.core.concurrency import refuse_if_forked
 from qrover.core.errors import InputError, did_you_mean
-from qrover.core.forks import refuse_if_forked
 
 if TYPE_CHECKING:
     import polars as pl
@@ -24,8 +24,10 @@ _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 80
 _BRIEF.maxtuple = 20
 
+Label = Any  # the user's name for a state or an action: any hashable value
 
-def shown(label: Any) -> str:
+
+def short_repr(label: Any) -> str:
     """A label as an error quotes it."""
     try:
         return _BRIEF.repr(label.tolist() if isinstance(label, np.generic | np.ndarray) else label)
@@ -89,7 +91,7 @@ class Labels(Sequence[Any]):
 
     def __repr__(self) -> str:
         more = f", ... {len(self):,} in all" if len(self) > 10 else ""
-        return f"[{', '.join(map(shown, self[:10]))}{more}]"
+        return f"[{', '.join(map(short_repr, self[:10]))}{more}]"
 
     def find(self, label: Any) -> int:
         """The position of a label, or -1."""
@@ -101,7 +103,7 @@ class Labels(Sequence[Any]):
     def index(self, label: Any, what: str = "label") -> int:  # type: ignore[override]
         """The position of a label. `what` names it in the error: a state, or an action."""
         if (found := self.find(label)) < 0:
-            raise InputError(f"there is no {what} {shown(label)}. {self._suggest(label)}")
+            raise InputError(f"there is no {what} {short_repr(label)}. {self._suggest(label)}")
         return found
 
     def find_all(self, labels: Iterable[Any]) -> Indices:
@@ -171,7 +173,7 @@ class Labels(Sequence[Any]):
             return {"range": [self._items.start, self._items.stop, self._items.step]}, {}
         if isinstance(self._items, np.ndarray):
             return {}, {"integers": self._items}
-        return {}, {"json": np.frombuffer(plain.dumps(self._items), np.uint8)}
+        return {}, {"json": np.frombuffer(serialization.dumps(self._items), np.uint8)}
 
     @staticmethod
     def from_stored(spec: Mapping[str, Any], arrays: Arrays) -> "Labels":
@@ -181,7 +183,9 @@ class Labels(Sequence[Any]):
             return _Tuples(columns, arrays["codes"])
         if "range" in spec:
             return Labels(range(*spec["range"]))
-        return Labels(arrays["integers"] if "integers" in arrays else plain.loads(arrays["json"].tobytes()))
+        return Labels(
+            arrays["integers"] if "integers" in arrays else serialization.loads(arrays["json"].tobytes())
+        )
 
     def _find_exactly(self, label: Any) -> int:
         try:
@@ -217,13 +221,15 @@ class Labels(Sequence[Any]):
 
         if not isinstance(self._items, list):
             return pl.Series(self.take_array(np.arange(len(self))))
-        values = self._items if set(map(type, self)) == {str} else [plain.plain(x) for x in self]
+        values = self._items if set(map(type, self)) == {str} else [serialization.json_label(x) for x in self]
         kinds = set(map(type, values)) - {type(None)}
         if len(kinds) == 1 and not kinds & {tuple, frozenset, bytes}:
             with contextlib.suppress(OverflowError, TypeError):
                 if (series := pl.Series(values)).dtype != pl.Object and series.n_unique() == len(series):
                     return series
-        return pl.Series(plain.told_apart([plain.as_text(x) for x in values]), dtype=pl.String)
+        return pl.Series(
+            serialization.told_apart([serialization.as_text(x) for x in values]), dtype=pl.String
+        )
 
 
 def is_blank(cell: Any) -> bool:
@@ -241,14 +247,14 @@ def _spellings(label: Any) -> Iterator[Any]:
         isinstance(label, dt.datetime) and label == label and label.time() == dt.time()
     ):  # as pandas holds a date
         yield from (label.date(), label.date().isoformat())
-    yield (label := plain.plain(label))
+    yield (label := serialization.json_label(label))
     if isinstance(label, str):
         for number in (int, float):
             with contextlib.suppress(ValueError):
                 if str(number(label)) == label:
                     yield number(label)
     else:
-        yield plain.as_text(label)
+        yield serialization.as_text(label)
         if type(label) in (int, float) and abs(label) < 2**53 and label == int(label):
             yield from (str(int(label)), str(float(label)))
         if isinstance(label, tuple) and len(label) == 1:

@@ -51,7 +51,7 @@ def check_callback(callback: Any) -> None:
 
 
 @contextlib.contextmanager
-def watching(callback: Callback | None, progress: bool) -> Iterator[Callback]:
+def progress_reporter(callback: Callback | None, progress: bool) -> Iterator[Callback]:
     """One function that passes each event to the user's callback and, if `progress`, to the screen."""
     check_callback(callback)
     with contextlib.ExitStack() as stack:

@@ -27,7 +27,7 @@ def with_default(settings: type, name: str, default: Any) -> Any:
     return dataclasses.field(default=default, metadata=field.metadata)
 
 
-class Declared(typing.NamedTuple):
+class SettingSpec(typing.NamedTuple):
     """A setting as its class declares it."""
 
     name: str
@@ -66,23 +66,23 @@ def _is_a(kind: type, value: Any) -> bool:
     return kind is float or value == math.floor(value)
 
 
-def _declared(settings: type) -> tuple[Declared, ...]:
+def _declared(settings: type) -> tuple[SettingSpec, ...]:
     """The fields of a settings class. Each is a bool, int, float, str, Literal or tuple, perhaps `| None`."""
     hints = typing.get_type_hints(settings)
     return tuple(_declare(field, hints[field.name]) for field in dataclasses.fields(settings))
 
 
-declared: Callable[[type], tuple[Declared, ...]] = functools.cache(_declared)
+setting_specs: Callable[[type], tuple[SettingSpec, ...]] = functools.cache(_declared)
 
 
-def _declare(field: dataclasses.Field[Any], hint: Any) -> Declared:
+def _declare(field: dataclasses.Field[Any], hint: Any) -> SettingSpec:
     optional = typing.get_origin(hint) in (types.UnionType, typing.Union)
     hint = typing.get_args(hint)[0] if optional else hint
     many = typing.get_origin(hint) is tuple
     hint = typing.get_args(hint)[0] if many else hint
     choices = typing.get_args(hint) if typing.get_origin(hint) is Literal else ()
     kind = str if choices else hint
-    return Declared(
+    return SettingSpec(
         field.name, field.default, **field.metadata, type=kind, choices=choices, many=many, optional=optional
     )
 
@@ -92,12 +92,12 @@ class Settings:
     """Base of all settings: every field is checked when an instance is made."""
 
     def __post_init__(self) -> None:
-        for field in declared(type(self)):
+        for field in setting_specs(type(self)):
             object.__setattr__(self, field.name, field.check(getattr(self, field.name)))
 
     @classmethod
     def names(cls) -> list[str]:
-        return [field.name for field in declared(cls)]
+        return [field.name for field in setting_specs(cls)]
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any], owner: str) -> Self:
@@ -109,7 +109,9 @@ class Settings:
 
     def changed(self) -> list[str]:
         """The names of the settings that are not at their defaults."""
-        return [field.name for field in declared(type(self)) if getattr(self, field.name) != field.default]
+        return [
+            field.name for field in setting_specs(type(self)) if getattr(self, field.name) != field.default
+        ]
 
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

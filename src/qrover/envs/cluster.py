@@ -12,14 +12,14 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from qrover.core.errors import InputError, QroverError, require
-from qrover.envs.processes import SHARING, Died, Host, Place, Worker, this_machine
+from qrover.envs.processes import SHARING, Backend, Host, Worker, WorkerDied, this_machine
 
 SECONDS_TO_CONNECT = 5
 _HINT = "`ray start --head` starts a cluster, and prints its address."
 
 
 @contextlib.contextmanager
-def place_for(address: str | None, reserve: bool) -> Iterator[Place]:
+def place_for(address: str | None, reserve: bool) -> Iterator[Backend]:
     """This machine or, with an address, that cluster. There each worker may `reserve` a core."""
     if address is None:
         yield this_machine()
@@ -27,7 +27,7 @@ def place_for(address: str | None, reserve: bool) -> Iterator[Place]:
     with _connected(address) as ray:
         actors = ray.remote(num_cpus=int(reserve), scheduling_strategy="SPREAD")(RayHost)
         cores = max(1, int(ray.cluster_resources().get("CPU", 0)))
-        yield Place(functools.partial(Actor, ray, actors), cores)
+        yield Backend(functools.partial(Actor, ray, actors), cores)
 
 
 class RayHost(Host):
@@ -50,7 +50,7 @@ class Actor(Worker):
         except self._ray.exceptions.RayError as error:
             self.stop()  # it may only be out of reach
             cause = str(error).strip().rpartition("\n")[2][:200]
-            raise Died(f"its Ray actor was lost ({cause})") from error
+            raise WorkerDied(f"its Ray actor was lost ({cause})") from error
 
     def stop(self, deadline: float = 0.0) -> None:
         if deadline and self._reply is not None:

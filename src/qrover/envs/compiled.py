@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
+from qrover.core.concurrency import refuse_if_forked
 from qrover.core.errors import InputError, did_you_mean, require
-from qrover.core.forks import refuse_if_forked
 from qrover.envs.lanes import simulator_error
 
 # Unless told otherwise, JAX takes most of a GPU's memory at once, and would leave none for a sweep's workers.

@@ -10,7 +10,7 @@ from gymnasium.vector import AsyncVectorEnv, VectorEnv
 
 from qrover.core.errors import InputError
 from qrover.envs.spaces import translate
-from qrover.policy.spaces import Space
+from qrover.policies.spaces import Space
 
 _PLAIN_WRAPPERS = (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
 _LIMIT = "_max_episode_steps"

@@ -11,27 +11,27 @@ import numpy as np
 
 from qrover.core.arrays import Flags, Floats, Indices
 from qrover.core.errors import InputError
-from qrover.core.labels import Labels, shown
-from qrover.core.seeds import stream
+from qrover.core.labels import Labels, short_repr
+from qrover.core.seeds import random_stream
 from qrover.envs.deadline import OutOfTime
-from qrover.envs.lanes import Lanes
+from qrover.envs.lanes import BatchedEnv
 from qrover.envs.linear_games import compiled, play_compiled
 from qrover.envs.simulator import Simulator
-from qrover.model.env import ModelEnv
-from qrover.model.mdp import MDP
-from qrover.policy.asking import Sampler, listed
-from qrover.policy.base import Policy
-from qrover.policy.basis import Offered, offered_features
-from qrover.policy.linear import LinearPolicy
-from qrover.policy.scoring import ScoringPolicy
-from qrover.policy.spaces import Space, hashable
-from qrover.policy.table import TablePolicy
+from qrover.mdp.env import ModelEnv
+from qrover.mdp.model import MDP
+from qrover.policies.adapter import Sampler, listed
+from qrover.policies.base import Policy
+from qrover.policies.basis import Offered, offered_features
+from qrover.policies.linear import LinearPolicy
+from qrover.policies.scoring import ScoringPolicy
+from qrover.policies.spaces import Space, hashable
+from qrover.policies.table import TablePolicy
 
 WIDEST_WAVE = 32
 KEPT_STARTS = 8
 
 # From observations and their masks to the simulator's actions.
-Player = Callable[[list[Any], Flags | None], Sequence[Any]]
+BatchPolicy = Callable[[list[Any], Flags | None], Sequence[Any]]
 
 
 class Episodes(NamedTuple):
@@ -57,7 +57,7 @@ class Episodes(NamedTuple):
         return all(bool((column == column[0]).all()) for column in (self.paths, self.lengths, self.returns))
 
 
-def play(
+def play_episodes(
     simulator: Simulator, policy: Any, seed: int, count: int, discount: float = 1.0, first: int = WIDEST_WAVE
 ) -> Iterator[Episodes]:
     """Play up to `count` episodes in waves that double from `first`, giving all so far after each wave.
@@ -65,7 +65,7 @@ def play(
     Episode i is seeded with `seed + i` and is played to its end, so short episodes are not favoured.
     A function is given one episode at a time, as it may keep state.
     """
-    act = player(policy, simulator, stream(seed, "policy"))
+    act = batch_policy(policy, simulator, random_stream(seed, "policy"))
     game = compiled(simulator, policy.basis) if isinstance(policy, LinearPolicy) else None
     # Lanes that would be idle play later episodes early, unless that would change the policy's draws.
     spare = 0 if game or getattr(policy, "stochastic", False) else min(simulator.parallel, WIDEST_WAVE)
@@ -94,7 +94,7 @@ def play(
 
 
 def _wave(
-    simulator: Simulator, lanes: Lanes, act: Player, width: int, discount: float, tracing: bool
+    simulator: Simulator, lanes: BatchedEnv, act: BatchPolicy, width: int, discount: float, tracing: bool
 ) -> Episodes:
     """Play the episodes that have begun in the first `width` lanes. Only with `tracing` are paths noted."""
     returns, discounted, lengths, terminated = [0.0] * width, [0.0] * width, [0] * width, [False] * width
@@ -137,7 +137,7 @@ def _digest(value: Any) -> int:
     return hash(value if isinstance(value, int) else np.asarray(value).tobytes())
 
 
-def player(policy: Any, simulator: Simulator, rng: np.random.Generator) -> Player:
+def batch_policy(policy: Any, simulator: Simulator, rng: np.random.Generator) -> BatchPolicy:
     """A `Policy`, a mapping or a function, made to speak the simulator's observations and actions."""
     act = _chooser(policy, simulator, rng)
     if isinstance(policy, ScoringPolicy):
@@ -160,7 +160,7 @@ def player(policy: Any, simulator: Simulator, rng: np.random.Generator) -> Playe
     return act
 
 
-def _in_own_order(act: Player, named: Labels, space: Space) -> Player:
+def _in_own_order(act: BatchPolicy, named: Labels, space: Space) -> BatchPolicy:
     """A policy from a log or a model may know only some of the simulator's actions, or in another order."""
 
     @functools.cache
@@ -180,7 +180,7 @@ def _model_named_by(policy: Any, simulator: Simulator) -> MDP | None:
     return None
 
 
-def _in_positions(act: Player, mdp: MDP, masked: bool) -> Player:
+def _in_positions(act: BatchPolicy, mdp: MDP, masked: bool) -> BatchPolicy:
     """A model's simulator numbers its states and actions, and takes any action to pay a terminal state."""
     live = np.diff(mdp.dynamics.state_start) > 0
 
@@ -193,14 +193,14 @@ def _in_positions(act: Player, mdp: MDP, masked: bool) -> Player:
         if masks is not None and not (allowed := masks[np.arange(len(states)), actions]).all():
             action, state = mdp.actions[actions[allowed.argmin()]], mdp.states[states[allowed.argmin()]]
             raise InputError(
-                f"The policy takes action {shown(action)} in state {shown(state)}, which forbids it."
+                f"The policy takes action {short_repr(action)} in state {short_repr(state)}, which forbids it."
             )
         return actions.tolist()
 
     return choose
 
 
-def _chooser(policy: Any, simulator: Simulator, rng: np.random.Generator) -> Player:
+def _chooser(policy: Any, simulator: Simulator, rng: np.random.Generator) -> BatchPolicy:
     if isinstance(policy, Policy):
 
         def sample(states: list[Any], masks: Flags | None) -> Sequence[Any]:

@@ -15,7 +15,7 @@ import numpy as np
 from qrover.core.arrays import Flags
 from qrover.core.errors import InputError, QroverError, SimulatorError
 from qrover.envs.masks import Masking, mask_reader
-from qrover.policy.spaces import JointFlags
+from qrover.policies.spaces import JointFlags
 
 # How a caller fails on the wrong signature or result.
 _MISFIT = "unpack|keyword argument|positional argument|no attribute 'items'"
@@ -46,7 +46,7 @@ def simulator_error(name: str, error: Exception) -> QroverError:
     return SimulatorError(f"{name} raised {type(error).__name__} ({place}): {error}")
 
 
-class Lanes(ABC):
+class BatchedEnv(ABC):
     """`observations` and `masks` hold what each lane shows now; they are good until the next call."""
 
     can_idle = True  # or else a lane that is given no action takes one all the same, unseen
@@ -116,7 +116,7 @@ def checked_start(start: Any) -> tuple[Any, dict[str, Any]]:
     return start[0], cast(dict[str, Any], start[1])
 
 
-class EnvLanes(Lanes):
+class SerialEnvs(BatchedEnv):
     """Ordinary environments, stepped in turn."""
 
     def __init__(self, name: str, masking: Masking, envs: Sequence[gym.Env[Any, Any]]) -> None:

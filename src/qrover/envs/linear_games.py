@@ -8,11 +8,12 @@ import gymnasium as gym
 import numpy as np
 
 from qrover.core.arrays import Array, Floats
+from qrover.core.concurrency import core_count
 from qrover.core.errors import InputError
-from qrover.core.threads import cores
 from qrover.envs.lanes import simulator_error
 from qrover.envs.simulator import Simulator
-from qrover.policy.basis import Basis, Offered, offered_features
+from qrover.policies.basis import Basis, Offered, offered_features
+from qrover.rl.returns import discounted_sum
 
 # From weights, a seed and the most steps to the rewards of an episode, and whether it ended by itself.
 Compiled = Callable[[Floats, int, int], tuple[Any, bool]]
@@ -39,10 +40,6 @@ def compiled(simulator: Simulator, basis: Basis) -> Compiled | None:
     return None
 
 
-def discounted_sum(rewards: Floats, discount: float) -> float:
-    return float((rewards if discount == 1 else rewards * discount ** np.arange(len(rewards))).sum())
-
-
 def play_compiled(
     simulator: Simulator, game: Compiled, weights: Sequence[Floats], seeds: Sequence[int], discount: float
 ) -> tuple[Array, Array, Array, Array]:
@@ -64,6 +61,6 @@ def play_compiled(
             raise InputError(f"{simulator.name}: play_linear must give a finite reward for each step taken.")
         return total, discounted_sum(rewards, discount), len(rewards), bool(ended)
 
-    with ThreadPoolExecutor(cores()) as pool:
+    with ThreadPoolExecutor(core_count()) as pool:
         returns, discounted, lengths, ended = map(np.array, zip(*pool.map(one, weights, seeds), strict=True))
     return returns, discounted, lengths, simulator.capped(lengths, ended)

@@ -7,8 +7,8 @@ import gymnasium as gym
 
 from qrover.core.arrays import Flags
 from qrover.envs.spaces import translate
-from qrover.policy.masks import MASK_KEYS, ObservedMask
-from qrover.policy.spaces import Space
+from qrover.policies.masks import MASK_KEYS, ObservedMask
+from qrover.policies.spaces import Space
 
 METHOD = "action_masks"
 

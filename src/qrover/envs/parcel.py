@@ -39,14 +39,14 @@ class Packed(NamedTuple):
         return pickle.loads(self.by_value or b"")
 
 
-class Parcel(NamedTuple):
+class PickledProblem(NamedTuple):
     """What a script or notebook registered goes along, since a worker does not run the script."""
 
     contents: Packed
     registrations: dict[str, Packed]
 
     @classmethod
-    def of(cls, problem: Any, *extras: Any) -> "Parcel":
+    def of(cls, problem: Any, *extras: Any) -> "PickledProblem":
         if isinstance(problem, gym.Env) and isinstance(problem.unwrapped, EzPickle):
             raise InputError(f"A copy of this simulator would forget what was set since it was made. {_FIX}")
         own = _own_modules()

@@ -12,7 +12,7 @@ from gymnasium.utils.env_checker import data_equivalence
 
 from qrover.envs.lanes import checked_start
 from qrover.envs.masks import mask_reader, masking_of
-from qrover.policy.scoring import greedy
+from qrover.policies.scoring import greedy
 
 Env = gym.Env[Any, Any]
 

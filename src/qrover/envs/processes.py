@@ -30,7 +30,7 @@ _LAUNCH = (
 )
 
 
-class Died(QroverError):
+class WorkerDied(QroverError):
     """A worker, or the machine that it ran on, is gone."""
 
 
@@ -89,7 +89,7 @@ class Worker(ABC):
         self._write(cloudpickle.dumps((action, arguments)))
 
     def receive(self) -> Any:
-        """The result. It raises the worker's error, or `Died`."""
+        """The result. It raises the worker's error, or `WorkerDied`."""
         reply = pickle.loads(self._read())
         if isinstance(reply, Failure):
             raise reply.error()
@@ -129,7 +129,7 @@ class Process(Worker):
             self.stop(time.monotonic() + SECONDS_TO_CLOSE)
             status = self._process.returncode
             cause = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-            raise Died(f"its worker process {cause}") from None
+            raise WorkerDied(f"its worker process {cause}") from None
 
     def stop(self, deadline: float = 0.0) -> None:
         process = self._process
@@ -144,16 +144,16 @@ class Process(Worker):
                 pipe.close()
 
 
-class Place(NamedTuple):
+class Backend(NamedTuple):
     """Where workers run."""
 
     start: Callable[[], Worker]
     cores: int
 
 
-def this_machine() -> Place:
+def this_machine() -> Backend:
     affinity = getattr(os, "sched_getaffinity", None)
-    return Place(Process, len(affinity(0)) if affinity else os.cpu_count() or 1)
+    return Backend(Process, len(affinity(0)) if affinity else os.cpu_count() or 1)
 
 
 def close_all(workers: Sequence[Worker]) -> None:

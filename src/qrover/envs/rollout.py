@@ -8,7 +8,7 @@ import numpy as np
 
 from qrover.core.arrays import Array, Flags, Floats
 from qrover.core.errors import InputError
-from qrover.core.seeds import derive
+from qrover.core.seeds import derive_seed
 from qrover.envs.lanes import Step
 from qrover.envs.offset import RewardOffset
 from qrover.envs.simulator import Simulator
@@ -82,7 +82,7 @@ class Collector:
         """
         lanes = self.lanes
         if self.interrupted or self.between_episodes:
-            self._start(derive(self.seed, "training", done))
+            self._start(derive_seed(self.seed, "training", done))
         rounds: list[Any] = []
         outcomes: list[Any] = []
         for left in range(steps, 0, -lanes.count):

@@ -8,12 +8,11 @@ import numpy as np
 
 from qrover.core.arrays import Floats
 from qrover.core.estimate import Estimate
-from qrover.core.seeds import stream
+from qrover.core.seeds import random_stream
 
 if TYPE_CHECKING:
     from qrover.envs.episodes import Episodes
     from qrover.envs.variation import Spread, Variation
-    from qrover.record import Record
 
 EPISODES, MOST_EPISODES = 100, 3_000  # in a score, unless the user says how many
 # More are played within these steps, to meet rare outcomes. Equal returns may hide one, so they get more.
@@ -65,12 +64,6 @@ class Score(Estimate):
         return figure + f", with {self.capped:,} unfinished episodes cut short" * bool(self.capped)
 
 
-def recorded_score(record: "Record") -> Score | None:
-    """That of a training run, whose folder keeps it as a plain estimate."""
-    saved = record.result["score"]
-    return saved and Score.from_dict(saved | {"repeated": bool(record.details.get("repeated"))})
-
-
 def episodes_within(steps: float, lengths: Any) -> int:
     return min(int(steps / (np.mean(lengths) + RESET_STEPS)), MOST_EPISODES)
 
@@ -97,7 +90,7 @@ def bands(
     variation: "Variation", seed: int, returns: Floats, threshold: float | None, confidence: float
 ) -> tuple[Band, ...]:
     """`returns` are of the episodes seeded with `seed`, `seed + 1` and so on."""
-    shares = [variation.shares(stream(seed + episode, "variation")) for episode in range(len(returns))]
+    shares = [variation.shares(random_stream(seed + episode, "variation")) for episode in range(len(returns))]
     found = []
     for name, spread in variation.spreads.items():
         labels = np.array([_band(spread, each[name]) for each in shares])

@@ -29,7 +29,7 @@ class SimulatorSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Working(Settings):
+class WorkerSettings(Settings):
     """Where a simulator is stepped. No run folder records it, so resuming contacts no cluster unasked."""
 
     workers: int = setting(

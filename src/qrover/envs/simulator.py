@@ -16,17 +16,17 @@ from qrover.core.errors import InputError
 from qrover.envs import declared
 from qrover.envs.checks import check_env, why_no_env
 from qrover.envs.deadline import Deadline
-from qrover.envs.lanes import EnvLanes, Lanes, simulator_error
+from qrover.envs.lanes import BatchedEnv, SerialEnvs, simulator_error
 from qrover.envs.making import make
 from qrover.envs.masks import Masking
-from qrover.envs.parcel import Parcel
+from qrover.envs.parcel import PickledProblem
 from qrover.envs.probing import differ_in_dynamics
-from qrover.envs.settings import Working
+from qrover.envs.settings import WorkerSettings
 from qrover.envs.threshold import Threshold, threshold
 from qrover.envs.variation import Variation, Varied, switch_for, usual_keywords
 from qrover.envs.vector import VectorLanes, final_observations_kept, wrapped_inside
 from qrover.envs.workers import Crew, WorkerLanes
-from qrover.model.mdp import MDP
+from qrover.mdp.model import MDP
 
 Env = gym.Env[Any, Any]
 
@@ -57,7 +57,7 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
         self._problem, self._made = problem, isinstance(problem, gym.Env | VectorEnv)
         _check(problem, self.keywords)
         self._cleanup = contextlib.ExitStack()
-        self._lanes: dict[str, Lanes] = {}
+        self._lanes: dict[str, BatchedEnv] = {}
         self._unused, self.deadline = True, Deadline()
         self._crew: Crew | None = None
         self.variation: Variation | None = None
@@ -106,7 +106,7 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
     def __exit__(self, *exception: object) -> None:
         self._cleanup.close()
 
-    def lanes(self, purpose: str, count: int) -> Lanes:
+    def lanes(self, purpose: str, count: int) -> BatchedEnv:
         """`count` lanes kept for one purpose or, where copies cannot be made, the only ones there are."""
         if self._crew:
             if purpose not in self._lanes or self._lanes[purpose].count < count:
@@ -127,14 +127,16 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
         """How many lanes step in the time of one."""
         return self.env.num_envs if isinstance(self.env, VectorEnv) else self.workers or 1
 
-    def hire(self, working: Working) -> None:
+    def hire(self, working: WorkerSettings) -> None:
         """From now on, open lanes in worker processes, if any are asked for."""
         if not working.workers or self.watched:
             return
         if isinstance(self.env, VectorEnv) or not (self._made or self._copyable):
             raise InputError(f"With workers, give a function that makes one new environment of {self.name}.")
         reopen = functools.partial(_reopen, self.keywords, self.max_episode_steps, self.variation)
-        self._crew = self._cleanup.enter_context(Crew(Parcel.of(self._problem, reopen, self.name), working))
+        self._crew = self._cleanup.enter_context(
+            Crew(PickledProblem.of(self._problem, reopen, self.name), working)
+        )
 
     @property
     def compiled(self) -> bool:
@@ -168,18 +170,18 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
             self.env = self._make()
         return min(asked, self.own_limit)
 
-    def _open(self, narrower: Lanes | None, count: int) -> Lanes:
+    def _open(self, narrower: BatchedEnv | None, count: int) -> BatchedEnv:
         if isinstance(self.env, VectorEnv):
             self._cleanup.enter_context(final_observations_kept(self.env))
             return VectorLanes(self.name, self.masking, self.env)
-        envs = list(narrower.envs) if isinstance(narrower, EnvLanes) else []
+        envs = list(narrower.envs) if isinstance(narrower, SerialEnvs) else []
         while len(envs) < count:
             env, self._unused = self.env if self._unused else self._make(), False
             if not self.watched:
                 self._cleanup.enter_context(declared.not_rendering(env))
             limited = self.max_episode_steps == self.own_limit
             envs.append(env if limited else gym.wrappers.TimeLimit(env, self.max_episode_steps))
-        return EnvLanes(self.name, self.masking, envs)
+        return SerialEnvs(self.name, self.masking, envs)
 
     def _make(self) -> Any:
         env = self._build()

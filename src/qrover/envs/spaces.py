@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from qrover.core.errors import InputError
-from qrover.policy.spaces import Box, Choice, Composite, Space
+from qrover.policies.spaces import Box, Composite, Discrete, Space
 
 MOST_NESTING = 16
 
@@ -17,7 +17,7 @@ def translate(space: spaces.Space[Any], role: str, depth: int = 0) -> Space:
         raise InputError(f"The {role} space is nested more than {MOST_NESTING} deep. Flatten it.")
     match space:
         case spaces.Discrete():
-            return Choice((int(space.n),), (int(space.start),))
+            return Discrete((int(space.n),), (int(space.start),))
         case spaces.MultiDiscrete():
             return _choice(space, space.nvec, space.start)
         case spaces.MultiBinary():
@@ -39,8 +39,8 @@ def translate(space: spaces.Space[Any], role: str, depth: int = 0) -> Space:
     )
 
 
-def _choice(space: Any, options: Any, start: Any) -> Choice:
-    return Choice(
+def _choice(space: Any, options: Any, start: Any) -> Discrete:
+    return Discrete(
         tuple(options.ravel().tolist()), tuple(start.ravel().tolist()), space.shape, str(space.dtype)
     )
 

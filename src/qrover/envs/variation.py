@@ -14,7 +14,7 @@ from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
 
 from qrover.core.errors import InputError
-from qrover.core.seeds import stream
+from qrover.core.seeds import random_stream
 from qrover.envs.lanes import checked_start
 from qrover.envs.masks import mask_reader, masking_of
 from qrover.envs.probing import trace
@@ -92,7 +92,7 @@ class Varied(gym.Wrapper[Any, Any, Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
         # An episode's seed fixes its draw, so an evaluation can tell afterwards what each episode had.
-        self._rng = self._rng if seed is None else stream(seed, "variation")
+        self._rng = self._rng if seed is None else random_stream(seed, "variation")
         drawn = DISTURBANCES | self.variation.draw(self._rng)
         self._noise, delay = drawn.pop("sensor_noise"), drawn.pop("action_delay")
         self._pending: collections.deque[Any] = collections.deque(maxlen=int(delay) + 1)

@@ -12,7 +12,7 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 from gymnasium.wrappers import TransformObservation
 
 from qrover.envs.declared import wrappers
-from qrover.envs.lanes import Lanes, Step, checked_reward
+from qrover.envs.lanes import BatchedEnv, Step, checked_reward
 from qrover.envs.masks import METHOD, Masking, masks_in_batch, result_of
 
 
@@ -46,7 +46,7 @@ def _column(info: Any, key: str) -> Any:
     return info.get(key, {}) if isinstance(info, dict) else [each.get(key) for each in info]
 
 
-class VectorLanes(Lanes):
+class VectorLanes(BatchedEnv):
     can_idle = False
 
     def __init__(self, name: str, masking: Masking, vector: VectorEnv[Any, Any, Any]) -> None:

@@ -11,13 +11,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from qrover.core.errors import QroverError, SimulatorError
-from qrover.core.seeds import derive
+from qrover.core.seeds import derive_seed
 from qrover.envs.cluster import place_for
-from qrover.envs.lanes import Lanes, Step
+from qrover.envs.lanes import BatchedEnv, Step
 from qrover.envs.masks import Masking
-from qrover.envs.parcel import Parcel
-from qrover.envs.processes import Died, Worker, close_all
-from qrover.envs.settings import Working
+from qrover.envs.parcel import PickledProblem
+from qrover.envs.processes import Worker, WorkerDied, close_all
+from qrover.envs.settings import WorkerSettings
 
 MOST_DEATHS_IN_A_ROW = 6
 
@@ -25,7 +25,7 @@ MOST_DEATHS_IN_A_ROW = 6
 class Station:
     """What a worker holds: a copy of the simulator for each of its lanes, by purpose."""
 
-    def __init__(self, parcel: Parcel) -> None:
+    def __init__(self, parcel: PickledProblem) -> None:
         problem, reopen, name = parcel.open()
         self.simulator = reopen(problem)
         self.simulator.name = name
@@ -54,7 +54,7 @@ class Station:
 class Crew(contextlib.AbstractContextManager["Crew"]):
     """The workers of one simulator. They start when first needed: a known model is sampled without them."""
 
-    def __init__(self, parcel: Parcel, working: Working) -> None:
+    def __init__(self, parcel: PickledProblem, working: WorkerSettings) -> None:
         self.size, self._parcel = working.workers, parcel
         self.workers: dict[int, Worker] = {}
         self._cleanup = contextlib.ExitStack()
@@ -65,11 +65,11 @@ class Crew(contextlib.AbstractContextManager["Crew"]):
         self._cleanup.close()
 
     def ask(self, action: str, requests: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
-        """Each worker's reply, or its `Died`. A worker that is missing is started first."""
+        """Each worker's reply, or its `WorkerDied`. A worker that is missing is started first."""
         if missing := [seat for seat in requests if seat not in self.workers]:
             self.workers |= {seat: self._place.start() for seat in missing}
             born = self._exchange(Station, dict.fromkeys(missing, (self._parcel,)))
-            if stillborn := {seat: reply for seat, reply in born.items() if isinstance(reply, Died)}:
+            if stillborn := {seat: reply for seat, reply in born.items() if isinstance(reply, WorkerDied)}:
                 alive = {seat: request for seat, request in requests.items() if seat not in stillborn}
                 return stillborn | self._exchange(action, alive)
         return self._exchange(action, requests)
@@ -81,7 +81,7 @@ class Crew(contextlib.AbstractContextManager["Crew"]):
         for seat in requests:
             try:
                 replies[seat] = self.workers[seat].receive()
-            except Died as death:
+            except WorkerDied as death:
                 replies[seat] = death
                 del self.workers[seat]
             except QroverError as error:  # the other replies are still read, to keep the pipes in step
@@ -91,7 +91,7 @@ class Crew(contextlib.AbstractContextManager["Crew"]):
         return replies
 
 
-class WorkerLanes(Lanes):
+class WorkerLanes(BatchedEnv):
     """When a worker dies, another takes its place, and its lanes start again and are listed in `broken`."""
 
     def __init__(self, name: str, masking: Masking, count: int, crew: Crew, purpose: str) -> None:
@@ -132,7 +132,7 @@ class WorkerLanes(Lanes):
     def _seed_again(self, lane: int, training: bool) -> int:
         """A scored episode is played again as it was, unless it seems to be what kills the worker."""
         if training or self._deaths[lane % self.crew.size] > 1:
-            self._seeds[lane] = derive(self._seeds[lane], "replaced")
+            self._seeds[lane] = derive_seed(self._seeds[lane], "replaced")
         return self._seeds[lane]
 
     def _ask(self, action: str, by_lane: Mapping[int, Any], *more: Any) -> dict[int, Step]:
@@ -142,7 +142,7 @@ class WorkerLanes(Lanes):
         requests = {seat: (self.purpose, share, *more) for seat, share in shares.items()}
         steps = {}
         for seat, reply in self.crew.ask(action, requests).items():
-            if isinstance(reply, Died):
+            if isinstance(reply, WorkerDied):
                 self._mourn(seat, reply)
                 continue
             for lane, (step, observation, mask) in zip(shares[seat], reply, strict=True):
@@ -151,7 +151,7 @@ class WorkerLanes(Lanes):
                     steps[lane] = Step(*step)
         return steps
 
-    def _mourn(self, seat: int, death: Died) -> None:
+    def _mourn(self, seat: int, death: WorkerDied) -> None:
         self._deaths[seat] += 1
         if self._deaths[seat] >= MOST_DEATHS_IN_A_ROW:
             raise SimulatorError(

@@ -9,11 +9,11 @@ import numpy as np
 
 from qrover.core.arrays import Floats
 from qrover.core.errors import InputError, did_you_mean
-from qrover.core.labels import Labels, shown
-from qrover.core.tables.codes import combine, ranks
+from qrover.core.labels import Labels, short_repr
 from qrover.logs.log import Binning, Log
-from qrover.policy.binned import Bins
-from qrover.policy.features import Features
+from qrover.policies.binned import Bins
+from qrover.policies.features import Features
+from qrover.tables.codes import combine, ranks
 
 MOST_BINS = 10_000  # for one column
 
@@ -90,6 +90,6 @@ def _edges(name: str, cells: Floats, wanted: Any) -> Floats:
     if edges.ndim != 1 or edges.dtype.kind not in "iuf" or not (np.diff(edges.astype(float)) > 0).all():
         raise InputError(
             f"the bins for {name} must be a count from 1 to {MOST_BINS:,} or a list of rising edges, not "
-            f"{shown(wanted)}."
+            f"{short_repr(wanted)}."
         )
     return edges[np.isfinite(edges)].astype(float)

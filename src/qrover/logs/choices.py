@@ -8,13 +8,13 @@ from scipy import sparse
 
 from qrover.core.arrays import Array, Indices
 from qrover.core.errors import InputError
-from qrover.core.labels import shown
+from qrover.core.labels import short_repr
 from qrover.logs.log import Log
-from qrover.policy.asking import looked_up, normalised, not_a_policy, spread_out
-from qrover.policy.base import Policy
-from qrover.policy.boosted import MeasuredPolicy
-from qrover.policy.spaces import hashable
-from qrover.policy.table import TablePolicy
+from qrover.policies.adapter import looked_up, normalised, not_a_policy, spread_out
+from qrover.policies.base import Policy
+from qrover.policies.boosted import MeasuredPolicy
+from qrover.policies.spaces import hashable
+from qrover.policies.table import TablePolicy
 
 
 def choices(policy: Any, log: Log) -> sparse.csr_array:
@@ -34,7 +34,7 @@ def choices(policy: Any, log: Log) -> sparse.csr_array:
     if not (known := (state >= 0) & (action >= 0) & (chance > 0)).any():
         raise InputError(
             f"the policy takes none of the actions of {log.name}, {log.actions!r}, in any of its states, "
-            f"such as {shown(_states(log, log.state[:1])[0])}."
+            f"such as {short_repr(_states(log, log.state[:1])[0])}."
         )
     return sparse.csr_array(
         (chance[known], (state[known], action[known])), (len(log.states), len(log.actions))

@@ -6,11 +6,10 @@ import numpy as np
 import polars as pl
 
 from qrover.core.arrays import Array, Indices
-from qrover.core.tables import Table
-from qrover.core.tables.codes import factorize
-from qrover.core.tables.table import as_text
 from qrover.logs.log import Covariates
 from qrover.logs.states import as_numbers
+from qrover.tables.codes import factorize
+from qrover.tables.table import Table, as_text
 
 MOST_COVARIATES = 1_000
 MOST_ROWS, MOST_CELLS = 50_000, 10_000_000  # that are kept

@@ -8,14 +8,14 @@ import numpy as np
 
 from qrover.core.arrays import Flags, Floats, Indices
 from qrover.core.errors import InputError, did_you_mean
-from qrover.core.labels import MOST_SUGGESTED_FROM, Labels, shown
-from qrover.core.tables import Table
-from qrover.core.tables.codes import ranks
-from qrover.core.terminal import declared_terminal, refuse_dead_ends, terminal_rule
+from qrover.core.labels import MOST_SUGGESTED_FROM, Labels, short_repr
 from qrover.logs.log import Log
 from qrover.logs.ordering import Order
 from qrover.logs.settings import Layout
 from qrover.logs.states import States
+from qrover.mdp.terminal import declared_terminal, refuse_dead_ends, terminal_rule
+from qrover.tables.codes import ranks
+from qrover.tables.table import Table
 
 NO_ACTION = "(end)"  # of a last row that pays something but decides nothing
 LINKED_SHARE = 0.5  # of the rows that must lead to the next one, for a table to count as in order
@@ -98,7 +98,7 @@ class _Linker:
         names = [name for name in labels.take(others[~self._acting()[others]]) if isinstance(name, str)]
         if any(did_you_mean(each, names, 0) for each in absent):
             return terminal
-        self.notes.append(f"The log never reaches the terminal states {shown(absent)}.")
+        self.notes.append(f"The log never reaches the terminal states {short_repr(absent)}.")
         return reached
 
     def move_actions_up(self) -> None:
@@ -157,7 +157,7 @@ class _Linker:
         if ends.any():
             rows.terminated |= np.append(ends, False)[states.next_state]
             if (inside := ends[states.state] & ~rows.terminated).any():
-                label = shown(states.labels[states.state[inside.argmax()]])
+                label = short_repr(states.labels[states.state[inside.argmax()]])
                 raise InputError(
                     f"{self._place(inside.argmax())}the terminal state {label} leads on to another."
                 )

@@ -10,13 +10,13 @@ import numpy as np
 
 from qrover.core.arrays import Flags, Floats, Indices
 from qrover.core.errors import InputError
-from qrover.core.labels import Labels, shown
-from qrover.policy.features import Features
+from qrover.core.labels import Labels, short_repr
+from qrover.policies.features import Features
 
 if TYPE_CHECKING:
     import polars as pl
 
-    from qrover.policy.binned import Bins
+    from qrover.policies.binned import Bins
 
 Names = str | Sequence[str] | None
 
@@ -229,7 +229,7 @@ class Log:
 def check_log(log: Any, caller: str, *, labelled: bool = False) -> Log:
     """`labelled` is for the methods that count states."""
     if not isinstance(log, Log):
-        raise InputError(f"{caller} needs a Log, not {shown(log)}. Read one with Log.read.")
+        raise InputError(f"{caller} needs a Log, not {short_repr(log)}. Read one with Log.read.")
     if labelled and log.features:
         raise InputError(
             f"{caller} counts states, but those of {log.name} are measurements. Put them in bins, with bins= "

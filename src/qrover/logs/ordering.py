@@ -8,12 +8,12 @@ import polars as pl
 
 from qrover.core.arrays import Array, Flags, Indices, sort_in_place
 from qrover.core.errors import InputError
-from qrover.core.labels import Labels, shown
-from qrover.core.tables import Table
-from qrover.core.tables.codes import ranks
-from qrover.core.tables.header import folded
+from qrover.core.labels import Labels, short_repr
 from qrover.logs.times import readings
 from qrover.logs.twins import refuse_twins
+from qrover.tables.codes import ranks
+from qrover.tables.header import folded
+from qrover.tables.table import Table
 
 REGULAR_SHARE = 0.9  # of the steps in time that must be alike before a longer one counts as a gap
 STEPS_SAMPLED = 100_000
@@ -66,7 +66,7 @@ def put_in_order(
     if time and (differing := [other for other in others if not _same(rows, _sorting(code, other))]):
         row = int(np.argmax(first != differing[0]))
         raise InputError(
-            f"{table.place(row)}{time} is {shown(table.column(time)[row])}, which may have the day or the "
+            f"{table.place(row)}{time} is {short_repr(table.column(time)[row])}, which may have the day or the "
             "month first, or the year, and the order of the rows depends on it. Say which, as in "
             "date_format='%d/%m/%Y' or '%y-%m-%d'."
         )
@@ -77,9 +77,9 @@ def put_in_order(
     if time and (episode or (consecutive and rows is not None)) and twice.any():
         at = int(twice.argmax())
         pair = order.arranged(np.arange(len(table)))[at : at + 2]
-        whose = f"{' and '.join(episode)} {shown(labels[code[at]])}" if episode else "the log"
+        whose = f"{' and '.join(episode)} {short_repr(labels[code[at]])}" if episode else "the log"
         raise InputError(
-            f"{table.place(pair)}{whose} has two rows at {time} {shown(table.column(time)[int(pair[0])])}. "
+            f"{table.place(pair)}{whose} has two rows at {time} {short_repr(table.column(time)[int(pair[0])])}. "
             "Remove one, or name finer times or episodes."
         )
     return Order(rows, _ranked(labels, code), None if others else times)

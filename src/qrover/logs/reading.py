@@ -10,8 +10,6 @@ import numpy as np
 from qrover.core.arrays import Flags, Floats, Indices
 from qrover.core.errors import InputError, did_you_mean
 from qrover.core.labels import Labels
-from qrover.core.tables import Table, read_table
-from qrover.core.tables.header import folded
 from qrover.logs.covariates import MOST_COVARIATES, read_covariates
 from qrover.logs.linking import Rows, link
 from qrover.logs.log import Log
@@ -19,6 +17,9 @@ from qrover.logs.ordering import Order, put_in_order, refuse_unnamed_time
 from qrover.logs.settings import Layout
 from qrover.logs.states import read_states
 from qrover.logs.twins import refuse_twins
+from qrover.tables.header import folded
+from qrover.tables.sources import read_table
+from qrover.tables.table import Table
 
 ROLES = (
     "state",

@@ -11,17 +11,17 @@ import numpy as np
 from qrover.core.arrays import Indices
 from qrover.core.errors import InputError, require
 from qrover.core.labels import Labels
-from qrover.core.seeds import derive, stream
+from qrover.core.seeds import derive_seed, random_stream
 from qrover.core.settings import Settings, setting
-from qrover.envs.episodes import WIDEST_WAVE, Player, player, sampler
-from qrover.envs.lanes import Lanes
+from qrover.envs.episodes import WIDEST_WAVE, BatchPolicy, batch_policy, sampler
+from qrover.envs.lanes import BatchedEnv
 from qrover.envs.simulator import Simulator
 from qrover.envs.spaces import translate
 from qrover.logs.log import Log
-from qrover.policy.asking import Sampler, one_policy
-from qrover.policy.base import Policy
-from qrover.policy.features import Features, flattened
-from qrover.policy.spaces import Space, hashable
+from qrover.policies.adapter import Sampler, one_policy
+from qrover.policies.base import Policy
+from qrover.policies.features import Features, flattened
+from qrover.policies.spaces import Space, hashable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,10 +42,10 @@ class Episode(NamedTuple):
 def record(policy: Any, problem: Any, env_kwargs: Mapping[str, Any] | None, settings: Recording) -> Log:
     with Simulator(problem, env_kwargs, settings.max_episode_steps) as simulator:
         _check_actions(simulator.name, simulator.actions)
-        rng, seed = stream(settings.seed, "recording"), derive(settings.seed, "recording", 1)
+        rng, seed = random_stream(settings.seed, "recording"), derive_seed(settings.seed, "recording", 1)
         policy = one_policy(policy)
         policy = policy if isinstance(policy, Policy) else sampler(policy, simulator, rng)
-        act = _exploring(player(policy, simulator, rng), simulator.actions, settings.epsilon, rng)
+        act = _exploring(batch_policy(policy, simulator, rng), simulator.actions, settings.epsilon, rng)
         propensities: list[float] = []
         answers = policy.policy if isinstance(policy, Sampler) else {}
         # A function may keep state, and chances are noted for one step at a time.
@@ -69,7 +69,7 @@ def record(policy: Any, problem: Any, env_kwargs: Mapping[str, Any] | None, sett
     )
 
 
-def _exploring(act: Player, space: Space, epsilon: float, rng: np.random.Generator) -> Player:
+def _exploring(act: BatchPolicy, space: Space, epsilon: float, rng: np.random.Generator) -> BatchPolicy:
     def explore(states: list[Any], masks: Any) -> Sequence[Any]:
         actions = list(act(states, masks))
         for lane in np.flatnonzero(rng.random(len(states)) < epsilon):
@@ -82,8 +82,8 @@ def _exploring(act: Player, space: Space, epsilon: float, rng: np.random.Generat
 
 
 def _noting(
-    act: Player, policy: Sampler, simulator: Simulator, epsilon: float, propensities: list[float]
-) -> Player:
+    act: BatchPolicy, policy: Sampler, simulator: Simulator, epsilon: float, propensities: list[float]
+) -> BatchPolicy:
     """Notes the chance of each action, for as long as the policy gives its chances."""
     mdp = simulator.mdp
 
@@ -100,7 +100,7 @@ def _noting(
     return note
 
 
-def _wave(lanes: Lanes, act: Player, seed: int, width: int, limit: int) -> list[Episode]:
+def _wave(lanes: BatchedEnv, act: BatchPolicy, seed: int, width: int, limit: int) -> list[Episode]:
     lanes.reset(seed, width)
     episodes = [Episode([_kept(lanes.observations[lane])], [], []) for lane in range(width)]
     playing = list(range(width))

@@ -9,11 +9,10 @@ import polars as pl
 from qrover.core.arrays import Array, Flags, Floats, Indices
 from qrover.core.errors import InputError
 from qrover.core.labels import Labels
-from qrover.core.tables import Table
-from qrover.core.tables.numbers import not_available, readings
-from qrover.core.tables.table import as_text, blank
 from qrover.logs.twins import refuse_twins
-from qrover.policy.features import Features
+from qrover.policies.features import Features
+from qrover.tables.numbers import not_available, readings
+from qrover.tables.table import Table, as_text, blank
 
 SAMPLE_ROWS = 20_000
 MOST_FRACTIONS = 200  # different ones, in a column of labels such as prices or doses

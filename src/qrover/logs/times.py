@@ -9,9 +9,9 @@ import polars as pl
 
 from qrover.core.arrays import Array, Indices
 from qrover.core.errors import InputError
-from qrover.core.tables import Table
-from qrover.core.tables.codes import apply, as_array, distinct_text
 from qrover.logs.partial_dates import DAY, LEAP_YEAR, rules_out, unwound, within_a_century
+from qrover.tables.codes import apply, as_array, distinct_text
+from qrover.tables.table import Table
 
 # For text whose punctuation is now single spaces. %y comes first, or %Y would take 24 for the year 24.
 _CLOCKS = ("", " %H:%M:%S%.f", " %H:%M", " %I:%M:%S %p", " %I:%M %p", " %H:%M:%S%.f%#z", " %H:%M%#z")

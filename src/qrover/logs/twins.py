@@ -7,9 +7,9 @@ import polars as pl
 
 from qrover.core.arrays import Indices
 from qrover.core.errors import InputError
-from qrover.core.labels import Labels, shown
-from qrover.core.tables import Table
-from qrover.core.tables.codes import loosely
+from qrover.core.labels import Labels, short_repr
+from qrover.tables.codes import loosely
+from qrover.tables.table import Table
 
 MOST_WORDS = 1_000  # a column with more holds codes, in which letter case may mean something
 
@@ -28,6 +28,6 @@ def refuse_twins(table: Table, names: Sequence[str], labels: Labels, code: Indic
             rare, *_, usual = sorted(rows, key=lambda word: rows[word].sum())
             place = table.place(int(rows[rare].argmax())) if rows[rare].any() else f"{table.name}: "
             raise InputError(
-                f"{place}{name} is {shown(rare)}, but elsewhere {shown(usual)}. Spell them alike or, if they "
+                f"{place}{name} is {short_repr(rare)}, but elsewhere {short_repr(usual)}. Spell them alike or, if they "
                 "differ, rename one."
             )

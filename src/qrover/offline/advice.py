@@ -7,8 +7,8 @@ from qrover.core.arrays import Arrays, Floats, Indices
 from qrover.offline.empirical import EmpiricalModel, grouped
 from qrover.offline.improvement import Improved
 from qrover.offline.ordered_actions import Grouping
-from qrover.policy.fitted import FittedTable
-from qrover.policy.table import best_rows
+from qrover.policies.fitted import FittedTable
+from qrover.policies.table import best_rows
 
 
 def policy_of(model: EmpiricalModel, improved: Improved, claimed_q: Floats | None) -> FittedTable:

@@ -8,8 +8,8 @@ from qrover.core.arrays import Array, Floats, Indices
 from qrover.logs.log import Log
 from qrover.offline.boosting import Boosting
 from qrover.offline.folds import Folds
-from qrover.policy.boosted import ActionGroups, BehaviourModel, log_rarity, softmax
-from qrover.policy.trees import Ensemble
+from qrover.policies.boosted import ActionGroups, BehaviourModel, log_rarity, softmax
+from qrover.policies.trees import Ensemble
 
 TREES = {
     "objective": "multiclass",

@@ -20,8 +20,8 @@ from qrover.offline.measured import MeasuredLog
 from qrover.offline.ordered_actions import Grouping
 from qrover.offline.settings import FitSettings
 from qrover.offline.table_learner import TableLearner
-from qrover.policy.binned import BinnedPolicy
-from qrover.policy.fitted import FittedTable
+from qrover.policies.binned import BinnedPolicy
+from qrover.policies.fitted import FittedTable
 
 
 class BinnedLearner:

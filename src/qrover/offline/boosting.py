@@ -7,8 +7,8 @@ import lightgbm
 import numpy as np
 
 from qrover.core.arrays import Array, Floats, Indices
-from qrover.policy.features import Features
-from qrover.policy.trees import BINS, BLANK, MOST_LEAVES, Ensemble, Quantiser
+from qrover.policies.features import Features
+from qrover.policies.trees import BINS, BLANK, MOST_LEAVES, Ensemble, Quantiser
 
 SAMPLE_ROWS = 50_000  # that place the edges of the bins
 PATIENCE = 3  # rounds without a better fit to the validation rows

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from qrover.api.results.fit import FittedPolicy
 from qrover.core.arrays import Arrays
 from qrover.offline.intervals import Influence, Range
-from qrover.offline.result import FittedPolicy
 
 EVIDENCE = 0.9  # the confidence of the interval that must lie above 0, for a change with no other support
 NEARLY_EVERYWHERE = 0.95  # of the rows must support an action, for it to count as a policy of its own

@@ -14,7 +14,7 @@ from scipy.special import chdtri
 
 from qrover.core.arrays import Floats, Indices
 from qrover.core.errors import InputError
-from qrover.core.labels import shown
+from qrover.core.labels import short_repr
 from qrover.logs.log import Log
 from qrover.offline.crossfit import CrossFit
 from qrover.offline.empirical import divided
@@ -86,7 +86,7 @@ def _refuse(log: Log, residuals: Residuals) -> None:
         name for name, level in suspects.items() if _predicts(level, outcome, residuals, True, OUTCOME_LEVEL)
     ]
     if found:
-        names, it = ", ".join(map(shown, found)), "it" if len(found) == 1 else "each"
+        names, it = ", ".join(map(short_repr, found)), "it" if len(found) == 1 else "each"
         raise InputError(
             f"{log.name}: {names} {'predicts' if len(found) == 1 else 'predict'} both the action and its "
             "outcome, beyond what the state tells, so the figures would credit the actions with the wrong "

@@ -7,10 +7,10 @@ import numpy as np
 from scipy import sparse
 
 from qrover.core.arrays import Array, Flags, Floats, Indices
-from qrover.core.tables.codes import ranks
 from qrover.logs.log import Log
 from qrover.offline.chains import Chain, Preconditioner, trapped
 from qrover.offline.folds import FEWEST_CLUSTERS
+from qrover.tables.codes import ranks
 
 # A pair lacks overlap if enough rows show it to fall short of this share, by some standard errors.
 FULL_OVERLAP, OVERLAP_ROWS, OVERLAP_ERRORS = 0.99, 20, 3.5

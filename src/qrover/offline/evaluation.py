@@ -11,7 +11,7 @@ from scipy import sparse
 
 from qrover.core.arrays import Floats
 from qrover.core.estimate import Estimate
-from qrover.core.progress import Callback, Progress, watching
+from qrover.core.progress import Callback, Progress, progress_reporter
 from qrover.logs.binning import as_measured
 from qrover.logs.choices import choices
 from qrover.logs.log import Log
@@ -26,8 +26,8 @@ from qrover.offline.intervals import Influence, Range
 from qrover.offline.ranges import signed, value_range, within
 from qrover.offline.settings import CAVEAT, OffPolicySettings
 from qrover.offline.tails import TailLosses
-from qrover.policy.binned import BinnedPolicy
-from qrover.policy.boosted import ActionGroups, MeasuredPolicy
+from qrover.policies.binned import BinnedPolicy
+from qrover.policies.boosted import ActionGroups, MeasuredPolicy
 
 TABLE_FOLDS, NETWORK_FOLDS = 5, 2
 UNSUPPORTED = 0.01  # of the likeliest action's chance: a rarer action is not covered in a measured state
@@ -71,7 +71,7 @@ def evaluate_on_log(
     chosen = OffPolicySettings.of(settings, "evaluate on a log")
     discount, steps = discount_for(log, chosen.discount), itertools.count(1)
     modelled, notes = modelled_discount(log, discount)
-    with watching(callback, progress) as notify, learners.one_blas_thread():
+    with progress_reporter(callback, progress) as notify, learners.one_blas_thread():
         found = _modelled(
             policy, log, modelled, chosen, lambda *_: notify(Progress("evaluating", next(steps)))
         )

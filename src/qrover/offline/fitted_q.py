@@ -20,7 +20,7 @@ from qrover.offline.lstd import Lstd
 from qrover.offline.measured import MeasuredLog
 from qrover.offline.ranges import value_range
 from qrover.offline.tails import tail_losses
-from qrover.policy.trees import Ensemble
+from qrover.policies.trees import Ensemble
 
 LEAF_ROWS, LEAF_SHARE = 20, 0.02  # the fewest in a leaf, and the least share in one of an action's trees
 STATE_TREES = {

@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from qrover.core.arrays import Array, Floats, Indices
-from qrover.core.seeds import stream
-from qrover.core.threads import cores
+from qrover.core.concurrency import core_count
+from qrover.core.seeds import random_stream
 from qrover.logs.log import Log
 from qrover.offline.intervals import Influence
 
@@ -52,7 +52,7 @@ class Folds(NamedTuple):
     def each(self, job: Callable[[int], T], done: Callable[[int], object], threaded: bool) -> list[T]:
         """Call `job` with each fold, and `done` with the number that are finished."""
         results = []
-        pool = ThreadPoolExecutor(min(cores(), MOST_THREADS) if threaded else 1)
+        pool = ThreadPoolExecutor(min(core_count(), MOST_THREADS) if threaded else 1)
         try:
             for result in pool.map(job, range(self.size)):
                 results.append(result)
@@ -77,5 +77,5 @@ def grouped_folds(log: Log, count: int, seed: int) -> Folds:
         cluster = np.argsort(np.argsort(unit, kind="stable"))
     clusters = int(cluster.max()) + 1
     count = min(count, clusters)
-    fold = stream(seed, "folds").permutation(np.arange(clusters, dtype=np.int32) % count)
+    fold = random_stream(seed, "folds").permutation(np.arange(clusters, dtype=np.int32) % count)
     return Folds(count, fold, segment_start, cluster, whole)

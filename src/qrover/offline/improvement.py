@@ -15,7 +15,7 @@ import numpy as np
 from qrover.core.arrays import Floats, Indices
 from qrover.offline.empirical import EmpiricalModel, divided
 from qrover.offline.shrinkage import posterior
-from qrover.policy.table import best_rows
+from qrover.policies.table import best_rows
 
 POOLED_ROWS = 20.0  # the state's variance counts as this many rows of each action: a lucky run shows none
 SOLID_ROWS = 10  # of an action and of its rivals, for their difference to be near normal

@@ -14,7 +14,7 @@ from qrover.logs.log import Log
 from qrover.offline.checks import is_smooth_control
 from qrover.offline.folds import grouped_folds
 from qrover.offline.settings import EstimatorSettings
-from qrover.policy.boosted import ActionGroups
+from qrover.policies.boosted import ActionGroups
 
 if TYPE_CHECKING:
     from qrover.offline.measured import MeasuredLog

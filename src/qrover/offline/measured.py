@@ -3,14 +3,14 @@
 import numpy as np
 
 from qrover.core.arrays import Flags, Floats, Indices
-from qrover.core.seeds import stream
+from qrover.core.seeds import random_stream
 from qrover.logs.log import Log
 from qrover.offline.behaviour import fit_behaviour
 from qrover.offline.boosting import Boosting, quantiser_for
 from qrover.offline.checks import is_smooth_control, lasting
 from qrover.offline.folds import Folds
 from qrover.offline.lstd import Successors, smooth_features
-from qrover.policy.boosted import ActionGroups
+from qrover.policies.boosted import ActionGroups
 
 RESIDUAL_TREES = {"num_iterations": 30, "learning_rate": 0.3, "num_leaves": 12, "lambda_l2": 5}
 LEAST_CAUTION = 0.1
@@ -31,7 +31,7 @@ class MeasuredLog:
     ) -> None:
         assert log.features is not None
         self.log, self.features, self.discount, self.folds = log, log.features, discount, folds
-        rng, self.cluster = stream(seed, "measured"), folds.row_clusters()
+        rng, self.cluster = random_stream(seed, "measured"), folds.row_clusters()
         self.fold: Indices = folds.fold[self.cluster]  # for each row
         self._part = rng.permutation(np.arange(len(folds.fold)) % VALIDATION_PARTS)[self.cluster]
         seen = log.points[log.state]

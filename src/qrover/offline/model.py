@@ -8,8 +8,8 @@ import polars as pl
 from qrover.core.arrays import Array, Flags, Floats, Indices
 from qrover.core.labels import Labels
 from qrover.logs.log import Log, check_log
-from qrover.model.assemble import Draft
-from qrover.model.mdp import MDP
+from qrover.mdp.assemble import Draft
+from qrover.mdp.model import MDP
 from qrover.offline.empirical import divided, grouped
 
 

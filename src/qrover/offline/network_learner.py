@@ -16,8 +16,8 @@ from qrover.offline.measured import MeasuredLog
 from qrover.offline.networks import Chooser, Networks
 from qrover.offline.settings import EstimatorSettings, FitSettings
 from qrover.offline.tree_learner import TreeLearner
-from qrover.policy.boosted import log_rarity, softmax
-from qrover.policy.supported import SupportedPolicy, Trained
+from qrover.policies.boosted import log_rarity, softmax
+from qrover.policies.supported import SupportedPolicy, Trained
 
 FEWEST_ROWS, MOST_INPUTS = 100, 5_000
 CAUTION_STEPS = 4

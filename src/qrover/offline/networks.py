@@ -8,16 +8,16 @@ import jax
 import numpy as np
 import optax
 
+from qrover.agents.deep.programs import cached, caching
+from qrover.agents.deep.q_learning import QLearning, Rates, fresh_adam, of_action, updates
+from qrover.agents.deep.replay import Transitions
 from qrover.core.arrays import Array, Floats, Indices
 from qrover.core.errors import QroverError
-from qrover.core.seeds import stream
-from qrover.deep.programs import cached, caching
-from qrover.deep.q_learning import QLearning, Rates, fresh_adam, of_action, updates
-from qrover.deep.replay import Transitions
+from qrover.core.seeds import random_stream
 from qrover.logs.log import Log
 from qrover.offline.checks import horizon
-from qrover.policy.network import Network, standardise
-from qrover.policy.supported import Trained
+from qrover.policies.network import Network, standardise
+from qrover.policies.supported import Trained
 
 HIDDEN = (64, 64)
 BATCH, BURST = 128, 100  # rows in an update, and updates in a call
@@ -40,7 +40,7 @@ class Networks:
         self, log: Log, discount: float, seed: int, count: int | None, tick: Callable[[], object]
     ) -> None:
         assert log.features is not None
-        self.log, self.discount, self.tick, self.rng = log, discount, tick, stream(seed, "networks")
+        self.log, self.discount, self.tick, self.rng = log, discount, tick, random_stream(seed, "networks")
         self.inputs = log.features.inputs(log.points)
         self.scaling = _scaling(self.inputs[log.state[:: 1 + len(log) // 100_000]])
         # The updates get inputs that are standardised already, since they work in float32.

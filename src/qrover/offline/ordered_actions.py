@@ -9,7 +9,7 @@ from qrover.core.arrays import Floats, Indices
 from qrover.core.labels import Labels
 from qrover.logs.log import Log
 from qrover.offline.empirical import divided
-from qrover.policy.boosted import ActionGroups
+from qrover.policies.boosted import ActionGroups
 
 MANY_ACTIONS = 30
 FEWEST_BANDS, MOST_BANDS = 4, 20

@@ -2,17 +2,17 @@
 
 import numpy as np
 
+from qrover.agents.tabular.rates import rate_of
+from qrover.agents.tabular.recorded import ReplayedQ, Transitions
 from qrover.core.arrays import Floats, Indices
-from qrover.core.labels import shown
-from qrover.core.seeds import stream
-from qrover.model.dynamics import Dynamics
+from qrover.core.labels import short_repr
+from qrover.core.seeds import random_stream
+from qrover.mdp.dynamics import Dynamics
 from qrover.offline.empirical import EmpiricalModel
 from qrover.offline.settings import FitSettings
 from qrover.planning.driver import plan
 from qrover.planning.graph import take_rows
-from qrover.policy.table import best_rows
-from qrover.tabular.rates import rate_of
-from qrover.tabular.recorded import ReplayedQ, Transitions
+from qrover.policies.table import best_rows
 
 FEWEST_PASSES, MOST_PASSES = 5, 20_000
 MOST_UPDATES = 20_000_000
@@ -32,7 +32,9 @@ def solved(model: EmpiricalModel) -> tuple[Indices, Floats]:
     seen = np.flatnonzero(model.visits * model.known[counts.owner])
     if not len(seen):
         return np.full(counts.states, -1), model.q(model.fixed)
-    best = plan(take_rows(every, seen), model.discount, name=lambda state: shown(counts.log.states[state]))
+    best = plan(
+        take_rows(every, seen), model.discount, name=lambda state: short_repr(counts.log.states[state])
+    )
     return np.append(seen, -1)[best.rows[:-2]], model.q(best.values)
 
 
@@ -48,7 +50,7 @@ def replayed(model: EmpiricalModel, left_out: Indices, settings: FitSettings) ->
     learner = ReplayedQ(
         state_start, model.discount, rate_of(settings.learning_rate, None, model.discount), model.fixed
     )
-    row, rng = seen.searchsorted(counts.pair[outcome]), stream(settings.seed, "replay")
+    row, rng = seen.searchsorted(counts.pair[outcome]), random_stream(settings.seed, "replay")
     before = learner.q + np.inf
     for done in range(
         1, 1 + (settings.passes or np.clip(MOST_UPDATES // len(log), FEWEST_PASSES, MOST_PASSES))

@@ -11,19 +11,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from qrover.api.results.fit import FittedPolicy
 from qrover.core.arrays import Array, Flags, Floats, Indices
 from qrover.core.labels import Labels
-from qrover.core.plain import plain
+from qrover.core.serialization import json_label
 from qrover.offline.candidates import NEARLY_EVERYWHERE, Advice, Candidate, Proposals, as_no_change
 from qrover.offline.doubly_robust import DoublyRobust, Predictions
 from qrover.offline.fitted_q import STATE_TREES, FittedQ
 from qrover.offline.importance import effective_size
 from qrover.offline.intervals import MOST_CHOICES, Influence, Range, one_more_row
 from qrover.offline.measured import MeasuredLog
-from qrover.offline.result import FittedPolicy
 from qrover.offline.settings import FitSettings
-from qrover.policy.boosted import BoostedPolicy
-from qrover.policy.trees import Ensemble
+from qrover.policies.boosted import BoostedPolicy
+from qrover.policies.trees import Ensemble
 
 MOST_ROUNDS = 6
 DIVERGING = 0.9  # of the round before's improvement
@@ -167,7 +167,7 @@ class TreeLearner:
         past = np.bincount(log.action, minlength=len(log.actions)) / len(log)
         rows: list[dict[str, Any]] = [
             {
-                "action": plain(action),
+                "action": json_label(action),
                 "position": self.unchanged.actions.index(action),
                 "past_share": share,
                 "advised_share": share,

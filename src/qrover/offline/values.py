@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from qrover.agents.tabular.recorded import TD, Direct, Trace, Transitions
+from qrover.agents.tabular.settings import Prediction
+from qrover.api.results.state_values import StateValues
 from qrover.core.arrays import Array, Flags, Floats, Indices
 from qrover.core.errors import InputError
 from qrover.logs.log import Log, check_log
 from qrover.offline.checks import discount_for
 from qrover.offline.empirical import Counts, EmpiricalModel
-from qrover.tabular.recorded import TD, Direct, Trace, Transitions
-from qrover.tabular.settings import Prediction
-from qrover.tabular.values import StateValues
 
 
 def estimate_values(log: Log, discount: float | None = None, **settings: Any) -> StateValues:

@@ -11,7 +11,7 @@ from numba.extending import register_jitable
 
 from qrover.core.arrays import Floats, Indices
 from qrover.core.jit import kernel
-from qrover.model.dynamics import Dynamics
+from qrover.mdp.dynamics import Dynamics
 from qrover.planning.running import run, size
 from qrover.planning.steps import Plan
 from qrover.planning.sweeps import EPSILON, ONE, advantage_of, expected, repeated
@@ -35,7 +35,7 @@ def solve_acyclic(dynamics: Dynamics, order: Indices) -> Plan | None:
     return plan._replace(error_bound=float(bound))
 
 
-@kernel(allocates=False)
+@kernel(inline=True)
 def _back_up(
     dynamics: Dynamics,
     order: Indices,

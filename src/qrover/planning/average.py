@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from qrover.core.arrays import Floats, Indices
-from qrover.model.dynamics import Dynamics
+from qrover.mdp.dynamics import Dynamics
 from qrover.planning.gains import Settled, settle
 from qrover.planning.graph import Loops, find_loops, inverse, take_rows
 from qrover.planning.merging import Merged

@@ -12,7 +12,7 @@ import numpy as np
 
 from qrover.core.arrays import Floats
 from qrover.core.errors import NotConverged
-from qrover.model.dynamics import Dynamics
+from qrover.mdp.dynamics import Dynamics
 from qrover.planning.graph import Loops, stays, take_rows
 from qrover.planning.merging import Merged
 from qrover.planning.steps import Plan

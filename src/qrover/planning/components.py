@@ -6,8 +6,8 @@ import numpy as np
 
 from qrover.core.arrays import Floats, Indices
 from qrover.core.jit import kernel
-from qrover.model.assemble import row_sums
-from qrover.model.dynamics import Dynamics
+from qrover.mdp.assemble import row_sums
+from qrover.mdp.dynamics import Dynamics
 from qrover.planning.graph import inverse, search, take_states
 from qrover.planning.running import run, size
 from qrover.planning.sweeps import is_terminal
@@ -60,7 +60,7 @@ class Components:
         return order, start[:-1][small], start[1:][small]
 
 
-@kernel(allocates=False)
+@kernel(inline=True)
 def _direction(edges: Indices, next_state: Indices) -> int:
     """1 if no state leads to an earlier one, -1 if none leads to a later one, and otherwise 0."""
     earlier, later = False, False

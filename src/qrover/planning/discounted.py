@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from qrover.model.dynamics import Dynamics
+from qrover.mdp.dynamics import Dynamics
 from qrover.planning import methods
 from qrover.planning.refinement import Refinement
 from qrover.planning.steps import Job, Plan, Step, step_of

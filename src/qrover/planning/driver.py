@@ -7,7 +7,7 @@ import numpy as np
 
 from qrover.core.arrays import Floats
 from qrover.core.errors import NotConverged
-from qrover.model.dynamics import Dynamics
+from qrover.mdp.dynamics import Dynamics
 from qrover.planning.average import average_steps
 from qrover.planning.discounted import discounted_steps
 from qrover.planning.horizon import horizon_steps

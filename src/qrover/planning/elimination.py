@@ -10,7 +10,7 @@ import numpy as np
 
 from qrover.core.arrays import Flags, Floats, Indices
 from qrover.core.jit import kernel
-from qrover.model.dynamics import Dynamics
+from qrover.mdp.dynamics import Dynamics
 from qrover.planning.graph import distances, take_rows
 from qrover.planning.running import run, size
 
@@ -49,7 +49,7 @@ def improve_outwards(
     return improved
 
 
-@kernel(allocates=False)
+@kernel(inline=True)
 def _eliminate(
     dynamics: Dynamics,
     discount: float,

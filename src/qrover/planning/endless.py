@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from qrover.core.arrays import Flags, Floats, Indices
-from qrover.model.assemble import row_sums
-from qrover.model.dynamics import Dynamics, Outcomes
+from qrover.mdp.assemble import row_sums
+from qrover.mdp.dynamics import Dynamics, Outcomes
 from qrover.planning.gains import gain_signs
 from qrover.planning.graph import (
     Loops,

@@ -6,25 +6,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from qrover.api.results.solution import Solution
+from qrover.api.solve import dynamics_for, job_for
 from qrover.core.arrays import Flags, Floats
 from qrover.core.errors import InputError, NotConverged, did_you_mean
-from qrover.core.labels import Labels, shown
-from qrover.core.progress import Callback, Progress, watching
-from qrover.model.assemble import row_means
-from qrover.model.dynamics import Dynamics
-from qrover.model.mdp import MDP
+from qrover.core.labels import Labels, short_repr
+from qrover.core.progress import Callback, Progress, progress_reporter
+from qrover.mdp.assemble import row_means
+from qrover.mdp.dynamics import Dynamics
+from qrover.mdp.model import MDP
 from qrover.planning.driver import drive, shortfall, steps_for
 from qrover.planning.gains import gain_signs
 from qrover.planning.given import check_model, from_start, row_chances, signed, state_values
 from qrover.planning.graph import distances, find_loops, head_for, nearest, owners, take_rows
 from qrover.planning.horizon import values_over_horizon
 from qrover.planning.settings import SolveSettings
-from qrover.planning.solution import Solution
-from qrover.planning.solve import dynamics_for, job_for
 from qrover.planning.steps import Job, Step
 from qrover.planning.sweeps import EPSILON, first_best, for_rows, is_terminal, look_ahead
 from qrover.planning.tolerance import default_tolerance, keep_small_apart, largest_value
-from qrover.policy.table import TablePolicy
+from qrover.policies.table import TablePolicy
 
 METHODS = {"auto": "auto", "linear": "policy_iteration", "iteration": "value_iteration"}
 
@@ -85,7 +85,7 @@ def evaluate_policy(
         current = result(step.plan().values, step.error_bound) if callback else None
         notify(Progress("evaluating", number, chosen.horizon, {"error_bound": step.error_bound}, current))
 
-    with watching(callback, progress) as notify:
+    with progress_reporter(callback, progress) as notify:
         limit = chosen.horizon or chosen.max_sweeps
         plan, sweeps = drive(steps_for(chain, job, chosen.horizon, chosen.average), limit, watch)
     if fault := shortfall(plan, job, sweeps, chosen.max_sweeps):
@@ -138,7 +138,7 @@ def _chain_of(mdp: MDP, dynamics: Dynamics, policy: Any) -> tuple[Dynamics, Flag
     unknown = distances(chain, missing)[0] >= 0
     if mdp.start is None or mdp.start[unknown].any():
         first = int((missing if mdp.start is None else unknown & (mdp.start > 0)).argmax())
-        state = shown(mdp.states[nearest(chain, first, missing)])
+        state = short_repr(mdp.states[nearest(chain, first, missing)])
         raise InputError(f"the policy has no action for state {state}. Give it one.")
     return chain, unknown
 
@@ -201,7 +201,7 @@ def discounted_returns(rewards: ArrayLike, discount: float) -> Floats:
     try:
         returns = [float(reward) for reward in rewards]  # type: ignore[union-attr, arg-type]
     except (TypeError, ValueError):
-        raise InputError(f"rewards must be a sequence of numbers, not {shown(rewards)}.") from None
+        raise InputError(f"rewards must be a sequence of numbers, not {short_repr(rewards)}.") from None
     for step in reversed(range(len(returns) - 1)):
         returns[step] += discount * returns[step + 1]
     return np.array(returns)

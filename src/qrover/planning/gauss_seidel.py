@@ -10,7 +10,7 @@ import numpy as np
 
 from qrover.core.arrays import Floats, Indices
 from qrover.core.jit import kernel
-from qrover.model.dynamics import Dynamics
+from qrover.mdp.dynamics import Dynamics
 from qrover.planning.components import Components
 from qrover.planning.graph import inverse, take_states
 from qrover.planning.running import run, size
@@ -54,7 +54,7 @@ def sweep_from_the_best(dynamics: Dynamics, discount: float, values: Floats, tar
     return values[inverse(order)]
 
 
-@kernel(allocates=False)
+@kernel(inline=True)
 def _sweep(
     dynamics: Dynamics,
     discount: float,

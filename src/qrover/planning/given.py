@@ -7,19 +7,19 @@ import numpy as np
 
 from qrover.core.arrays import Floats
 from qrover.core.errors import InputError
-from qrover.core.labels import Labels, shown
-from qrover.model.mdp import MDP
+from qrover.core.labels import Labels, short_repr
+from qrover.mdp.model import MDP
 from qrover.planning.graph import owners
 from qrover.planning.sweeps import is_terminal
-from qrover.policy.asking import looked_up, normalised, not_a_policy, spread_out
-from qrover.policy.base import Policy
-from qrover.policy.table import TablePolicy
+from qrover.policies.adapter import looked_up, normalised, not_a_policy, spread_out
+from qrover.policies.base import Policy
+from qrover.policies.table import TablePolicy
 
 
 def check_model(mdp: Any, caller: str) -> MDP:
     if not isinstance(mdp, MDP):
         raise InputError(
-            f"{caller} needs an MDP, not {shown(mdp)}. Build one with MDP.from_table, from_arrays, "
+            f"{caller} needs an MDP, not {short_repr(mdp)}. Build one with MDP.from_table, from_arrays, "
             "from_pairs, from_function or from_env."
         )
     mdp.check_unchanged()
@@ -54,7 +54,7 @@ def state_values(mdp: MDP, values: Any, name: str, finite: bool = True) -> Float
     if array.shape != (len(mdp.states),):
         raise InputError(f"{name} has the shape {array.shape}, but the model has {len(mdp.states):,} states.")
     if (wrong := ~np.isfinite(array) if finite else np.isnan(array)).any():
-        raise InputError(f"{name} has no finite value for state {shown(mdp.states[wrong.argmax()])}.")
+        raise InputError(f"{name} has no finite value for state {short_repr(mdp.states[wrong.argmax()])}.")
     return signed(mdp, array)
 
 
@@ -129,8 +129,8 @@ def _place(mdp: MDP, states: Any, actions: Any, chances: Floats, label: Callable
         state = states[at := int(wrong.argmax())]
         allowed = mdp.actions.take(dynamics.action[slice(*dynamics.state_start[state : state + 2])][:12])
         raise InputError(
-            f"the policy takes action {shown(label(at))} in state {shown(mdp.states[state])}, which allows "
-            f"{', '.join(map(shown, allowed))}."
+            f"the policy takes action {short_repr(label(at))} in state {short_repr(mdp.states[state])}, which allows "
+            f"{', '.join(map(short_repr, allowed))}."
         )
     return np.bincount(rows, normalised(states, chances, mdp.states.__getitem__), len(pairs))[:-1].astype(
         float

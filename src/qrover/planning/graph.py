@@ -6,10 +6,10 @@ import numpy as np
 
 from qrover.core.arrays import Flags, Floats, Indices
 from qrover.core.jit import kernel
-from qrover.model.dynamics import Dynamics
+from qrover.mdp.dynamics import Dynamics
 from qrover.planning.running import run, size
 from qrover.planning.sweeps import for_rows, is_terminal, look_ahead
-from qrover.policy.table import best_rows
+from qrover.policies.table import best_rows
 
 
 class Loops(NamedTuple):
@@ -169,7 +169,7 @@ def _predecessors(dynamics: Dynamics) -> tuple[Indices, Indices]:
     return start, source
 
 
-@kernel(allocates=False)
+@kernel(inline=True)
 def _copy_outcomes(
     dynamics: Dynamics, begin: Indices, row_start: Indices, next_state: Indices, probability: Floats
 ) -> None:
@@ -179,7 +179,7 @@ def _copy_outcomes(
             next_state[k], probability[k] = dynamics.next_state[k + offset], dynamics.probability[k + offset]
 
 
-@kernel(allocates=False)
+@kernel(inline=True)
 def _climbs(dynamics: Dynamics, rows: Indices, values: Floats) -> bool:
     for state in range(len(rows)):
         row = rows[state]
@@ -193,7 +193,7 @@ def _climbs(dynamics: Dynamics, rows: Indices, values: Floats) -> bool:
     return True
 
 
-@kernel(allocates=False)
+@kernel(inline=True)
 def _transpose(row_start: Indices, next_state: Indices, start: Indices, source: Indices) -> None:
     for k in range(len(next_state)):
         start[next_state[k] + 2] += 1
@@ -205,7 +205,7 @@ def _transpose(row_start: Indices, next_state: Indices, start: Indices, source: 
             start[next_state[k] + 1] += 1
 
 
-@kernel(allocates=False)
+@kernel(inline=True)
 def _spread(
     start: Indices,
     source: Indices,
@@ -229,7 +229,7 @@ def _spread(
                 nearer[source[k]] = True
 
 
-@kernel(allocates=False)
+@kernel(inline=True)
 def _peel(
     start: Indices, source: Indices, owner: Indices, moves: Flags, kept: Flags, left: Indices, stack: Indices
 ) -> None:
@@ -252,7 +252,7 @@ def _peel(
                     count += 1
 
 
-@kernel(allocates=False)
+@kernel(inline=True)
 def _tarjan(
     cursor: Indices,
     end: Indices,

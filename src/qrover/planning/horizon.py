@@ -7,7 +7,7 @@ import numpy as np
 
 from qrover.core.arrays import Floats
 from qrover.core.errors import InputError
-from qrover.model.dynamics import Dynamics
+from qrover.mdp.dynamics import Dynamics
 from qrover.planning.steps import Job, Plan, Step, step_of
 from qrover.planning.sweeps import Sweeper
 from qrover.planning.tolerance import keep_small_apart

@@ -46,7 +46,7 @@ def _dot(x: Floats, y: Floats) -> np.floating:
     return np.einsum("i,i", x, y)  # BLAS would start threads, and sum in an order that depends on them
 
 
-@kernel(allocates=False)
+@kernel(inline=True)
 def _move(x: Floats, r: Floats, length: float, direction: Floats, image: Floats) -> float:
     """Move x along a direction and r against its image. Gives the largest entry of r."""
     largest = 0.0
@@ -57,7 +57,7 @@ def _move(x: Floats, r: Floats, length: float, direction: Floats, image: Floats)
     return largest
 
 
-@kernel(allocates=False)
+@kernel(inline=True)
 def _turn(p: Floats, r: Floats, beta: float, omega: float, v: Floats) -> None:
     for i in range(len(p)):
         p[i] = r[i] + beta * (p[i] - omega * v[i])

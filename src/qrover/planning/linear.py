@@ -10,7 +10,7 @@ import numpy as np
 
 from qrover.core.arrays import Floats, Indices
 from qrover.core.jit import kernel
-from qrover.model.dynamics import Dynamics
+from qrover.mdp.dynamics import Dynamics
 from qrover.planning.graph import inverse, owners, search, take_rows
 from qrover.planning.krylov import bicgstab
 from qrover.planning.running import run
@@ -145,7 +145,7 @@ def _spans(dynamics: Dynamics, rows: Indices) -> tuple[Indices, Indices]:
     return np.where(rows >= 0, dynamics.row_start[rows], 0), dynamics.row_start[rows + 1]
 
 
-@kernel(allocates=False)
+@kernel(inline=True)
 def _dropped(dynamics: Dynamics, rows: Indices, order: Indices, position: Indices, later: Floats) -> float:
     """The fill that the factors leave out: the chance of a step to an earlier state, then a later one."""
     total = 0.0
@@ -163,7 +163,7 @@ def _dropped(dynamics: Dynamics, rows: Indices, order: Indices, position: Indice
     return total
 
 
-@kernel(allocates=False)
+@kernel(inline=True)
 def _factorise(
     dynamics: Dynamics,
     discount: float,
@@ -200,21 +200,21 @@ def _factorise(
             weight[k] *= scale
 
 
-@kernel(allocates=False)
+@kernel(inline=True)
 def _forward(factors: Factors, x: Floats) -> None:
     earlier, _, column, weight, _, _ = factors
     for i in range(len(x)):
         x[i] += expected(earlier[i], earlier[i + 1], column, weight, x)
 
 
-@kernel(allocates=False)
+@kernel(inline=True)
 def _backward(factors: Factors, y: Floats, x: Floats) -> None:
     _, later, column, weight, _, _ = factors
     for i in range(len(x) - 1, -1, -1):
         x[i] = y[i] + expected(later[i + 1], later[i], column, weight, x)
 
 
-@kernel(allocates=False)
+@kernel(inline=True)
 def _multiply(factors: Factors, y: Floats, spare: Floats, out: Floats) -> None:
     """The preconditioned matrix times y, in one pass over the transitions (Eisenstat's trick)."""
     _backward(factors, y, spare)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from qrover.core.arrays import Floats, Indices
-from qrover.model.dynamics import Dynamics
+from qrover.mdp.dynamics import Dynamics
 from qrover.planning.graph import Loops, head_for, owners, take_rows
 
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qrover.core.arrays import Floats, Indices
-from qrover.model.dynamics import Dynamics
+from qrover.mdp.dynamics import Dynamics
 from qrover.planning import methods
 from qrover.planning.components import Components
 from qrover.planning.graph import never_ending

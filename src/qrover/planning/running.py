@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from qrover.core.threads import cores, together
-from qrover.model.dynamics import Dynamics
+from qrover.core.concurrency import core_count, run_in_threads
+from qrover.mdp.dynamics import Dynamics
 
 T = TypeVar("T")
 
@@ -58,7 +58,7 @@ def over_states(kernel: Callable[..., T], steps: int, dynamics: Dynamics, *argum
     kernel, states = _fitting(kernel, steps), len(dynamics.terminal_value)
     if steps < 2 * SHARED_FROM:
         return [kernel(0, states, dynamics, *arguments)]
-    threads = min(cores(), steps // SHARED_FROM)
+    threads = min(core_count(), steps // SHARED_FROM)
     parts = max(min(4 * threads, steps // SHARED_FROM), steps // CHUNK)
     outcomes = np.arange(1, parts) * len(dynamics.next_state) // parts
     cuts = [0, *dynamics.state_start.searchsorted(dynamics.row_start.searchsorted(outcomes)).tolist(), states]
@@ -73,7 +73,7 @@ def over_states(kernel: Callable[..., T], steps: int, dynamics: Dynamics, *argum
             results.append(kernel(first, last, dynamics, *arguments))
 
     try:
-        together([work] * threads)
+        run_in_threads([work] * threads)
     finally:
         ranges.clear()
     return results

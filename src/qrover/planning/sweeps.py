@@ -8,7 +8,7 @@ from numba.extending import register_jitable
 
 from qrover.core.arrays import Floats, Indices
 from qrover.core.jit import kernel
-from qrover.model.dynamics import Dynamics
+from qrover.mdp.dynamics import Dynamics
 from qrover.planning.running import over_states, size
 
 EPSILON = float(np.finfo(float).eps)
@@ -258,7 +258,7 @@ def repeated(
     return dynamics.reward[row] + discount * total, (1 - discount) + discount * away
 
 
-@kernel(allocates=False)
+@kernel(inline=True)
 def _sweep(
     first: int,
     last: int,
@@ -300,7 +300,7 @@ def _sweep(
     return low, high, largest, changed, widest
 
 
-@kernel(allocates=False)
+@kernel(inline=True)
 def _follow(
     first: int, last: int, dynamics: Dynamics, discount: float, before: Floats, after: Floats, packed: Packed
 ) -> tuple[float, float]:
@@ -327,7 +327,7 @@ def _follow(
     return low, high
 
 
-@kernel(allocates=False)
+@kernel(inline=True)
 def _advantages(
     first: int,
     last: int,

@@ -3,7 +3,7 @@
 import numpy as np
 
 from qrover.core.arrays import Floats, Indices
-from qrover.model.dynamics import Dynamics
+from qrover.mdp.dynamics import Dynamics
 from qrover.planning.steps import Job, Plan
 from qrover.planning.sweeps import EPSILON, best_of, first_within, for_rows
 

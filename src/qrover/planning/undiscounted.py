@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from qrover.core.arrays import Flags, Floats, Indices
-from qrover.model.dynamics import Dynamics
+from qrover.mdp.dynamics import Dynamics
 from qrover.planning import methods
 from qrover.planning.acyclic import solve_acyclic
 from qrover.planning.bracketing import bracket

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import Annotated
 
 from qrover.core.errors import InputError
-from qrover.model.mdp import MDP
+from qrover.mdp.model import MDP
+from qrover.problems.drawings import CrawlerDrawing
 from qrover.problems.registry import about, builtin, chance
 
 Outcome = tuple[float, int, float]
@@ -126,11 +127,16 @@ def crawler() -> MDP:
         start := (4, 6),
         states=notches,
     )
-    shape = {"body": [80, 40], "arm": 60, "hand": 40, "arm_angles": ARM_ANGLES, "hand_angles": HAND_ANGLES}
-    mdp.details |= {
-        "state_columns": ["arm", "hand"],
-        "crawler": shape | {"start": start, "moves": CRAWLER_MOVES},
-    }
+    mdp.drawing = CrawlerDrawing(
+        state_columns=("arm", "hand"),
+        body=[80, 40],
+        arm=60,
+        hand=40,
+        arm_angles=list(ARM_ANGLES),
+        hand_angles=list(HAND_ANGLES),
+        start=list(start),
+        moves={name: list(change) for name, change in CRAWLER_MOVES.items()},
+    )
     return mdp
 
 

@@ -8,12 +8,13 @@ import numpy as np
 
 from qrover.core.arrays import Array
 from qrover.core.errors import InputError, did_you_mean
-from qrover.core.files import as_utf8, read_bytes
 from qrover.core.labels import Labels
-from qrover.model.assemble import Draft
-from qrover.model.mdp import MDP
+from qrover.mdp.assemble import Draft
+from qrover.mdp.model import MDP
+from qrover.problems.drawings import GridDrawing
 from qrover.problems.maps import MAPS, START, WALL, Cell, parse_map
 from qrover.problems.registry import about, builtin, chance
+from qrover.tables.files import as_utf8, read_bytes
 
 MOVES = {"north": (-1, 0), "east": (0, 1), "south": (1, 0), "west": (0, -1)}  # clockwise
 
@@ -36,7 +37,7 @@ def gridworld(
     return MDP(
         _draft(cells, signs, noise, living_reward),
         start / start.sum() if start.any() else None,
-        details={"grid": cells, "state_columns": ["row", "column"]},
+        drawing=GridDrawing(cells=cells, state_columns=("row", "column")),
     )
 
 

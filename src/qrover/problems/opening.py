@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from qrover.core.errors import InputError, did_you_mean
-from qrover.model.mdp import MDP
+from qrover.mdp.model import MDP
 from qrover.problems.grid import gridworld
 from qrover.problems.registry import PROBLEMS, SIMULATORS
 

@@ -8,8 +8,9 @@ import numpy as np
 
 from qrover.core.arrays import Floats
 from qrover.core.labels import Labels
-from qrover.model.assemble import Draft
-from qrover.model.mdp import MDP
+from qrover.mdp.assemble import Draft
+from qrover.mdp.description import Drawing
+from qrover.mdp.model import MDP
 from qrover.problems.registry import about, builtin, chance, check_scale
 
 
@@ -55,7 +56,7 @@ def car_rental(
         (days_here[here, :, None] * days_there[there, None, :]).ravel(),
         row_reward=rent * (rented_here[here] + rented_there[there]) - move_cost * abs(move),
     )
-    return MDP(draft, (cars // 2, cars // 2), details={"state_columns": ["first", "second"]})
+    return MDP(draft, (cars // 2, cars // 2), drawing=Drawing(state_columns=("first", "second")))
 
 
 def _rental_day(cars: int, requests: float, returns: float) -> tuple[Floats, Floats]:
@@ -104,7 +105,7 @@ def inventory(
         row_reward=cost + shortage_cost * (demand - sales),
         cost=True,
     )
-    return MDP(draft, 0, details={"state_columns": ["stock"]})
+    return MDP(draft, 0, drawing=Drawing(state_columns=("stock",)))
 
 
 @builtin
@@ -123,5 +124,5 @@ def machine_replacement(
         yield wear, min(level + 1, levels - 1), cost
 
     mdp = MDP.from_function(("keep", "replace"), outcomes, 0, states=range(levels), cost=True)
-    mdp.details["state_columns"] = ["wear"]
+    mdp.drawing = Drawing(state_columns=("wear",))
     return mdp

@@ -8,10 +8,11 @@ from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple, ParamSpec, TypeVar
 
 from qrover.core.errors import InputError, did_you_mean
-from qrover.core.settings import Declared
+from qrover.core.settings import SettingSpec
+from qrover.mdp.description import ModelSource
 
 if typing.TYPE_CHECKING:
-    from qrover.model.mdp import MDP
+    from qrover.mdp.model import MDP
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -21,7 +22,7 @@ MAX_TRANSITIONS = 200_000_000
 class Problem(NamedTuple):
     name: str
     summary: str
-    parameters: tuple[Declared, ...]
+    parameters: tuple[SettingSpec, ...]
     build: Callable[..., Any]  # gives an MDP or, among the SIMULATORS, a Gymnasium environment
 
 
@@ -48,8 +49,8 @@ def builtin(function: Callable[P, "MDP"]) -> Callable[P, "MDP"]:
 
     def record(mdp: "MDP", name: str, values: dict[str, Any]) -> None:
         mdp.name = name
-        changed = [each.name for each in PROBLEMS[name].parameters if values[each.name] != each.default]
-        mdp.details |= {"builtin": name, "parameters": values, "changed": changed}
+        given = {x.name: values[x.name] for x in PROBLEMS[name].parameters if values[x.name] != x.default}
+        mdp.source = ModelSource("builtin", name, values, given)
 
     return _listed(PROBLEMS, function, record)
 
@@ -82,7 +83,7 @@ def _listed(
     return build
 
 
-def _declare(parameter: inspect.Parameter) -> Declared:
+def _declare(parameter: inspect.Parameter) -> SettingSpec:
     assert typing.get_origin(parameter.annotation) is Annotated
     kind, (help, bounds) = typing.get_args(parameter.annotation)
-    return Declared(parameter.name, parameter.default, help, bounds, kind, (), many=False, optional=False)
+    return SettingSpec(parameter.name, parameter.default, help, bounds, kind, (), many=False, optional=False)

@@ -95,7 +95,7 @@ def new_board(height: int) -> Board:
 
 
 # Indices are unsigned wherever it is hot, which spares Numba its check for negative ones.
-@kernel(allocates=False)
+@kernel(inline=True)
 def _survey(facts: Array, columns: Indices, first: int, count: int) -> tuple[int, int]:
     """The counts and marks of some slots. Row transitions and steps are those on a slot's left side."""
     counts = marks = 0
@@ -110,7 +110,7 @@ def _survey(facts: Array, columns: Indices, first: int, count: int) -> tuple[int
     return counts, marks
 
 
-@kernel(allocates=False)
+@kernel(inline=True)
 def drop(facts: Array, columns: Indices, shape: Array, width: int, slot: int) -> int:
     """The row on which the piece's lowest cell comes to rest."""
     row = 0
@@ -119,7 +119,7 @@ def drop(facts: Array, columns: Indices, shape: Array, width: int, slot: int) ->
     return row
 
 
-@kernel(allocates=False)
+@kernel(inline=True)
 def _clear(columns: Indices, full: Any) -> None:
     while full:
         below = (full & -full) - 1
@@ -128,7 +128,7 @@ def _clear(columns: Indices, full: Any) -> None:
         full = (full & (full - 1)) >> 1
 
 
-@kernel(allocates=False)
+@kernel(inline=True)
 def _total_up(board: Board) -> None:
     before, after = board.before, board.after
     for slot in range(1, RIGHT + 1):
@@ -140,7 +140,7 @@ def _total_up(board: Board) -> None:
         after[slot, 1] |= after[slot + 1, 1]
 
 
-@kernel(allocates=False)
+@kernel(inline=True)
 def _try(board: Board, shape: Array, width: int, slot: int, row: int) -> tuple[int, int, int]:
     """The counts, marks and eroded cells of the board that a placement leaves."""
     facts, trial, columns = board.facts, board.trial, board.columns
@@ -163,7 +163,7 @@ def _try(board: Board, shape: Array, width: int, slot: int, row: int) -> tuple[i
     return counts, marks, eroded
 
 
-@kernel(allocates=False)
+@kernel(inline=True)
 def _describe_rotation(board: Board, shape: Array, width: Any, first_action: int) -> None:
     facts, features, wall = board.facts, board.features, board.columns[0]
     for column in range(WIDTH + 1 - width):
@@ -183,7 +183,7 @@ def _describe_rotation(board: Board, shape: Array, width: Any, first_action: int
             features[8, action] = facts[np.uint64(steps)]["filled"]
 
 
-@kernel(allocates=False)
+@kernel(inline=True)
 def describe(board: Board, piece: int) -> None:
     """Fill in `fits` and `features` for a piece."""
     _total_up(board)
@@ -200,7 +200,7 @@ def describe(board: Board, piece: int) -> None:
             _describe_rotation(board, shape, shape["width"], first_action)
 
 
-@kernel(allocates=False)
+@kernel(inline=True)
 def place(board: Board, piece: int, rotation: int, column: int) -> int:
     """Drop a piece, and give the lines that it clears; or -1, with no change, if it lands over the top."""
     columns, shape = board.columns, board.shapes[piece, rotation]
@@ -216,7 +216,7 @@ def place(board: Board, piece: int, rotation: int, column: int) -> int:
     return board.facts[full]["filled"]
 
 
-@kernel(allocates=False)
+@kernel(inline=True)
 def _best(board: Board, weights: Floats) -> int:
     """The first action with the highest weighted sum of features, or -1 if none fits."""
     for action in range(ACTIONS):
@@ -231,7 +231,7 @@ def _best(board: Board, weights: Floats) -> int:
     return best
 
 
-@kernel(allocates=False)
+@kernel(inline=True)
 def play(board: Board, weights: Floats, pieces: Indices, lines: Indices) -> int:
     """Place each piece by the weights, noting the lines that it clears. Gives how many pieces fitted."""
     for turn in range(len(pieces)):

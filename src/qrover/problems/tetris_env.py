@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from qrover.core.arrays import Array, Floats, Indices
 from qrover.core.errors import InputError
-from qrover.policy.base import Policy
+from qrover.policies.base import Policy
 from qrover.problems import tetris_engine as engine
 from qrover.problems.tetris_film import TetrisCamera
 from qrover.problems.tetris_rules import ACTIONS, FEATURES, PIECES, TALLEST, WIDTH

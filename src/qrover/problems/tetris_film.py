@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from qrover.core.arrays import Arrays
-from qrover.core.seeds import derive
-from qrover.policy.base import Policy
+from qrover.core.seeds import derive_seed
+from qrover.policies.base import Policy
 from qrover.problems.tetris_rules import WIDTH
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class TetrisCamera:
         return {"tetris": about}, {name: np.array(each, np.uint8) for name, each in moves.items()}
 
     def _moves(self) -> list[Move]:
-        (observation, info), ended = self.env.reset(seed=derive(self.seed, "film")), False
+        (observation, info), ended = self.env.reset(seed=derive_seed(self.seed, "film")), False
         moves: list[Move] = []
         while not ended and len(moves) < MOST_PIECES:
             action = self.policy(observation, info["action_mask"])

@@ -1,13 +1,13 @@
 """The page of a bandit simulation."""
 
 from qrover.core.estimate import Estimate
-from qrover.record import Record
 from qrover.report.charts import Chart, Intervals, Series
 from qrover.report.colours import GREY
 from qrover.report.command import call, command, given
 from qrover.report.numbers import counted, number, percent
 from qrover.report.page import Fact, Page
 from qrover.report.table import Column, Table
+from qrover.storage.record import BanditInfo, Record
 
 MOST_TYPED_ARMS = 1_000
 
@@ -66,7 +66,7 @@ def _reward(record: Record) -> Chart:
 
 
 def _arms(record: Record) -> Table | None:
-    arms = record.details["arms"]
+    arms = (record.bandit or BanditInfo()).means
     columns = [
         Column("arm", list(arms)),
         Column.of_numbers("mean", list(arms.values())),
@@ -76,7 +76,7 @@ def _arms(record: Record) -> Table | None:
 
 
 def _command(record: Record) -> str:
-    arms = record.details["arms"]
+    arms = (record.bandit or BanditInfo()).means
     if len(arms) > MOST_TYPED_ARMS or any(name.startswith("-") or not name for name in arms):
         return call("bandits.simulate", "arms", given(record))
     return command("bandit", [f"{name}={mean!r}" for name, mean in arms.items()], given(record))

@@ -4,21 +4,20 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from qrover.record import Record
+from qrover.storage.record import Record
 
 LONGEST_VALUE = 10_000
 
 
 def given(record: Record) -> dict[str, Any]:
-    """The settings that need typing: those that `details["given"]` names, or else all."""
-    names = record.details.get("given", record.settings)
+    """The settings that need typing."""
+    names = record.settings if record.invocation.given is None else record.invocation.given
     return {name: x for name, x in record.settings.items() if name in names and x not in (None, {})}
 
 
 def opened_with(record: Record) -> dict[str, Any]:
     """The problem's own keywords, but for a built-in's defaults."""
-    parameters = record.details.get("parameters", {})
-    return {name: parameters[name] for name in record.details.get("changed", parameters)}
+    return record.invocation.model.given if record.invocation.model else {}
 
 
 def command(verb: str, operands: Sequence[str], settings: Mapping[str, Any], more: Sequence[str] = ()) -> str:

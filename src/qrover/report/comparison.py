@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from qrover.core.estimate import Estimate
-from qrover.policy.table import TablePolicy
-from qrover.record import Record
+from qrover.policies.table import TablePolicy
 from qrover.report.blocks import Block
 from qrover.report.charts import Chart, Intervals, Series
 from qrover.report.command import command
@@ -17,6 +16,7 @@ from qrover.report.page import Page
 from qrover.report.pages import page_of
 from qrover.report.policies import action_column, state_columns
 from qrover.report.table import MOST_ROWS, Column, Table
+from qrover.storage.record import Record
 
 MOST_CURVES, MOST_POLICIES, MOST_SETTINGS = 24, 8, 12
 
@@ -55,10 +55,14 @@ def _verdict(groups: Mapping[tuple[str, str, bool], list[tuple[str, Estimate]]],
     return f"{verdict}\nNext is {second}, at {_said(next_best)}."
 
 
+def _parameters(record: Record) -> dict[str, Any]:
+    return record.invocation.model.parameters if record.invocation.model else {}
+
+
 def _keywords(record: Record) -> list[Any]:
     changing = ("env_kwargs", "vary", "sensor_noise", "action_delay", "max_episode_steps")
     named = [record.settings.get(name) or None for name in changing]
-    return [record.details.get("parameters") or None, *named]
+    return [_parameters(record) or None, *named]
 
 
 def _said(estimate: Estimate) -> str:
@@ -99,8 +103,7 @@ def _runs(records: Mapping[str, Record], pages: Mapping[str, Page]) -> Table:
         )
     facts = [{fact.name.lower(): fact.value for fact in page.facts} for page in pages.values()]
     settings = [
-        {"problem": record.problem, **record.details.get("parameters", {}), **record.settings}
-        for record in records.values()
+        {"problem": record.problem, **_parameters(record), **record.settings} for record in records.values()
     ]
     columns = [Column("run", list(records))]
     for name in dict.fromkeys(name for each in facts for name in each):
@@ -129,7 +132,7 @@ def _differences(records: Mapping[str, Record]) -> Table | None:
     taken = [first.actions.find_all(x.actions)[x.action[rows[name][shared]]] for name, x in tables.items()]
     differing = shared[np.any(taken != taken[0], axis=0)]
     shown = differing[spread(len(differing), MOST_ROWS)]
-    columns = state_columns(first.states, shown, records[next(iter(tables))].details)
+    columns = state_columns(first.states, shown, records[next(iter(tables))].drawing)
     columns += [action_column(name, policy, rows[name][shown]) for name, policy in tables.items()]
     note = f"They differ in {len(differing):,} of the {len(shared):,} states in which all of them act."
     note += f" {len(shown):,} of those are listed, evenly spaced." * (len(shown) < len(differing))

@@ -7,10 +7,10 @@ import numpy as np
 from qrover.core.arrays import Indices
 from qrover.core.estimate import Estimate
 from qrover.core.labels import Labels
-from qrover.core.plain import as_text
-from qrover.policy.binned import BinnedPolicy
-from qrover.policy.table import TablePolicy
-from qrover.record import Record
+from qrover.core.serialization import as_text
+from qrover.mdp.description import Drawing
+from qrover.policies.binned import BinnedPolicy
+from qrover.policies.table import TablePolicy
 from qrover.report.blocks import Block, Figure, Remarks
 from qrover.report.charts import Chart, Intervals, Series
 from qrover.report.command import call, command, given, repeated, typable
@@ -19,13 +19,14 @@ from qrover.report.page import Fact, Page, Score
 from qrover.report.policies import label_column, sampling, state_columns
 from qrover.report.states import Layout
 from qrover.report.table import MOST_ROWS, Column, Table
+from qrover.storage.record import FitInfo, Record
 
 
 def page(record: Record) -> Page:
     result, policy = record.result, record.policy
     estimates = {name: Estimate.from_dict(result[name]) for name in ("baseline", "value", "gain")}
     table = policy.table if isinstance(policy, BinnedPolicy) else policy
-    details = _by_state(record, table) if isinstance(table, TablePolicy) else [_by_action(record)]
+    advice = _by_state(record, table) if isinstance(table, TablePolicy) else [_by_action(record)]
     remarks = Remarks("What to keep in mind", lines=[*result["notes"], result["caveat"]], wide=True)
     lead = ""
     if result["gain_shown"]:
@@ -37,7 +38,7 @@ def page(record: Record) -> Page:
         f"{record.problem}: a policy from the log",
         lead + record.answer,
         _facts(record, estimates),
-        [*_intervals(record, estimates), *details, remarks],
+        [*_intervals(record, estimates), *advice, remarks],
         _command(record),
         record.settings,
         score=Score(f"gain at discount {result['discount']:.12g}", estimates["gain"], cost=False),
@@ -183,7 +184,7 @@ def _advice_column(record: Record, table: TablePolicy, shown: Indices) -> Column
 
 
 def _by_action(record: Record) -> Table:
-    rows = record.details["actions"]
+    rows = (record.fit or FitInfo()).actions
     columns = [Column("action", [as_text(row["action"]) for row in rows])]
     for name, key in (("share in the past", "past_share"), ("share advised", "advised_share")):
         columns.append(Column(name, [f"{row[key]:.1%}" for row in rows], numeric=True))
@@ -199,20 +200,18 @@ def _by_action(record: Record) -> Table:
     return Table("What changes", note, columns=columns)
 
 
-def _state_names(record: Record, states: Labels) -> dict[str, list[str]]:
-    return {"state_columns": list(states.columns or record.settings.get("state") or ())}
+def _state_names(record: Record, states: Labels) -> Drawing:
+    return Drawing(state_columns=tuple(states.columns or record.settings.get("state") or ()))
 
 
 def _command(record: Record) -> str:
-    settings = given(record)
-    if not (record.details.get("file") and typable(settings)):
+    settings, info = given(record), record.fit or FitInfo()
+    if not (info.repeatable and typable(settings)):
         return call(
             "fit",
             "log",
-            {name: x for name, x in settings.items() if name not in record.details.get("reading", ())},
+            {name: x for name, x in settings.items() if name not in info.reading},
         )
     terminal, bins = settings.pop("terminal", []), settings.get("bins")
     settings |= {"bins": repr(bins)} if isinstance(bins, list) else {}
-    return command(
-        "fit", record.details.get("paths", [record.problem]), settings, repeated("terminal", terminal)
-    )
+    return command("fit", info.paths, settings, repeated("terminal", terminal))

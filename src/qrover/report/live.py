@@ -4,27 +4,31 @@ import numpy as np
 
 from qrover.core.arrays import unnest
 from qrover.core.labels import Labels
-from qrover.policy.table import TablePolicy
-from qrover.record import Record
+from qrover.mdp.description import Drawing
+from qrover.policies.table import TablePolicy
 from qrover.report.charts import Chart, Series
 from qrover.report.command import call, given
 from qrover.report.page import Fact, Page
 from qrover.report.policies import ESTIMATES, label_column, policy_maps, policy_table
 from qrover.report.table import Column, Table
+from qrover.storage.record import BanditInfo, Record
 
 
 def agent_page(record: Record) -> Page:
     policy, result = record.policy, record.result
     assert isinstance(policy, TablePolicy)
     facts = [Fact("Steps", f"{result['steps']:,}"), Fact("States seen", f"{result['states']:,}")]
-    blocks = [*policy_maps(policy, {}), policy_table(policy, {}, ESTIMATES) if len(policy.states) else None]
+    blocks = [
+        *policy_maps(policy, Drawing()),
+        policy_table(policy, Drawing(), ESTIMATES) if len(policy.states) else None,
+    ]
     return Page(
         "Agent", record.answer, facts, blocks, call("Agent", "actions", given(record)), record.settings
     )
 
 
 def bandit_page(record: Record) -> Page:
-    arms = Labels.from_stored(record.details["arms"], unnest("arms", record.arrays))
+    arms = Labels.from_stored((record.bandit or BanditInfo()).labels, unnest("arms", record.arrays))
     order = (-record.arrays["pulls"]).argsort(kind="stable")
     pulls, mean = record.arrays["pulls"][order], record.arrays["mean"][order]
     mean = np.where(pulls > 0, mean, np.nan)

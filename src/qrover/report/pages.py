@@ -5,11 +5,11 @@ import pkgutil
 from pathlib import Path
 
 from qrover.core.errors import InputError
-from qrover.record import Record
 from qrover.report.markup import tag
 from qrover.report.page import Page
 from qrover.report.plot import Plot
 from qrover.report.saving import save_file
+from qrover.storage.record import Record
 
 # Each is a function from a record to a page, and is imported on use.
 PAGES = {

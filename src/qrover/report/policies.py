@@ -1,14 +1,14 @@
 """A table policy as a table, and as maps."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from qrover.core.arrays import Floats, Indices
 from qrover.core.labels import Labels
-from qrover.core.plain import as_text
-from qrover.policy.table import TablePolicy, best_rows
+from qrover.core.serialization import as_text
+from qrover.mdp.description import Drawing
+from qrover.policies.table import TablePolicy, best_rows
 from qrover.report.blocks import Figure
 from qrover.report.numbers import spread
 from qrover.report.states import Layout
@@ -18,12 +18,12 @@ MOST_COMPARED_ROWS = 5_000_000
 ESTIMATES = "The values are the learner's own estimates."
 
 
-def policy_table(policy: TablePolicy, details: Mapping[str, Any], note: str = "", tie: float = 0.0) -> Table:
+def policy_table(policy: TablePolicy, drawing: Drawing, note: str = "", tie: float = 0.0) -> Table:
     """`tie` is the largest difference between two values that means nothing."""
     widest = int(np.diff(policy.state_start).max(initial=1))
     shown = spread(len(policy.states), max(1, min(MOST_ROWS, MOST_COMPARED_ROWS // max(widest, 1))))
     columns = [
-        *state_columns(policy.states, shown, details),
+        *state_columns(policy.states, shown, drawing),
         action_column("action", policy, policy.chosen[shown], "(end)"),
     ]
     if has_values := _has_values(policy):
@@ -37,8 +37,8 @@ def policy_table(policy: TablePolicy, details: Mapping[str, Any], note: str = ""
     return Table("Policy", note + sampling(len(shown), len(policy.states)), columns=columns)
 
 
-def policy_maps(policy: TablePolicy, details: Mapping[str, Any]) -> list[Figure]:
-    if (layout := Layout.of(policy.states, details)) is None or not len(policy.action):
+def policy_maps(policy: TablePolicy, drawing: Drawing) -> list[Figure]:
+    if (layout := Layout.of(policy.states, drawing)) is None or not len(policy.action):
         return []
     name = value_name(policy)
     maps = layout.actions(policy.actions, {"Action in each state": actions_at(policy, policy.chosen)})
@@ -80,10 +80,10 @@ def label_column(name: str, labels: Labels, positions: Indices, missing: str = "
     return Column(name, [names[code] for code in codes.tolist()])
 
 
-def state_columns(states: Labels, shown: Indices, details: Mapping[str, Any]) -> list[Column]:
+def state_columns(states: Labels, shown: Indices, drawing: Drawing) -> list[Column]:
     """A column for each of the user's own, where they have names."""
     labels = states.take(shown)
-    names: Sequence[str] = details.get("state_columns") or states.columns or ["state"]
+    names: Sequence[str] = drawing.state_columns or states.columns or ["state"]
     if len(names) > 1 and all(isinstance(x, tuple) and len(x) == len(names) for x in labels):
         return [Column(name, [as_text(label[j]) for label in labels]) for j, name in enumerate(names)]
     return [Column(names[0] if len(names) == 1 else "state", list(map(as_text, labels)))]

@@ -1,17 +1,18 @@
 """Replays of learning and of play. Each is a function that gives a record's player, or None."""
 
-from typing import Any
+import dataclasses
 
 import numpy as np
 
 from qrover.core.arrays import Arrays, Indices, unnest
-from qrover.policy.table import TablePolicy, best_rows
-from qrover.record import Record
+from qrover.policies.table import TablePolicy, best_rows
+from qrover.problems.drawings import CrawlerDrawing, GridDrawing, VideoDrawing
 from qrover.report import tetris
 from qrover.report.blocks import Figure
 from qrover.report.colours import TWO_SIDED, rgb
 from qrover.report.numbers import counted, decimals_for, number, spread
 from qrover.report.player import Player, packed
+from qrover.storage.record import Record
 
 MOST_NUMBERS = 500_000  # in all the frames of a grid
 GAIT_MOVES, FRAMES_A_MOVE = 100, 3
@@ -29,13 +30,17 @@ def shown_and_spare(maps: list[Figure], players: list[Player]) -> tuple[list[Fig
 
 def grid(record: Record) -> Player | None:
     frames, policy = unnest("film", record.arrays), record.policy
-    if "grid" not in record.details or "q" not in frames or not isinstance(policy, TablePolicy):
+    if (
+        not isinstance(record.drawing, GridDrawing)
+        or "q" not in frames
+        or not isinstance(policy, TablePolicy)
+    ):
         return None
     kept = spread(len(frames["q"]), max(2, MOST_NUMBERS // (len(policy.q) + 2 * len(policy.states))))
     q, rows = frames["q"][kept], _chosen_rows(frames, policy)[kept]
     values = frames["values"][kept] if "values" in frames else np.take_along_axis(q, rows, 1)
     reach = np.abs(values[-1][np.isfinite(values[-1])]).max(initial=0) or 1.0
-    cells = record.details["grid"]
+    cells = record.drawing.cells
     data = {
         "size": [len(cells), len(cells[0])],
         "starts": [state for state, (row, column) in enumerate(policy.states) if cells[row][column] == "S"],
@@ -62,8 +67,8 @@ def grid(record: Record) -> Player | None:
 
 
 def crawler(record: Record) -> Player | None:
-    shape, policy = record.details.get("crawler"), record.policy
-    if shape is None or not isinstance(policy, TablePolicy):
+    shape, policy = record.drawing, record.policy
+    if not isinstance(shape, CrawlerDrawing) or not isinstance(policy, TablePolicy):
         return None
     frames = unnest("film", record.arrays)
     stages = [("The final policy", policy.chosen)]
@@ -81,7 +86,7 @@ def crawler(record: Record) -> Player | None:
         f"Each follows the best actions known at the time, for {GAIT_MOVES} moves from the same pose.",
         True,
         script="crawler",
-        data={**shape, "lanes": lanes, "between": FRAMES_A_MOVE},
+        data={**dataclasses.asdict(shape), "lanes": lanes, "between": FRAMES_A_MOVE},
         frames=GAIT_MOVES * FRAMES_A_MOVE + 1,
         frames_a_second=30,
         autoplay=True,
@@ -90,19 +95,19 @@ def crawler(record: Record) -> Player | None:
 
 def film(record: Record) -> Player | None:
     """Pictures that the simulator drew: see `training.film`."""
-    pictures, about = unnest("pictures", record.arrays), record.details.get("film", {})
-    if not pictures:
+    pictures, about = unnest("pictures", record.arrays), record.drawing
+    if not (pictures and isinstance(about, VideoDrawing)):
         return None
     steps, x, y, size = pictures["patches"].T.tolist()
-    speed = max(1.0, steps[-1] / about["fps"] / LONGEST_FILM)
+    speed = max(1.0, steps[-1] / about.fps / LONGEST_FILM)
     data = {"bytes": packed(pictures["bytes"], "u1"), "steps": steps, "x": x, "y": y, "sizes": size}
     data["returns"] = [number(total) for total in pictures["returns"].tolist()]
-    length = counted(steps[-1], "step") if about["whole"] else f"its first {counted(steps[-1], 'step')}"
+    length = counted(steps[-1], "step") if about.whole else f"its first {counted(steps[-1], 'step')}"
     note = f"One fresh episode, not picked for its score: {length}, return {data['returns'][-1]}."
     note += f" It plays at {speed:.2g} times its own speed." if speed > 1.05 else ""
     if any(record.settings.get(name) for name in ("vary", "sensor_noise", "action_delay")):
         note += " It leaves out the run's variations, noise and delay."
-    times = [round(step / about["fps"] / speed, 3) for step in steps]
+    times = [round(step / about.fps / speed, 3) for step in steps]
     return Player(
         "The agent at work", note, script="film", data=data, frames=len(steps), times=times, autoplay=True
     )
@@ -122,10 +127,10 @@ def _captions(record: Record, frames: Arrays) -> list[str]:
     return [f"After {counted(n, 'episode')}, " * bool(n) + counted(steps, "step") for n, steps in moments]
 
 
-def _gait(policy: TablePolicy, chosen: Indices, shape: dict[str, Any]) -> list[tuple[int, int]]:
-    notches = [tuple(shape["start"])]
+def _gait(policy: TablePolicy, chosen: Indices, shape: CrawlerDrawing) -> list[tuple[int, int]]:
+    notches = [(shape.start[0], shape.start[1])]
     for _ in range(GAIT_MOVES):
-        arm, hand = shape["moves"][policy.actions[policy.action[chosen[policy.states.index(notches[-1])]]]]
+        arm, hand = shape.moves[policy.actions[policy.action[chosen[policy.states.index(notches[-1])]]]]
         notches.append((notches[-1][0] + arm, notches[-1][1] + hand))
     return notches
 

@@ -1,20 +1,18 @@
 """The page of a solved model."""
 
-from typing import Any
-
 import numpy as np
 
 from qrover.core.estimate import Estimate
-from qrover.policy.table import TablePolicy
-from qrover.record import Record
+from qrover.policies.table import TablePolicy
 from qrover.report.blocks import Figure
 from qrover.report.charts import Chart, Series
-from qrover.report.command import assignments, call, command, given, opened_with, repeated, typable
+from qrover.report.command import assignments, call, command, given, repeated, typable
 from qrover.report.numbers import counted, number
 from qrover.report.page import Fact, Page, Score
 from qrover.report.policies import actions_at, policy_maps, policy_table, value_name
 from qrover.report.replays import replays, shown_and_spare
 from qrover.report.states import Layout
+from qrover.storage.record import Record
 
 
 def page(record: Record) -> Page:
@@ -22,7 +20,7 @@ def page(record: Record) -> Page:
     assert isinstance(policy, TablePolicy)
     staged = result["criterion"] == "horizon"
     note = "These are the actions for the first step; policy_by_step.csv has them all." * staged
-    table = policy_table(policy, record.details, note, tie=2 * (result["error_bound"] or 0))
+    table = policy_table(policy, record.drawing, note, tie=2 * (result["error_bound"] or 0))
     players = replays(record)
     maps, spares = shown_and_spare(_maps(record, policy), players)
     return Page(
@@ -38,10 +36,10 @@ def page(record: Record) -> Page:
 
 
 def _maps(record: Record, policy: TablePolicy) -> list[Figure]:
-    maps, arrays = policy_maps(policy, record.details), record.arrays
+    maps, arrays = policy_maps(policy, record.drawing), record.arrays
     if not (maps and arrays.keys() & {"bias", "stage_choices"}):
         return maps
-    layout = Layout.of(policy.states, record.details)
+    layout = Layout.of(policy.states, record.drawing)
     assert layout is not None
     if "bias" in arrays:  # the averages themselves are mostly all the same
         bias = 0.0 - arrays["bias"] if policy.cost else arrays["bias"]
@@ -107,12 +105,11 @@ def _changes(record: Record) -> Chart | None:
 
 
 def _command(record: Record) -> str:
-    settings, details = given(record), record.details
-    parameters: dict[str, Any] | None = details.get("parameters")
-    if parameters is None or not typable(parameters):
+    settings, source = given(record), record.invocation.model
+    if source is None or not typable(source.parameters):
         return call("solve", "mdp", settings)
-    if "table" in details:
-        more = [word for name, value in parameters.items() for word in repeated(name, value)]
+    if source.kind == "table":
+        more = [word for name, value in source.given.items() for word in repeated(name, value)]
     else:
-        more = repeated("set", assignments(opened_with(record)))
-    return command("solve", [details.get("builtin", record.problem)], settings, more)
+        more = repeated("set", assignments(source.given))
+    return command("solve", [source.name], settings, more)

@@ -10,7 +10,9 @@ import numpy as np
 
 from qrover.core.arrays import Array, Floats, Indices
 from qrover.core.labels import Labels
-from qrover.core.plain import as_text
+from qrover.core.serialization import as_text
+from qrover.mdp.description import Drawing
+from qrover.problems.drawings import GridDrawing
 from qrover.report.blocks import Figure
 from qrover.report.charts import Chart, Series
 from qrover.report.colours import BLANK, PALETTE, WALL
@@ -35,7 +37,7 @@ class Layout:
     grid: tuple[int, int] | None  # a gridworld's rows and columns
 
     @classmethod
-    def of(cls, states: Labels, details: Mapping[str, Any]) -> Self | None:
+    def of(cls, states: Labels, drawing: Drawing) -> Self | None:
         """None where the states are not one or two numbers."""
         if len(states) < 2 or _points(states[:20]) is None:
             return None
@@ -44,12 +46,12 @@ class Layout:
             chosen = np.flatnonzero(np.random.default_rng(0).random(len(states)) < MOST_STATES / len(states))
         if (points := _points(states.take(chosen))) is None:
             return None
-        if details.get("id") and points.shape[1] == 1:  # a simulator's states are numbered, not measured
+        if drawing.numbered and points.shape[1] == 1:
             return None
-        names = list(details.get("state_columns") or states.columns)
+        names = list(drawing.state_columns or states.columns)
         if len(names) != points.shape[1]:
             names = ["state"] if points.shape[1] == 1 else ["first part of the state", "second part"]
-        grid = (len(details["grid"]), len(details["grid"][0])) if "grid" in details else None
+        grid = (len(drawing.cells), len(drawing.cells[0])) if isinstance(drawing, GridDrawing) else None
         return cls(names, chosen, points, len(states), grid)
 
     def by_step(self, steps: int) -> Self | None:

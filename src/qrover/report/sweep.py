@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from qrover.core.estimate import Estimate
-from qrover.record import Record
 from qrover.report.charts import Chart, Intervals, Series
 from qrover.report.command import call, command, typable
 from qrover.report.numbers import counted, number
 from qrover.report.page import Fact, Page, Score
 from qrover.report.table import Column, Table
+from qrover.storage.record import Record
 
 MOST_DRAWN = 8
 MOST_SETTINGS_DRAWN = 4
@@ -135,7 +135,7 @@ def _numbers(title: str, rows: list[dict[str, Any]], key: str) -> Column:
 
 
 def _command(record: Record) -> str:
-    settings, named = dict(record.settings), record.details.get("named")
+    settings, named = dict(record.settings), record.invocation.named
     if not (named and typable(settings)):
         return call("sweep", repr(named) if named else "env", settings)
     more = []

@@ -2,9 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from qrover.envs.score import recorded_score
-from qrover.policy.table import TablePolicy
-from qrover.record import Record
+from qrover.policies.table import TablePolicy
+from qrover.problems.drawings import VideoDrawing
 from qrover.report.charts import Chart, Series
 from qrover.report.colours import BLUE, GREEN, GREY, ORANGE
 from qrover.report.command import call, command, given, opened_with, typable
@@ -12,6 +11,7 @@ from qrover.report.numbers import number
 from qrover.report.page import Fact, Page, Score
 from qrover.report.policies import ESTIMATES, policy_maps, policy_table
 from qrover.report.replays import replays, shown_and_spare
+from qrover.storage.record import Record, recorded_score
 
 
 class Measure(NamedTuple):
@@ -45,10 +45,13 @@ _DRAWN_ELSEWHERE = (
 def page(record: Record) -> Page:
     players, table, maps, curve = replays(record), None, [], _curve(record)
     if isinstance(record.policy, TablePolicy):
-        table = policy_table(record.policy, record.details, ESTIMATES)
-        maps = policy_maps(record.policy, record.details)
+        table = policy_table(record.policy, record.drawing, ESTIMATES)
+        maps = policy_maps(record.policy, record.drawing)
     maps, spares = shown_and_spare(maps, players)
-    failure, score = record.details.get("film", {}).get("failure"), recorded_score(record)
+    failure, score = (
+        record.drawing.failure if isinstance(record.drawing, VideoDrawing) else None,
+        recorded_score(record),
+    )
     return Page(
         f"{record.problem}: {record.result['method']}",
         record.answer + (f"\nThere is no film ({failure})." if failure else ""),
@@ -121,9 +124,9 @@ def _measures(record: Record) -> list[Chart]:
 
 
 def _command(record: Record) -> str:
-    settings, name = given(record), record.details.get("named")
-    if not name and "builtin" in record.details:
-        name, settings = record.details["builtin"], {"env_kwargs": opened_with(record)} | settings
+    settings, name = given(record), record.invocation.named
+    if not name and (source := record.invocation.model) and source.kind == "builtin":
+        name, settings = source.name, {"env_kwargs": opened_with(record)} | settings
     if name and typable(settings):
         return command("train", [name], settings)
     return call("train", repr(name) if name else "simulator", settings)

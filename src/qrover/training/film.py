@@ -16,11 +16,11 @@ from typing import Any, Self
 import numpy as np
 
 from qrover.core.arrays import Array, Arrays, nest
-from qrover.core.seeds import derive, stream
-from qrover.envs.episodes import player
-from qrover.envs.lanes import EnvLanes
+from qrover.core.seeds import derive_seed, random_stream
+from qrover.envs.episodes import batch_policy
+from qrover.envs.lanes import SerialEnvs
 from qrover.envs.simulator import Env, Simulator
-from qrover.policy.base import Policy
+from qrover.policies.base import Policy
 
 FRAMES = 60
 SECONDS = 0.15  # a simulator that draws slowly gets fewer frames
@@ -68,9 +68,9 @@ class Camera:
             return {"film": {"failure": f"{type(error).__name__}: {error}"[:300]}}, {}
 
     def _shoot(self, simulator: Simulator, env: Env) -> tuple["Reel", bool]:
-        lanes, reel = EnvLanes(simulator.name, simulator.masking, [env]), Reel()
-        act = player(self.policy, simulator, stream(self.seed, "film"))
-        lanes.reset(derive(self.seed, "film"))
+        lanes, reel = SerialEnvs(simulator.name, simulator.masking, [env]), Reel()
+        act = batch_policy(self.policy, simulator, random_stream(self.seed, "film"))
+        lanes.reset(derive_seed(self.seed, "film"))
         reel.add(env.render(), 0, 0.0)  # the first is slow, as it loads the drawing library
         started, total, due, drawing = _clock(), 0.0, 1, 0.0
         for number in range(1, MOST_STEPS + 1):

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from qrover.core.arrays import Arrays, Flags
-from qrover.envs.episodes import Episodes, play
+from qrover.envs.episodes import Episodes, play_episodes
 from qrover.envs.simulator import Simulator
-from qrover.policy.base import Policy
+from qrover.policies.base import Policy
 
 
 class Learner(ABC):
@@ -51,7 +51,7 @@ class Learner(ABC):
 
     def play(self, policy: Policy, seed: int, count: int, first: int) -> Iterator[Episodes]:
         """As `envs.episodes.play`, which a compiled simulator can do faster."""
-        return play(self.simulator, policy, seed, count, self.discount, first)
+        return play_episodes(self.simulator, policy, seed, count, self.discount, first)
 
     def truth(self, policy: Policy) -> dict[str, float]:
         """Exact figures for the history, where the model is known."""

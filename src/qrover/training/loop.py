@@ -7,33 +7,33 @@ import math
 import time
 from typing import Any
 
+from qrover.api.results.run import Run, Stopped
 from qrover.core.arrays import Arrays, nest, unnest
+from qrover.core.concurrency import uninterrupted
 from qrover.core.errors import Interrupted, QroverError, StopTraining
-from qrover.core.interrupts import uninterrupted
 from qrover.core.progress import Callback, Progress
-from qrover.core.seeds import derive
+from qrover.core.seeds import derive_seed
 from qrover.envs.deadline import OutOfTime
 from qrover.envs.episodes import Episodes
 from qrover.envs.score import Score, scored
-from qrover.policy.base import Policy
-from qrover.runs.folder import RunFolder
+from qrover.policies.base import Policy
+from qrover.storage.folder import RunFolder
 from qrover.training.film import Camera
 from qrover.training.history import History
 from qrover.training.learner import Learner
-from qrover.training.run import Run, Stopped
 from qrover.training.selection import FIRST_WAVE, Candidate, Selection
-from qrover.training.settings import Training
+from qrover.training.settings import TrainSettings
 from qrover.training.timing import Timing
 
 CHECKPOINT_SHARE = 0.03  # of the time
 _SHOWN = ("score", "value", "return", "epsilon", "episodes")
 
 
-class Loop:
+class Trainer:
     """`recorded` is every keyword of the run, for its folder."""
 
     def __init__(
-        self, learner: Learner, settings: Training, recorded: dict[str, Any], folder: RunFolder | None
+        self, learner: Learner, settings: TrainSettings, recorded: dict[str, Any], folder: RunFolder | None
     ) -> None:
         self.learner, self.settings, self.recorded, self.folder = learner, settings, recorded, folder
         threshold = None if learner.converges else learner.simulator.threshold
@@ -163,7 +163,7 @@ class Loop:
         self, policy: Policy, steps: int, notify: Callback, most: int | None = None
     ) -> tuple[Score, Episodes]:
         """On whole episodes, as many as the time allows. If it allows none, on what there is of the first."""
-        learner, episodes, seed = self.learner, None, derive(self.settings.seed, "score", steps)
+        learner, episodes, seed = self.learner, None, derive_seed(self.settings.seed, "score", steps)
         play = functools.partial(learner.play, policy, first=1 if self.settings.time_limit else FIRST_WAVE)
         try:
             for episodes, planned in scored(play, seed, self.settings.episodes):

@@ -10,12 +10,12 @@ import numpy as np
 
 from qrover.core.arrays import Arrays, nest, unnest
 from qrover.core.estimate import Estimate
-from qrover.core.seeds import derive
+from qrover.core.seeds import derive_seed
 from qrover.envs.deadline import OutOfTime
 from qrover.envs.episodes import Episodes
 from qrover.envs.score import episodes_within
-from qrover.policy.base import Policy
-from qrover.runs.format import pack_policy, unpack_policy
+from qrover.policies.base import Policy
+from qrover.storage.format import pack_policy, unpack_policy
 from qrover.training.learner import Learner
 from qrover.training.timing import Timing
 
@@ -116,7 +116,7 @@ class Selection:
 
     def waves(self, policy: Policy, purpose: str, count: int, steps: int | None = None) -> Iterator[Episodes]:
         """Episodes that no other purpose or moment shares. At the deadline they stop, perhaps before any."""
-        seed = derive(self.seed, purpose, self.learner.steps if steps is None else steps)
+        seed = derive_seed(self.seed, purpose, self.learner.steps if steps is None else steps)
         with contextlib.suppress(OutOfTime):
             self.deadline.check()
             for episodes in self.learner.play(policy, seed, count, 1 if self.timing.hurried else FIRST_WAVE):

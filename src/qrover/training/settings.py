@@ -7,7 +7,7 @@ from qrover.envs.settings import SimulatorSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class Stopping(Settings):
+class StoppingSettings(Settings):
     """A resumed run may change these."""
 
     steps: int | None = setting(None, "train for exactly this many steps, target met or not", at_least=1)
@@ -31,5 +31,5 @@ class Stopping(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Training(Stopping, SimulatorSettings):
+class TrainSettings(StoppingSettings, SimulatorSettings):
     pass

@@ -1,0 +1,94 @@
+"""The result of simulating bandits."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+from qrover.agents.bandits.settings import Simulating
+from qrover.api.results.base import Result
+from qrover.core.arrays import Arrays
+from qrover.core.estimate import Estimate
+from qrover.storage.record import BanditInfo, Invocation, Record
+
+if TYPE_CHECKING:
+    import polars as pl
+
+CURVES = ("regret", "best", "reward")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Simulation(Result):
+    """For each method, means over runs with their intervals.
+
+    `regret` is what the pulls gave away against the best arm, by the arms' true means. `best` is the share
+    of pulls on a best arm and `reward` their true mean, both over the last stretch of the `history`.
+    """
+
+    settings: Simulating
+    arms: dict[str, float]  # their means, by name; empty for the testbed
+    best_mean: float  # of the best arm, over the runs
+    lai_robbins: float | None
+    columns: Arrays
+
+    @property
+    def history(self) -> "pl.DataFrame":
+        """By `pull`: `METHOD_regret`, `METHOD_best` and `METHOD_reward`, each with `_low` and `_high`."""
+        import polars as pl
+
+        return pl.DataFrame(self.columns)
+
+    @property
+    def regret(self) -> dict[str, Estimate]:
+        return self._last("regret")
+
+    @property
+    def best(self) -> dict[str, Estimate]:
+        return self._last("best")
+
+    @property
+    def reward(self) -> dict[str, Estimate]:
+        return self._last("reward")
+
+    def _last(self, curve: str) -> dict[str, Estimate]:
+        def estimate(name: str) -> Estimate:
+            mean, low, high = (float(self.columns[name + end][-1]) for end in ("", "_low", "_high"))
+            return Estimate(mean, low, high, self.settings.runs, self.settings.confidence)
+
+        return {method: estimate(f"{method}_{curve}") for method in self.settings.method}
+
+    def to_record(self) -> Record:
+        settings, figures = self.settings, {curve: self._last(curve) for curve in CURVES}
+        result: dict[str, Any] = {"best_mean": self.best_mean, "lai_robbins": self.lai_robbins}
+        result["methods"] = {
+            x: {curve: figures[curve][x].as_dict() for curve in CURVES} for x in settings.method
+        }
+        problem = f"the {settings.testbed}-armed testbed" if settings.testbed else f"{len(self.arms)} arms"
+        return Record(
+            kind="bandit",
+            problem=problem,
+            settings=settings.as_dict(),
+            result=result,
+            answer=self._answer(problem),
+            history=self.columns,
+            invocation=Invocation(given=tuple(settings.changed())),
+            bandit=BanditInfo(means=self.arms),
+        )
+
+    @classmethod
+    def from_record(cls, record: Record) -> Self:
+        figures = record.result["best_mean"], record.result["lai_robbins"]
+        return cls(
+            Simulating(**record.settings), (record.bandit or BanditInfo()).means, *figures, record.history
+        )
+
+    def _answer(self, problem: str) -> str:
+        regret, settings = self.regret, self.settings
+        leader = min(regret, key=lambda method: regret[method].mean)
+        verb = "had the least regret," if len(regret) > 1 else "had a regret of"
+        return (
+            f"On {problem}, {leader} {verb} {regret[leader]}, after {settings.pulls:,} pulls "
+            f"in each of {settings.runs:,} runs."
+        )
+
+    def __repr__(self) -> str:
+        regrets = ", ".join(f"{method} {regret.mean:.4g}" for method, regret in self.regret.items())
+        return f"<Simulation: regret after {self.settings.pulls:,} pulls: {regrets}>"

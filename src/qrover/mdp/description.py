@@ -1,0 +1,27 @@
+"""What a model says of itself besides its dynamics: where it came from, and how it is drawn."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal
+
+from qrover.core.serialization import JsonObject
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """How a model is opened again from the command line."""
+
+    kind: Literal["builtin", "table", "env"]
+    name: str  # of the built-in problem, the file or the environment
+    parameters: JsonObject = field(default_factory=dict)
+    given: JsonObject = field(default_factory=dict)  # the parameters that are not at their defaults
+
+
+@dataclass(frozen=True, kw_only=True)
+class Drawing:
+    """How reports show a problem's states. A problem with a picture of its own supplies a subclass."""
+
+    kind: ClassVar[str] = "plain"
+    animated: ClassVar[bool] = False  # whether solvers and learners should keep snapshots for a replay
+
+    state_columns: tuple[str, ...] = ()  # the names of a state's parts
+    numbered: bool = False  # the states are a simulator's numbers, which measure nothing

@@ -1,0 +1,292 @@
+"""Observation and action spaces as plain data, so that a saved policy needs no Gymnasium."""
+
+import functools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qrover.core.arrays import Array, Flags, Indices
+from qrover.core.errors import InputError
+
+Values = Sequence[Any] | Array
+
+NO_BOUND = 1e30  # simulators often declare the largest float where they mean none
+_WIDE_TYPES = ("float64", "int64", "uint64", "int32", "uint32")
+
+
+class Space(ABC):
+    """Turns a simulator's values into rows of features and, where they are finite in number, into indices."""
+
+    @property
+    @abstractmethod
+    def width(self) -> int:
+        """The number of features."""
+
+    @property
+    @abstractmethod
+    def leaves(self) -> list["Box | Discrete"]:
+        """The simple spaces inside, in the order of their features."""
+
+    @abstractmethod
+    def encode(self, values: Values) -> Array:
+        """A new array with a row of features for each value, in the least type that holds them."""
+
+    @abstractmethod
+    def digits(self, values: Values) -> Indices:
+        """For a finite space, a row for each value: every choice in it, counted from 0."""
+
+    @abstractmethod
+    def from_digits(self, digits: Sequence[int]) -> Any:
+        """The value as the simulator takes it."""
+
+    @abstractmethod
+    def to_json(self) -> dict[str, Any]: ...
+
+    @functools.cached_property
+    def dtype(self) -> type:
+        """The type that `encode` gives."""
+        small = all(isinstance(leaf, Discrete) or leaf.type in ("uint8", "bool") for leaf in self.leaves)
+        wide = any(isinstance(leaf, Box) and leaf.type in _WIDE_TYPES for leaf in self.leaves)
+        return np.uint8 if small else np.float64 if wide else np.float32
+
+    @functools.cached_property
+    def sizes(self) -> tuple[int, ...]:
+        """The number of options of each choice; empty unless the space is finite."""
+        choices = [leaf for leaf in self.leaves if isinstance(leaf, Discrete)]
+        return sum((choice.options for choice in choices), ()) if choices == self.leaves else ()
+
+    @functools.cached_property
+    def count(self) -> int:
+        """The number of values; 0 unless the space is finite."""
+        return math.prod(self.sizes) if self.sizes else 0
+
+    @functools.cached_property
+    def values(self) -> list[Any]:
+        """Every value of a finite space, in the order of `indices`."""
+        return [self.from_digits(digits) for digits in np.ndindex(self.sizes)]
+
+    def indices(self, values: Values) -> Indices:
+        return np.ravel_multi_index(tuple(self.digits(values).T), self.sizes)
+
+    def flags(self, mask: Any) -> Flags:
+        """One flag for each value, from that or from a mask for each choice, nested or side by side.
+
+        Where both would be as long, as for two choices of two, the flags are those of the choices.
+        """
+        if isinstance(mask, JointFlags):
+            return np.asarray(mask)
+        flat = _flatten(mask)
+        if len(self.sizes) > 1 and flat.size == sum(self.sizes):
+            return _joint(np.split(flat, np.cumsum(self.sizes)[:-1]))
+        if flat.size != self.count:
+            choices = f", in choices with {sum(self.sizes)} options in all" * (len(self.sizes) > 1)
+            raise InputError(
+                f"The action mask has {flat.size} flags, but there are {self.count} actions{choices}."
+            )
+        return flat
+
+    @functools.cached_property
+    def ambiguous_masks(self) -> bool:
+        """Whether it has as many values as its choices have options."""
+        return len(self.sizes) > 1 and self.count == sum(self.sizes)
+
+
+class JointFlags(np.ndarray[Any, Any]):
+    """Marks flags that are known to be one for each value of a space."""
+
+
+def _joint(parts: list[Flags]) -> Flags:
+    return functools.reduce(np.logical_and.outer, parts).ravel()
+
+
+def _is_nested(mask: Any) -> bool:
+    if isinstance(mask, np.ndarray):
+        return mask.dtype == object
+    return isinstance(mask, dict) or (isinstance(mask, tuple | list) and not all(map(np.isscalar, mask)))
+
+
+def _flatten(mask: Any) -> Flags:
+    if _is_nested(mask):
+        parts = [mask[key] for key in sorted(mask)] if isinstance(mask, dict) else mask
+        return np.concatenate([_flatten(part) for part in parts])
+    given = np.asarray(mask).ravel()
+    flags = given.astype(bool)
+    if given.dtype != bool and np.count_nonzero(flags != given):
+        raise InputError(
+            f"An action mask has 1 for an allowed action and 0 for a forbidden one, not {mask!r:.80}."
+        )
+    return flags
+
+
+def _rows(values: Values, shape: tuple[int, ...], dtype: type | None) -> Array:
+    try:
+        return np.array(values, dtype=dtype).reshape(len(values), math.prod(shape))
+    except (TypeError, ValueError):
+        fix = " If it has parts, such as a mask, declare a Dict space." * isinstance(values[0], dict)
+        raise InputError(f"Expected numbers of shape {shape}, but got {values[0]!r:.80}.{fix}") from None
+
+
+@dataclass(frozen=True)
+class Box(Space):
+    """An array of numbers. `low` and `high` have one entry for all, or one for each."""
+
+    shape: tuple[int, ...]
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+    type: str = "float32"
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def leaves(self) -> list["Box | Discrete"]:
+        return [self]
+
+    @functools.cached_property
+    def bounds(self) -> tuple[Array, Array]:
+        """Of each entry; infinite where it has none."""
+        low, high = (np.broadcast_to(bound, self.width) for bound in (self.low, self.high))
+        return np.where(low > -NO_BOUND, low, -np.inf), np.where(high < NO_BOUND, high, np.inf)
+
+    def encode(self, values: Values) -> Array:
+        rows = _rows(values, self.shape, self.dtype)
+        if self.dtype is not np.uint8 and np.count_nonzero(np.isfinite(rows)) < rows.size:
+            row, column = np.argwhere(~np.isfinite(rows))[0]
+            raise InputError(
+                f"Entry {column} of the observation is {rows[row, column]}, not a finite number."
+            )
+        return rows
+
+    def digits(self, values: Values) -> Indices:
+        raise InputError("A continuous space has no list of values.")
+
+    def from_digits(self, digits: Sequence[int]) -> Any:
+        raise InputError("A continuous space has no list of values.")
+
+    def to_json(self) -> dict[str, Any]:
+        low, high = ([str(x) for x in bound] for bound in (self.low, self.high))  # JSON has no infinity
+        return {"kind": "box", "shape": self.shape, "low": low, "high": high, "type": self.type}
+
+
+@dataclass(frozen=True)
+class Discrete(Space):
+    """One whole number (`shape` is empty) or an array of them, each from its `start`. Encoded one-hot."""
+
+    options: tuple[int, ...]
+    start: tuple[int, ...]
+    shape: tuple[int, ...] = ()
+    type: str = "int64"
+
+    @property
+    def width(self) -> int:
+        return sum(self.options)
+
+    @property
+    def leaves(self) -> list["Box | Discrete"]:
+        return [self]
+
+    def encode(self, values: Values) -> Array:
+        rows = np.zeros((len(values), self.width), np.uint8)
+        rows[np.arange(len(values))[:, None], self.digits(values) + self._first_feature] = 1
+        return rows
+
+    @functools.cached_property
+    def _first_feature(self) -> Indices:
+        return np.cumsum((0, *self.options[:-1]))
+
+    def digits(self, values: Values) -> Indices:
+        digits = _rows(values, self.shape, float) - self.start
+        inside = (digits >= 0) & (digits < self.options) & (digits == np.floor(digits))
+        if not inside.all():
+            row, column = np.argwhere(~inside)[0]
+            first, last = self.start[column], self.start[column] + self.options[column] - 1
+            raise InputError(f"{values[row]} is outside its space, the whole numbers from {first} to {last}.")
+        return digits.astype(np.int64)
+
+    def from_digits(self, digits: Sequence[int]) -> Any:
+        value = np.add(digits, self.start)
+        return value.reshape(self.shape).astype(self.type) if self.shape else int(value[0])
+
+    def flags(self, mask: Any) -> Flags:
+        """Gymnasium masks a MultiBinary with an int8 for each entry: 0 or 1 fixes it, and 2 frees it."""
+        entries = getattr(mask, "shape", None) == self.shape and mask.dtype == np.int8
+        if entries and set(self.options) == {2}:
+            return _joint([np.array([entry != 1, entry != 0]) for entry in mask.ravel()])
+        return super().flags(mask)
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {"options": self.options, "start": self.start, "shape": self.shape, "type": self.type}
+        return {"kind": "choice", **fields}
+
+
+@dataclass(frozen=True)
+class Composite(Space):
+    """A tuple of spaces or, with `keys`, a dict of them."""
+
+    parts: tuple[Space, ...]
+    keys: tuple[str, ...] | None = None
+
+    @property
+    def width(self) -> int:
+        return sum(part.width for part in self.parts)
+
+    @property
+    def leaves(self) -> list["Box | Discrete"]:
+        return [leaf for part in self.parts for leaf in part.leaves]
+
+    def _columns(self, values: Values) -> list[tuple[Space, list[Any]]]:
+        keys: Sequence[Any] = self.keys or range(len(self.parts))
+        try:
+            return [
+                (part, [value[key] for value in values]) for key, part in zip(keys, self.parts, strict=True)
+            ]
+        except (LookupError, TypeError):
+            raise InputError(f"Expected the parts {list(keys)}, but got {values[0]!r:.80}.") from None
+
+    def encode(self, values: Values) -> Array:
+        return np.hstack([part.encode(column) for part, column in self._columns(values)], dtype=self.dtype)
+
+    def digits(self, values: Values) -> Indices:
+        return np.hstack([part.digits(column) for part, column in self._columns(values)])
+
+    def from_digits(self, digits: Sequence[int]) -> Any:
+        remaining = iter(digits)
+        values = tuple(part.from_digits([next(remaining) for _ in part.sizes]) for part in self.parts)
+        return dict(zip(self.keys, values, strict=True)) if self.keys else values
+
+    def flags(self, mask: Any) -> Flags:
+        """A mask for each part may leave one free, with None."""
+        if isinstance(mask, dict) and self.keys:
+            for key in mask.keys() - set(self.keys):
+                raise InputError(f"The action mask has the part {key!r}, but actions have {list(self.keys)}.")
+            mask = [mask.get(key) for key in self.keys]
+        if not (isinstance(mask, tuple | list) and _is_nested(mask) and len(mask) == len(self.parts)):
+            return super().flags(mask)
+        pairs = zip(self.parts, mask, strict=True)
+        return _joint([np.ones(part.count, bool) if own is None else part.flags(own) for part, own in pairs])
+
+    def to_json(self) -> dict[str, Any]:
+        return {"kind": "composite", "parts": [part.to_json() for part in self.parts], "keys": self.keys}
+
+
+def space_from_json(spec: dict[str, Any]) -> Space:
+    if spec["kind"] == "composite":
+        return Composite(tuple(map(space_from_json, spec["parts"])), spec["keys"] and tuple(spec["keys"]))
+    if spec["kind"] == "choice":
+        return Discrete(tuple(spec["options"]), tuple(spec["start"]), tuple(spec["shape"]), spec["type"])
+    low, high = (tuple(map(float, spec[bound])) for bound in ("low", "high"))
+    return Box(tuple(spec["shape"]), low, high, spec["type"])
+
+
+def hashable(value: Any) -> Any:
+    """An array, tuple or dict value in a form that can be the key of a mapping."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict):
+        value = [value[key] for key in sorted(value)]
+    return tuple(map(hashable, value)) if isinstance(value, list | tuple) else value

@@ -1,0 +1,1 @@
+"""The textbook rules of reinforcement learning, as small pure functions that the agents call."""

@@ -1,0 +1,79 @@
+"""A result as plain data: what a run folder stores and what a report draws."""
+
+from dataclasses import dataclass, field
+
+from qrover.core.arrays import Arrays
+from qrover.core.serialization import JsonObject
+from qrover.envs.score import Score
+from qrover.mdp.description import Drawing, ModelSource
+from qrover.policies.base import Policy
+
+
+@dataclass(frozen=True, kw_only=True)
+class Invocation:
+    """What the user typed, from which a report writes the command that repeats a run."""
+
+    given: tuple[str, ...] | None = None  # the settings that need typing; None if all do
+    named: str | None = None  # what opens the problem again, unless it was made in Python
+    model: ModelSource | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingInfo:
+    """What a reader of a training run's score needs to know about how it came about."""
+
+    max_episode_steps: int
+    discount: float | None = None
+    on_model: bool = False  # the problem was an MDP, so the discount is a part of it
+    sampled: bool | None = None  # for a table: whether experience was drawn from a model, and not stepped
+    needs_mask: bool | None = None  # whether the policy must be given masks; None if that was not seen
+    repeated: bool = False  # the scored episodes were all the same one
+    cut_by_time: int | None = None  # the steps of the only scored episode, if the time limit cut it
+    earlier_score: float | None = None  # a saved score that did not repeat when the run was resumed
+    unused_threshold: float | None = None  # the simulator's registered one, where it was no target
+    task_change: str | None = None  # why it was none
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitInfo:
+    reading: tuple[str, ...] = ()  # the settings that belong to `Log.read`
+    paths: tuple[str, ...] = ()  # the log's files
+    repeatable: bool = False  # whether a command can read the same log from them
+    departs: bool = True  # whether the policy differs from the behaviour policy
+    actions: tuple[JsonObject, ...] = ()  # figures for each action, where the policy is no table
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepInfo:
+    id: str  # each run of a sweep carries it too, so that no other run is taken for one of them
+    measure: str = "score"  # what the runs are ranked by
+
+
+@dataclass(frozen=True, kw_only=True)
+class BanditInfo:
+    means: dict[str, float] = field(default_factory=dict)  # of a simulation's arms, by name
+    labels: JsonObject = field(default_factory=dict)  # a live bandit's arms, as `Labels.to_stored` gives them
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    kind: str  # the command that made it: solve, fit, train, bandit or sweep
+    problem: str  # the file, built-in or simulator, as the user named it
+    settings: JsonObject  # the keywords that repeat the run, the seed among them
+    result: JsonObject  # the headline figures, as `--json` prints them
+    answer: str  # the result in a plain sentence or two
+    policy: Policy | None = None
+    history: Arrays = field(default_factory=dict)  # numeric columns of one length
+    arrays: Arrays = field(default_factory=dict)  # anything else that is large
+    invocation: Invocation = field(default_factory=Invocation)
+    drawing: Drawing = field(default_factory=Drawing)
+    training: TrainingInfo | None = None
+    fit: FitInfo | None = None
+    sweep: SweepInfo | None = None
+    bandit: BanditInfo | None = None
+
+
+def recorded_score(record: Record) -> Score | None:
+    """That of a training run, whose folder keeps it as a plain estimate."""
+    saved, repeated = record.result["score"], bool(record.training and record.training.repeated)
+    return Score.from_dict(saved | {"repeated": repeated}) if saved else None
