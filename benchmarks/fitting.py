@@ -20,7 +20,7 @@ from benchmarks.fitting_logs import World, sepsis
 from benchmarks.harness import print_table, run_parts, run_python
 from qrover.envs.simulator import Simulator
 from qrover.policies.network import Network
-from qrover.policies.q_network import QNetworkPolicy
+from qrover.policies.neural import QNetworkPolicy
 
 PEER_CAP = 20.0  # seconds
 EPISODES = 30  # that score a policy

@@ -10,7 +10,7 @@ import numpy as np
 
 import qrover as qr
 from benchmarks.harness import print_table, run_parts, run_python
-from qrover.envs.rollout import Collector
+from qrover.agents.deep.collector import Collector
 from qrover.envs.settings import WorkerSettings
 from qrover.envs.simulator import Simulator
 

@@ -8,7 +8,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 import qrover as qr
 from probes import Probe, fork, one_choice, self_loop
-from qrover.envs.rollout import Collector
+from qrover.agents.deep.collector import Collector
 from qrover.envs.simulator import Simulator
 
 MASKS = [[1, 1, 0], [1, 1, 1], [0, 1, 1], [0, 0, 0]]

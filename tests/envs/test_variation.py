@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 import qrover as qr
 from probes import Probe, fork
 from qrover.cli.main import main
+from qrover.envs.randomisation import ValueRange
 from qrover.envs.simulator import Simulator
-from qrover.envs.variation import Spread
 
 
 class Breeze(gym.Env):
@@ -112,5 +112,5 @@ def test_what_cannot_be_varied_is_refused(problem, vary, message):
 @given(st.from_regex(r"[-+\d.einfa ]{0,6}:[-+\d.einfa :]{0,6}", fullmatch=True), st.sampled_from([1, 1.0]))
 def test_a_range_is_refused_or_lies_between_its_ends(text, usual):
     with contextlib.suppress(qr.InputError):
-        spread = Spread.of("x", text, usual)
+        spread = ValueRange.of("x", text, usual)
         assert [spread.at(0), spread.at(1)] == [float(end) for end in text.split(":")]

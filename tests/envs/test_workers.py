@@ -14,8 +14,8 @@ import pytest
 import probes
 import qrover as qr
 from mortals import alive, corridor, dying_once, wait_for
-from qrover.envs.episodes import play_episodes
-from qrover.envs.rollout import Collector
+from qrover.agents.deep.collector import Collector
+from qrover.envs.evaluation import play_episodes
 from qrover.envs.settings import WorkerSettings
 from qrover.envs.simulator import Simulator
 

@@ -8,12 +8,10 @@ from gymnasium import spaces
 
 import qrover as qr
 from probes import fork
-from qrover.envs.spaces import translate
-from qrover.policies.actor import ActorPolicy, ContinuousPolicy
+from qrover.envs.inspection import translate
 from qrover.policies.basis import Computed, Offered, Plain
-from qrover.policies.images import Image
-from qrover.policies.network import Network
-from qrover.policies.q_network import QNetworkPolicy
+from qrover.policies.network import Image, Network
+from qrover.policies.neural import ActorPolicy, ContinuousPolicy, QNetworkPolicy
 from qrover.policies.tiles import Tiles
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"

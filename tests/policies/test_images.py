@@ -4,7 +4,7 @@ import pytest
 from gymnasium import spaces
 
 import qrover as qr
-from qrover.policies.images import Image, convolve
+from qrover.policies.network import Image, convolve
 from qrover.policies.spaces import Box
 
 

@@ -8,9 +8,9 @@ import pytest
 import qrover as qr
 from probes import one_choice
 from qrover.policies.basis import Computed, Offered, Plain
+from qrover.policies.packing import pack_policy, unpack_policy
 from qrover.policies.spaces import Box, Composite, Discrete
 from qrover.policies.tiles import HASHED_TILES, Tiles
-from qrover.storage.format import pack_policy, unpack_policy
 
 TWO, THREE = Discrete((2,), (0,)), Discrete((3,), (5,))
 PLANE = Box((2,), (-1.0,), (1.0,))

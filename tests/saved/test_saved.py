@@ -15,7 +15,7 @@ import probes
 import qrover as qr
 from qrover.api.load import RESULTS
 from qrover.policies.linear import BASES
-from qrover.storage.format import POLICIES
+from qrover.policies.packing import POLICIES
 
 SAVED = Path(__file__).parent
 ANSWERS = json.loads((SAVED / "answers.json").read_text())

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from qrover.api.methods import MOST_TABLE_ENTRIES
+from qrover.agents.methods import MOST_TABLE_ENTRIES
 from qrover.api.problem import resolve
 from qrover.api.results.base import Result
 from qrover.api.results.state_values import StateValues

@@ -5,8 +5,8 @@ import pkgutil
 from pathlib import Path
 from typing import Any
 
+from qrover.policies.packing import Newer
 from qrover.storage.commit import MANIFEST
-from qrover.storage.format import Newer
 from qrover.storage.reading import checking, read_record
 
 # A folder names only a key of this table, so it cannot choose what is imported.

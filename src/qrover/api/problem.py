@@ -4,14 +4,19 @@ import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from qrover.core.errors import InputError
 from qrover.problems.opening import builtin_name, open_model
 from qrover.problems.registry import SIMULATORS
 
+# A name or a path, an MDP, a Gymnasium env or vector, a function that makes one, or a JAX simulator. That
+# last has no base class, and may come in a pair with its parameters.
+Problem = object
 
-def resolve(problem: Any, env_kwargs: Mapping[str, Any] | None) -> tuple[Any, Mapping[str, Any] | None]:
+
+def resolve(
+    problem: Problem, env_kwargs: Mapping[str, object] | None
+) -> tuple[Problem, Mapping[str, object] | None]:
     """A built-in's name or a file becomes an MDP, which uses up the keywords. Anything else is kept."""
     if not isinstance(env_kwargs, Mapping | None):
         raise InputError('env_kwargs maps names to values, as in env_kwargs={"gravity": -5}.')
@@ -19,20 +24,20 @@ def resolve(problem: Any, env_kwargs: Mapping[str, Any] | None) -> tuple[Any, Ma
         return SIMULATORS[problem.lower()].build, env_kwargs
     pair = problem if isinstance(problem, tuple) and len(problem) == 2 else (problem, None)
     if _written_in_jax(pair[0]):  # gymnax.make gives it with its parameters
-        from qrover.envs.compiled import CompiledEnv, Functions
+        from qrover.envs.jax_env import JaxEnv, JaxFunctions
 
-        return functools.partial(CompiledEnv, Functions.of(*pair), pair[1]), env_kwargs
+        return functools.partial(JaxEnv, JaxFunctions.of(*pair), pair[1]), env_kwargs
     if isinstance(problem, os.PathLike) or (isinstance(problem, str) and _names_a_model(problem)):
         return open_model(problem, **(env_kwargs or {})), None
     return problem, env_kwargs
 
 
-def name_of(problem: Any) -> str | None:
+def name_of(problem: Problem) -> str | None:
     """What opens the same problem again, unless it was made in Python."""
     return os.fspath(problem) if isinstance(problem, str | os.PathLike) else None
 
 
-def _written_in_jax(env: Any) -> bool:
+def _written_in_jax(env: object) -> bool:
     """A wrapper need not pass `step_env` on."""
     return hasattr(env, "step_env") or (hasattr(env, "default_params") and hasattr(env, "step"))
 

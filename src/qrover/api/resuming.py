@@ -1,11 +1,10 @@
 """Going on from a folder, for `train` and `sweep` alike."""
 
 import contextlib
-import dataclasses
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from qrover.core.errors import InputError
 from qrover.core.serialization import jsonable
@@ -16,9 +15,56 @@ from qrover.storage.reading import read_record, resumable
 from qrover.storage.record import Record
 
 
-def claim(
+class CodeKeyword(NamedTuple):
+    """A keyword whose value is the user's code. A folder records only its `placeholder`."""
+
+    noun: str
+    placeholder: str
+
+
+CODE = {
+    "features": CodeKeyword("feature function", "<function>"),
+    "agent": CodeKeyword("custom agent", "<agent>"),
+}
+
+
+class SavedRun(NamedTuple):
+    """The run to go on from. It lies in `draft` if it was to replace another, and is unfinished."""
+
+    record: Record
+    draft: Path | None
+
+    def continued(self, keywords: Mapping[str, object], may_change: Collection[str]) -> dict[str, object]:
+        """Its keywords, with those that are given now."""
+        earlier = self.record.settings
+        for name, (noun, _) in CODE.items():
+            if name in earlier and name not in keywords:
+                raise InputError(f"The run has a {noun}, and code is never saved. Give it again as {name}=.")
+            if name in keywords and name not in earlier:
+                raise InputError(f"The run has no {noun}, so it cannot resume with one. Leave that out.")
+        for name in keywords.keys() - {*may_change, *CODE}:
+            was, now = earlier.get(name), jsonable(keywords[name])
+            if was not in (now, [now]):
+                raise self.refusal(
+                    f"The run has {name}={was!r}, so it cannot resume with {now!r}. Leave that out."
+                )
+        return {**earlier, **keywords}
+
+    def check_problem(self, name: str) -> None:
+        if self.record.problem != name:
+            raise self.refusal(
+                f"The run was trained on {self.record.problem}, not {name}. Choose another folder."
+            )
+
+    def refusal(self, message: str) -> InputError:
+        if self.draft:
+            message += f" That is the unfinished run in {self.draft}. To resume the one before it, delete that folder."
+        return InputError(message)
+
+
+def claim_folder(
     stack: contextlib.ExitStack, kind: str, out: str | os.PathLike[str] | None, resume: bool, overwrite: bool
-) -> tuple[RunFolder | None, Record | None]:
+) -> tuple[RunFolder | None, SavedRun | None]:
     """The folder, held until `stack` closes, and the run of this `kind` to go on from, if there is one."""
     if resume and (out is None or overwrite):
         raise InputError("To resume, give the run's folder as --out (out=), and leave out --overwrite.")
@@ -30,53 +76,16 @@ def claim(
     # Arrays without their run.json are a damaged run, which starting anew would replace.
     begun = folder.holds_run or any(folder.path.glob("*.safetensors"))
     latest = resumable(folder.path)
-    earlier = read_record(latest) if resume and begun else None
-    if earlier and earlier.kind != kind:
-        raise _other_run(
-            earlier, f"{out} holds the result of {earlier.kind}, not of {kind}. Choose another folder."
-        )
-    if earlier is None or latest != folder.path or earlier.result.get("score"):
+    saved = (
+        SavedRun(read_record(latest), None if latest == folder.path else latest) if resume and begun else None
+    )
+    if saved and (held := saved.record.kind) != kind:
+        raise saved.refusal(f"{out} holds the result of {held}, not of {kind}. Choose another folder.")
+    if saved is None or saved.draft or saved.record.result.get("score"):
         folder.keep_until_finished()
-    return folder, earlier and _migrated(earlier)
+    return folder, saved
 
 
-def _other_run(earlier: Record, message: str) -> InputError:
-    if draft := None:
-        message += f" That is the unfinished run in {draft}. To resume the one before it, delete that folder."
-    return InputError(message)
-
-
-def _migrated(record: Record) -> Record:
-    """A run that was saved before a setting existed goes on with the value that it had in effect."""
-    if record.kind == "train" and "action_noise" in record.settings:
-        return dataclasses.replace(record, settings={"noise_by_state": False, **record.settings})
-    return record
-
-
-def continued(earlier: Record, keywords: dict[str, Any], may_change: Collection[str]) -> dict[str, Any]:
-    """The earlier run's keywords, with those that are given now."""
-    if "features" in earlier.settings and "features" not in keywords:
-        raise InputError(
-            "The run has a feature function, and code is never saved. Give it again as features=."
-        )
-    if "features" in keywords and "features" not in earlier.settings:
-        raise InputError("The run has no feature function, so it cannot resume with one. Leave that out.")
-    for name in keywords.keys() - {*may_change, "features"}:
-        was, now = earlier.settings.get(name), jsonable(keywords[name])
-        if was not in (now, [now]):
-            raise _other_run(
-                earlier, f"The run has {name}={was!r}, so it cannot resume with {now!r}. Leave that out."
-            )
-    return earlier.settings | keywords
-
-
-def check_problem(earlier: Record, name: str) -> None:
-    if earlier.problem != name:
-        raise _other_run(
-            earlier, f"The run was trained on {earlier.problem}, not {name}. Choose another folder."
-        )
-
-
-def with_features(saved: Policy, features: Any) -> Policy:
+def with_features(saved: Policy, features: Callable[..., object] | None) -> Policy:
     """A saved policy with the feature function that its folder could not hold."""
     return saved.with_features(features) if features and isinstance(saved, LinearPolicy) else saved

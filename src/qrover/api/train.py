@@ -2,39 +2,54 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from qrover.api import resuming
-from qrover.api.methods import METHODS, choose
-from qrover.api.problem import name_of, resolve
+from qrover.agents.custom import CustomLearner, CustomSettings, TrainableAgent
+from qrover.agents.methods import METHODS, choose_method
+from qrover.api.problem import Problem, name_of, resolve
+from qrover.api.results.base import result_files
 from qrover.api.results.run import Run
-from qrover.core.errors import InputError, did_you_mean
+from qrover.api.resuming import CODE, SavedRun, claim_folder, with_features
+from qrover.core.concurrency import uninterrupted
+from qrover.core.errors import InputError, Interrupted, QroverError
 from qrover.core.progress import Callback, check_callback, progress_reporter
-from qrover.core.serialization import jsonable
-from qrover.envs.settings import WorkerSettings, spelled
+from qrover.core.serialization import JsonObject, jsonable
+from qrover.core.settings import Settings, unknown_setting
+from qrover.envs.settings import WorkerSettings, ranges_as_text
 from qrover.envs.simulator import Simulator
+from qrover.mdp.description import Drawing
+from qrover.policies.base import UnsavedPolicy
 from qrover.storage.folder import RunFolder
 from qrover.storage.reading import read_checkpoint
-from qrover.storage.record import Record
-from qrover.training.loop import Trainer
+from qrover.storage.record import Invocation, SweepInfo
+from qrover.training.history import logging_to
+from qrover.training.learner import Learner
+from qrover.training.result import TrainingResult
 from qrover.training.settings import StoppingSettings, TrainSettings
-from qrover.training.tensorboard import logging_to
+from qrover.training.trainer import Trainer
+from qrover.training.video import video_recorder
 
-_NOT_SETTINGS = ("method", "features", "env_kwargs", "vary")
 _FINISHED = ("target", "budget", "steps", "settled")
 
 
 def train(
-    problem: Any,
+    problem: Problem,
     *,
     method: str | None = None,
-    env_kwargs: Mapping[str, Any] | None = None,
-    vary: Mapping[str, Any] | None = None,
-    features: Callable[..., Any] | None = None,
+    seed: int | None = None,
+    steps: int | None = None,
+    discount: float | None = None,
+    target: float | None = None,
+    time_limit: float | None = None,
+    env_kwargs: Mapping[str, object] | None = None,
+    vary: Mapping[str, object] | None = None,
+    features: Callable[..., object] | None = None,
+    agent: TrainableAgent | None = None,
     workers: int = 0,
     ray: str | None = None,
     out: str | os.PathLike[str] | None = None,
@@ -43,103 +58,197 @@ def train(
     tensorboard: str | os.PathLike[str] | None = None,
     callback: Callback | None = None,
     progress: bool = False,
-    **settings: Any,
+    **settings: object,
 ) -> Run:
     """Train an agent, keep its best policy, and score that on fresh episodes.
 
     `problem` is a Gymnasium id (with `env_kwargs`), an env, a function that makes one, a VectorEnv or an
-    MDP. Training stops once the target is shown to be met, or at the method's budget; with `steps`, after
-    that many. `settings` are the flags of `qrover train --help`, with underscores.
+    MDP. Training stops once the mean return is shown to meet the `target`, at the method's budget, or after
+    `time_limit` seconds; with `steps`, after exactly that many. The `seed` is 0 unless given. `discount` is
+    the discount factor γ, which a model must be given. The other `settings` are the method's
+    hyperparameters, such as `learning_rate`; `qrover train --help` lists them.
 
     `vary` draws the simulator's keywords afresh for each episode, from `(low, high)` or a list of choices.
     `features`, a function of (state) or (state, action), is what `linear_q` and `cross_entropy` learn from.
+    `agent` is a `TrainableAgent` of your own, in place of a `method`.
     `workers` steps copies of a slow simulator in that many processes, here or on the Ray cluster at `ray`.
     With `out`, checkpoints and the result are saved there, and `resume=True` goes on from them.
     `tensorboard` names a folder for event files; for another tracker, `callback` finds each `Progress.row`.
     """
     called = time.monotonic()
     check_callback(callback)
-    given = {"method": None if method == "auto" else method, "features": features, **settings}
-    keywords = {name: x for name, x in given.items() if x is not None}
-    keywords |= {name: x for name, x in [("env_kwargs", env_kwargs), ("vary", spelled(vary))] if x}
+    settings |= {
+        "seed": seed,
+        "steps": steps,
+        "discount": discount,
+        "target": target,
+        "time_limit": time_limit,
+    }
+    settings |= {"method": None if method == "auto" else method, "features": features, "agent": agent}
+    settings |= {"env_kwargs": env_kwargs or None, "vary": ranges_as_text(vary) or None}
+    keywords = {name: value for name, value in settings.items() if value is not None}
     with contextlib.ExitStack() as stack:
-        folder, earlier = resuming.claim(stack, "train", out, resume, overwrite)
-        typed = [*keywords, *(earlier.invocation.given or earlier.settings if earlier else ())]
-        if earlier:
+        folder, saved = claim_folder(stack, "train", out, resume, overwrite)
+        given = {*keywords, "seed"}
+        if saved:
+            given |= {*(saved.record.invocation.given or saved.record.settings)}
             open_ended = {"steps": None} if {"max_steps", "target"} & keywords.keys() else {}
-            keywords = resuming.continued(earlier, open_ended | keywords, StoppingSettings.names())
-        loop = start(stack, problem, keywords, folder, WorkerSettings(workers=workers, ray=ray))
-        loop.timing.called = called
-        loop.origin = {"named": name_of(problem), "given": sorted({*typed, "seed", "features"})}
-        if earlier and folder and (finished := _resume(loop, earlier, folder.path, features)):
+            keywords = saved.continued(open_ended | keywords, StoppingSettings.names())
+        invocation = Invocation(given=tuple(sorted(given)), named=name_of(problem))
+        job = TrainingJob.open(
+            stack, problem, keywords, invocation, WorkerSettings(workers=workers, ray=ray), called
+        )
+        if saved and folder and (finished := job.resume(saved, folder.path, features)):
             return finished
         if tensorboard is not None:
             callback = stack.enter_context(logging_to(tensorboard, callback))
-        return loop.run(stack.enter_context(progress_reporter(callback, progress)))
+        return job.run(stack.enter_context(progress_reporter(callback, progress)), folder)
 
 
-def start(
-    stack: contextlib.ExitStack,
-    problem: Any,
-    keywords: Mapping[str, Any],
-    folder: RunFolder | None,
-    working: WorkerSettings,
-) -> Trainer:
-    """A loop that is ready to run. `stack` closes its simulator."""
-    env_kwargs, vary = keywords.get("env_kwargs", {}), keywords.get("vary", {})
-    code = {"features": keywords["features"]} if "features" in keywords else {}
-    common, own = sort_settings(keywords, "train")
-    simulator = Simulator(*resolve(problem, env_kwargs), common.max_episode_steps, common.varying(vary))
-    stack.enter_context(simulator)
-    method = METHODS[name := choose(keywords.get("method"), simulator, {*own, *code})]
-    simulator.hire(working)
-    settings = method.settings_for(simulator, own, name)
-    learner = method.learner_class(simulator)(simulator, settings, common.seed, common.steps, **code)
-    recorded = {
-        "method": name,
-        "env_kwargs": env_kwargs,
-        "vary": vary,
-        **common.as_dict(),
-        **settings.as_dict(),
-        **dict.fromkeys(code, "<function>"),  # only that there was a function: a folder never names code
-    }
-    return Trainer(learner, common, jsonable(recorded), folder)
-
-
-def sort_settings(keywords: Mapping[str, Any], owner: str) -> tuple[TrainSettings, dict[str, Any]]:
+def split_settings(keywords: Mapping[str, object], owner: str) -> tuple[TrainSettings, dict[str, object]]:
     """The settings that every method shares, checked, and those that are left for the method."""
-    own = {name: x for name, x in keywords.items() if name not in _NOT_SETTINGS}
+    own = {name: x for name, x in keywords.items() if name not in ("method", "env_kwargs", "vary", *CODE)}
     common = TrainSettings.of({name: own.pop(name) for name in TrainSettings.names() if name in own}, owner)
     known = {name for each in METHODS.values() for name in each.settings.names()}
     for name in own.keys() - known:
-        hint = (
-            did_you_mean(name, [*known, *TrainSettings.names()], 0) or "A simulator's own go in env_kwargs."
-        )
-        raise InputError(f"{owner} has no setting {name!r}. {hint}")
+        names = [*known, *TrainSettings.names(), "method", "workers", "progress", "tensorboard"]
+        raise unknown_setting(name, names, owner, "A simulator's own go in env_kwargs.")
     return common, own
 
 
-def _resume(loop: Trainer, record: Record, folder: Path, features: Any) -> Run | None:
-    """Bring the loop to where the saved run stopped. Gives that run instead if nothing more is asked.
+@dataclasses.dataclass(frozen=True)
+class TrainingJob:
+    """A trainer that is ready to run, with what its `Run` will say of where it came from."""
 
-    A name does not show that a simulator is as it was, so a finished run has to repeat its score.
-    """
-    resuming.check_problem(record, loop.learner.simulator.name)
-    earlier, checkpoint = Run.from_record(record), read_checkpoint(folder)
-    finished = earlier.stopped in _FINISHED and earlier.settings == loop.recorded
-    if checkpoint is not None:
+    trainer: Trainer
+    settings: JsonObject  # every keyword of the run
+    invocation: Invocation
+    sweep: SweepInfo | None = None
+
+    @classmethod
+    def open(
+        cls,
+        stack: contextlib.ExitStack,
+        problem: Problem,
+        keywords: Mapping[str, Any],
+        invocation: Invocation,
+        workers: WorkerSettings | None = None,
+        called: float | None = None,
+    ) -> "TrainingJob":
+        """`keywords` are those of `train`. `stack` closes the simulator."""
+        env_kwargs, vary = keywords.get("env_kwargs", {}), keywords.get("vary", {})
+        common, own = split_settings(keywords, "train")
+        simulator = Simulator(*resolve(problem, env_kwargs), common.max_episode_steps, common.varying(vary))
+        stack.enter_context(simulator).start_workers(workers or WorkerSettings())
+        method, settings, learner = _learner(simulator, keywords, common, own)
+        recorded = {
+            "method": method,
+            "env_kwargs": env_kwargs,
+            "vary": vary,
+            **common.as_dict(),
+            **settings.as_dict(),
+            **{name: CODE[name].placeholder for name in CODE if name in keywords},
+        }
+        invocation = dataclasses.replace(invocation, model=simulator.mdp.source if simulator.mdp else None)
+        return cls(Trainer(learner, common, called), jsonable(recorded), invocation)
+
+    def run(self, notify: Callback, folder: RunFolder | None = None) -> Run:
+        """Train, score and save. Whatever cuts that short, the work so far is saved first."""
+        trainer, run, saved = self.trainer, None, False
+        checkpoint = functools.partial(self._checkpoint, folder)
         try:
-            loop.resume(earlier, checkpoint)
-        except InputError as error:
-            raise InputError(f"{folder} cannot resume: {error}. Choose another folder.") from error
-    elif not finished:
-        raise InputError(
-            f"{folder} has no checkpoint: only a run that was trained with --out (out=) resumes."
+            run = self._with_video(self._as_run(trainer.run(notify, checkpoint if folder else None)))
+            if folder:
+                with uninterrupted():
+                    folder.put(result_files(run, trainer.state()))
+                saved = True
+                run.attach_video(folder)
+        except KeyboardInterrupt:
+            partial = run or checkpoint()
+            place = f", and saved in {folder.draft.path}" if folder else ""
+            raise Interrupted(f"Stopped after {partial.steps:,} steps{place}.", partial) from None
+        except Exception:
+            if folder and not saved and trainer.learner.steps > trainer.earlier_steps:
+                with contextlib.suppress(QroverError):  # the first failure is the one to report
+                    checkpoint()
+            raise
+        return run
+
+    def run_seeds(self, seeds: Sequence[int]) -> list[Run]:
+        """This run of DQN on a JAX simulator for each of many seeds, which all learn in one program."""
+        from qrover.agents.deep.jax_learner import learn_together
+
+        started = time.monotonic()
+        learners = learn_together(self.trainer.learner, seeds, self.trainer.budget)
+        seconds, runs = time.monotonic() - started, []
+        for learner in learners:
+            result = Trainer(learner, self.trainer.settings).run(lambda event: None)
+            settings = self.settings | {"seed": learner.seed}
+            runs.append(dataclasses.replace(self._as_run(result), settings=settings, seconds=seconds))
+        return runs
+
+    def resume(self, saved: SavedRun, folder: Path, features: Callable[..., object] | None) -> Run | None:
+        """Bring the trainer to where the saved run stopped. Gives that run instead if nothing more is asked.
+
+        A name does not show that a simulator is as it was, so a finished run has to repeat its score.
+        """
+        saved.check_problem(self.trainer.learner.simulator.name)
+        earlier, checkpoint = Run.from_record(saved.record), read_checkpoint(folder)
+        finished = earlier.stopped in _FINISHED and earlier.settings == self.settings
+        complete = functools.partial(with_features, features=features)
+        if checkpoint is not None:
+            try:
+                self.trainer.restore(earlier, checkpoint, complete)
+            except InputError as error:
+                raise InputError(f"{folder} cannot resume: {error}. Choose another folder.") from error
+        elif not finished:
+            raise InputError(
+                f"{folder} has no checkpoint: only a run that was trained with --out (out=) resumes."
+            )
+        if not finished or isinstance(earlier.policy, UnsavedPolicy):
+            return None
+        earlier = dataclasses.replace(earlier, policy=complete(earlier.policy))
+        if (rescored := self.trainer.scored_again(earlier)) is None:
+            return earlier
+        return rescored if checkpoint is None else None
+
+    def _checkpoint(self, folder: RunFolder | None) -> Run:
+        run = self._as_run(self.trainer.unfinished())
+        if folder:
+            folder.draft.put(result_files(run, self.trainer.state(), report=False))
+        return run
+
+    def _as_run(self, result: TrainingResult) -> Run:
+        simulator = self.trainer.learner.simulator
+        return Run(
+            **vars(result),
+            problem=simulator.name,
+            settings=self.settings,
+            invocation=self.invocation,
+            drawing=simulator.mdp.drawing if simulator.mdp else Drawing(numbered=simulator.id is not None),
+            sweep=self.sweep,
         )
-    if finished:
-        earlier = dataclasses.replace(earlier, policy=resuming.with_features(earlier.policy, features))
-        if (now := loop.scored_again(earlier)) is earlier or checkpoint is None:
-            return now
-    kept = loop.selection.shortlist
-    kept[:] = [each._replace(policy=resuming.with_features(each.policy, features)) for each in kept]
-    return None
+
+    def _with_video(self, run: Run) -> Run:
+        trainer = self.trainer
+        if not trainer.settings.film:
+            return run
+        recorder = video_recorder(
+            trainer.learner.simulator, run.policy, trainer.settings.seed, trainer.episode_length
+        )
+        return dataclasses.replace(run, record_video=recorder)
+
+
+def _learner(
+    simulator: Simulator, keywords: Mapping[str, Any], common: TrainSettings, own: Mapping[str, object]
+) -> tuple[str, Settings, Learner]:
+    """The name of the method, its settings, and its learner."""
+    if "agent" in keywords:
+        if "features" in keywords or keywords.get("method", "custom") != "custom":
+            raise InputError("An agent of your own takes the place of method and features. Leave those out.")
+        custom = CustomSettings.of(own, "train with an agent of your own")
+        return "custom", custom, CustomLearner(simulator, keywords["agent"], custom, common.seed)
+    features = {"features": keywords["features"]} if "features" in keywords else {}
+    name = choose_method(keywords.get("method"), simulator, {*own, *features})
+    settings = METHODS[name].settings_for(simulator, own, name)
+    return name, settings, METHODS[name].learner(simulator, settings, common.seed, common.steps, **features)

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qrover.api.methods import METHODS
+from qrover.agents.methods import METHODS
 from qrover.cli.flags import add_out, add_settings, keyword, literal
 from qrover.cli.output import print_record, print_table
 from qrover.cli.simulators import add_simulator_flags

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from qrover.api.methods import METHODS
+from qrover.agents.methods import METHODS
 from qrover.cli.flags import add_out, add_settings, flag
 from qrover.cli.output import print_record
 from qrover.cli.simulators import add_simulator_flags, keep_compiled_programs, recorded_problem, simulating

@@ -1,16 +1,13 @@
 """The places where a simulator may put its action mask."""
 
 from collections.abc import Callable
-from typing import Any
-
-import gymnasium as gym
 
 from qrover.core.arrays import Flags
-from qrover.envs.spaces import translate
-from qrover.policies.masks import MASK_KEYS, ObservedMask
-from qrover.policies.spaces import Space
+from qrover.envs.inspection import Env, Info, translate
+from qrover.policies.scoring import MASK_KEYS, ObservedMask
+from qrover.policies.spaces import Mask, Observation, Space
 
-METHOD = "action_masks"
+MASK_METHOD = "action_masks"
 
 
 class Masking:
@@ -20,39 +17,39 @@ class Masking:
         self.actions, self.observed = actions, ObservedMask.of(observations, actions)
         self.any_given = False
 
-    def flags(self, given: Any, observation: Any) -> Flags | None:
+    def flags(self, given: Mask, observation: Observation) -> Flags | None:
         own = self.observed.flags(observation) if self.observed else None
         if given is None or not self.actions.count:
             return own
         self.any_given = True
         return self.actions.flags(given) if own is None else self.actions.flags(given) & own
 
-    def apart(self, first: Flags | None) -> bool:
+    def policy_needs_masks(self, first: Flags | None) -> bool:
         """Whether a policy has to be given masks, if this was the mask of a first observation."""
         return first is not None and (self.any_given or not self.observed)
 
 
-def masking_of(env: gym.Env[Any, Any]) -> Masking:
+def masking_of(env: Env) -> Masking:
     return Masking(translate(env.observation_space, "observation"), translate(env.action_space, "action"))
 
 
-def mask_in(info: dict[str, Any]) -> Any:
+def mask_in(info: Info) -> Mask:
     return info.get(MASK_KEYS[0], info.get(MASK_KEYS[1]))
 
 
-def result_of(method: Any) -> Any:
+def result_of(method: object) -> Mask:
     """`action_masks` may also be a property."""
     return method() if callable(method) else method
 
 
-def mask_reader(env: gym.Env[Any, Any]) -> Callable[[dict[str, Any]], Any]:
+def mask_reader(env: Env) -> Callable[[Info], Mask]:
     """A function from `info` to the mask that the simulator gives there or by its method, or to None."""
-    if not env.has_wrapper_attr(METHOD):
+    if not env.has_wrapper_attr(MASK_METHOD):
         return mask_in
-    return lambda info: result_of(env.get_wrapper_attr(METHOD)) if (x := mask_in(info)) is None else x
+    return lambda info: result_of(env.get_wrapper_attr(MASK_METHOD)) if (x := mask_in(info)) is None else x
 
 
-def masks_in_batch(info: Any, count: int) -> list[Any]:
+def masks_in_batch(info: Info | list[Info], count: int) -> list[Mask]:
     """Each copy's mask, or None, from the `info` of a vector: a dict of arrays, or a list of dicts."""
     if not isinstance(info, dict):
         return [mask_in(each or {}) for each in info]
@@ -60,7 +57,7 @@ def masks_in_batch(info: Any, count: int) -> list[Any]:
     return [key and _entry(info, key, place) for place in range(count)]
 
 
-def _entry(batch: dict[str, Any], key: str, place: int) -> Any:
+def _entry(batch: Info, key: str, place: int) -> Mask:
     if f"_{key}" in batch and not batch[f"_{key}"][place]:
         return None
     if isinstance(column := batch[key], dict):
@@ -68,5 +65,5 @@ def _entry(batch: dict[str, Any], key: str, place: int) -> Any:
     return column[place]
 
 
-def _flags_another(key: Any, batch: dict[str, Any]) -> bool:
+def _flags_another(key: str, batch: Info) -> bool:
     return any(key == f"_{other}" for other in batch)

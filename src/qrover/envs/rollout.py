@@ -1,165 +1,182 @@
-"""Experience from a simulator, as arrays of features."""
+"""The rollout loop: the one place where Python steps a simulator under a policy.
 
+Training, evaluation, recording a log and filming all go through `Rollout.run`.
+"""
+
+import copy
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from qrover.core.arrays import Array, Flags, Floats
-from qrover.core.errors import InputError
-from qrover.core.seeds import derive_seed
-from qrover.envs.lanes import Step
-from qrover.envs.offset import RewardOffset
-from qrover.envs.simulator import Simulator
+from qrover.core.arrays import Flags
+from qrover.envs.vector_env import Step, VectorEnv
+from qrover.policies.base import Observation
+from qrover.policies.spaces import Action
 
-# From features and masks to the learner's record of each lane's action, and the action to send.
-Actor = Callable[[Array, Flags | None], tuple[Array, list[Any]]]
+# From the observations of some envs, and their masks, to an action for each.
+BatchPolicy = Callable[[list[Observation], Flags | None], Sequence[Action]]
 
 
-class Rollout(NamedTuple):
-    """Transitions, indexed by round and then by lane."""
+class Transition(NamedTuple):
+    """One step of experience. A mask flags the allowed actions, and is None where all are."""
 
-    observation: Array
-    action: Array
-    reward: Floats
-    next_observation: Array
-    terminated: Flags
-    ended: Flags  # the next round does not continue this one
-    live: Flags  # false where the lane made no transition
-    mask: Flags | None
+    observation: Observation
+    action: Action
+    reward: float
+    next_observation: Observation  # the one reached, never the first of the next episode
+    terminated: bool  # the episode came to a real end, so nothing more will be earned
+    truncated: bool  # a time limit cut the episode, so a target should still bootstrap
     next_mask: Flags | None
 
 
-def joined(rollouts: list[Rollout]) -> Rollout:
-    columns = zip(*rollouts, strict=True)
-    return Rollout._make(
-        None if any(x is None for x in parts) else np.concatenate(parts) for parts in columns
-    )
+class OutOfTime(Exception):
+    """The deadline has passed."""
 
 
-def _first(rollout: Rollout, count: int) -> Rollout:
-    """Without the transitions after the first `count`."""
-    live = rollout.live & (rollout.live.cumsum().reshape(rollout.live.shape) <= count)
-    return rollout._replace(live=live, ended=rollout.ended | ~live)
+class Deadline:
+    """A moment on the monotonic clock, which holds in the middle of an episode too."""
+
+    at = math.inf
+
+    @property
+    def passed(self) -> bool:
+        return time.monotonic() > self.at
+
+    def room_for(self, done: int, began: float) -> float:
+        """How many more episodes would end in time, if `done` of them have been played since `began`."""
+        now = time.monotonic()
+        return (self.at - now) * done / (now - began) if done and now > began else math.inf
+
+    def check(self) -> None:
+        if self.passed:
+            raise OutOfTime
 
 
-class Collector:
-    """Keeps a simulator's lanes running, and tallies their episodes.
+class Rollout:
+    """Steps a vector env, and keeps count of each env's episode.
 
-    `prepare` changes each batch of encoded observations. `offset` is told how long the episodes last.
+    With `autoreset`, as in training, an env starts a new episode as soon as it ends one. Without, each env
+    plays one episode of at most `max_length` steps, whose figures then stay in `returns`,
+    `discounted_returns`, `lengths` and `terminated`. `on_episode` is told the length of each episode that
+    ends, and whether it terminated.
     """
 
     def __init__(
         self,
-        simulator: Simulator,
-        lanes: int,
-        seed: int,
-        prepare: Callable[[Array], Array] = np.asarray,
-        offset: RewardOffset | None = None,
+        envs: VectorEnv,
+        deadline: Deadline,
+        *,
+        autoreset: bool,
+        max_length: float = math.inf,
+        discount: float = 1.0,
+        on_episode: Callable[[int, bool], object] | None = None,
     ) -> None:
-        self.simulator, self.seed, self.prepare = simulator, seed, prepare
-        self.offset = offset or RewardOffset(1.0, enabled=False)
-        self.lanes = simulator.lanes("training", lanes)
-        self.episodes = 0
-        self._returns: list[float] = []
+        self.envs, self.deadline, self.autoreset = envs, deadline, autoreset
+        self.max_length, self.discount, self.on_episode = max_length, discount, on_episode
+        self.running: list[int] = []  # the envs whose episodes are under way
+        self.episodes = 0  # that have ended
+        self._recent_returns: list[float] = []
         self._resets = -1
-        self._resting: set[int] = set()
 
     @property
-    def interrupted(self) -> bool:
-        """The episodes under way are gone: an evaluation has borrowed the lanes, or none has begun."""
-        return self.lanes.resets != self._resets
+    def needs_reset(self) -> bool:
+        """No episode is under way: none has begun, all have ended, or an evaluation borrowed the envs."""
+        return self.envs.resets != self._resets or not self.running
 
-    @property
-    def between_episodes(self) -> bool:
-        return len(self._resting) == self.lanes.count
+    def reset(self, seed: int, count: int | None = None) -> None:
+        """Start an episode in each of the first `count` envs, or in all. Env i is seeded with `seed + i`."""
+        count = min(count or self.envs.num_envs, self.envs.num_envs)
+        self.envs.reset(seed, count)
+        self._resets, self.running = self.envs.resets, list(range(count))
+        self.returns, self.discounted_returns = [0.0] * count, [0.0] * count
+        self.lengths, self.terminated = [0] * count, [False] * count
 
-    def collect(self, act: Actor, steps: int, done: int, whole_episodes: bool = False) -> Rollout:
-        """About `steps` transitions, and never more. `done` steps came before, and seed any new start.
+    def run(
+        self, act: Callable[[list[int]], Sequence[Action]], steps: float = math.inf
+    ) -> Iterator[list[Step | None]]:
+        """Step until every episode has ended, or for `steps` steps of all envs together.
 
-        With `whole_episodes`, a lane that ends its episode rests until all have.
+        `act` gives an action for each env in a list. Each round yields what every env's action led to, or
+        None for an env that made no transition. Envs that cannot idle may pass `steps` by part of a round.
         """
-        lanes = self.lanes
-        if self.interrupted or self.between_episodes:
-            self._start(derive_seed(self.seed, "training", done))
-        rounds: list[Any] = []
-        outcomes: list[Any] = []
-        for left in range(steps, 0, -lanes.count):
-            self.simulator.deadline.check()
-            features, masks = self._features, lanes.stack(lanes.masks)
-            chosen, actions = act(features, masks)
-            if self._resting or left < lanes.count:
-                actions = self._only(actions, left if lanes.can_idle else lanes.count)
-            stepped = lanes.step(actions)
-            reached, next_masks = self._advance(stepped, outcomes)
-            rounds.append((features, chosen, reached, masks, next_masks))
-            if whole_episodes:
-                self._resting |= {lane for lane, step in enumerate(stepped) if step and step.ended}
-                if self.between_episodes:
-                    break
-        self.offset.reached(max(self._lengths))
-        rollout = self._assemble(rounds, outcomes)
-        return rollout if lanes.can_idle else _first(rollout, steps)
+        envs, count = self.envs, len(self.returns)
+        while self.running and steps > 0:
+            self.deadline.check()
+            moving = self.running[: int(steps)] if steps < count and envs.can_idle else self.running
+            actions = act(moving)
+            if len(moving) < count:
+                by_env = dict(zip(moving, actions, strict=True))
+                actions = [by_env.get(env) for env in range(count)]
+            results = envs.step(actions, self.autoreset)
+            steps -= len(moving)
+            self._count(moving, results)
+            yield results
 
-    def _only(self, actions: list[Any], count: int) -> list[Any]:
-        """The actions of the first `count` lanes that are not resting."""
-        moving = [lane for lane in range(len(actions)) if lane not in self._resting][:count]
-        return [action if lane in moving else None for lane, action in enumerate(actions)]
-
-    def figures(self) -> dict[str, float]:
-        """The episodes so far, and the mean return of those that ended since the last call."""
-        returns, self._returns = self._returns, []
-        mean = self.simulator.sign * sum(returns) / len(returns) if returns else math.nan
-        return {"episodes": self.episodes, "return": mean}
-
-    def _start(self, seed: int) -> None:
-        self.lanes.reset(seed)
-        self._resets, self._resting = self.lanes.resets, set()
-        self._features = self._encode(self.lanes.observations)
-        self._totals, self._lengths = [0.0] * self.lanes.count, [0] * self.lanes.count
-
-    def _advance(self, stepped: list[Step | None], outcomes: list[Any]) -> tuple[Array, Flags | None]:
-        """Note each lane's outcome, and give the features and masks that the lanes reached."""
-        lanes, totals, lengths = self.lanes, self._totals, self._lengths
-        reached, masks, any_ended = lanes.observations.copy(), lanes.masks.copy(), False
-        for lane in lanes.broken:
-            totals[lane], lengths[lane] = 0.0, 0
-        for lane, step in enumerate(stepped):
-            if step is None:
-                outcomes += (0.0, False, True, False)
-                continue
-            outcomes += (step.reward, step.terminated, step.ended, True)
-            totals[lane] += step.reward
-            lengths[lane] += 1
-            if step.ended:
-                reached[lane], masks[lane], any_ended = step.observation, step.mask, True
-                self._returns.append(totals[lane])
-                self.episodes += 1
-                self.offset.reached(lengths[lane], step.terminated)
-                totals[lane], lengths[lane] = 0.0, 0
-        features = self._encode(reached)
-        self._features = self._encode(lanes.observations) if any_ended else features
-        return features, lanes.stack(masks)
-
-    def _encode(self, observations: list[Any]) -> Array:
-        try:
-            return self.prepare(self.simulator.observations.encode(observations))
-        except InputError as error:
-            raise InputError(f"{self.simulator.name} gave a bad observation. {error}") from None
-
-    def _assemble(self, rounds: list[Any], outcomes: list[Any]) -> Rollout:
-        observation, action, reached, masks, next_masks = zip(*rounds, strict=True)
-        table = np.array(outcomes, float).reshape(len(rounds), self.lanes.count, 4)
-        flags = table[..., 1:] > 0
-        return Rollout(
-            np.array(observation),
-            np.array(action),
-            table[..., 0],
-            np.array(reached),
-            terminated=flags[..., 0],
-            ended=flags[..., 1],
-            live=flags[..., 2],
-            mask=self.lanes.stack(masks),
-            next_mask=self.lanes.stack(next_masks),
+    def acting_by(self, policy: BatchPolicy) -> Callable[[list[int]], Sequence[Action]]:
+        """A policy as `run` takes it."""
+        envs = self.envs
+        return lambda moving: policy(
+            [envs.observations[env] for env in moving], envs.stack([envs.masks[env] for env in moving])
         )
+
+    def transitions(self, policy: BatchPolicy, steps: float = math.inf) -> Iterator[tuple[int, Transition]]:
+        """As `run`, one transition at a time, each with its env. The caller may keep them."""
+        act, taken = self.acting_by(policy), dict[int, tuple[Observation, Action]]()
+
+        def act_and_note(moving: list[int]) -> Sequence[Action]:
+            actions = act(moving)
+            for env, action in zip(moving, actions, strict=True):
+                taken[env] = _copied(self.envs.observations[env]), action
+            return actions
+
+        for results in self.run(act_and_note, steps):
+            for env, step in enumerate(results):
+                if step is not None:
+                    truncated = not step.terminated and (step.done or env not in self.running)
+                    reached = _copied(step.observation)
+                    yield (
+                        env,
+                        Transition(*taken[env], step.reward, reached, step.terminated, truncated, step.mask),
+                    )
+
+    def metrics(self) -> dict[str, float]:
+        """The episodes so far, and the mean return of those that ended since the last call."""
+        returns, self._recent_returns = self._recent_returns, []
+        return {"episodes": self.episodes, "return": sum(returns) / len(returns) if returns else math.nan}
+
+    def _count(self, moving: list[int], results: list[Step | None]) -> None:
+        returns, lengths, discount = self.returns, self.lengths, self.discount
+        for env in moving:
+            if (step := results[env]) is None:
+                continue
+            returns[env] += step.reward
+            self.discounted_returns[env] += discount ** lengths[env] * step.reward
+            lengths[env] += 1
+            if step.done or lengths[env] >= self.max_length:
+                self._end_episode(env, step.terminated)
+        for env in self.envs.crashed:  # a part of an episode is no episode, so the count starts again
+            if env in self.running:
+                self._clear(env)
+
+    def _end_episode(self, env: int, terminated: bool) -> None:
+        self.episodes += 1
+        self._recent_returns.append(self.returns[env])
+        if self.on_episode:
+            self.on_episode(self.lengths[env], terminated)
+        if self.autoreset:
+            self._clear(env)
+        else:
+            self.terminated[env], self.running = terminated, [other for other in self.running if other != env]
+
+    def _clear(self, env: int) -> None:
+        self.returns[env], self.discounted_returns[env], self.lengths[env] = 0.0, 0.0, 0
+
+
+def _copied(observation: Observation) -> Observation:
+    """A simulator may write over its observation."""
+    if isinstance(observation, np.ndarray):
+        return observation.copy()
+    return observation if isinstance(observation, int) else copy.deepcopy(observation)

@@ -1,4 +1,4 @@
-"""A policy's score in a simulator, and how it changes across what is varied."""
+"""A policy's score in a simulator, which is a Monte Carlo estimate of its mean return, and how it changes across what is varied."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from qrover.core.arrays import Floats
+from qrover.core.arrays import Floats, Indices
 from qrover.core.estimate import Estimate
 from qrover.core.seeds import random_stream
 
 if TYPE_CHECKING:
-    from qrover.envs.episodes import Episodes
-    from qrover.envs.variation import Spread, Variation
+    from qrover.envs.evaluation import Episodes
+    from qrover.envs.randomisation import Randomisation, ValueRange
 
 EPISODES, MOST_EPISODES = 100, 3_000  # in a score, unless the user says how many
 # More are played within these steps, to meet rare outcomes. Equal returns may hide one, so they get more.
@@ -47,9 +47,8 @@ class Score(Estimate):
     repeated: bool = False
 
     @classmethod
-    def of_episodes(cls, returns: Floats, repeated: bool, confidence: float = 0.95, **more: Any) -> Self:
-        estimate = Estimate.of(returns, confidence)
-        return cls(**estimate.as_dict(), repeated=repeated and len(returns) > 1, **more)
+    def of_episodes(cls, returns: Floats, repeated: bool, confidence: float = 0.95) -> Self:
+        return cls(**Estimate.of(returns, confidence).as_dict(), repeated=repeated and len(returns) > 1)
 
     @property
     def unvaried(self) -> bool:
@@ -64,37 +63,42 @@ class Score(Estimate):
         return figure + f", with {self.capped:,} unfinished episodes cut short" * bool(self.capped)
 
 
-def episodes_within(steps: float, lengths: Any) -> int:
+def episodes_within(steps: float, lengths: Indices) -> int:
     return min(int(steps / (np.mean(lengths) + RESET_STEPS)), MOST_EPISODES)
 
 
-def affordable(first: "Episodes") -> int:
+def affordable_episodes(first: "Episodes") -> int:
     """How many episodes a score gets that began with these. It follows from steps, so a seed fixes it."""
     steps = SCORE_STEPS if np.ptp(first.returns) else UNVARIED_STEPS
     return max(EPISODES, episodes_within(steps, first.lengths))
 
 
-def scored(
-    play: Callable[[int, int], Iterator["Episodes"]], seed: int, asked: int | None
+def score_episodes(
+    play: Callable[[int, int], Iterator["Episodes"]], asked: int | None
 ) -> Iterator[tuple["Episodes", int]]:
-    """The episodes of a score so far, and how many are planned. `play` takes a seed and a count."""
+    """The episodes of a score so far, and how many are planned.
+
+    `play` takes the number of the first episode, and a count.
+    """
     count, first = asked or EPISODES, None
-    for first in play(seed, count):
+    for first in play(0, count):
         yield first, count
-    if first and not asked and len(first.returns) == count and (more := affordable(first) - count):
-        for later in play(seed + count, more):
+    if first and not asked and len(first.returns) == count and (more := affordable_episodes(first) - count):
+        for later in play(count, more):
             yield first.joined(later), count + more
 
 
 def bands(
-    variation: "Variation", seed: int, returns: Floats, threshold: float | None, confidence: float
+    randomisation: "Randomisation", seed: int, returns: Floats, threshold: float | None, confidence: float
 ) -> tuple[Band, ...]:
     """`returns` are of the episodes seeded with `seed`, `seed + 1` and so on."""
-    shares = [variation.shares(random_stream(seed + episode, "variation")) for episode in range(len(returns))]
+    quantiles = [
+        randomisation.quantiles(random_stream(seed + episode, "variation")) for episode in range(len(returns))
+    ]
     found = []
-    for name, spread in variation.spreads.items():
-        labels = np.array([_band(spread, each[name]) for each in shares])
-        order = np.argsort([each[name] for each in shares])
+    for name, value_range in randomisation.ranges.items():
+        labels = np.array([_band(value_range, each[name]) for each in quantiles])
+        order = np.argsort([each[name] for each in quantiles])
         scores = {
             x: Score.of_episodes(returns[labels == x], False, confidence)
             for x in dict.fromkeys(labels[order].tolist())
@@ -106,9 +110,9 @@ def bands(
     return tuple(found)
 
 
-def _band(spread: "Spread", share: float) -> str:
-    if isinstance(spread.choices, list) or 0 < len(spread.choices) <= 2 * BANDS:
-        return str(spread.at(share))
-    band = int(share * BANDS)
-    ends: list[Any] = [spread.at(end / BANDS) for end in (band, band + 1)]
+def _band(value_range: "ValueRange", quantile: float) -> str:
+    if isinstance(value_range.choices, list) or 0 < len(value_range.choices) <= 2 * BANDS:
+        return str(value_range.at(quantile))
+    band = int(quantile * BANDS)
+    ends: list[Any] = [value_range.at(end / BANDS) for end in (band, band + 1)]
     return f"{ends[0]:.4g} to {ends[1]:.4g}"

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from qrover.core.errors import InputError
 from qrover.core.settings import Settings, setting
@@ -22,10 +21,10 @@ class SimulatorSettings(Settings):
     sensor_noise: float = setting(0.0, "the spread of Gaussian noise on each measurement", at_least=0)
     action_delay: int = setting(0, "steps before an action takes effect", at_least=0)
 
-    def varying(self, vary: Mapping[str, Any] | None) -> dict[str, Any]:
+    def varying(self, vary: Mapping[str, object] | None) -> dict[str, object]:
         """`vary`, with these settings' fixed disturbances."""
         fixed = {"sensor_noise": self.sensor_noise, "action_delay": self.action_delay}
-        return {name: amount for name, amount in fixed.items() if amount} | spelled(vary)
+        return {name: amount for name, amount in fixed.items() if amount} | ranges_as_text(vary)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +42,7 @@ class WorkerSettings(Settings):
             raise InputError("Say how many copies to step on Ray, as in --workers 16 (workers=16).")
 
 
-def spelled(vary: Mapping[str, Any] | None) -> dict[str, Any]:
+def ranges_as_text(vary: Mapping[str, object] | None) -> dict[str, object]:
     """Ranges as "low:high": JSON would turn a pair into a list, which means a choice of two."""
     if not isinstance(vary, Mapping | None):
         raise InputError('vary maps names to ranges, as in vary={"gravity": (-11, -9)}.')

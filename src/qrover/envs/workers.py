@@ -13,11 +13,11 @@ from typing import Any
 from qrover.core.errors import QroverError, SimulatorError
 from qrover.core.seeds import derive_seed
 from qrover.envs.cluster import place_for
-from qrover.envs.lanes import BatchedEnv, Step
 from qrover.envs.masks import Masking
 from qrover.envs.parcel import PickledProblem
 from qrover.envs.processes import Worker, WorkerDied, close_all
 from qrover.envs.settings import WorkerSettings
+from qrover.envs.vector_env import Step, VectorEnv
 
 MOST_DEATHS_IN_A_ROW = 6
 
@@ -29,7 +29,7 @@ class Station:
         problem, reopen, name = parcel.open()
         self.simulator = reopen(problem)
         self.simulator.name = name
-        self._lane = functools.cache(lambda *name: self.simulator.lanes(str(name), 1))
+        self._lane = functools.cache(lambda *name: self.simulator.vector_env(str(name), 1))
 
     def reset(self, purpose: str, seeds: Mapping[int, int]) -> list[Any]:
         replies = []
@@ -91,7 +91,7 @@ class Crew(contextlib.AbstractContextManager["Crew"]):
         return replies
 
 
-class WorkerLanes(BatchedEnv):
+class WorkerVectorEnv(VectorEnv):
     """When a worker dies, another takes its place, and its lanes start again and are listed in `broken`."""
 
     def __init__(self, name: str, masking: Masking, count: int, crew: Crew, purpose: str) -> None:
@@ -116,11 +116,11 @@ class WorkerLanes(BatchedEnv):
         moving = {lane: x for lane, x in enumerate(actions) if x is not None and lane not in lost}
         steps = self._ask("step", moving, restart)
         for lane, step in steps.items():
-            if restart or step.ended:
+            if restart or step.done:
                 self._deaths[lane % self.crew.size] = 0
-        self.broken = self._lost()
-        if self.broken:
-            self._start({lane: self._seed_again(lane, restart) for lane in self.broken})
+        self.crashed = self._lost()
+        if self.crashed:
+            self._start({lane: self._seed_again(lane, restart) for lane in self.crashed})
         return [steps.get(lane) for lane in range(len(actions))]
 
     def _lost(self) -> list[int]:

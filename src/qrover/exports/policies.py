@@ -14,17 +14,17 @@ from qrover.core.errors import InputError
 from qrover.core.labels import Labels
 from qrover.core.serialization import as_text
 from qrover.exports.tracing import Graph
-from qrover.policies.actor import ActorPolicy, ContinuousPolicy
 from qrover.policies.base import Policy
 from qrover.policies.basis import FEATURES_KEY, Computed, Offered, Plain, offered_features
 from qrover.policies.boosted import BoostedPolicy, log_rarity
 from qrover.policies.linear import LinearPolicy
-from qrover.policies.q_network import NetworkPolicy
-from qrover.policies.scoring import ScoringPolicy, greedy
+from qrover.policies.neural import ActorPolicy, ContinuousPolicy, NetworkPolicy
+from qrover.policies.scoring import ScoringPolicy
 from qrover.policies.spaces import Box, Composite, Discrete, Space
 from qrover.policies.supported import SupportedPolicy
 from qrover.policies.tiles import Tiles
 from qrover.policies.trees import BLANK, Ensemble, Lookup
+from qrover.rl.exploration import greedy
 
 Traced = Any  # a Tensor, in code that is written for arrays
 

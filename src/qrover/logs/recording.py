@@ -1,6 +1,5 @@
 """Logs that come from simulators: recorded here, or kept by Minari."""
 
-import copy
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,20 +7,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qrover.core.arrays import Indices
+from qrover.core.arrays import Flags, Indices
 from qrover.core.errors import InputError, require
 from qrover.core.labels import Labels
 from qrover.core.seeds import derive_seed, random_stream
 from qrover.core.settings import Settings, setting
-from qrover.envs.episodes import WIDEST_WAVE, BatchPolicy, batch_policy, sampler
-from qrover.envs.lanes import BatchedEnv
+from qrover.envs.evaluation import LARGEST_BATCH, batch_policy, policy_for
+from qrover.envs.inspection import translate
+from qrover.envs.rollout import BatchPolicy, Rollout, Transition
 from qrover.envs.simulator import Simulator
-from qrover.envs.spaces import translate
 from qrover.logs.log import Log
-from qrover.policies.adapter import Sampler, one_policy
-from qrover.policies.base import Policy
+from qrover.policies.adapter import FunctionPolicy
 from qrover.policies.features import Features, flattened
-from qrover.policies.spaces import Space, hashable
+from qrover.policies.spaces import Action, Observation, Space, Values, hashable
+from qrover.rl.exploration import epsilon_greedy
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,31 +32,27 @@ class Recording(Settings):
 
 
 class Episode(NamedTuple):
-    observations: Any  # one more than there are actions
-    actions: Any
-    rewards: Any
+    observations: Values  # one more than there are actions
+    actions: Values
+    rewards: Sequence[float]
     terminated: bool = False
 
 
-def record(policy: Any, problem: Any, env_kwargs: Mapping[str, Any] | None, settings: Recording) -> Log:
+def record(
+    given: object, problem: object, env_kwargs: Mapping[str, object] | None, settings: Recording
+) -> Log:
     with Simulator(problem, env_kwargs, settings.max_episode_steps) as simulator:
         _check_actions(simulator.name, simulator.actions)
         rng, seed = random_stream(settings.seed, "recording"), derive_seed(settings.seed, "recording", 1)
-        policy = one_policy(policy)
-        policy = policy if isinstance(policy, Policy) else sampler(policy, simulator, rng)
+        policy, propensities = policy_for(simulator, given), list[float]()
         act = _exploring(batch_policy(policy, simulator, rng), simulator.actions, settings.epsilon, rng)
-        propensities: list[float] = []
-        answers = policy.policy if isinstance(policy, Sampler) else {}
-        # A function may keep state, and chances are noted for one step at a time.
-        alone = not isinstance(answers, Mapping) or any(isinstance(x, Mapping) for x in answers.values())
-        if alone:
-            act = _noting(act, policy, simulator, settings.epsilon, propensities)
-        widest = 1 if alone else WIDEST_WAVE
+        largest = 1 if policy.has_memory else LARGEST_BATCH
+        if isinstance(policy, FunctionPolicy) and policy.stochastic:  # chances are noted one step at a time
+            act, largest = _noting_propensities(act, policy, simulator, settings.epsilon, propensities), 1
         episodes: list[Episode] = []
         while left := settings.episodes - len(episodes):
-            lanes = simulator.lanes("evaluation", min(left, widest))
-            width = min(left, widest, lanes.count)
-            episodes += _wave(lanes, act, seed + len(episodes), width, simulator.max_episode_steps)
+            policy.reset()
+            episodes += _play(simulator.evaluation_rollout(seed + len(episodes), min(left, largest)), act)
     log = _as_log(simulator.name, episodes, simulator.observations)
     if len(propensities) == len(log):
         log = replace(log, propensity=np.array(propensities))
@@ -70,59 +65,49 @@ def record(policy: Any, problem: Any, env_kwargs: Mapping[str, Any] | None, sett
 
 
 def _exploring(act: BatchPolicy, space: Space, epsilon: float, rng: np.random.Generator) -> BatchPolicy:
-    def explore(states: list[Any], masks: Any) -> Sequence[Any]:
-        actions = list(act(states, masks))
-        for lane in np.flatnonzero(rng.random(len(states)) < epsilon):
-            actions[lane] = space.values[
-                rng.choice(space.count if masks is None else np.flatnonzero(masks[lane]))
-            ]
-        return actions
+    """The ε-greedy version of a policy."""
+
+    def explore(states: list[Observation], masks: Flags | None) -> Sequence[Action]:
+        actions = act(states, masks)
+        drawn = epsilon_greedy(np.full(len(states), -1), space.count, masks, epsilon, rng)
+        return [own if x < 0 else space.values[x] for own, x in zip(actions, drawn.tolist(), strict=True)]
 
     return explore if epsilon else act
 
 
-def _noting(
-    act: BatchPolicy, policy: Sampler, simulator: Simulator, epsilon: float, propensities: list[float]
+def _noting_propensities(
+    act: BatchPolicy, policy: FunctionPolicy, simulator: Simulator, epsilon: float, propensities: list[float]
 ) -> BatchPolicy:
     """Notes the chance of each action, for as long as the policy gives its chances."""
     mdp = simulator.mdp
 
-    def note(states: list[Any], masks: Any) -> Sequence[Any]:
-        policy.chances = asked = dict[Any, float]()
+    def note(states: list[Observation], masks: Flags | None) -> Sequence[Action]:
+        policy.last_chances = unasked = dict[Action, float]()
         (action,) = actions = act(states, masks)
-        if policy.chances is not None:
-            own = policy.chances.get(mdp.actions[action] if mdp else hashable(action), 0.0)
+        if policy.last_chances is unasked:  # a model's terminal state takes any action
+            propensities.append(1.0)
+        elif policy.last_chances is not None:
+            own = policy.last_chances.get(mdp.actions[action] if mdp else hashable(action), 0.0)
             allowed = simulator.actions.count if masks is None else np.count_nonzero(masks[0])
-            # A model's terminal state takes any action, and does not ask the policy.
-            propensities.append(1.0 if policy.chances is asked else (1 - epsilon) * own + epsilon / allowed)
+            propensities.append((1 - epsilon) * own + epsilon / allowed)
         return actions
 
     return note
 
 
-def _wave(lanes: BatchedEnv, act: BatchPolicy, seed: int, width: int, limit: int) -> list[Episode]:
-    lanes.reset(seed, width)
-    episodes = [Episode([_kept(lanes.observations[lane])], [], []) for lane in range(width)]
-    playing = list(range(width))
-    for _ in range(limit):
-        chosen = act([lanes.observations[i] for i in playing], lanes.stack([lanes.masks[i] for i in playing]))
-        actions = dict(zip(playing, chosen, strict=True))
-        for lane, step in enumerate(lanes.step([actions.get(lane) for lane in range(width)], restart=False)):
-            if step is not None:
-                episodes[lane].observations.append(_kept(step.observation))
-                episodes[lane].actions.append(actions[lane])
-                episodes[lane].rewards.append(step.reward)
-                if step.ended:
-                    episodes[lane] = episodes[lane]._replace(terminated=step.terminated)
-                    playing.remove(lane)
-        if not playing:
-            break
-    return episodes
-
-
-def _kept(observation: Any) -> Any:
-    """A simulator may write over its observation."""
-    return observation.copy() if isinstance(observation, np.ndarray) else copy.deepcopy(observation)
+def _play(rollout: Rollout, act: BatchPolicy) -> list[Episode]:
+    steps: list[list[Transition]] = [[] for _ in rollout.running]
+    for env, transition in rollout.transitions(act):
+        steps[env].append(transition)
+    return [
+        Episode(
+            observations=[own[0].observation, *(each.next_observation for each in own)],
+            actions=[each.action for each in own],
+            rewards=[each.reward for each in own],
+            terminated=own[-1].terminated,
+        )
+        for own in steps
+    ]
 
 
 def from_minari(dataset: Any) -> Log:
@@ -197,7 +182,7 @@ def _as_log(name: str, episodes: Sequence[Episode], space: Space) -> Log:
     return replace(log, features=features, points=features.points(observations), observations=observations)
 
 
-def _labelled(values: Sequence[Any]) -> tuple[Labels, Indices]:
+def _labelled(values: Values) -> tuple[Labels, Indices]:
     keys = [value if type(value) is int else hashable(value) for value in values]
     places = {key: place for place, key in enumerate(sorted(set(keys)))}
     return Labels(places), np.fromiter(map(places.__getitem__, keys), np.int32)

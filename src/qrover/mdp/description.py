@@ -25,3 +25,14 @@ class Drawing:
 
     state_columns: tuple[str, ...] = ()  # the names of a state's parts
     numbered: bool = False  # the states are a simulator's numbers, which measure nothing
+
+
+@dataclass(frozen=True, kw_only=True)
+class VideoDrawing(Drawing):
+    """One episode as a simulator rendered it. Its frames are among the record's arrays."""
+
+    kind = "video"
+
+    fps: float = 30.0
+    whole: bool = False  # whether it shows the episode to its end
+    failure: str | None = None  # why there are no frames

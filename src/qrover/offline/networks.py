@@ -1,16 +1,14 @@
-"""Networks fitted to a log of measured states: what past practice did, and Q-values."""
+"""Networks fitted to a log of measured states: behaviour cloning, and fitted Q-iteration (Riedmiller, 2005)."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import jax
 import numpy as np
-import optax
 
-from qrover.agents.deep.programs import cached, caching
-from qrover.agents.deep.q_learning import QLearning, Rates, fresh_adam, of_action, updates
-from qrover.agents.deep.replay import Transitions
+from qrover.agents.deep.dqn import DQNHyperparameters, DQNParameters, DQNUpdate
+from qrover.agents.deep.optimisation import AdamState, adamw_step, cached_on_disk, compilation_cache
+from qrover.agents.deep.replay import ReplayBatch
 from qrover.core.arrays import Array, Floats, Indices
 from qrover.core.errors import QroverError
 from qrover.core.seeds import random_stream
@@ -18,15 +16,18 @@ from qrover.logs.log import Log
 from qrover.offline.checks import horizon
 from qrover.policies.network import Network, standardise
 from qrover.policies.supported import Trained
+from qrover.rl import Tensor
+from qrover.rl.losses import of_action
+from qrover.rl.returns import n_step_return
 
 HIDDEN = (64, 64)
-BATCH, BURST = 128, 100  # rows in an update, and updates in a call
+BATCH, UPDATES_A_CALL = 128, 100  # rows in an update, and updates in a call
 LEARNING_RATE, WEIGHT_DECAY, TAU = 0.003, 0.05, 0.1
 ROUNDS = 8  # of policy iteration
 N_STEP = 8
 UPDATES_A_STEP = 100  # that values must travel
 FEWEST_UPDATES, USUAL_UPDATES, MOST_UPDATES = 800, 4_000, 20_000
-PRACTICE_UPDATES = 1_500
+CLONING_UPDATES = 1_500
 PASSES = 15  # over a small log: more would learn its rows by heart
 REWARDS_A_UNIT = 5.0
 
@@ -34,7 +35,7 @@ Chooser = Callable[[Indices], Indices]  # an action for each of some points
 
 
 class Networks:
-    """Trains on the `rows` that it is given, and calls `tick` after each burst of updates."""
+    """Trains on the `rows` that it is given, and calls `tick` after each call of the updates."""
 
     def __init__(
         self, log: Log, discount: float, seed: int, count: int | None, tick: Callable[[], object]
@@ -55,47 +56,48 @@ class Networks:
         self.continues = np.append(self.usable[1:], False) & (log.next_state >= 0)
         self.continues[log.episode_start[1:] - 1] = False
         width, actions = self.inputs.shape[1], len(log.actions)
-        self.rule = QLearning(
-            Network(width, HIDDEN, actions, True, dueling=True, side_outputs=actions), False
-        )
-        self.imitator = Network(width, HIDDEN, actions, layer_norm=True)
+        q_network = Network(width, HIDDEN, actions, layer_norm=True, dueling=True, side_outputs=actions)
+        self.update = DQNUpdate(q_network, double=False, noise_weighting=True)
+        self.behaviour_network = Network(width, HIDDEN, actions, layer_norm=True)
 
     def compile(self) -> None:
-        """What `practice` and `q` will need, side by side."""
-        batches = self._transitions(np.zeros((BURST, BATCH), int), np.zeros_like, logged=True)
-        weights = self.rule.initial(np.zeros(self.rule.network.size, np.float32))
-        flat, rates = np.zeros(self.imitator.size, np.float32), np.ones(len(Rates._fields), np.float32)
-        with caching(), ThreadPoolExecutor(2) as pool:
-            pool.submit(updates, self.rule, weights, batches, self.unscaled, rates)
-            pool.submit(
-                _imitate, self.imitator, (flat, fresh_adam(flat)), *batches[:2], self.unscaled, rates[0]
-            )
+        """Compile both kinds of update side by side."""
+        batches = self._transitions(np.zeros((UPDATES_A_CALL, BATCH), int), np.zeros_like, logged=True)
+        parameters = DQNParameters.initial(np.zeros(self.update.network.size, np.float32))
+        hyper = np.ones(len(DQNHyperparameters._fields), np.float32)
+        weights = np.zeros(self.behaviour_network.size, np.float32)
+        cloning = (weights, AdamState.initial(weights)), batches.observation, batches.action
+        with compilation_cache(), ThreadPoolExecutor(2) as pool:
+            pool.submit(self.update.steps, parameters, batches, self.unscaled, hyper)
+            pool.submit(_behaviour_cloning, self.behaviour_network, *cloning, self.unscaled, hyper[0])
 
     def practice(self, rows: Indices) -> Trained:
         """The logits of the logged actions."""
-        log, network = self.log, self.imitator
+        log, network = self.log, self.behaviour_network
         flat = network.initial(self.rng, 0.1)
-        state = flat, fresh_adam(flat)
-        for batches, rate in self._bursts(rows, min(PRACTICE_UPDATES, PASSES * len(rows) // BATCH) // BURST):
+        state = flat, AdamState.initial(flat)
+        for batches, rate in self._batches(
+            rows, min(CLONING_UPDATES, PASSES * len(rows) // BATCH) // UPDATES_A_CALL
+        ):
             inputs, actions = self.standard[log.state[batches]], log.action[batches]
-            state = _imitate(network, state, inputs, actions, self.unscaled, np.float32(2 * rate))
+            state = _behaviour_cloning(network, state, inputs, actions, self.unscaled, np.float32(2 * rate))
         return Trained(network, np.asarray(state[0]), self.scaling)
 
     def q(self, rows: Indices, chooser: Callable[[Trained | None], Chooser], logged_first: bool) -> Trained:
         """Each round values the policy that `chooser` makes of the Q-values so far.
 
-        With `logged_first`, the first round values past practice, and so never cuts a run of steps short.
+        With `logged_first`, the first round values the behaviour policy, and so never cuts a run of steps short.
         """
-        rule, network, q = self.rule, self.rule.network, None
-        weights = rule.initial(network.initial(self.rng, 0.1))
-        usable, each = rows[self.usable[rows]], max(1, round(self.updates / ROUNDS / BURST))
-        bursts = self._bursts(usable if len(usable) else np.flatnonzero(self.usable), ROUNDS * each)
+        network, q = self.update.network, None
+        weights = DQNParameters.initial(network.initial(self.rng, 0.1))
+        usable, each = rows[self.usable[rows]], max(1, round(self.updates / ROUNDS / UPDATES_A_CALL))
+        calls = self._batches(usable if len(usable) else np.flatnonzero(self.usable), ROUNDS * each)
         for number in range(ROUNDS):
             choose = self._remembering(chooser(q))
-            for _, (batches, rate) in zip(range(each), bursts, strict=False):
+            for _, (batches, rate) in zip(range(each), calls, strict=False):
                 transitions = self._transitions(batches, choose, logged=logged_first and not number)
-                rates = np.array(Rates(self.unit, rate, WEIGHT_DECAY, TAU), np.float32)
-                weights, _ = updates(rule, weights, transitions, self.unscaled, rates)
+                hyper = np.array(DQNHyperparameters(self.unit, rate, WEIGHT_DECAY, TAU), np.float32)
+                weights, _ = self.update.steps(weights, transitions, self.unscaled, hyper)
             q = Trained(network, np.asarray(weights.target), self.scaling, self.unit)
             if not np.isfinite(q.weights).all():
                 raise QroverError("fitted Q-learning diverged. Try a lower discount, or learner='trees'.")
@@ -116,28 +118,32 @@ class Networks:
 
         return remembered
 
-    def _transitions(self, first: Indices, choose: Chooser, logged: bool) -> Transitions:
+    def _transitions(self, first: Indices, choose: Chooser, logged: bool) -> ReplayBatch:
         """Each row is joined with those after it, for as long as they took the policy's action."""
-        log, last, reward = self.log, first.copy(), self.log.reward[first]
-        going = np.ones(first.shape, bool)
-        for ahead in range(1, N_STEP):
-            going &= self.continues[last]
+        log, rows, continues = self.log, [first], [np.ones(first.shape, bool)]
+        for _ in range(N_STEP - 1):
+            last, going = rows[-1], continues[-1] & self.continues[rows[-1]]
             if not logged:
                 going[going] = choose(log.next_state[last[going]]) == log.action[last[going] + 1]
-            last += going
-            reward += going * self.discount**ahead * log.reward[last]
-        reached, discount = log.next_state[last], self.discount ** (last - first + 1) * ~log.terminated[last]
-        return Transitions(
-            self.standard[log.state[first]], log.action[first], reward.astype(np.float32),
-            discount.astype(np.float32), self.standard[reached],
-            choose(reached)[..., None] == np.arange(len(log.actions)),
-        )  # fmt: skip
+            rows.append(last + going)
+            continues.append(going)
+        rewards, discounts = [log.reward[x] for x in rows], [self.discount * ~log.terminated[x] for x in rows]
+        reward, discount, _ = n_step_return(rewards, discounts, continues[1:])
+        reached = log.next_state[rows[-1]]
+        return ReplayBatch(
+            observation=self.standard[log.state[first]],
+            action=log.action[first],
+            reward=reward.astype(np.float32),
+            discount=discount.astype(np.float32),
+            next_observation=self.standard[reached],
+            next_mask=choose(reached)[..., None] == np.arange(len(log.actions)),
+        )
 
-    def _bursts(self, rows: Indices, count: int) -> Iterator[tuple[Indices, float]]:
+    def _batches(self, rows: Indices, count: int) -> Iterator[tuple[Indices, float]]:
         """Batches of rows, with a learning rate that falls towards 0 in the second half."""
         for done in range(count := max(count, 1)):
             self.tick()
-            batches = rows[self.rng.integers(len(rows), size=(BURST, BATCH))]
+            batches = rows[self.rng.integers(len(rows), size=(UPDATES_A_CALL, BATCH))]
             yield batches, LEARNING_RATE * min(1, 2 - 2 * done / count)
 
 
@@ -147,18 +153,25 @@ def _scaling(sample: Floats) -> Array:
     return np.array([sample.mean(axis=0), 1 / np.where(flags | (spread == 0), 1, spread)])
 
 
-def _imitation(
-    network: Network, state: Any, inputs: Array, actions: Indices, scaling: Array, rate: Any
-) -> Any:
-    def loss(flat: Any, inputs: Any, action: Any) -> Any:
-        logits = network(network.unflatten(flat), standardise(inputs, scaling, jax.numpy), jax.numpy)
-        return -of_action(jax.nn.log_softmax(logits), action).mean()
+@cached_on_disk
+def _behaviour_cloning(
+    network: Network,
+    state: tuple[Tensor, AdamState],
+    inputs: Array,
+    actions: Indices,
+    scaling: Array,
+    rate: Tensor,
+) -> tuple[Tensor, AdamState]:
+    """A step down -log β(a|s), the cross-entropy of the logged actions, for each batch in turn."""
 
-    def update(state: Any, batch: Any) -> tuple[Any, None]:
-        step, optimiser = optax.scale_by_adam().update(jax.grad(loss)(state[0], *batch), state[1])
-        return (state[0] - rate * (step + WEIGHT_DECAY * state[0]), optimiser), None
+    def loss(weights: Tensor, inputs: Tensor, action: Tensor) -> Tensor:
+        logits = network(network.unflatten(weights), standardise(inputs, scaling, jax.numpy), jax.numpy)
+        return -of_action(jax.nn.log_softmax(logits), action, jax.numpy).mean()
 
-    return jax.lax.scan(update, state, (inputs, actions))[0]
+    def step(
+        state: tuple[Tensor, AdamState], batch: tuple[Tensor, Tensor]
+    ) -> tuple[tuple[Tensor, AdamState], None]:
+        weights, optimiser = state
+        return adamw_step(weights, jax.grad(loss)(weights, *batch), optimiser, rate, WEIGHT_DECAY), None
 
-
-_imitate = cached(_imitation)
+    return jax.lax.scan(step, state, (inputs, actions))[0]

@@ -11,8 +11,8 @@ from qrover.core.errors import InputError
 from qrover.core.labels import Labels
 from qrover.policies.base import Policy, StoredPolicy, checked_mask, named_actions, sample_categorical
 from qrover.policies.features import Features
-from qrover.policies.scoring import greedy
 from qrover.policies.trees import Ensemble, Quantiser
+from qrover.rl.exploration import greedy
 
 FORBIDDEN = -1e30  # as a logit
 

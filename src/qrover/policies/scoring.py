@@ -1,20 +1,75 @@
 """Policies that score every action of a simulator and take the best allowed one."""
 
 import functools
+import math
 from abc import abstractmethod
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from qrover.core.arrays import Array, Flags, Floats, Indices
 from qrover.core.errors import InputError
 from qrover.policies.base import Policy
-from qrover.policies.masks import ObservedMask
-from qrover.policies.spaces import Space, Values, hashable
+from qrover.policies.spaces import Action, Box, Composite, Mask, Observation, Space, Values, hashable
+from qrover.rl.exploration import greedy
+
+MASK_KEYS = ("action_mask", "action_masks")
+# These may also name other things, so they count only where they have a flag for each action.
+POSSIBLE_KEYS = ("mask", "valid_avail_actions_mask", "avail_actions")
 
 
-def greedy(scores: Floats, mask: Flags | None) -> Indices:
-    return (scores if mask is None else np.where(mask, scores, -np.inf)).argmax(-1)
+class ObservedMask(NamedTuple):
+    """An action mask that is a part of the observation, as RLlib, Tianshou and PettingZoo have them.
+
+    `keys` lead through the observation's dicts to the mask, whose own space is `part`.
+    """
+
+    keys: tuple[str, ...]
+    part: Space
+    actions: Space
+
+    @classmethod
+    def of(cls, observations: Space, actions: Space) -> Self | None:
+        if not (actions.count and isinstance(observations, Composite) and observations.keys):
+            return None
+        parts = dict(zip(observations.keys, observations.parts, strict=True))
+        for key in (*MASK_KEYS, *POSSIBLE_KEYS):
+            if key in parts and (key in MASK_KEYS or _fits(parts[key], actions)):
+                return cls((key,), parts[key], actions)
+        for key, part in parts.items():
+            if inner := cls.of(part, actions):
+                return inner._replace(keys=(key, *inner.keys))
+        return None
+
+    def flags(self, observation: Observation) -> Flags:
+        """An observation that comes without its mask allows every action."""
+        mask = observation
+        for key in self.keys:
+            if not (isinstance(mask, Mapping) and key in mask):
+                return np.ones(self.actions.count, bool)
+            mask = mask[key]
+        return self.actions.flags(mask)
+
+    def of_all(self, observations: Space) -> Flags:
+        """A row of flags for each value of a finite space, in the order of its `indices`."""
+        before = 0  # the choices that come before the mask's
+        space: Any = observations
+        for key in self.keys:
+            place = space.keys.index(key)
+            before, space = before + sum(len(x.sizes) for x in space.parts[:place]), space.parts[place]
+        rows = np.array([self.actions.flags(mask) for mask in self.part.values])
+        after = math.prod(observations.sizes[before + len(self.part.sizes) :])
+        return rows[np.arange(observations.count) // after % len(rows)]
+
+
+def _fits(part: Space, actions: Space) -> bool:
+    flags = all(
+        min(leaf.low) >= 0 and max(leaf.high) <= 1 if isinstance(leaf, Box) else max(leaf.options) <= 2
+        for leaf in part.leaves
+    )
+    size = sum(math.prod(leaf.shape) for leaf in part.leaves)
+    return flags and size in (actions.count, sum(actions.sizes))
 
 
 class ScoringPolicy(Policy):
@@ -25,10 +80,10 @@ class ScoringPolicy(Policy):
     def scores(self, features: Array) -> Floats:
         """A row for each row of encoded observations, with a column for each action."""
 
-    def q_values(self, state: Any) -> Array:
+    def q_values(self, state: Observation) -> Array:
         return self.scores(self.observations.encode([state]))[0]
 
-    def batch(self, states: Values, mask: Any = None) -> Values:
+    def batch(self, states: Values, mask: Mask = None) -> Values:
         return self._named(greedy(self.scores(self.observations.encode(states)), self._flags(mask, states)))
 
     def _named(self, indices: Indices) -> Values:
@@ -36,7 +91,7 @@ class ScoringPolicy(Policy):
         chosen = [values[index] for index in indices.tolist()]
         return chosen if isinstance(values[0], tuple | dict) else np.array(chosen)
 
-    def probabilities(self, state: Any, mask: Any = None) -> dict[Any, float]:
+    def probabilities(self, state: Observation, mask: Mask = None) -> dict[Action, float]:
         best = hashable(self(state, mask))
         return {action: float(action == best) for action in map(hashable, self.actions.values)}
 
@@ -44,7 +99,7 @@ class ScoringPolicy(Policy):
     def observed_mask(self) -> ObservedMask | None:
         return ObservedMask.of(self.observations, self.actions)
 
-    def _flags(self, mask: Any, states: Values) -> Flags | None:
+    def _flags(self, mask: Mask, states: Values) -> Flags | None:
         """What both `mask` and the states' own masks allow."""
         flags = None if mask is None else self._given(mask, len(states))
         if self.observed_mask and len(states):
@@ -54,7 +109,7 @@ class ScoringPolicy(Policy):
             raise InputError("The mask allows no action.")
         return flags
 
-    def _given(self, mask: Any, rows: int) -> Flags:
+    def _given(self, mask: Mask, rows: int) -> Flags:
         shape = rows, self.actions.count
         plain = isinstance(mask, np.ndarray) and mask.shape == shape and mask.dtype == bool
         if plain and not self.actions.ambiguous_masks:

@@ -11,8 +11,13 @@ import numpy as np
 
 from qrover.core.arrays import Array, Flags, Indices
 from qrover.core.errors import InputError
+from qrover.core.labels import Label
+from qrover.core.serialization import JsonObject
 
-Values = Sequence[Any] | Array
+Observation = Any  # whatever a simulator shows: a number, an array, or a tuple or dict of those
+Action = Any  # whatever it takes
+Mask = Any  # flags for the allowed actions, in any of the forms that `Space.flags` reads; or None
+Values = Sequence[Any] | Array  # several observations, or several actions
 
 NO_BOUND = 1e30  # simulators often declare the largest float where they mean none
 _WIDE_TYPES = ("float64", "int64", "uint64", "int32", "uint32")
@@ -40,11 +45,11 @@ class Space(ABC):
         """For a finite space, a row for each value: every choice in it, counted from 0."""
 
     @abstractmethod
-    def from_digits(self, digits: Sequence[int]) -> Any:
+    def from_digits(self, digits: Sequence[int]) -> Action:
         """The value as the simulator takes it."""
 
     @abstractmethod
-    def to_json(self) -> dict[str, Any]: ...
+    def to_json(self) -> JsonObject: ...
 
     @functools.cached_property
     def dtype(self) -> type:
@@ -65,14 +70,14 @@ class Space(ABC):
         return math.prod(self.sizes) if self.sizes else 0
 
     @functools.cached_property
-    def values(self) -> list[Any]:
+    def values(self) -> list[Action]:
         """Every value of a finite space, in the order of `indices`."""
         return [self.from_digits(digits) for digits in np.ndindex(self.sizes)]
 
     def indices(self, values: Values) -> Indices:
         return np.ravel_multi_index(tuple(self.digits(values).T), self.sizes)
 
-    def flags(self, mask: Any) -> Flags:
+    def flags(self, mask: Mask) -> Flags:
         """One flag for each value, from that or from a mask for each choice, nested or side by side.
 
         Where both would be as long, as for two choices of two, the flags are those of the choices.
@@ -103,13 +108,13 @@ def _joint(parts: list[Flags]) -> Flags:
     return functools.reduce(np.logical_and.outer, parts).ravel()
 
 
-def _is_nested(mask: Any) -> bool:
+def _is_nested(mask: Mask) -> bool:
     if isinstance(mask, np.ndarray):
         return mask.dtype == object
     return isinstance(mask, dict) or (isinstance(mask, tuple | list) and not all(map(np.isscalar, mask)))
 
 
-def _flatten(mask: Any) -> Flags:
+def _flatten(mask: Mask) -> Flags:
     if _is_nested(mask):
         parts = [mask[key] for key in sorted(mask)] if isinstance(mask, dict) else mask
         return np.concatenate([_flatten(part) for part in parts])
@@ -165,10 +170,10 @@ class Box(Space):
     def digits(self, values: Values) -> Indices:
         raise InputError("A continuous space has no list of values.")
 
-    def from_digits(self, digits: Sequence[int]) -> Any:
+    def from_digits(self, digits: Sequence[int]) -> Action:
         raise InputError("A continuous space has no list of values.")
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> JsonObject:
         low, high = ([str(x) for x in bound] for bound in (self.low, self.high))  # JSON has no infinity
         return {"kind": "box", "shape": self.shape, "low": low, "high": high, "type": self.type}
 
@@ -208,18 +213,18 @@ class Discrete(Space):
             raise InputError(f"{values[row]} is outside its space, the whole numbers from {first} to {last}.")
         return digits.astype(np.int64)
 
-    def from_digits(self, digits: Sequence[int]) -> Any:
+    def from_digits(self, digits: Sequence[int]) -> Action:
         value = np.add(digits, self.start)
         return value.reshape(self.shape).astype(self.type) if self.shape else int(value[0])
 
-    def flags(self, mask: Any) -> Flags:
+    def flags(self, mask: Mask) -> Flags:
         """Gymnasium masks a MultiBinary with an int8 for each entry: 0 or 1 fixes it, and 2 frees it."""
         entries = getattr(mask, "shape", None) == self.shape and mask.dtype == np.int8
         if entries and set(self.options) == {2}:
             return _joint([np.array([entry != 1, entry != 0]) for entry in mask.ravel()])
         return super().flags(mask)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> JsonObject:
         fields = {"options": self.options, "start": self.start, "shape": self.shape, "type": self.type}
         return {"kind": "choice", **fields}
 
@@ -239,8 +244,8 @@ class Composite(Space):
     def leaves(self) -> list["Box | Discrete"]:
         return [leaf for part in self.parts for leaf in part.leaves]
 
-    def _columns(self, values: Values) -> list[tuple[Space, list[Any]]]:
-        keys: Sequence[Any] = self.keys or range(len(self.parts))
+    def _columns(self, values: Values) -> list[tuple[Space, Values]]:
+        keys: Sequence[str | int] = self.keys or range(len(self.parts))
         try:
             return [
                 (part, [value[key] for value in values]) for key, part in zip(keys, self.parts, strict=True)
@@ -254,12 +259,12 @@ class Composite(Space):
     def digits(self, values: Values) -> Indices:
         return np.hstack([part.digits(column) for part, column in self._columns(values)])
 
-    def from_digits(self, digits: Sequence[int]) -> Any:
+    def from_digits(self, digits: Sequence[int]) -> Action:
         remaining = iter(digits)
         values = tuple(part.from_digits([next(remaining) for _ in part.sizes]) for part in self.parts)
         return dict(zip(self.keys, values, strict=True)) if self.keys else values
 
-    def flags(self, mask: Any) -> Flags:
+    def flags(self, mask: Mask) -> Flags:
         """A mask for each part may leave one free, with None."""
         if isinstance(mask, dict) and self.keys:
             for key in mask.keys() - set(self.keys):
@@ -270,11 +275,11 @@ class Composite(Space):
         pairs = zip(self.parts, mask, strict=True)
         return _joint([np.ones(part.count, bool) if own is None else part.flags(own) for part, own in pairs])
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> JsonObject:
         return {"kind": "composite", "parts": [part.to_json() for part in self.parts], "keys": self.keys}
 
 
-def space_from_json(spec: dict[str, Any]) -> Space:
+def space_from_json(spec: JsonObject) -> Space:
     if spec["kind"] == "composite":
         return Composite(tuple(map(space_from_json, spec["parts"])), spec["keys"] and tuple(spec["keys"]))
     if spec["kind"] == "choice":
@@ -283,7 +288,7 @@ def space_from_json(spec: dict[str, Any]) -> Space:
     return Box(tuple(spec["shape"]), low, high, spec["type"])
 
 
-def hashable(value: Any) -> Any:
+def hashable(value: Observation) -> Label:
     """An array, tuple or dict value in a form that can be the key of a mapping."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()

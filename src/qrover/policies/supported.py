@@ -12,7 +12,7 @@ from qrover.policies.base import StoredPolicy, named_actions
 from qrover.policies.boosted import MeasuredPolicy, log_rarity, within_extent
 from qrover.policies.features import Features
 from qrover.policies.network import Network, standardise
-from qrover.policies.scoring import greedy
+from qrover.rl.exploration import greedy
 
 ROWS_AT_ONCE = 1024  # which stay in the cache
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from qrover.mdp.description import Drawing
+from qrover.mdp.description import Drawing, VideoDrawing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,17 +34,6 @@ class TetrisDrawing(Drawing):
     width: int
     height: int
     ended: bool
-
-
-@dataclass(frozen=True, kw_only=True)
-class VideoDrawing(Drawing):
-    """One episode as a simulator rendered it. Its frames are among the record's arrays."""
-
-    kind = "video"
-
-    fps: float = 30.0
-    whole: bool = False  # whether it shows the episode to its end
-    failure: str | None = None  # why there are no frames
 
 
 DRAWINGS = {each.kind: each for each in (Drawing, GridDrawing, CrawlerDrawing, TetrisDrawing, VideoDrawing)}

@@ -1,5 +1,7 @@
 """Tetris as a Gymnasium environment."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
@@ -10,7 +12,7 @@ from qrover.core.arrays import Array, Floats, Indices
 from qrover.core.errors import InputError
 from qrover.policies.base import Policy
 from qrover.problems import tetris_engine as engine
-from qrover.problems.tetris_film import TetrisCamera
+from qrover.problems.tetris_film import record_game
 from qrover.problems.tetris_rules import ACTIONS, FEATURES, PIECES, TALLEST, WIDTH
 
 Observation = dict[str, Any]
@@ -67,9 +69,9 @@ class Tetris(gym.Env[Observation, int]):
         row = engine.drop(board.facts, board.columns, shape, shape["width"], engine.LEFT + column)
         return [(row + y, column + x) for x in range(4) for y in range(4) if shape["cells"][x] >> y & 1]
 
-    def own_camera(self, policy: Policy, seed: int) -> TetrisCamera:
+    def episode_recorder(self, policy: Policy, seed: int) -> Callable[[], object]:
         """For the report: sampled pictures of a game would skip most of its moves."""
-        return TetrisCamera(Tetris(self.height), policy, seed)
+        return functools.partial(record_game, Tetris(self.height), policy, seed)
 
     def play_linear(self, weights: Floats, seed: int, max_steps: int) -> tuple[Array, bool]:
         """The rewards of the game that `reset(seed=seed)` starts, and whether it ended within `max_steps`.

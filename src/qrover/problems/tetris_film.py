@@ -1,14 +1,17 @@
 """The opening of one game of Tetris, move by move, for the report."""
 
-import functools
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from qrover.core.arrays import Arrays
+from qrover.core.arrays import Arrays, nest
 from qrover.core.seeds import derive_seed
+from qrover.envs.masks import masking_of
+from qrover.envs.rollout import Deadline, Rollout
+from qrover.envs.vector_env import SerialVectorEnv
 from qrover.policies.base import Policy
+from qrover.problems.drawings import TetrisDrawing
 from qrover.problems.tetris_rules import WIDTH
 
 if TYPE_CHECKING:
@@ -16,32 +19,24 @@ if TYPE_CHECKING:
 
 MOST_PIECES = 300
 
-Move = tuple[int, list[tuple[int, int]], float, bool]  # the piece, its cells, its lines, and if it lost
 
+def record_game(env: "Tetris", policy: Policy, seed: int) -> tuple[TetrisDrawing, Arrays]:
+    """Each piece, the cells where it landed, and the lines that it cleared."""
+    envs = SerialVectorEnv("tetris", masking_of(env), [env])
+    rollout = Rollout(envs, Deadline(), autoreset=False, max_length=MOST_PIECES)
+    pieces, cells = [], []
 
-@dataclass(frozen=True)
-class TetrisCamera:
-    env: "Tetris"
-    policy: Policy
-    seed: int
+    def act(_: list[int]) -> Sequence[int]:
+        action = policy(envs.observations[0], envs.masks[0])
+        pieces.append(envs.observations[0]["piece"])
+        cells.append(env.landing(action))
+        return [action]
 
-    @functools.cached_property
-    def film(self) -> tuple[dict[str, Any], Arrays]:
-        """A record's details and arrays. A failure is noted in the details, and never raised."""
-        try:
-            pieces, cells, lines, ended = zip(*self._moves(), strict=True)
-        except Exception as error:  # as when the policy was trained on a wrapper's observations
-            return {"film": {"failure": f"{type(error).__name__}: {error}"[:300]}}, {}
-        about = {"width": WIDTH, "height": self.env.height, "ended": ended[-1]}
-        moves = {"tetris/pieces": pieces, "tetris/cells": cells, "tetris/lines": lines}
-        return {"tetris": about}, {name: np.array(each, np.uint8) for name, each in moves.items()}
-
-    def _moves(self) -> list[Move]:
-        (observation, info), ended = self.env.reset(seed=derive_seed(self.seed, "film")), False
-        moves: list[Move] = []
-        while not ended and len(moves) < MOST_PIECES:
-            action = self.policy(observation, info["action_mask"])
-            piece, cells = observation["piece"], self.env.landing(action)
-            observation, lines, ended, _, info = self.env.step(action)
-            moves.append((piece, cells, lines, ended))
-        return moves
+    rollout.reset(derive_seed(seed, "film"))
+    lines = [step.reward for (step,) in rollout.run(act) if step]
+    moves = {
+        "pieces": np.array(pieces, np.uint8),
+        "cells": np.array(cells, np.uint8),
+        "lines": np.array(lines, np.uint8),
+    }
+    return TetrisDrawing(width=WIDTH, height=env.height, ended=rollout.terminated[0]), nest("tetris", moves)

@@ -5,8 +5,9 @@ import dataclasses
 import numpy as np
 
 from qrover.core.arrays import Arrays, Indices, unnest
+from qrover.mdp.description import VideoDrawing
 from qrover.policies.table import TablePolicy, best_rows
-from qrover.problems.drawings import CrawlerDrawing, GridDrawing, VideoDrawing
+from qrover.problems.drawings import CrawlerDrawing, GridDrawing
 from qrover.report import tetris
 from qrover.report.blocks import Figure
 from qrover.report.colours import TWO_SIDED, rgb

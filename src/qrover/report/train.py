@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from qrover.mdp.description import VideoDrawing
 from qrover.policies.table import TablePolicy
-from qrover.problems.drawings import VideoDrawing
 from qrover.report.charts import Chart, Series
 from qrover.report.colours import BLUE, GREEN, GREY, ORANGE
 from qrover.report.command import call, command, given, opened_with, typable

@@ -1,10 +1,48 @@
 """Returns and advantages: sums of rewards over time."""
 
+from collections.abc import Sequence
+from types import ModuleType
+
 import numpy as np
 
-from qrover.core.arrays import Floats
+from qrover.core.arrays import Flags, Floats
+from qrover.rl import Tensor
 
 
 def discounted_sum(rewards: Floats, discount: float) -> float:
     """G = r₀ + γ r₁ + γ² r₂ + …"""
     return float((rewards if discount == 1 else rewards * discount ** np.arange(len(rewards))).sum())
+
+
+def n_step_return(
+    rewards: Sequence[Tensor], discounts: Sequence[Tensor], continues: Sequence[Tensor], xp: ModuleType = np
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The parts of G = r₀ + γ r₁ + … + γᵏ⁻¹ rₖ₋₁ + γᵏ V(sₖ): the rewards' sum, γᵏ, and k.
+
+    `rewards` and `discounts` have an entry for each of n steps, and a discount is 0 after a termination.
+    `continues[i]` tells whether step i + 1 may be joined to step i, so k is at most n.
+    Sutton and Barto (2018), equation 7.1.
+    """
+    total, bootstrap, steps = rewards[-1], discounts[-1], xp.ones(xp.shape(rewards[-1]), int)
+    for i in reversed(range(len(rewards) - 1)):
+        total = rewards[i] + discounts[i] * continues[i] * total
+        bootstrap = xp.where(continues[i], discounts[i] * bootstrap, discounts[i])
+        steps = 1 + continues[i] * steps
+    return total, bootstrap, steps
+
+
+def generalised_advantage(td_errors: Floats, done: Flags, discount: float, gae_lambda: float) -> Floats:
+    """GAE: Aₜ = δₜ + γλ Aₜ₊₁, along the first axis. The sum stops at a step that is `done`.
+
+    At λ = 0 it is the TD error δ, and at λ = 1 the Monte Carlo return less the value.
+    Schulman, Moritz, Levine, Jordan and Abbeel (2016).
+    """
+    advantages, weights = td_errors.copy(), discount * gae_lambda * ~done
+    for t in reversed(range(len(advantages) - 1)):
+        advantages[t] += weights[t] * advantages[t + 1]
+    return advantages
+
+
+def td_error(value: Floats, reward: Floats, next_value: Floats, discount: float, terminated: Flags) -> Floats:
+    """δ = r + γ V(s') - V(s), for arrays of transitions. Nothing follows a termination."""
+    return reward + discount * next_value * ~terminated - value

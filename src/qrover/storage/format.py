@@ -6,7 +6,6 @@ import platform
 import sys
 import zlib
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -14,70 +13,24 @@ import safetensors.numpy
 from qrover.core.arrays import Arrays, nest, unnest
 from qrover.core.serialization import JsonObject, jsonable
 from qrover.mdp.description import ModelSource
-from qrover.policies.actor import ActorPolicy, ContinuousPolicy
-from qrover.policies.base import Policy, StoredPolicy
-from qrover.policies.binned import BinnedPolicy
-from qrover.policies.boosted import BoostedPolicy
-from qrover.policies.fitted import FittedTable
-from qrover.policies.linear import LinearPolicy
-from qrover.policies.q_network import QNetworkPolicy
-from qrover.policies.supported import SupportedPolicy
-from qrover.policies.table import CompoundActionPolicy, TablePolicy
+from qrover.policies.base import Policy
+from qrover.policies.packing import Newer, pack_policy
 from qrover.problems.drawings import DRAWINGS
 from qrover.storage.commit import MANIFEST
-from qrover.storage.migrations import migrate_manifest
-from qrover.storage.record import BanditInfo, FitInfo, Invocation, Record, SweepInfo, TrainingInfo
+from qrover.storage.migrations import migrate_checkpoint, migrate_data, migrate_manifest
+from qrover.storage.record import BanditInfo, FitInfo, Invocation, Record, SweepInfo
+from qrover.training.result import TrainingInfo
 
 FORMAT = 2
 POLICY, DATA, CHECKPOINT = "policy.safetensors", "data.safetensors", "checkpoint.safetensors"
 LIBRARIES = ("qrover", "numpy", "scipy", "numba", "jax", "optax", "gymnasium", "polars")
 
-POLICIES: dict[str, type[Policy]] = {
-    each.kind: each
-    for each in (
-        TablePolicy,
-        CompoundActionPolicy,
-        FittedTable,
-        BinnedPolicy,
-        BoostedPolicy,
-        SupportedPolicy,
-        QNetworkPolicy,
-        ActorPolicy,
-        ContinuousPolicy,
-        LinearPolicy,
-    )
-}
 _INFOS = {"training": TrainingInfo, "fit": FitInfo, "sweep": SweepInfo, "bandit": BanditInfo}
-
-
-class Newer(Exception):
-    """Written by a later release."""
-
-
-def pack_policy(policy: Policy) -> Arrays:
-    spec, arrays = policy.to_stored()
-    return arrays | {"spec.json": pack_json({"kind": policy.kind, "spec": spec})}
-
-
-def unpack_policy(arrays: Arrays) -> Policy:
-    described = unpack_json(arrays["spec.json"])
-    if described["kind"] not in POLICIES:
-        raise Newer
-    own = {name: array for name, array in arrays.items() if name != "spec.json"}
-    return POLICIES[described["kind"]].from_stored(StoredPolicy(described["spec"], own))
-
-
-def pack_json(document: Any) -> Any:
-    return np.frombuffer(json.dumps(document).encode(), np.uint8)
-
-
-def unpack_json(array: Any) -> Any:
-    return json.loads(array.tobytes())
 
 
 def encode(record: Record, checkpoint: Arrays | None, views: list[str]) -> dict[str, bytes]:
     """`views` names the files for people that go with these. They are never read back, so never checked."""
-    sets = {DATA: _data(record), CHECKPOINT: checkpoint}
+    sets = {DATA: _data(record), CHECKPOINT: checkpoint and checkpoint | {"version": np.array(FORMAT)}}
     sets[POLICY] = None if record.policy is None else pack_policy(record.policy)
     files = {name: _tensors(arrays) for name, arrays in sets.items() if arrays is not None}
     fields = ("kind", "problem", "answer", "result", "settings")
@@ -95,7 +48,7 @@ def encode(record: Record, checkpoint: Arrays | None, views: list[str]) -> dict[
     return files | {MANIFEST: _sealed(manifest)}
 
 
-def amend(manifest: dict[str, Any], record: Record) -> dict[str, bytes]:
+def amend(manifest: JsonObject, record: Record) -> dict[str, bytes]:
     """The files that change when a saved record gains a drawing and its arrays."""
     data = _tensors(_data(record))
     files = manifest["files"] | {DATA: _fingerprint(data)}
@@ -105,7 +58,7 @@ def amend(manifest: dict[str, Any], record: Record) -> dict[str, bytes]:
     }
 
 
-def decode_manifest(content: bytes) -> dict[str, Any]:
+def decode_manifest(content: bytes) -> JsonObject:
     manifest = json.loads(content)
     if manifest["format"] > FORMAT:
         raise Newer
@@ -114,15 +67,18 @@ def decode_manifest(content: bytes) -> dict[str, Any]:
     return migrate_manifest(manifest)
 
 
-def decode_arrays(manifest: dict[str, Any], name: str, read: Callable[[str, int], bytes]) -> Arrays:
+def decode_arrays(manifest: JsonObject, name: str, read: Callable[[str, int], bytes]) -> Arrays:
     expected = manifest["files"][name]
     content = read(name, expected["bytes"] + 1)
     if _fingerprint(content) != expected:
         raise ValueError("its checksum does not match")
-    return safetensors.numpy.load(content)
+    arrays = safetensors.numpy.load(content)
+    if name == CHECKPOINT:
+        return migrate_checkpoint(arrays, manifest["settings"])
+    return migrate_data(arrays, manifest) if name == DATA else arrays
 
 
-def to_record(manifest: dict[str, Any], data: Arrays, policy: Policy | None) -> Record:
+def to_record(manifest: JsonObject, data: Arrays, policy: Policy | None) -> Record:
     fields = {name: manifest[name] for name in ("kind", "problem", "settings", "result", "answer")}
     history = {name: data[f"history/{name}"] for name in manifest["history"]}
     return Record(
@@ -162,7 +118,7 @@ def _tensors(arrays: Arrays) -> bytes:
     return safetensors.numpy.save({key: np.require(x, requirements="C") for key, x in arrays.items()})
 
 
-def _sealed(manifest: dict[str, Any]) -> bytes:
+def _sealed(manifest: JsonObject) -> bytes:
     return json.dumps(manifest | {"crc32": _checksum(manifest)}, indent=2).encode()
 
 
@@ -170,7 +126,7 @@ def _fingerprint(content: bytes) -> dict[str, int]:
     return {"bytes": len(content), "crc32": zlib.crc32(content)}
 
 
-def _checksum(manifest: dict[str, Any]) -> int:
+def _checksum(manifest: JsonObject) -> int:
     return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
 
 

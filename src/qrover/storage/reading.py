@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 
 from qrover.core.arrays import Arrays
 from qrover.core.errors import InputError
+from qrover.policies.packing import unpack_policy
 from qrover.storage import commit, format
 from qrover.storage.commit import MANIFEST
 from qrover.storage.record import Record
@@ -71,7 +72,7 @@ def _record(folder: Path, manifest: dict[str, Any]) -> Record:
     if format.POLICY in manifest["files"]:
         arrays = _arrays(folder, manifest, format.POLICY)
         with checking(folder, format.POLICY):
-            policy = format.unpack_policy(arrays)
+            policy = unpack_policy(arrays)
     with checking(folder, MANIFEST):
         return format.to_record(manifest, data, policy)
 

@@ -7,6 +7,7 @@ from qrover.core.serialization import JsonObject
 from qrover.envs.score import Score
 from qrover.mdp.description import Drawing, ModelSource
 from qrover.policies.base import Policy
+from qrover.training.result import TrainingInfo
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,22 +17,6 @@ class Invocation:
     given: tuple[str, ...] | None = None  # the settings that need typing; None if all do
     named: str | None = None  # what opens the problem again, unless it was made in Python
     model: ModelSource | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class TrainingInfo:
-    """What a reader of a training run's score needs to know about how it came about."""
-
-    max_episode_steps: int
-    discount: float | None = None
-    on_model: bool = False  # the problem was an MDP, so the discount is a part of it
-    sampled: bool | None = None  # for a table: whether experience was drawn from a model, and not stepped
-    needs_mask: bool | None = None  # whether the policy must be given masks; None if that was not seen
-    repeated: bool = False  # the scored episodes were all the same one
-    cut_by_time: int | None = None  # the steps of the only scored episode, if the time limit cut it
-    earlier_score: float | None = None  # a saved score that did not repeat when the run was resumed
-    unused_threshold: float | None = None  # the simulator's registered one, where it was no target
-    task_change: str | None = None  # why it was none
 
 
 @dataclass(frozen=True, kw_only=True)

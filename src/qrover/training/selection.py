@@ -1,36 +1,78 @@
-"""Trials of the policy during training: is the target met, and which policy is best?"""
+"""Evaluating the policy during training: is the target met, which policy is best, and is there time?"""
 
 import contextlib
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from qrover.core.arrays import Arrays, nest, unnest
 from qrover.core.estimate import Estimate
-from qrover.core.seeds import derive_seed
-from qrover.envs.deadline import OutOfTime
-from qrover.envs.episodes import Episodes
+from qrover.envs.evaluation import Episodes
+from qrover.envs.rollout import OutOfTime
 from qrover.envs.score import episodes_within
-from qrover.policies.base import Policy
-from qrover.storage.format import pack_policy, unpack_policy
+from qrover.policies.base import Policy, UnsavedPolicy
+from qrover.policies.packing import pack_policy, unpack_policy
 from qrover.training.learner import Learner
-from qrover.training.timing import Timing
 
-FIRST_WAVE = 4
-TRIAL_SHARE = 0.2  # steps spent on trials, for each step of training
+FIRST_BATCH = 4
+EVALUATION_SHARE = 0.2  # steps spent on evaluation, for each step of training
 SHORTLIST = 3
-PLAYOFF_EPISODES = 16
+FINAL_EPISODES = 16
 # A run looks at its target many times, so each look must be far surer than 95%.
 CONFIDENCE = 0.998
 # Fewer episodes too often miss a failure that strikes one in twenty.
 FEWEST_TO_CONFIRM, MOST_TO_CONFIRM = 64, 2_000
 CONFIRMING_STEPS = 6_000  # short episodes fill these, to meet rarer failures too
 
+SCORING_SHARE = 0.15  # of the limit, on top of it; the rest of a quarter is for the film and for saving
+LEAST_SCORING_SECONDS = 0.5
+LEAST_TRAINING_SHARE = 0.5
+SCORED_EPISODES = 3  # the time of so many is kept free: it takes two to give an interval
+DOUBTFUL_SHARE = 0.5  # of the limit, kept free where it seems that no episode can fit: it may end early
+SELECTION_EPISODES = 12  # with time for fewer, all of it goes to the score
 
-class Candidate(NamedTuple):
+
+class TimeBudget:
+    """How a time limit is shared among training, selecting the policy and scoring it.
+
+    Moments are on the monotonic clock. Without a `limit`, all are infinitely far off.
+    """
+
+    def __init__(self, limit: float | None, called: float | None = None) -> None:
+        self.limit = limit or math.inf
+        self.training_began = time.monotonic()
+        self.called = called or self.training_began
+        self.episode_seconds = 0.0  # what one episode of an evaluation is expected to take
+
+    @property
+    def is_tight(self) -> bool:
+        """Whether episodes are so long that they are best played one at a time."""
+        return self.episode_seconds > self.limit / 100
+
+    @property
+    def end_of_training(self) -> float:
+        """It comes early where the score would otherwise lack whole episodes."""
+        if self.limit == math.inf:
+            return math.inf
+        earliest = self.training_began + LEAST_TRAINING_SHARE * self.limit
+        fits = earliest + self.episode_seconds < self._end
+        kept_free = SCORED_EPISODES * self.episode_seconds if fits else DOUBTFUL_SHARE * self.limit
+        return max(earliest, min(self.called + self.limit, self._end - kept_free))
+
+    def ends_of_selection_and_scoring(self) -> tuple[float, float]:
+        now = time.monotonic()
+        left = max(self._end - now, LEAST_SCORING_SECONDS)
+        return now + (left / 3 if left > SELECTION_EPISODES * self.episode_seconds else 0), now + left
+
+    @property
+    def _end(self) -> float:
+        return self.called + (1 + SCORING_SHARE) * self.limit
+
+
+class EvaluatedPolicy(NamedTuple):
     """Ordered by score, and then by lateness."""
 
     score: float
@@ -38,63 +80,66 @@ class Candidate(NamedTuple):
     policy: Policy
 
 
-class Selection:
-    """Short trials make a shortlist; as their winners are partly lucky, a play-off decides among them."""
+class PolicySelection:
+    """Short evaluations make a shortlist. Its leaders are partly lucky, so a final evaluation picks one."""
 
-    def __init__(self, learner: Learner, seed: int, target: float | None, timing: Timing) -> None:
-        self.learner, self.seed, self.timing = learner, seed, timing
-        self.target = None if target is None else learner.sign * target
-        self.shortlist: list[Candidate] = []
-        self.confirmed: Candidate | None = None
-        self.last = self.spent = 0  # the step of the last trial, and the steps that it took
+    def __init__(self, learner: Learner, target: float | None, time_budget: TimeBudget) -> None:
+        self.learner, self.target, self.time_budget = learner, target, time_budget
+        self.shortlist: list[EvaluatedPolicy] = []
+        self.confirmed: EvaluatedPolicy | None = None
+        self.last = self.spent = 0  # the step of the last evaluation, and the steps that it took
         self.deadline = learner.simulator.deadline
-        self.timed = False  # whether a trial has shown how long an episode takes
+        self.timed = False  # whether an evaluation has shown how long an episode takes
 
     def is_due(self, training_return: float) -> bool:
-        """Trials take a small share of the steps, but come sooner once training episodes reach the target."""
-        learner, fewest = self.learner, self.learner.trial_steps
-        if time.monotonic() + 2 * self.timing.episode_seconds > self.deadline.at:
+        """Evaluations take a small share of the steps. They come sooner once training reaches the target."""
+        learner, fewest = self.learner, self.learner.evaluation_interval
+        if time.monotonic() + 2 * self.time_budget.episode_seconds > self.deadline.at:
             return False
-        if self.target is not None and learner.sign * training_return >= self.target:
+        if self.target is not None and training_return >= self.target:
             wait = min(max(self.last / 20, self.spent), self.last / 3)
         else:
-            wait = min(max(self.last / 10, self.spent / TRIAL_SHARE), max(self.last, 5 * fewest))
+            wait = min(max(self.last / 10, self.spent / EVALUATION_SHARE), max(self.last, 5 * fewest))
             fewest *= 1 if self.target is None else 5
         return learner.steps - self.last >= max(fewest, wait)
 
-    def trial(self) -> dict[str, float]:
-        """Try the learner's policy, and give the figures for the history."""
+    def evaluate(self) -> dict[str, float]:
+        """Evaluate the learner's policy, and give the metrics for the history."""
         learner = self.learner
         policy, steps = learner.policy(), learner.steps
-        started, (episodes, met) = time.monotonic(), self._play_trial(policy)
+        started, (episodes, met) = time.monotonic(), self._play_evaluation(policy)
         if episodes is None:
-            self.timing.episode_seconds = max(self.timing.episode_seconds, time.monotonic() - started)
-            return learner.truth(policy)
+            self.time_budget.episode_seconds = max(
+                self.time_budget.episode_seconds, time.monotonic() - started
+            )
+            return learner.exact_metrics(policy)
         turns = math.ceil(len(episodes.returns) / learner.simulator.parallel)
-        self.timing.episode_seconds, self.timed = (time.monotonic() - started) / turns, True
-        figures = learner.truth(policy) | self._figures(policy, episodes)
-        candidate = Candidate(float(episodes.returns.mean()), steps, policy)
-        if not learner.converges:
+        self.time_budget.episode_seconds, self.timed = (time.monotonic() - started) / turns, True
+        metrics = learner.exact_metrics(policy) | self._metrics(policy, episodes)
+        candidate = EvaluatedPolicy(float(episodes.returns.mean()), steps, policy)
+        if not learner.keeps_latest_policy:
             earlier = [each for each in self.shortlist if each.steps != steps]
             self.shortlist = sorted([*earlier, candidate], key=_rank)[-SHORTLIST:]
         self.confirmed = candidate if met else None
         self.last, self.spent = steps, int(episodes.lengths.sum())
-        return figures
+        return metrics
 
-    def measure_again(self, counts: Mapping[int, int]) -> None:
-        """Replay the shortlist's trials, as the simulator may have changed. `counts` are by step."""
+    def evaluate_shortlist_again(self, counts: Mapping[int, int]) -> None:
+        """The simulator may have changed since a checkpoint. `counts` are the episodes, by step."""
         for place, each in enumerate(self.shortlist):
-            waves = list(self.waves(each.policy, "trial", counts.get(each.steps, FIRST_WAVE), each.steps))
-            self.shortlist[place] = each._replace(score=waves[-1].returns.mean() if waves else -math.inf)
+            batches = list(
+                self._batches(each.policy, "trial", counts.get(each.steps, FIRST_BATCH), each.steps)
+            )
+            self.shortlist[place] = each._replace(score=batches[-1].returns.mean() if batches else -math.inf)
         self.shortlist.sort(key=_rank)
 
-    def leader(self) -> Candidate:
+    def best_so_far(self) -> EvaluatedPolicy:
         """The best so far, without playing further."""
         if self.confirmed or self.shortlist:
             return self.confirmed or self.shortlist[-1]
-        return Candidate(-math.inf, self.learner.steps, self.learner.policy())
+        return EvaluatedPolicy(-math.inf, self.learner.steps, self.learner.policy())
 
-    def winner(self) -> Candidate:
+    def best(self) -> EvaluatedPolicy:
         """The best of the shortlist and the latest policy, all on the same episodes."""
         if self.confirmed:
             return self.confirmed
@@ -103,29 +148,36 @@ class Selection:
         }
         count, results = 0, []
         for steps, policy in sorted(finalists.items(), reverse=True) if len(finalists) > 1 else ():
-            if (episodes := self._play_off(policy, count)) is None:
+            if (episodes := self._play_final(policy, count)) is None:
                 break
             count = count or len(episodes.returns)
             if len(episodes.returns) == count:
-                results.append(Candidate(float(episodes.returns.mean()), steps, policy))
+                results.append(EvaluatedPolicy(float(episodes.returns.mean()), steps, policy))
         if len(results) > 1:
             return max(results, key=_rank)
-        if 2 * self.last < self.learner.steps:  # time ran out, and most of training came after the trials
-            return Candidate(-math.inf, self.learner.steps, self.learner.policy())
-        return self.leader()
+        if (
+            2 * self.last < self.learner.steps
+        ):  # time ran out, and most of training came after the evaluations
+            return EvaluatedPolicy(-math.inf, self.learner.steps, self.learner.policy())
+        return self.best_so_far()
 
-    def waves(self, policy: Policy, purpose: str, count: int, steps: int | None = None) -> Iterator[Episodes]:
-        """Episodes that no other purpose or moment shares. At the deadline they stop, perhaps before any."""
-        seed = derive_seed(self.seed, purpose, self.learner.steps if steps is None else steps)
+    def _batches(
+        self, policy: Policy, purpose: str, count: int, steps: int | None = None
+    ) -> Iterator[Episodes]:
+        """The episodes so far, after each batch. At the deadline they stop, perhaps before any."""
+        steps, first = (
+            self.learner.steps if steps is None else steps,
+            1 if self.time_budget.is_tight else FIRST_BATCH,
+        )
         with contextlib.suppress(OutOfTime):
             self.deadline.check()
-            for episodes in self.learner.play(policy, seed, count, 1 if self.timing.hurried else FIRST_WAVE):
+            for episodes in self.learner.evaluate(policy, purpose, steps, count, first):
                 yield episodes
                 self.deadline.check()
 
-    def _play_trial(self, policy: Policy) -> tuple[Episodes | None, bool]:
-        allowance, episodes = TRIAL_SHARE / 2 * (self.learner.steps - self.last), None
-        for episodes in self.waves(policy, "trial", MOST_TO_CONFIRM):
+    def _play_evaluation(self, policy: Policy) -> tuple[Episodes | None, bool]:
+        allowance, episodes = EVALUATION_SHARE / 2 * (self.learner.steps - self.last), None
+        for episodes in self._batches(policy, "trial", MOST_TO_CONFIRM):
             if self.target is not None and self._promising(episodes, self.target):
                 if _confirms(episodes, self.target):
                     return episodes, True
@@ -141,41 +193,43 @@ class Selection:
             return False
         return bool(episodes.returns.mean() - target >= 3 * episodes.returns.std() / math.sqrt(affordable))
 
-    def _play_off(self, policy: Policy, count: int) -> Episodes | None:
+    def _play_final(self, policy: Policy, count: int) -> Episodes | None:
         """`count` episodes or, for the first finalist, as many as the run can afford."""
-        allowance, episodes = TRIAL_SHARE * self.learner.steps / (SHORTLIST + 1), None
-        for episodes in self.waves(policy, "play-off", count or MOST_TO_CONFIRM):
-            if (
-                not count
-                and len(episodes.returns) >= PLAYOFF_EPISODES
-                and episodes.lengths.sum() >= allowance
-            ):
+        allowance, episodes = EVALUATION_SHARE * self.learner.steps / (SHORTLIST + 1), None
+        for episodes in self._batches(policy, "play-off", count or MOST_TO_CONFIRM):
+            if not count and len(episodes.returns) >= FINAL_EPISODES and episodes.lengths.sum() >= allowance:
                 break
         return episodes
 
-    def _figures(self, policy: Policy, episodes: Episodes) -> dict[str, float]:
-        starts, sign = episodes.starts[:8], self.learner.sign
-        figures = {"score": sign * episodes.returns.mean(), "trial_episodes": len(episodes.returns)}
+    def _metrics(self, policy: Policy, episodes: Episodes) -> dict[str, float]:
+        starts = episodes.starts
+        metrics = {"score": float(episodes.returns.mean()), "trial_episodes": float(len(episodes.returns))}
         if starts:
-            figures["predicted"] = sign * np.mean(
-                [self.learner.predicted(policy, *start) for start in starts]
-            )
-            figures["realised"] = sign * episodes.discounted[: len(starts)].mean()
-        return {name: float(figure) for name, figure in figures.items()}
+            metrics["predicted"] = float(np.mean([self.learner.predicted_value(policy, *x) for x in starts]))
+            metrics["realised"] = float(episodes.discounted[: len(starts)].mean())
+        return metrics
 
     def state(self) -> Arrays:
-        state = {"schedule": np.array([self.last, self.spent])}
-        state["shortlist"] = np.array([[each.score, each.steps] for each in self.shortlist])
+        state = {
+            "last_evaluation": np.array(self.last),
+            "evaluation_steps": np.array(self.spent),
+            "scores": np.array([each.score for each in self.shortlist], float),
+            "steps": np.array([each.steps for each in self.shortlist], np.int64),
+        }
         for place, each in enumerate(self.shortlist):
             state |= nest(str(place), pack_policy(each.policy))
         return state
 
-    def restore(self, state: Arrays) -> None:
-        self.last, self.spent = state["schedule"].tolist()
-        self.shortlist = [
-            Candidate(score, int(steps), unpack_policy(unnest(str(place), state)))
-            for place, (score, steps) in enumerate(state["shortlist"].tolist())
-        ]
+    def restore(self, state: Arrays, complete: Callable[[Policy], Policy]) -> None:
+        """A policy that was the user's own code could not be saved, and leaves the shortlist."""
+        self.last, self.spent = int(state["last_evaluation"]), int(state["evaluation_steps"])
+        saved = (
+            EvaluatedPolicy(score, steps, complete(unpack_policy(unnest(str(place), state))))
+            for place, (score, steps) in enumerate(
+                zip(state["scores"].tolist(), state["steps"].tolist(), strict=True)
+            )
+        )
+        self.shortlist = [each for each in saved if not isinstance(each.policy, UnsavedPolicy)]
 
 
 def _fewest_to_confirm(episodes: Episodes) -> int:
@@ -190,5 +244,5 @@ def _confirms(episodes: Episodes, target: float) -> bool:
     return Estimate.around(float(returns.mean()), error, count, CONFIDENCE).low >= target
 
 
-def _rank(candidate: Candidate) -> tuple[float, int]:
+def _rank(candidate: EvaluatedPolicy) -> tuple[float, int]:
     return float(f"{candidate.score:.10g}"), candidate.steps  # rounding noise must not break a tie

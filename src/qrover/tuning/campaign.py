@@ -14,7 +14,7 @@ from qrover.core.progress import Callback, Progress
 from qrover.envs.processes import Failure
 from qrover.policies.base import Policy
 from qrover.storage.folder import RunFolder
-from qrover.training.loop import CHECKPOINT_SHARE
+from qrover.training.trainer import CHECKPOINT_SHARE
 from qrover.tuning.comparison import Comparison
 from qrover.tuning.design import Configuration, Design
 from qrover.tuning.job import Hurdles, Job, Reply, seeds_a_job

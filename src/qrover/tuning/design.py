@@ -10,13 +10,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from qrover.agents.methods import METHODS, choose_method
 from qrover.agents.tabular.settings import TABLE_METHODS
-from qrover.api.methods import METHODS, choose
-from qrover.api.train import sort_settings
+from qrover.api.train import split_settings
 from qrover.core.errors import InputError, did_you_mean
 from qrover.core.serialization import jsonable
 from qrover.core.settings import SettingSpec, setting_specs
-from qrover.envs.settings import spelled
+from qrover.envs.settings import ranges_as_text
 from qrover.envs.simulator import Simulator
 from qrover.training.settings import TrainSettings
 from qrover.tuning.settings import MOST_RUNS, SEEDS, Sweeping
@@ -55,7 +55,7 @@ def tidied(keywords: Mapping[str, Any]) -> dict[str, Any]:
         given["method"] = _listed("method", given.get("method") or grid.pop("method"))
     if _is_several(given.get("seeds")):
         given["seeds"] = _listed("seeds", given["seeds"])
-    given |= {name: spelled(given[name]) for name in given.keys() & {"vary", "search"}}
+    given |= {name: ranges_as_text(given[name]) for name in given.keys() & {"vary", "search"}}
     return given | ({"grid": {name: _listed(name, x) for name, x in grid.items()}} if grid else {})
 
 
@@ -70,7 +70,7 @@ class Design:
         asked = self.fixed.pop("method", [None])
         self._check_names(keywords)
         own = {*self.fixed, *self.grid, *self.search} - {*TrainSettings.names(), "env_kwargs", "vary"}
-        self.methods = list(dict.fromkeys(choose(each, simulator, own) for each in asked))
+        self.methods = list(dict.fromkeys(choose_method(each, simulator, own) for each in asked))
         self.fields = _fields(self.methods)
         for name in own - self.fields.keys() - {"features"}:
             raise InputError(f"{name} is no setting of {' or '.join(self.methods)}. Leave it out.")
@@ -117,7 +117,7 @@ class Design:
     def check(self, configuration: Configuration) -> None:
         """Raise what `train` would say of these settings, without loading the learner."""
         method = configuration.keywords["method"]
-        _, own = sort_settings(configuration.keywords, "sweep")
+        _, own = split_settings(configuration.keywords, "sweep")
         METHODS[method].settings_for(self.simulator, own, method)
 
     def _check_names(self, keywords: Mapping[str, Any]) -> None:

@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from qrover.api.methods import choose
-from qrover.api.train import sort_settings, start
+from qrover.agents.methods import choose_method
+from qrover.api.train import split_settings, start
 from qrover.core.errors import StopTraining
 from qrover.core.progress import Callback, Progress
 from qrover.core.serialization import jsonable
@@ -16,7 +16,7 @@ from qrover.envs.settings import WorkerSettings
 from qrover.envs.simulator import Simulator
 from qrover.storage.folder import files_of
 from qrover.storage.record import Record
-from qrover.training.loop import Trainer
+from qrover.training.trainer import Trainer
 from qrover.tuning.design import Configuration
 
 # At so many steps, the score (a cost negated) that a run must have reached to go on.
@@ -48,12 +48,12 @@ Reply = dict[str, bytes] | Record | Failure
 def seeds_a_job(simulator: Simulator, configuration: Configuration) -> int:
     """How many seeds `train_seeds` should be given at once. One at a time keeps every core busy."""
     keywords = configuration.keywords
-    method = choose(keywords.get("method"), simulator, set(sort_settings(keywords, "sweep")[1]))
+    method = choose_method(keywords.get("method"), simulator, set(split_settings(keywords, "sweep")[1]))
     if not (
         simulator.compiled and method == "dqn" and keywords.get("steps") and "time_limit" not in keywords
     ):
         return 1
-    from qrover.agents.deep.together import seeds_a_program
+    from qrover.agents.deep.jax_learner import seeds_a_program
 
     return seeds_a_program()
 

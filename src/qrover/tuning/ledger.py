@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qrover.api.results.run import last_value
 from qrover.core.arrays import Arrays, Floats
 from qrover.core.estimate import Estimate
 from qrover.storage.record import Record
+from qrover.training.history import last_value
 from qrover.tuning.design import Configuration
 from qrover.tuning.statistics import bootstrap, interquartile_mean
 

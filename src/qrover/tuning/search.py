@@ -14,7 +14,7 @@ import numpy as np
 
 from qrover.core.errors import InputError, require
 from qrover.core.settings import SettingSpec
-from qrover.envs.variation import Spread
+from qrover.envs.randomisation import ValueRange
 from qrover.tuning.design import Configuration, Design
 from qrover.tuning.job import Hurdles
 from qrover.tuning.ledger import Ledger, held
@@ -32,12 +32,12 @@ class Axis(NamedTuple):
     """One searched setting."""
 
     name: str
-    spread: Spread
+    spread: ValueRange
     whole: bool = False
 
     @classmethod
     def of(cls, field: SettingSpec, given: Any) -> "Axis":
-        spread = Spread.of(field.name, given, None)
+        spread = ValueRange.of(field.name, given, None)
         if not spread.choices and field.type not in (int, float):
             raise InputError(f"{field.name} takes a list of choices, not a range.")
         return cls(field.name, spread, field.type is int)

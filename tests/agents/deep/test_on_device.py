@@ -9,7 +9,7 @@ import pytest
 from gymnasium import spaces
 
 import qrover as qr
-from qrover.envs.compiled import CompiledEnv, Functions
+from qrover.envs.jax_env import JaxEnv, JaxFunctions
 from qrover.storage.reading import read_checkpoint
 
 
@@ -49,7 +49,7 @@ STAY, SETTINGS = Stay(), {"discount": 0.75, "buffer_size": 5_120}
 
 
 def test_a_time_limit_is_told_from_an_ending():
-    env = CompiledEnv(Functions.of(STAY), max_steps_in_episode=1)
+    env = JaxEnv(JaxFunctions.of(STAY), max_steps_in_episode=1)
     flags = [(env.reset(), env.step(action))[1][2:4] for action in (0, 1)]
     assert flags == [(False, True), (True, False)]
 
@@ -113,12 +113,12 @@ def test_a_wrapper_and_later_changes_to_it_are_honoured():
     assert qr.evaluate(lambda observation: 0, env, episodes=1).mean == 30
     env.factor = 2
     assert qr.evaluate(lambda observation: 0, env, episodes=1).mean == 6
-    assert Functions.of(env) == Functions.of(env) != Functions.of(Tenfold(STAY))
+    assert JaxFunctions.of(env) == JaxFunctions.of(env) != JaxFunctions.of(Tenfold(STAY))
 
 
 def test_a_wrapper_that_resets_at_once_still_shows_where_a_time_limit_fell():
-    functions = pickle.loads(pickle.dumps(Functions.of(Tenfold(STAY))))
-    env = CompiledEnv(functions, max_steps_in_episode=1)
+    functions = pickle.loads(pickle.dumps(JaxFunctions.of(Tenfold(STAY))))
+    env = JaxEnv(functions, max_steps_in_episode=1)
     stays, leaves = [(env.reset(), env.step(action))[1] for action in (0, 1)]
     assert (stays[0].tolist(), *stays[1:4], *leaves[1:4]) == ([1], 10, False, True, 30, True, False)
 

@@ -3,13 +3,14 @@ import jax
 import numpy as np
 import pytest
 from gymnasium import spaces
+from qrover.agents.deep.policy_gradient import PolicyGradient, clipped_objective
 
 import qrover as qr
 from probes import Probe, fork, seen, self_loop
-from qrover.agents.deep.actor_critic import PPO
-from qrover.agents.deep.policy_gradient import PolicyGradient, Rates, Samples, advantages, clipped_objective
-from qrover.agents.deep.settings import PPOSettings
-from qrover.envs.rollout import Collector, Rollout
+from qrover.agents.deep.collector import Collector, Trajectories
+from qrover.agents.deep.ppo import PPO, PPOSettings, Samples
+from qrover.agents.linear.search import advantages
+from qrover.agents.tabular.settings import Rates
 from qrover.envs.simulator import Simulator
 from qrover.policies.network import Network
 
@@ -21,7 +22,7 @@ def column(*values):
 def test_advantages_by_hand():
     """Two steps that terminate, one that a time limit cuts, and one that the rollout cuts."""
     terminated, ended = column(False, True, False, False), column(False, True, True, False)
-    rollout = Rollout(
+    rollout = Trajectories(
         None, None, column(1.0, 2.0, 3.0, 4.0), None, terminated, ended, ended | True, None, None
     )
     value, next_value = column(10.0, 20.0, 30.0, 40.0), column(20.0, 999.0, 50.0, 60.0)

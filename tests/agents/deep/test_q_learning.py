@@ -2,8 +2,10 @@ import jax
 import numpy as np
 import pytest
 
-from qrover.agents.deep.q_learning import QLearning, Rates, noise_weighted_loss, td_target
-from qrover.agents.deep.replay import Transitions
+from qrover.agents.deep.dqn import noise_weighted_loss
+from qrover.agents.tabular.recorded import Transitions
+from qrover.agents.tabular.rules import td_target
+from qrover.agents.tabular.settings import QLearning, Rates
 from qrover.policies.network import Network
 
 

@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
 
-from qrover.agents.deep.replay import Lookahead, Replay, Transitions, look_ahead, transitions_of
+from qrover.agents.deep.collector import Trajectories
+from qrover.agents.deep.replay import Lookahead, Replay, transitions_of
 from qrover.agents.deep.scaling import Moments
-from qrover.envs.rollout import Rollout
+from qrover.agents.tabular.recorded import Transitions
+from qrover.planning.sweeps import look_ahead
 
 
 def naive_n_step(rollout, discount, n, explored):
@@ -27,7 +29,7 @@ def test_n_step_transitions_match_a_plain_loop(n, seed):
     here, there = rng.random((2, 20, 3, 1))
     terminated, truncated, idle, explored = rng.random((4, 20, 3)) < 0.1
     flags = terminated, terminated | truncated, ~idle
-    rollout = Rollout(here, np.zeros((20, 3), int), rng.normal(size=(20, 3)), there, *flags, None, None)
+    rollout = Trajectories(here, np.zeros((20, 3), int), rng.normal(size=(20, 3)), there, *flags, None, None)
     found = Lookahead(*(x[~idle] for x in look_ahead(rollout, 0.9, n, explored)))
     reached = transitions_of(rollout, 0.9).next_observation[np.arange(len(found.last)) + found.last]
     expected = list(naive_n_step(rollout, 0.9, n, explored))

@@ -113,7 +113,7 @@ def test_whole_episodes_are_not_used_where_the_game_may_have_been_changed():
 def test_the_number_of_cores_changes_nothing(monkeypatch):
     results = []
     for cores in (1, 3):
-        monkeypatch.setattr("qrover.envs.linear_games.cores", lambda cores=cores: cores)
+        monkeypatch.setattr("qrover.envs.evaluation.cores", lambda cores=cores: cores)
         results.append(searched(qr.problems.tetris(5), steps=10_000).tolist())
     assert results[0] == results[1]
 

@@ -7,7 +7,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import qrover as qr
-from qrover.api.methods import choose
+from qrover.agents.methods import choose_method
 from qrover.envs.simulator import Simulator
 from small_worlds import SelfLoop, opaque
 
@@ -116,7 +116,7 @@ def test_an_opaque_lake_settles_near_the_optimum():
 
 def test_a_table_is_chosen_only_for_few_discrete_observations():
     def chosen(space, *keywords):
-        return choose(None, Simulator(Match(space, spaces.Discrete(2))), set(keywords))
+        return choose_method(None, Simulator(Match(space, spaces.Discrete(2))), set(keywords))
 
     assert chosen(spaces.Discrete(100)) == "explore_and_plan"
     assert chosen(spaces.Discrete(100), "learning_rate") == "q_learning"

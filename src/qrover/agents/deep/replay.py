@@ -1,18 +1,22 @@
-"""The replay buffer, and the multi-step transitions that fill it."""
+"""The replay buffer, and the n-step transitions that fill it."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from qrover.agents.deep.collector import Trajectories
 from qrover.core.arrays import Array, Arrays, Flags, Floats, Indices
-from qrover.envs.rollout import Rollout
+from qrover.rl import Tensor
+from qrover.rl.returns import n_step_return
 
-LOOKAHEAD_SHARE = 0.75
+N_STEP_SHARE = 0.75  # of all experience, the newest, is replayed with its n-step return
 
 
-class Transitions(NamedTuple):
-    """A target for each is `reward + discount * value(next_observation)`."""
+class ReplayBatch(NamedTuple):
+    """Transitions whose target is `reward + discount * value(next_observation)`."""
 
     observation: Array
     action: Array
@@ -22,111 +26,129 @@ class Transitions(NamedTuple):
     next_mask: Flags | None
 
 
-class Lookahead(NamedTuple):
-    """Each transition joined with the ones that followed it."""
+class NStep(NamedTuple):
+    """Each transition joined with those that followed it."""
 
-    reward: Floats
-    discount: Floats
-    last: Indices  # how many transitions later the final one comes
+    n_step_reward: Floats
+    n_step_discount: Floats
+    n_step_offset: Indices  # how many places later in replay the last of them comes
 
 
-def transitions_of(rollout: Rollout, discount: float) -> Transitions:
-    live = rollout.live
-    return Transitions(
-        rollout.observation[live],
-        rollout.action[live],
-        rollout.reward[live],
-        discount * ~rollout.terminated[live],
-        rollout.next_observation[live],
-        None if rollout.next_mask is None else rollout.next_mask[live],
+def one_step_transitions(trajectories: Trajectories, discount: float) -> ReplayBatch:
+    valid = trajectories.valid
+    return ReplayBatch(
+        observation=trajectories.observation[valid],
+        action=trajectories.action[valid],
+        reward=trajectories.reward[valid],
+        discount=discount * ~trajectories.terminated[valid],
+        next_observation=trajectories.next_observation[valid],
+        next_mask=None if trajectories.next_mask is None else trajectories.next_mask[valid],
     )
 
 
-def look_ahead(rollout: Rollout, discount: float, n: int, explored: Flags, xp: Any = np) -> Lookahead:
-    """Join up to n steps, for each round and lane.
+def n_step_transitions(
+    trajectories: Trajectories, discount: float, n: int, explored: Flags, xp: ModuleType = np
+) -> NStep:
+    """Join up to n steps, for each time and env.
 
-    A run of steps ends early with its episode, with the rollout, and before an `explored` action, whose
-    reward says nothing of the greedy policy.
+    A run of steps ends early with its episode, with the trajectories, and before an `explored` action,
+    whose reward says nothing of the greedy policy.
     """
+    length, n = len(trajectories.valid), min(n, len(trajectories.valid))
 
-    def following(x: Any) -> Any:
-        return xp.concatenate([x[1:], xp.zeros_like(x[:1])])
+    def windows(column: Tensor, count: int) -> list[Tensor]:
+        padded = xp.concatenate([column, xp.zeros((count, column.shape[1]), column.dtype)])
+        return [padded[ahead : ahead + length] for ahead in range(count)]
 
-    goes_on = ~rollout.ended & following(rollout.live & ~explored)
-    place = rollout.live.cumsum().reshape(rollout.live.shape)
-    total, carried, last = rollout.reward, discount * ~rollout.terminated, place
-    for _ in range(min(n, len(place)) - 1):
-        total = rollout.reward + discount * goes_on * following(total)
-        carried = xp.where(goes_on, discount * following(carried), carried)
-        last = xp.where(goes_on, following(last), last)
-    return Lookahead(total, carried, last - place)
-
-
-def column_shapes(width: int, actions: int, lookahead: bool) -> dict[str, tuple[int, ...]]:
-    """What replay keeps of a transition: its own fields, and then those of its lookahead."""
-    own = dict(zip(Transitions._fields, [(width,), (), (), (), (width,), (actions,)], strict=True))
-    return own | (dict.fromkeys(("total", "carried", "last"), ()) if lookahead else {})
+    continues = ~trajectories.done & windows(trajectories.valid & ~explored, 2)[1]
+    discounts = discount * ~trajectories.terminated
+    reward, bootstrap, steps = n_step_return(
+        windows(trajectories.reward, n), windows(discounts, n), windows(continues, n), xp
+    )
+    place = trajectories.valid.cumsum().reshape(trajectories.valid.shape)
+    last = xp.take_along_axis(place, xp.arange(length)[:, None] + steps - 1, axis=0)
+    return NStep(reward, bootstrap, last - place)
 
 
-def draw(
-    take: Callable[[str, Any], Any], age: Any, added: Any, capacity: int, lookahead: bool, xp: Any = np
-) -> Transitions:
+def column_shapes(width: int, actions: int, n_step: bool) -> dict[str, tuple[int, ...]]:
+    """What replay keeps of a transition: the fields of `ReplayBatch`, and then those of `NStep`."""
+    own = dict(zip(ReplayBatch._fields, [(width,), (), (), (), (width,), (actions,)], strict=True))
+    return own | (dict.fromkeys(NStep._fields, ()) if n_step else {})
+
+
+def batch_at(
+    take: Callable[[str, Tensor], Tensor],
+    age: Tensor,
+    added: Tensor,
+    capacity: int,
+    n_step: bool,
+    xp: ModuleType = np,
+) -> ReplayBatch:
     """The transitions that are `age` places older than the newest. `take(name, rows)` reads a column.
 
-    The oldest quarter of experience is replayed without its lookahead. What was greedy long ago may be a
+    The oldest quarter of experience is replayed one step at a time. What was greedy long ago may be a
     mistake today, and its rewards would bias the values for as long as they were kept.
     """
     rows = last = (added - 1 - age) % capacity
     reward, discount = take("reward", rows), take("discount", rows)
-    if lookahead:
-        new = age < added * LOOKAHEAD_SHARE
-        last = (rows + new * take("last", rows)) % capacity
-        reward = xp.where(new, take("total", rows), reward)
-        discount = xp.where(new, take("carried", rows), discount)
-    here = take("observation", rows), take("action", rows)
-    return Transitions(*here, reward, discount, take("next_observation", last), take("next_mask", last))
+    if n_step:
+        new = age < added * N_STEP_SHARE
+        last = (rows + new * take("n_step_offset", rows)) % capacity
+        reward = xp.where(new, take("n_step_reward", rows), reward)
+        discount = xp.where(new, take("n_step_discount", rows), discount)
+    return ReplayBatch(
+        observation=take("observation", rows),
+        action=take("action", rows),
+        reward=reward,
+        discount=discount,
+        next_observation=take("next_observation", last),
+        next_mask=take("next_mask", last),
+    )
 
 
-class Replay:
-    """The latest `capacity` transitions. Memory is used only as it fills."""
+class ReplayBuffer:
+    """The latest `capacity` transitions, sampled uniformly (Lin, 1992). Memory is used only as it fills."""
 
-    def __init__(self, capacity: int, width: int, dtype: type, actions: int, lookahead: bool) -> None:
-        self.capacity, self.added, self.lookahead = capacity, 0, lookahead
-        kinds: dict[str, Any] = {
+    def __init__(self, capacity: int, width: int, dtype: DTypeLike, actions: int, n_step: bool) -> None:
+        self.capacity, self.added, self.n_step = capacity, 0, n_step
+        types: dict[str, DTypeLike] = {
             "observation": dtype,
             "next_observation": dtype,
             "action": "i4",
-            "last": "i4",
+            "n_step_offset": "i4",
             "next_mask": bool,
         }
         self.columns: Arrays = {
-            name: np.empty((capacity, *shape), kinds.get(name, "f4"))
-            for name, shape in column_shapes(width, actions, lookahead).items()
+            name: np.empty((capacity, *shape), types.get(name, "f4"))
+            for name, shape in column_shapes(width, actions, n_step).items()
         }
 
     def __len__(self) -> int:
         return min(self.added, self.capacity)
 
-    def add(self, transitions: Transitions, lookahead: Lookahead | None) -> None:
+    def add(self, transitions: ReplayBatch, n_step: NStep | None) -> None:
         count = len(transitions.action)
         rows = np.arange(self.added, self.added + count) % self.capacity
-        for column, new in zip(self.columns.values(), (*transitions, *(lookahead or ())), strict=True):
-            column[rows] = True if new is None else new
+        for name, new in (transitions._asdict() | (n_step._asdict() if n_step else {})).items():
+            self.columns[name][rows] = True if new is None else new
         self.added += count
 
     def shift_rewards(self, amount: float) -> None:
-        """Add to every reward. A lookahead does not tell how many it holds, so it falls back to one step."""
+        """Add to every reward. An n-step return does not tell its n, so it falls back to one step."""
         columns = {name: column[: len(self)] for name, column in self.columns.items()}
         columns["reward"][:] = columns["reward"].astype(float) + amount
-        if self.lookahead:
-            columns["total"][:], columns["carried"][:] = columns["reward"], columns["discount"]
-            columns["last"][:] = 0
+        if self.n_step:
+            columns["n_step_reward"][:], columns["n_step_discount"][:] = (
+                columns["reward"],
+                columns["discount"],
+            )
+            columns["n_step_offset"][:] = 0
 
-    def sample(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Transitions:
+    def sample(self, rng: np.random.Generator, shape: tuple[int, ...]) -> ReplayBatch:
         def take(name: str, rows: Indices) -> Array:
             return self.columns[name].take(rows, axis=0)
 
-        return draw(take, rng.integers(len(self), size=shape), self.added, self.capacity, self.lookahead)
+        return batch_at(take, rng.integers(len(self), size=shape), self.added, self.capacity, self.n_step)
 
     def state(self) -> Arrays:
         filled = {name: column[: len(self)] for name, column in self.columns.items()}

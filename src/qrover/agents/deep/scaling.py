@@ -1,20 +1,21 @@
 """Running statistics that bring observations and rewards to the scale on which a network learns well."""
 
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
 from qrover.core.arrays import Array, Floats
-from qrover.policies.images import Image
+from qrover.policies.network import Image
 from qrover.policies.spaces import NO_BOUND, Box, Space
+from qrover.rl import Tensor
 
-REWARDS_A_UNIT = 4.0  # of typical size; it keeps a Q-network's outputs near 1
+REWARDS_AN_OUTPUT = 4.0  # an output of 1 stands for so many typical rewards, which keeps outputs near 1
 BASELINE_ROWS = 2_048
 BASELINE_RIDGE = 1e-6
 
 
-def merged(moments: Any, rows: Any, xp: Any = np) -> Any:
-    """Each column's count, mean and sum of squared deviations, once `rows` are added."""
+def merged_moments(moments: Tensor, rows: Tensor, xp: ModuleType = np) -> Tensor:
+    """Each column's count, mean and sum of squared deviations, once `rows` are added (Chan et al., 1979)."""
     count, mean, squares = moments
     new_mean = rows.mean(0, dtype=moments.dtype)
     shift, total = new_mean - mean, count + len(rows)
@@ -22,23 +23,24 @@ def merged(moments: Any, rows: Any, xp: Any = np) -> Any:
     return xp.stack([total, mean + shift * len(rows) / total, squares + new_squares])
 
 
-def reward_unit(moments: Any, xp: Any = np, offset: Any = 0.0) -> Any:
+def reward_scale(moments: Tensor, xp: ModuleType = np, offset: Tensor = 0.0) -> Tensor:
     """The return that a Q-network's output of 1 stands for, from the moments of the rewards."""
     count, mean, squares = moments[:, 0]
     size = xp.sqrt(squares / xp.maximum(count, 1) + (mean - offset) ** 2)
-    return xp.where(size > 0, REWARDS_A_UNIT * size, 1.0)
+    return xp.where(size > 0, REWARDS_AN_OUTPUT * size, 1.0)
 
 
-def offset_baseline(offset: float, here: Array, there: Array, discount: Floats) -> list[float]:
+def offset_baseline(offset: float, hidden: Array, next_hidden: Array, discount: Floats) -> list[float]:
     """What `offset` in each reward adds to a value, as `baseline_of` takes it.
 
-    It is found by least-squares TD, from the last hidden layer before and after some transitions.
+    It is found by least-squares TD (Bradtke and Barto, 1996), from the last hidden layer before and
+    after some transitions.
     """
-    centre = here.mean(0, dtype=float)
-    here, there = (np.column_stack([x - centre, np.ones(len(x))]) for x in (here, there))
+    centre = hidden.mean(0, dtype=float)
+    hidden, next_hidden = (np.column_stack([x - centre, np.ones(len(x))]) for x in (hidden, next_hidden))
     ridge = BASELINE_RIDGE * np.diag([*np.ones(len(centre)), 0])
-    system = here.T @ (here - discount[:, None] * there) / len(here) + ridge
-    *slopes, constant = offset * np.linalg.lstsq(system, here.mean(0))[0]
+    system = hidden.T @ (hidden - discount[:, None] * next_hidden) / len(hidden) + ridge
+    *slopes, constant = offset * np.linalg.lstsq(system, hidden.mean(0))[0]
     return [*map(float, slopes), float(constant - centre @ slopes)]
 
 
@@ -50,7 +52,7 @@ class Moments:
 
     def add(self, rows: Array) -> None:
         if len(rows):
-            self.state = merged(self.state, rows)
+            self.state = merged_moments(self.state, rows)
 
     @property
     def count(self) -> float:
@@ -106,7 +108,7 @@ class ObservationScaler(Moments):
         """What `standardise` takes."""
         return self.of(self.state)
 
-    def of(self, moments: Any, xp: Any = np) -> Any:
+    def of(self, moments: Tensor, xp: ModuleType = np) -> Tensor:
         if not self.running:
             return self.fixed
         count, mean, squares = moments

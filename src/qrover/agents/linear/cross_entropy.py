@@ -14,9 +14,9 @@ from qrover.agents.linear.settings import CrossEntropySettings
 from qrover.core.arrays import Arrays, Flags, Floats
 from qrover.core.concurrency import uninterrupted
 from qrover.core.seeds import derive_seed, random_stream
-from qrover.envs.lanes import BatchedEnv
-from qrover.envs.linear_games import compiled, play_compiled
+from qrover.envs.evaluation import compiled_rollout, play_compiled
 from qrover.envs.simulator import Simulator
+from qrover.envs.vector_env import VectorEnv
 from qrover.policies.base import Policy
 from qrover.policies.basis import Basis
 from qrover.rl.returns import discounted_sum
@@ -46,7 +46,7 @@ class CrossEntropy(LinearLearner):
         self.settings, self.discount = settings, settings.discount
         super().__init__(simulator, seed, features)
         self._check_size("cross_entropy", MOST_WEIGHTS)
-        self.game = compiled(simulator, self.basis)
+        self.game = compiled_rollout(simulator, self.basis)
         self.max_steps = COMPILED_BUDGET if self.game else BUDGET
         self._last_mean = math.inf
         self._length = float(simulator.max_episode_steps)  # of the latest episodes
@@ -141,7 +141,7 @@ class CrossEntropy(LinearLearner):
         discounted = [discounted_sum(each, self.discount) for each in whole]
         return np.array([each.sum() for each in whole]), np.array(discounted), steps
 
-    def _actions(self, lanes: BatchedEnv, moving: list[int], first: int) -> list[Any]:
+    def _actions(self, lanes: VectorEnv, moving: list[int], first: int) -> list[Any]:
         """Lane i plays candidate `first + i`."""
         masks = lanes.stack([lanes.masks[lane] for lane in moving])
         active = self._active([lanes.observations[lane] for lane in moving], masks)

@@ -12,9 +12,9 @@ from qrover.core.errors import InputError
 from qrover.core.seeds import derive_seed, random_stream
 from qrover.envs.simulator import Simulator
 from qrover.policies.basis import Computed, Offered, Plain, numbers_from, takes_action
-from qrover.policies.scoring import greedy
 from qrover.policies.spaces import Box
 from qrover.policies.tiles import Tiles, measurements
+from qrover.rl.exploration import greedy
 
 SURVEY_STEPS = 500
 TILINGS = 16

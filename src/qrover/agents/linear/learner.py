@@ -14,8 +14,8 @@ from qrover.envs.simulator import Simulator
 from qrover.policies.base import Policy
 from qrover.policies.basis import Active, Basis, Computed, offered_features
 from qrover.policies.linear import LinearPolicy
+from qrover.policies.packing import pack_policy, unpack_policy
 from qrover.policies.table import TablePolicy, best_rows
-from qrover.storage.format import pack_policy, unpack_policy
 from qrover.training.learner import Learner
 
 STATES_A_BLOCK = 256

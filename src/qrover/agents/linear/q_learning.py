@@ -9,18 +9,18 @@ import numpy as np
 from qrover.agents.linear.features import tiled
 from qrover.agents.linear.learner import LinearLearner
 from qrover.agents.linear.settings import LinearQSettings
+from qrover.agents.reward_offset import RewardOffset
 from qrover.core.arrays import Arrays, Flags, Floats, Indices, nest, unnest
 from qrover.core.concurrency import uninterrupted
 from qrover.core.errors import InputError, QroverError
 from qrover.core.jit import kernel
 from qrover.core.seeds import derive_seed, random_stream, restore_stream, stream_state
-from qrover.envs.lanes import Step
-from qrover.envs.offset import RewardOffset
 from qrover.envs.simulator import Simulator
+from qrover.envs.vector_env import Step
 from qrover.policies.base import Policy
 from qrover.policies.basis import Active, Basis, are_terminal
-from qrover.policies.scoring import greedy
 from qrover.policies.tiles import Tiles
+from qrover.rl.exploration import greedy
 
 ROUNDS = 16  # between two corrections
 STEPS_A_CALL = 512

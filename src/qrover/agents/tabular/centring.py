@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from qrover.agents.reward_offset import RewardOffset
 from qrover.core.arrays import Arrays, Floats
-from qrover.envs.offset import RewardOffset
 
 
 class Centring:

@@ -16,7 +16,7 @@ from qrover.agents.tabular.truth import Truth
 from qrover.core.arrays import Arrays, nest, unnest
 from qrover.core.concurrency import uninterrupted
 from qrover.core.errors import QroverError
-from qrover.envs.episodes import Episodes
+from qrover.envs.evaluation import Episodes
 from qrover.envs.simulator import Simulator
 from qrover.policies.base import Policy
 from qrover.policies.table import TablePolicy

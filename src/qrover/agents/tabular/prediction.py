@@ -20,7 +20,7 @@ from qrover.core.progress import Callback, Progress
 from qrover.core.seeds import derive_seed, random_stream
 from qrover.core.settings import setting
 from qrover.core.validation import SeedSettings
-from qrover.envs.episodes import batch_policy
+from qrover.envs.evaluation import batch_policy
 from qrover.envs.simulator import Simulator
 from qrover.planning.evaluation import chain_of, policy_values
 from qrover.planning.given import row_chances

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from qrover.agents.reward_offset import SAMPLE, RewardOffset
 from qrover.agents.tabular.centring import Centring
 from qrover.agents.tabular.sampling import (
     EPISODE,
@@ -24,9 +25,8 @@ from qrover.agents.tabular.table import ENDED
 from qrover.core.arrays import Array, Flags, Floats, Indices
 from qrover.core.errors import InputError
 from qrover.core.seeds import derive_seed, random_stream
-from qrover.envs.episodes import KEPT_STARTS, Episodes
-from qrover.envs.masks import METHOD
-from qrover.envs.offset import SAMPLE, RewardOffset
+from qrover.envs.evaluation import KEPT_STARTS, Episodes
+from qrover.envs.masks import MASK_METHOD
 from qrover.envs.simulator import Simulator
 from qrover.mdp.gym_table import table_equals_step
 from qrover.mdp.model import MDP
@@ -95,7 +95,7 @@ def sure_chances(policy: TablePolicy) -> Floats:
 
 def known_model(simulator: Simulator) -> MDP | None:
     """The model, if drawing from it is known to be the same as stepping the simulator."""
-    if simulator.mdp or not table_equals_step(env := simulator.env) or env.has_wrapper_attr(METHOD):
+    if simulator.mdp or not table_equals_step(env := simulator.env) or env.has_wrapper_attr(MASK_METHOD):
         return simulator.mdp
     mdp = MDP.from_env(env)
     sizes = simulator.observations.count, simulator.actions.count

@@ -13,12 +13,12 @@ from qrover.agents.tabular.student import Student
 from qrover.agents.tabular.table import ENDED
 from qrover.core.arrays import Flags
 from qrover.core.seeds import derive_seed
-from qrover.envs.deadline import OutOfTime
-from qrover.envs.episodes import KEPT_STARTS, Episodes, play_episodes
-from qrover.envs.lanes import SerialEnvs, checked_reward, simulator_error
-from qrover.envs.masks import METHOD, mask_reader
+from qrover.envs.evaluation import KEPT_STARTS, Episodes, play_episodes
+from qrover.envs.masks import MASK_METHOD, mask_reader
+from qrover.envs.rollout import OutOfTime
 from qrover.envs.simulator import Simulator
-from qrover.policies.masks import MASK_KEYS
+from qrover.envs.vector_env import SerialVectorEnv, checked_reward, simulator_error
+from qrover.policies.scoring import MASK_KEYS
 from qrover.policies.table import TablePolicy
 
 STEPS_A_LOOK = 8  # at the clock, under a time limit
@@ -58,21 +58,21 @@ class Stepped(Source):
                 self._totals = [0.0] * lanes.count
                 self.centring.restart()
                 self._rows = [self._first_row(student, lane) for lane in range(lanes.count)]
-            if isinstance(lanes, SerialEnvs):
+            if isinstance(lanes, SerialVectorEnv):
                 part = steps if deadline.at == math.inf else STEPS_A_LOOK
                 for left in range(steps, 0, -max(part, 1)):
                     self._teach_one(student, min(left, part), lanes)
                     if deadline.passed:
                         break
-        if not isinstance(lanes, SerialEnvs):
+        if not isinstance(lanes, SerialVectorEnv):
             self._teach_many(student, student.steps + steps)
         self._resets = lanes.resets
 
-    def _teach_one(self, student: Student, steps: int, lanes: SerialEnvs) -> None:
+    def _teach_one(self, student: Student, steps: int, lanes: SerialVectorEnv) -> None:
         """What `_teach_many` does, without `Lanes.step`, which costs half as much as a small simulator."""
         env, width, actions = lanes.envs[0], self.width, self.simulator.actions.values
         step, positions, read_mask = env.step, self.positions, mask_reader(env)
-        react, always_masked = student.react, env.has_wrapper_attr(METHOD)
+        react, always_masked = student.react, env.has_wrapper_attr(MASK_METHOD)
         row, total, (key, other_key) = self._rows[0], self._totals[0], MASK_KEYS
         centred = self.centring.centred if self._centres else None
         for _ in range(steps):
@@ -146,7 +146,7 @@ class Stepped(Source):
 
     def play(self, policy: TablePolicy, seed: int, count: int, first: int) -> Iterator[Episodes]:
         lanes = self.simulator.lanes("evaluation", 1)
-        if not isinstance(lanes, SerialEnvs):
+        if not isinstance(lanes, SerialVectorEnv):
             yield from play_episodes(self.simulator, policy, seed, count, self.discount, first)
             return
         chosen, played, starts, steps = policy.action[policy.chosen].tolist(), [], [], 0
@@ -176,7 +176,7 @@ class Stepped(Source):
 
     def _episode(
         self,
-        lanes: SerialEnvs,
+        lanes: SerialVectorEnv,
         policy: TablePolicy,
         chosen: list[int],
         state: int,

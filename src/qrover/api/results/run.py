@@ -1,102 +1,95 @@
 """The result of `train`."""
 
-import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Self, TypedDict
 
 from qrover.api.results.base import Result
 from qrover.core.arrays import Arrays
 from qrover.core.estimate import Estimate
-from qrover.envs.score import Score
-from qrover.policies.base import Policy
+from qrover.core.serialization import JsonObject
+from qrover.mdp.description import Drawing
 from qrover.policies.table import TablePolicy
-from qrover.storage.record import Record, recorded_score
+from qrover.storage.record import Invocation, Record, SweepInfo, recorded_score
+from qrover.training.history import last_value
+from qrover.training.result import TrainingResult
 
 if TYPE_CHECKING:
     import polars as pl
 
-    from qrover.training.film import Camera
-
-Stopped = Literal["target", "budget", "steps", "time_limit", "settled", "callback", "unfinished"]
 _FIGURES = ("steps", "policy_steps", "seconds", "stopped", "target", "capped", "cost")
 
 
-def last_value(history: Arrays) -> float | None:
-    """The exact value of a table's final policy, where its model is known."""
-    value = float(history["value"][-1]) if "optimal_value" in history and "value" in history else math.nan
-    return value if math.isfinite(value) else None
+class RunDetails(TypedDict):
+    sampled: bool | None  # for a table: whether experience was drawn from a model, and not stepped
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Run(Result):
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Run(TrainingResult, Result):
     """A trained policy and its `score`: the mean return of episodes that neither trained nor chose it."""
 
     problem: str
-    settings: dict[str, Any]
-    policy: Policy
-    score: Score | None  # None while the run is unfinished
-    steps: int
-    policy_steps: int  # when the policy that was kept had been reached
-    seconds: float
-    stopped: Stopped
-    target: float | None
-    capped: int  # scored episodes that were cut at `max_episode_steps`
-    cost: bool
-    columns: Arrays
-    details: dict[str, Any] = field(default_factory=dict)
-    arrays: Arrays = field(default_factory=dict)
-    camera: "Camera | None" = None
+    settings: JsonObject
+    invocation: Invocation = field(default_factory=Invocation)
+    drawing: Drawing = field(default_factory=Drawing)
+    sweep: SweepInfo | None = None
+    # Films an episode. It is called only once the run is saved or shown, as other runs need no film.
+    record_video: Callable[[], tuple[Drawing, Arrays]] | None = None
 
     @property
     def history(self) -> "pl.DataFrame":
-        """Figures by step. `score` comes from short trials, and is null between them."""
+        """Metrics by step. `score` comes from short evaluations, and is null between them."""
         import polars as pl
 
         return pl.DataFrame(self.columns, nan_to_null=True)
 
+    @property
+    def details(self) -> RunDetails:
+        """How the learner got its experience."""
+        return {"sampled": self.info.sampled}
+
     def to_record(self) -> Record:
         score = self.score and {each.name: getattr(self.score, each.name) for each in fields(Estimate)}
-        details = self.details | ({"repeated": True} if self.score and self.score.repeated else {})
-        result = {
-            "method": self.settings["method"],
-            "score": score,
-            **{x: getattr(self, x) for x in _FIGURES},
-        }
-        from qrover.storage import format, migrations
-
-        sections = format._read_sections(
-            migrations.migrate_manifest(
-                {"format": 1, "kind": "train", "problem": self.problem, "details": details}
-            )
-        )
+        figures = {name: getattr(self, name) for name in _FIGURES}
         return Record(
             kind="train",
             problem=self.problem,
             settings=self.settings,
-            result=result,
+            result={"method": self.settings["method"], "score": score, **figures},
             answer=self._answer(),
             policy=self.policy,
             history=self.columns,
             arrays=self.arrays,
-            **sections,
+            invocation=self.invocation,
+            drawing=self.drawing,
+            training=self.info,
+            sweep=self.sweep,
         )
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
-        assert record.policy is not None
-        contents: dict[str, Any] = {
-            "columns": record.history,
-            "details": {"cap": 0, "discount": 1},
-            "arrays": record.arrays,
-        }
-        contents |= {name: record.result[name] for name in _FIGURES}
-        return cls(record.problem, record.settings, record.policy, recorded_score(record), **contents)
+        if record.policy is None or record.training is None:
+            raise ValueError("it lacks a part of a training run")
+        return cls(
+            problem=record.problem,
+            settings=record.settings,
+            policy=record.policy,
+            score=recorded_score(record),
+            columns=record.history,
+            arrays=record.arrays,
+            invocation=record.invocation,
+            drawing=record.drawing,
+            info=record.training,
+            sweep=record.sweep,
+            **{name: record.result[name] for name in _FIGURES},
+        )
 
-    def illustrated(self) -> Record | None:
-        if self.camera is None:
+    def record_with_video(self) -> Record | None:
+        if self.record_video is None:
             return None
-        details, arrays = self.camera.film
-        return replace(self, details=self.details | details, arrays=self.arrays | arrays).to_record()
+        drawing, arrays = self.record_video()
+        drawing = replace(drawing, numbered=self.drawing.numbered)
+        return replace(self, drawing=drawing, arrays=self.arrays | arrays).to_record()
 
     def tables(self) -> dict[str, "pl.DataFrame"]:
         return {"policy": self.policy.to_frame()} if isinstance(self.policy, TablePolicy) else {}
@@ -104,13 +97,14 @@ class Run(Result):
     def _answer(self) -> str:
         if self.score is None:
             return f"Training on {self.problem} is unfinished after {self.steps:,} steps, and not yet scored."
-        verb, lines = "costs" if self.cost else "scores", self._worth()
-        who = "Without discount, it" if lines and self.details["discount"] < 1 else "The policy"
+        verb, lines, info = "costs" if self.cost else "scores", self._exact_value(), self.info
+        who = "Without discount, it" if lines and info.discount != 1 else "The policy"
         score, episodes = self.score, f"fresh episodes of {self.problem}"
-        if (steps := self.details.get("cut_by_time")) is not None:
+        if info.cut_by_time is not None:
             lines.append(
-                f"The policy has no score, as no episode of {self.problem} ended within the time limit. "
-                f"The first {steps:,} steps of one came to {score.mean:.6g}. Use evaluate for whole episodes."
+                f"The policy has no score, as no episode of {self.problem} ended within the time limit. The "
+                f"first {info.cut_by_time:,} steps of one came to {score.mean:.6g}. "
+                "Use evaluate for whole episodes."
             )
         elif score.unvaried:
             lines.append(f"{who} {verb} {score.mean:z,.10g} {score.in_all(episodes)}.")
@@ -119,31 +113,31 @@ class Run(Result):
                 f"{score.count:,} {episodes}" if score.count > 1 else f"one fresh episode of {self.problem}"
             )
             lines.append(f"{who} {verb} {score} on {played}.")
-        if self.capped and steps is None:
+        if self.capped and info.cut_by_time is None:
             lines.append(
-                f"{self.capped:,} of them had not ended, and were cut at {self.details['cap']:,} steps."
+                f"{self.capped:,} of them had not ended, and were cut at {info.max_episode_steps:,} steps."
             )
-        if (earlier := self.details.get("earlier_score")) is not None:
+        if info.earlier_score is not None:
             lines.append(
-                f"The saved score of {earlier:.6g} did not repeat: the simulator has changed, "
+                f"The saved score of {info.earlier_score:.6g} did not repeat: the simulator has changed, "
                 "or ignores its seed."
             )
         lines.append(f"Training stopped after {self.steps:,} steps ({self.seconds:.1f} s): {self._why()}.")
-        if unused := self.details.get("unused_threshold"):
+        if info.task_change:
             lines.append(
-                f"The registered threshold of {unused['value']:g} was no target, as {unused['change']} may "
-                "change the task. To stop at a score, give --target (target=)."
+                f"The registered threshold of {info.unused_threshold:g} was no target, as {info.task_change} "
+                "may change the task. To stop at a score, give --target (target=)."
             )
         return "\n".join(lines)
 
-    def _worth(self) -> list[str]:
+    def _exact_value(self) -> list[str]:
         """On a model, the discount is part of the problem, and the score is not what was asked for."""
         value = last_value(self.columns)
-        if value is None or not self.details.get("model"):
+        if value is None or not self.info.on_model:
             return []
         verb, best = "costs" if self.cost else "is worth", self.columns["optimal_value"][-1]
         return [
-            f"At discount {self.details['discount']:g}, the policy {verb} {value:.6g} from the start. "
+            f"At discount {self.info.discount:g}, the policy {verb} {value:.6g} from the start. "
             f"The optimum is {best:.6g}."
         ]
 

@@ -7,11 +7,13 @@ back to the values that they report.
 """
 
 import math
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 
 from qrover.core.arrays import Array, Arrays
+from qrover.rl import Tensor
 
 SAMPLE = 100  # rewards, after which the offset is fixed, if they have varied
 # In standard deviations of the rewards:
@@ -19,26 +21,26 @@ HARMLESS = 2.0  # a smaller offset is left as it is
 OPTIMISM = 10.0  # of a cost, this much is kept until an ending is found: it makes new states attractive
 
 
-class Evidence(NamedTuple):
+class OffsetStatistics(NamedTuple):
     """The sums are of the rewards less the `first`, which keeps them exact beside a large offset."""
 
-    first: Any = 0.0
-    rewards: Any = 0.0
-    total: Any = 0.0
-    squares: Any = 0.0
-    ending: Any = math.inf  # the earliest step at which an episode has terminated
-    survival: Any = 0.0  # the latest step at which one has not
+    first: Tensor = 0.0
+    rewards: Tensor = 0.0
+    total: Tensor = 0.0
+    squares: Tensor = 0.0
+    ending: Tensor = math.inf  # the earliest step at which an episode has terminated
+    survival: Tensor = 0.0  # the latest step at which one has not
 
-    def moments(self, xp: Any = np) -> tuple[Any, Any]:
+    def moments(self, xp: ModuleType = np) -> tuple[Tensor, Tensor]:
         mean = self.total / xp.maximum(self.rewards, 1)
         variance = self.squares / xp.maximum(self.rewards, 1) - mean**2
         return self.first + mean, xp.sqrt(xp.maximum(variance, 0))
 
-    def fixed(self, xp: Any = np) -> Any:
+    def fixed(self, xp: ModuleType = np) -> Tensor:
         mean, spread = self.moments(xp)
         return (self.rewards >= SAMPLE) & (spread > 1e-12 * xp.abs(mean))
 
-    def with_rewards(self, rewards: Any, xp: Any = np) -> "Evidence":
+    def with_rewards(self, rewards: Tensor, xp: ModuleType = np) -> "OffsetStatistics":
         first, counted = xp.where(self.rewards > 0, self.first, rewards[0]), ~self.fixed(xp)
         return self._replace(
             first=first,
@@ -47,7 +49,7 @@ class Evidence(NamedTuple):
             squares=self.squares + counted * xp.square(rewards - first).sum(),
         )
 
-    def offset(self, discount: float, xp: Any = np) -> Any:
+    def offset(self, discount: float, xp: ModuleType = np) -> Tensor:
         """Without discount, a constant has no finite sum over an episode that never ends."""
         mean, spread = self.moments(xp)
         kept = OPTIMISM * spread * ((mean < 0) & xp.isinf(self.ending))
@@ -60,7 +62,7 @@ class RewardOffset:
 
     def __init__(self, discount: float, enabled: bool = True) -> None:
         self.discount = discount
-        self.value, self._evidence, self.sampling = 0.0, Evidence(), enabled
+        self.value, self._statistics, self.sampling = 0.0, OffsetStatistics(), enabled
         self.ending, self.survival = math.inf, 0.0 if enabled else math.inf
 
     def reached(self, length: int, terminated: bool = False) -> None:
@@ -72,34 +74,33 @@ class RewardOffset:
         before = self.value
         if self.survival >= self.ending:
             self.value, self.sampling = 0.0, False
-        elif self.sampling or self.ending != self._evidence.ending:
-            evidence = self._evidence._replace(ending=self.ending)
-            self._evidence = evidence.with_rewards(rewards) if len(rewards) else evidence
+        elif self.sampling or self.ending != self._statistics.ending:
+            statistics = self._statistics._replace(ending=self.ending)
+            self._statistics = statistics.with_rewards(rewards) if len(rewards) else statistics
             self.value, self.sampling = (
-                float(self._evidence.offset(self.discount)),
-                not self._evidence.fixed(),
+                float(self._statistics.offset(self.discount)),
+                not self._statistics.fixed(),
             )
         return self.value - before
 
     @property
     def may_apply(self) -> bool:
         """Whether `value` is not 0, or can still come to be."""
-        once_it_ends = self._evidence._replace(ending=1, survival=0)
+        once_it_ends = self._statistics._replace(ending=1, survival=0)
         return self.survival < self.ending and bool(self.sampling or once_it_ends.offset(self.discount))
 
-    def steps_left(self, taken: Any) -> Any:
+    def steps_left(self, taken: Tensor) -> Tensor:
         """The discounted number of steps that follow an episode's first `taken`."""
         left = np.maximum(self.ending - taken, 0)
         return (1 - self.discount**left) / (1 - self.discount) if self.discount < 1 else left
 
     def state(self) -> Arrays:
         return {
-            "offset": np.array(self._evidence._replace(ending=self.ending, survival=self.survival), float)
+            "offset": np.array(self._statistics._replace(ending=self.ending, survival=self.survival), float)
         }
 
     def restore(self, state: Arrays) -> None:
-        """A checkpoint without one has learned from the rewards as they are."""
-        self._evidence = Evidence(*state["offset"]) if "offset" in state else Evidence(survival=math.inf)
-        self.ending, self.survival = float(self._evidence.ending), float(self._evidence.survival)
+        self._statistics = OffsetStatistics(*state["offset"])
+        self.ending, self.survival = float(self._statistics.ending), float(self._statistics.survival)
         self.sampling = True
         self.update(np.empty(0))

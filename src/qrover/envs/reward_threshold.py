@@ -4,16 +4,22 @@ import contextlib
 import copy
 import itertools
 import pickle
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import gymnasium as gym
 from gymnasium import wrappers
 from gymnasium.envs.registration import EnvSpec
 
-from qrover.envs import declared
-from qrover.envs.making import make
-from qrover.envs.probing import differ_in_dynamics
-from qrover.envs.variation import usual_keywords
+from qrover.envs.checks import differ_in_dynamics, make_env
+from qrover.envs.inspection import (
+    AnyEnv,
+    Env,
+    is_from_gymnasium,
+    spec_of,
+    wrappers_of,
+)
+from qrover.envs.randomisation import default_keywords
 
 # Their `step` passes on each reward and ending as it is. Of any other, that is not known.
 _KEEPING_REWARDS = (
@@ -46,10 +52,10 @@ class Threshold(NamedTuple):
     change: str | None = None
 
 
-def threshold(env: Any, inside: list[Any], limit: int | None, by_id: bool) -> Threshold:
+def reward_threshold(env: AnyEnv, inside: list[Env], limit: int | None, by_id: bool) -> Threshold:
     """`inside` are a vector's copies, and `limit` is the time limit in force. An id has no added wrappers."""
-    cores = inside or [env]
-    own = declared.spec(cores[0])
+    copies: Sequence[AnyEnv] = inside or [env]
+    own = spec_of(copies[0])
     registered = gym.registry.get(own.id) if own else _registered_like(env)
     if registered is None or registered.reward_threshold is None:
         return Threshold()
@@ -59,16 +65,16 @@ def threshold(env: Any, inside: list[Any], limit: int | None, by_id: bool) -> Th
         [f"the time limit of {limit:,} steps" if limit else "the lack of a time limit"]
         * (limit != registered.max_episode_steps),
         () if by_id else (_wrapper_change(each, registered) for each in (env, *inside)),
-        (_keyword_change(each, registered) for each in _distinct(cores)),
+        (_keyword_change(each, registered) for each in _distinct(copies)),
     )
     return Threshold(registered.reward_threshold, next(filter(None, changes), None))
 
 
-def _distinct(envs: list[Any]) -> list[Any]:
-    return list({repr(declared.spec(env)): env for env in envs}.values())
+def _distinct(envs: Sequence[AnyEnv]) -> list[AnyEnv]:
+    return list({repr(spec_of(env)): env for env in envs}.values())
 
 
-def _registered_like(env: Any) -> EnvSpec | None:
+def _registered_like(env: AnyEnv) -> EnvSpec | None:
     """EnvPool's simulators have no id, but carry the name and the threshold of the one that they copy."""
     config, title = getattr(env.unwrapped, "config", None), type(env.unwrapped).__name__
     if not (isinstance(config, dict) and "reward_threshold" in config):
@@ -77,8 +83,8 @@ def _registered_like(env: Any) -> EnvSpec | None:
     return next((spec for spec in alike if spec.reward_threshold == config["reward_threshold"]), None)
 
 
-def _wrapper_change(env: Any, registered: EnvSpec) -> str | None:
-    layers = list(declared.wrappers(env))
+def _wrapper_change(env: AnyEnv, registered: EnvSpec) -> str | None:
+    layers = list(wrappers_of(env))
     # What lies inside the first wrapper that `gym.make` adds is a part of the registered simulator.
     made = [place for place, layer in enumerate(layers) if isinstance(layer, wrappers.OrderEnforcing)]
     steps = {known.step for known in _KEEPING_REWARDS}
@@ -88,30 +94,30 @@ def _wrapper_change(env: Any, registered: EnvSpec) -> str | None:
     return "a replaced step" if "step" in vars(env.unwrapped) else None
 
 
-def _keyword_change(env: Any, registered: EnvSpec) -> str | None:
+def _keyword_change(env: AnyEnv, registered: EnvSpec) -> str | None:
     """A keyword of Gymnasium's own simulators sets the dynamics or the rewards, and play tells which."""
-    if (own := declared.spec(env)) is None or own.id != registered.id:
+    if (own := spec_of(env)) is None or own.id != registered.id:
         return None if _registered_like(env) else "a copy of another simulator"
     kind = type(env.unwrapped)
     makers = [kind, *[registered.entry_point] * callable(registered.entry_point)]
-    usual = usual_keywords(*makers) | registered.kwargs
+    usual = default_keywords(*makers) | registered.kwargs
     keywords = {name: x for name, x in own.kwargs.items() if name not in _NOT_OF_THE_TASK}
     for name, value in keywords.items():
         if name in usual and _same(usual[name], value):
             continue
         others = {key: x for key, x in keywords.items() if key != name}
-        if not (kind.__module__.startswith("gymnasium.envs.") and _only_dynamics(own.id, keywords, others)):
+        if not (is_from_gymnasium(env.unwrapped) and _only_dynamics(own.id, keywords, others)):
             return f"the keyword {name}"
     return None
 
 
-def _only_dynamics(name: str, keywords: dict[str, Any], others: dict[str, Any]) -> bool:
+def _only_dynamics(name: str, keywords: dict[str, object], others: dict[str, object]) -> bool:
     with contextlib.suppress(Exception):  # the other keywords may not work without this one
-        return differ_in_dynamics(make(name, keywords), make(name, others))
+        return differ_in_dynamics(make_env(name, keywords), make_env(name, others))
     return False
 
 
-def _same(usual: Any, value: Any) -> bool:
+def _same(usual: object, value: object) -> bool:
     """`gym.make` copies the registered keywords, and not every object can be compared with its copy."""
     with contextlib.suppress(Exception):
         if usual is value or usual == value:
