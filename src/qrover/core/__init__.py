@@ -1,1 +1,1 @@
-"""What every part shares: errors, settings, labels, tables, progress and intervals."""
+"""What every part shares: errors, settings, labels, intervals, random streams and compilation."""

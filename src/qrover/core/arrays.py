@@ -1,4 +1,4 @@
-"""Names for the array types."""
+"""Names for the array types, and the few array operations that several layers need."""
 
 from typing import Any
 
@@ -24,13 +24,14 @@ def unnest(prefix: str, arrays: Arrays) -> Arrays:
 
 
 def sort_in_place(key: Indices) -> Indices:
-    """Sort int64 keys of 0 or more, and give the stable order that did it."""
+    """Sort int64 keys of 0 or more, and return the stable permutation that sorts them."""
     bits = len(key).bit_length()
     if int(key.max()).bit_length() + bits > 62:
         order = key.argsort(kind="stable")
         key[:] = key[order]
         return order
-    key <<= bits  # sorting values that carry their place is several times quicker than argsort
+    # Sorting keys that carry their index in their low bits is several times quicker than argsort.
+    key <<= bits
     key |= np.arange(len(key), dtype=np.min_scalar_type(len(key)))
     key.sort()
     order = key & ((1 << bits) - 1)

@@ -16,7 +16,7 @@ from qrover.core.errors import QroverError
 
 T = TypeVar("T")
 
-ITEMS_FOR_A_THREAD = 250_000  # for a pass over fewer, waking it costs more than it saves
+ITEMS_FOR_A_THREAD = 250_000  # with fewer, waking a thread costs more than it saves
 
 
 def core_count() -> int:
@@ -25,19 +25,20 @@ def core_count() -> int:
 
 
 def threads_for(items: int) -> int:
+    """How many threads repay one pass over so many items."""
     return max(min(core_count(), items // ITEMS_FOR_A_THREAD), 1)
 
 
 def run_in_threads(jobs: Sequence[Callable[[], T]]) -> list[T]:
     """Run jobs side by side. This thread takes the first and any that are left waiting, so calls may nest."""
-    waiting = [_pool(os.getpid()).submit(job) for job in jobs[1:]]
+    futures = [_pool(os.getpid()).submit(job) for job in jobs[1:]]
     try:
         results = [jobs[0]()]
-        mine = {other: job() for job, other in zip(jobs[1:], waiting, strict=True) if other.cancel()}
-        return results + [mine[other] if other in mine else other.result() for other in waiting]
+        ran_here = {future: job() for job, future in zip(jobs[1:], futures, strict=True) if future.cancel()}
+        return results + [ran_here[future] if future in ran_here else future.result() for future in futures]
     finally:
-        for other in waiting:
-            other.cancel()
+        for future in futures:
+            future.cancel()
 
 
 def map_ranges(job: Callable[[int, int], T], count: int, parts: int) -> list[T]:
@@ -49,38 +50,41 @@ def map_ranges(job: Callable[[int, int], T], count: int, parts: int) -> list[T]:
 
 @functools.cache
 def _pool(process: int) -> ThreadPoolExecutor:
-    """Starting threads anew would double the time of a middling sweep. A forked process needs its own."""
+    """One pool for each process id, since a forked process has none of its parent's threads.
+
+    It is kept because starting threads anew would double the time of a Bellman sweep of a mid-sized model.
+    """
     return ThreadPoolExecutor(core_count(), "qrover")
 
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Ctrl-C takes effect when the block ends, so keep the block short."""
+    """Defer Ctrl-C until the block ends. Keep the block short."""
     if threading.current_thread() is not threading.main_thread():  # signals reach only the main thread
         yield
         return
-    held: list[int] = []
-    previous = signal.signal(signal.SIGINT, lambda number, frame: held.append(number))
+    deferred: list[int] = []
+    previous = signal.signal(signal.SIGINT, lambda number, frame: deferred.append(number))
     try:
         yield
     finally:
         signal.signal(signal.SIGINT, previous)
-        if held:
+        if deferred:
             signal.raise_signal(signal.SIGINT)
 
 
 # A forked process has none of its parent's threads, so a library that had started some waits for ever.
 Library = Literal["polars", "jax"]
 
-# The names of each library's workers, where Linux shows them.
-_WORKERS: dict[Library, str] = {"polars": r"polars-\d|async-executor|tokio-", "jax": "tf_XLA"}
-_running: set[Library] = set()  # in this process, when it last forked
-_broken: set[Library] = set()
+# Patterns for the names of each library's threads, which Linux shows.
+_THREAD_NAMES: dict[Library, str] = {"polars": r"polars-\d|async-executor|tokio-", "jax": "tf_XLA"}
+_running: set[Library] = set()  # those that had threads when this process last forked
+_unusable: set[Library] = set()
 
 
 def refuse_if_forked(library: Library) -> None:
-    """Call this before using one of the libraries."""
-    if library in _broken:
+    """Raise if the library would hang because this process was forked after using it."""
+    if library in _unusable:
         raise QroverError(
             f"This process was forked from one that had used {library}, which would now hang. Start "
             'workers with spawn, as in multiprocessing.get_context("spawn").Pool().'
@@ -88,13 +92,14 @@ def refuse_if_forked(library: Library) -> None:
 
 
 def _note_running() -> None:
-    loaded, names = [library for library in _WORKERS if library in sys.modules], ""
+    loaded, names = [library for library in _THREAD_NAMES if library in sys.modules], ""
     for file in Path("/proc/self/task").glob("*/comm") if loaded else ():
         with contextlib.suppress(OSError):  # the thread has ended
             names += file.read_text(errors="replace")
-    _running.update(library for library in loaded if not names or re.search(_WORKERS[library], names))
+    _running.update(library for library in loaded if not names or re.search(_THREAD_NAMES[library], names))
 
 
 def watch_forks() -> None:
+    """Have each fork note which libraries it leaves unusable in the child."""
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=_note_running, after_in_child=lambda: _broken.update(_running))
+        os.register_at_fork(before=_note_running, after_in_child=lambda: _unusable.update(_running))

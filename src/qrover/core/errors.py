@@ -1,4 +1,7 @@
-"""Errors that the user can mend. Each message gives the place, the cause and the fix."""
+"""Errors that the user can mend, and the wording that messages share.
+
+Each error gives the place, the cause and the fix.
+"""
 
 import difflib
 import importlib
@@ -22,17 +25,17 @@ class SimulatorError(QroverError, RuntimeError):
 class NotConverged(QroverError):
     """The tolerance was not met. `partial` holds the result as far as it got."""
 
-    def __init__(self, message: str, partial: Any = None) -> None:
+    def __init__(self, message: str, partial: object = None) -> None:
         super().__init__(message)
-        self.partial = partial
+        self.partial: Any = partial  # its class is defined in a higher layer
 
 
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C during training. `partial` holds the run as far as it got, not yet scored."""
 
-    def __init__(self, message: str, partial: Any = None) -> None:
+    def __init__(self, message: str, partial: object = None) -> None:
         super().__init__(message)
-        self.partial = partial
+        self.partial: Any = partial  # its class is defined in a higher layer
 
 
 class StopTraining(Exception):
@@ -42,10 +45,25 @@ class StopTraining(Exception):
 def did_you_mean(name: object, known: Iterable[object], most: int = 12) -> str:
     """A sentence that offers the nearest known name, or else lists the first `most`, if that is not 0."""
     names = [str(each) for each in known]
-    by_folded = {each.casefold(): each for each in names}
-    if close := difflib.get_close_matches(str(name).casefold(), by_folded, n=1, cutoff=0.7):
-        return f"Did you mean {by_folded[close[0]]!r}?"
+    by_lower_case = {each.casefold(): each for each in names}
+    if close := difflib.get_close_matches(str(name).casefold(), by_lower_case, n=1, cutoff=0.7):
+        return f"Did you mean {by_lower_case[close[0]]!r}?"
     return f"Choose from {', '.join(names[:most])}{', ...' if len(names) > most else '.'}" if most else ""
+
+
+def counted(count: int, noun: str) -> str:
+    """A count with its noun, as in "1 run" and "1,200 runs"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def printable(value: object) -> str:
+    """Text with its control characters spelled out, as they can steer a terminal or reorder a page.
+
+    Line ends stay, and so do the no-break space and the joiners that some scripts need.
+    """
+    if (text := str(value)).isprintable():
+        return text
+    return "".join(c if c.isprintable() or c in "\n\xa0\u200c\u200d" else repr(c)[1:-1] for c in text)
 
 
 def missing_extra(extra: str, purpose: str) -> InputError:

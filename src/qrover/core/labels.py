@@ -7,7 +7,7 @@ import math
 import operator
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
 
@@ -15,27 +15,29 @@ from qrover.core import serialization
 from qrover.core.arrays import Array, Arrays, Floats, Indices, nest, unnest
 from qrover.core.concurrency import refuse_if_forked
 from qrover.core.errors import InputError, did_you_mean
+from qrover.core.serialization import JsonObject
 
 if TYPE_CHECKING:
     import polars as pl
 
-MOST_SUGGESTED_FROM = 5_000
-_BRIEF = reprlib.Repr()
-_BRIEF.maxstring = _BRIEF.maxother = 80
-_BRIEF.maxtuple = 20
+MOST_SUGGESTED_FROM = 5_000  # labels that are searched for a near spelling
+MOST_OPTIONS = 1_000_000
+_SHORT_REPR = reprlib.Repr()
+_SHORT_REPR.maxstring = _SHORT_REPR.maxother = 80
+_SHORT_REPR.maxtuple = 20
 
 Label = Any  # the user's name for a state or an action: any hashable value
 
 
-def short_repr(label: Any) -> str:
+def short_repr(label: object) -> str:
     """A label as an error quotes it."""
     try:
-        return _BRIEF.repr(label.tolist() if isinstance(label, np.generic | np.ndarray) else label)
+        return _SHORT_REPR.repr(label.tolist() if isinstance(label, np.generic | np.ndarray) else label)
     except ValueError:  # Python will not write out an integer of thousands of digits
         return "a huge number"
 
 
-class Labels(Sequence[Any]):
+class Labels(Sequence[Label]):
     """Distinct hashable labels in a fixed order. Equal to a list of the same labels.
 
     A range or an array of integers is kept as it is, so millions cost little. A label is also found
@@ -44,18 +46,18 @@ class Labels(Sequence[Any]):
 
     columns: tuple[str, ...] = ()  # where each label is a tuple from several columns, their names
 
-    def __init__(self, labels: Iterable[Any]) -> None:
-        self._items: Any
+    def __init__(self, labels: Iterable[Label]) -> None:
+        self._items: Any  # a range, an array of integers or a list
         if isinstance(labels, np.ndarray) and labels.ndim == 1 and labels.dtype.kind in "iu":
-            counts_up = len(labels) and (np.diff(labels) == 1).all()
-            self._items = range(labels[0], int(labels[-1]) + 1) if counts_up else labels.copy()
+            consecutive = len(labels) and (np.diff(labels) == 1).all()
+            self._items = range(labels[0], int(labels[-1]) + 1) if consecutive else labels.copy()
         elif isinstance(labels, np.ndarray):
             self._items = [tuple(x) for x in labels.tolist()] if labels.ndim == 2 else labels.tolist()
         else:
             self._items = labels if isinstance(labels, range) else list(labels)
 
     @staticmethod
-    def of(labels: "Iterable[Any] | int") -> "Labels":
+    def of(labels: "Iterable[Label] | int") -> "Labels":
         """Labels as they are, those of a collection, or 0 to n - 1 for a count."""
         if isinstance(labels, Labels):
             return labels
@@ -64,18 +66,18 @@ class Labels(Sequence[Any]):
     @staticmethod
     def of_columns(columns: Mapping[str, "Labels"], codes: Indices) -> "Labels":
         """Tuples: label i has, from column j, the value at `codes[i, j]`. No two rows are the same."""
-        return _Tuples(columns, codes)
+        return _TupleLabels(columns, codes)
 
     def __len__(self) -> int:
         return len(self._items)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: SupportsIndex | slice) -> Label:
         if isinstance(index, slice):
             return self.take(np.arange(*index.indices(len(self))))
         item = self._items[index]
         return item.item() if isinstance(self._items, np.ndarray) else item
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Label]:
         return iter(self._items.tolist() if isinstance(self._items, np.ndarray) else self._items)
 
     def __contains__(self, label: object) -> bool:
@@ -93,20 +95,20 @@ class Labels(Sequence[Any]):
         more = f", ... {len(self):,} in all" if len(self) > 10 else ""
         return f"[{', '.join(map(short_repr, self[:10]))}{more}]"
 
-    def find(self, label: Any) -> int:
+    def find(self, label: Label) -> int:
         """The position of a label, or -1."""
         found = self._find_exactly(label)
         if found < 0:
             found = next((i for i in map(self._find_exactly, _spellings(label)) if i >= 0), -1)
         return found
 
-    def index(self, label: Any, what: str = "label") -> int:  # type: ignore[override]
+    def index(self, label: Label, what: str = "label") -> int:  # type: ignore[override]
         """The position of a label. `what` names it in the error: a state, or an action."""
         if (found := self.find(label)) < 0:
             raise InputError(f"there is no {what} {short_repr(label)}. {self._suggest(label)}")
         return found
 
-    def find_all(self, labels: Iterable[Any]) -> Indices:
+    def find_all(self, labels: Iterable[Label]) -> Indices:
         """The position of each label, or -1."""
         if isinstance(labels, Labels) and labels == self:
             return np.arange(len(self))
@@ -118,15 +120,15 @@ class Labels(Sequence[Any]):
             return self.find_all(distinct.tolist())[inverse]
         return np.fromiter(map(self.find, labels.tolist() if isinstance(labels, np.ndarray) else labels), int)
 
-    def indices(self, labels: Iterable[Any], what: str = "label") -> Indices:
+    def indices(self, labels: Iterable[Label], what: str = "label") -> Indices:
         """The position of each label; an unknown one is refused."""
-        known: Any = labels if isinstance(labels, Sequence | np.ndarray) else list(labels)
+        known = labels if isinstance(labels, Sequence | np.ndarray) else list(labels)
         found = self.find_all(known)
         if len(found) and found.min() < 0:
             self.index(known[int(found.argmin())], what)
         return found
 
-    def take(self, indices: Indices) -> list[Any]:
+    def take(self, indices: Indices) -> list[Label]:
         """The labels at some positions."""
         if isinstance(self._items, list):
             return list(map(self._items.__getitem__, np.asarray(indices).tolist()))
@@ -167,7 +169,7 @@ class Labels(Sequence[Any]):
         positions = pl.Series(indices, dtype=pl.Int64)
         return {name: self._series.gather(positions.set(positions < 0, None)).alias(name)}
 
-    def to_stored(self) -> tuple[dict[str, Any], Arrays]:
+    def to_stored(self) -> tuple[JsonObject, Arrays]:
         """JSON and arrays. An object of the user's own class is kept as text, by which it is still found."""
         if isinstance(self._items, range):
             return {"range": [self._items.start, self._items.stop, self._items.step]}, {}
@@ -176,18 +178,18 @@ class Labels(Sequence[Any]):
         return {}, {"json": np.frombuffer(serialization.dumps(self._items), np.uint8)}
 
     @staticmethod
-    def from_stored(spec: Mapping[str, Any], arrays: Arrays) -> "Labels":
+    def from_stored(spec: JsonObject, arrays: Arrays) -> "Labels":
         if "columns" in spec:
             parts = enumerate(spec["columns"])
             columns = {name: Labels.from_stored(part, unnest(str(j), arrays)) for j, (name, part) in parts}
-            return _Tuples(columns, arrays["codes"])
+            return _TupleLabels(columns, arrays["codes"])
         if "range" in spec:
             return Labels(range(*spec["range"]))
         return Labels(
             arrays["integers"] if "integers" in arrays else serialization.loads(arrays["json"].tobytes())
         )
 
-    def _find_exactly(self, label: Any) -> int:
+    def _find_exactly(self, label: Label) -> int:
         try:
             if isinstance(self._items, range):  # for anything but an int, a range is searched one by one
                 whole = isinstance(label, int) or (isinstance(label, float) and label.is_integer())
@@ -196,7 +198,7 @@ class Labels(Sequence[Any]):
         except (TypeError, ValueError):
             return -1
 
-    def _suggest(self, label: Any) -> str:
+    def _suggest(self, label: Label) -> str:
         if isinstance(self._items, range) and len(self) > 2 and self._items.step == 1:
             return f"They run from {self[0]} to {self[-1]}."
         if isinstance(label, str):
@@ -204,7 +206,7 @@ class Labels(Sequence[Any]):
         return f"Choose from {self!r}."
 
     @functools.cached_property
-    def _positions(self) -> dict[Any, int]:
+    def _positions(self) -> dict[Label, int]:
         return dict(zip(self, range(len(self)), strict=True))
 
     @functools.cached_property
@@ -228,24 +230,38 @@ class Labels(Sequence[Any]):
                 if (series := pl.Series(values)).dtype != pl.Object and series.n_unique() == len(series):
                     return series
         return pl.Series(
-            serialization.told_apart([serialization.as_text(x) for x in values]), dtype=pl.String
+            serialization.made_distinct([serialization.as_text(x) for x in values]), dtype=pl.String
         )
 
 
-def is_blank(cell: Any) -> bool:
+def distinct_labels(labels_or_count: Iterable[Label] | int, what: str) -> Labels:
+    """The labels of a user's collection or count, checked. `what` names them in the error."""
+    try:
+        labels = Labels.of(() if isinstance(labels_or_count, str) else labels_or_count)
+        valid = 0 < len(labels) <= MOST_OPTIONS and len(set(labels)) == len(labels)
+    except (TypeError, OverflowError):
+        valid = False
+    if not valid:
+        raise InputError(
+            f"{what} must be a list of 1 to {MOST_OPTIONS:,} different names, or a count, "
+            f"not {short_repr(labels_or_count)}."
+        )
+    return labels
+
+
+def is_blank(cell: object) -> bool:
     """Whether a value stands for an empty cell: None, NaN, pandas' NA, or text of spaces alone."""
     if isinstance(cell, str):
         return not cell.strip()
     return cell is None or (isinstance(cell, float | np.floating) and cell != cell) or repr(cell) == "<NA>"
 
 
-def _spellings(label: Any) -> Iterator[Any]:
+def _spellings(label: Label) -> Iterator[Label]:
     """What else a label that was not found may be known as."""
     if is_blank(label):
         yield None
-    if (
-        isinstance(label, dt.datetime) and label == label and label.time() == dt.time()
-    ):  # as pandas holds a date
+    # pandas holds a date as a datetime at midnight.
+    if isinstance(label, dt.datetime) and label == label and label.time() == dt.time():
         yield from (label.date(), label.date().isoformat())
     yield (label := serialization.json_label(label))
     if isinstance(label, str):
@@ -261,22 +277,22 @@ def _spellings(label: Any) -> Iterator[Any]:
             yield label[0]
 
 
-class _Tuples(Labels):
-    """Tuples held as a small integer for each part."""
+class _TupleLabels(Labels):
+    """Tuples from named columns, stored as an integer code for each column."""
 
     def __init__(self, columns: Mapping[str, Labels], codes: Indices) -> None:
         self.columns, self._parts = tuple(columns), list(columns.values())
         self._items = self._codes = np.ascontiguousarray(codes, np.int32)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: SupportsIndex | slice) -> Label:
         if isinstance(index, slice):
             return super().__getitem__(index)
         return tuple(part[code] for part, code in zip(self._parts, self._codes[index].tolist(), strict=True))
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Label]:
         return iter(self[:])
 
-    def take(self, indices: Indices) -> list[Any]:
+    def take(self, indices: Indices) -> list[Label]:
         return list(
             zip(*(part.take(self._codes[indices, j]) for j, part in enumerate(self._parts)), strict=True)
         )
@@ -287,7 +303,7 @@ class _Tuples(Labels):
     def parts(self) -> dict[str, tuple[Labels, Any]]:
         return {name: (self._parts[j], self._codes[:, j]) for j, name in enumerate(self.columns)}
 
-    def find(self, label: Any) -> int:
+    def find(self, label: Label) -> int:
         if isinstance(label, Mapping):
             by_name = {str(key): part for key, part in label.items()}
             label = [by_name[name] for name in self.columns if name in by_name]
@@ -296,9 +312,9 @@ class _Tuples(Labels):
             return -1
         return int(self._search(np.array([[p.find(x) for p, x in zip(self._parts, label, strict=True)]]))[0])
 
-    def find_all(self, labels: Iterable[Any]) -> Indices:
+    def find_all(self, labels: Iterable[Label]) -> Indices:
         width = len(self._parts)
-        if isinstance(labels, _Tuples) and len(labels._parts) == width:
+        if isinstance(labels, _TupleLabels) and len(labels._parts) == width:
             theirs = labels.parts()
             names = self.columns if set(self.columns) == set(theirs) else labels.columns
             pairs = zip(self._parts, (theirs[name] for name in names), strict=True)
@@ -323,14 +339,14 @@ class _Tuples(Labels):
             columns |= part.to_columns(prefix + self.columns[j], codes[:, j])
         return columns
 
-    def to_stored(self) -> tuple[dict[str, Any], Arrays]:
+    def to_stored(self) -> tuple[JsonObject, Arrays]:
         specs, arrays = [], {"codes": self._codes}
         for j, (spec, stored) in enumerate(part.to_stored() for part in self._parts):
             specs.append([self.columns[j], spec])
             arrays |= nest(str(j), stored)
         return {"columns": specs}, arrays
 
-    def _suggest(self, label: Any) -> str:
+    def _suggest(self, label: Label) -> str:
         return f"Each is ({', '.join(self.columns)}), as in {self!r}."
 
     def _search(self, codes: Indices) -> Indices:

@@ -22,7 +22,7 @@ class Progress:
     done: float
     total: float | None = None
     figures: Mapping[str, float] = field(default_factory=dict)
-    current: Any = None
+    current: Any = None  # its class depends on the task
     row: Mapping[str, float] = field(default_factory=dict)
 
 
@@ -31,7 +31,7 @@ Callback = Callable[[Progress], object]
 SECONDS_BETWEEN_LINES = 2.0
 
 
-def check_callback(callback: Any) -> None:
+def check_callback(callback: object) -> None:
     if callback is None:
         return
     if isinstance(callback, list | tuple):
@@ -55,13 +55,13 @@ def progress_reporter(callback: Callback | None, progress: bool) -> Iterator[Cal
     """One function that passes each event to the user's callback and, if `progress`, to the screen."""
     check_callback(callback)
     with contextlib.ExitStack() as stack:
-        watchers = [callback] if callback else []
+        listeners = [callback] if callback else []
         if progress:
-            watchers.append(stack.enter_context(_bar()) if sys.stderr.isatty() else _lines())
+            listeners.append(stack.enter_context(_bar()) if sys.stderr.isatty() else _lines())
 
         def notify(event: Progress) -> None:
-            for watcher in watchers:
-                watcher(event)
+            for listener in listeners:
+                listener(event)
 
         yield notify
 
