@@ -1,28 +1,30 @@
-"""From columns of labels to `Labels` and a code for each cell. An empty cell has the code -1."""
+"""From columns of labels to `Labels` and an integer code for each cell. An empty cell has the code -1."""
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import polars as pl
 
 from qrover.core.arrays import Array, Indices
 from qrover.core.concurrency import refuse_if_forked
-from qrover.core.labels import Labels
+from qrover.core.labels import Label, Labels
 from qrover.core.serialization import MAX_NESTING, MAX_PARTS, check_size, json_label
-from qrover.tables.rounding import EXACT_BELOW, has_long_integers
 
-Coded = tuple[Labels, list[Indices]]
+Coded = tuple[Labels, list[Indices]]  # the labels that some columns share, and each column's codes
 SAMPLE_ROWS = 10_000
-COMPILED_FROM = 2_000_000  # cells; Polars numbers fewer in less time than Numba takes to load
-# Pasted text has these inside. A label that has them is the same as one that merely looks like it.
+COMPILED_FROM = 2_000_000  # cells; Polars factorises fewer in less time than Numba takes to load
+# Pasted text holds unusual spaces and invisible characters. A label with them equals one that looks the same.
 LOOKALIKES = dict.fromkeys("\u00a0\u2009\u202f\u3000", " ") | dict.fromkeys("\u00ad\u200b\u2060\ufeff", "")
 _CELL = pl.col("cell")
 
+EXACT_BELOW = 2**53  # the integers that a float holds
+# A long id that was held as a float has lost its last digits. This is how pandas and Excel then write it.
+_ROUNDED_ID = r"^-?(?:(?:\d{17,}|9\d{15})\.0|\d[.,]\d{4,}(?:E\+1[1-9]|[eE]\+(?:1[6-9]|2\d)))$"
+
 
 def apply(column: pl.Series, expression: pl.Expr) -> pl.Series:
-    """An expression of `pl.col("cell")`. The lazy engine uses all cores on one column; the eager does not."""
+    """Evaluate an expression of `pl.col("cell")` lazily, as only then does one column use all the cores."""
     return column.to_frame("cell").lazy().select(expression).collect().to_series()
 
 
@@ -32,36 +34,36 @@ def as_array(column: pl.Series) -> Array:
 
 
 def factorize(cells: pl.Series) -> tuple[pl.Series, Indices]:
-    """The different cells in order of appearance, and each cell's place among them; -1 for null."""
+    """The distinct cells in order of appearance, and each cell's index among them; -1 for null."""
     refuse_if_forked("polars")
     if cells.has_nulls():
         distinct, filled = factorize(cells.drop_nulls())
-        places: Indices = np.full(len(cells), -1, np.int32)
-        places[cells.is_not_null().to_numpy()] = filled
-        return distinct, places
+        codes: Indices = np.full(len(cells), -1, np.int32)
+        codes[cells.is_not_null().to_numpy()] = filled
+        return distinct, codes
     if len(cells) >= COMPILED_FROM:
         from qrover.tables import hashing
 
         return hashing.factorize(cells)
     distinct = cells.unique(maintain_order=True)
-    return distinct, _places(cells, distinct)
+    return distinct, _codes_in(cells, distinct)
 
 
-def _places(cells: pl.Series, distinct: pl.Series) -> Indices:
-    places = pl.Series(np.arange(len(distinct), dtype=np.int32))
-    return as_array(cells.replace_strict(distinct, places, default=-1, return_dtype=pl.Int32))
+def _codes_in(cells: pl.Series, distinct: pl.Series) -> Indices:
+    codes = pl.Series(np.arange(len(distinct), dtype=np.int32))
+    return as_array(cells.replace_strict(distinct, codes, default=-1, return_dtype=pl.Int32))
 
 
 def distinct_text(columns: Sequence[pl.Series]) -> tuple[pl.Series, list[Indices]]:
-    """The different texts in order of appearance, and each cell's place among them."""
-    cells, repeats = zip(*map(_runs, columns), strict=True)
-    distinct, places = factorize(pl.concat(cells, rechunk=False))
-    parts = np.split(places, np.cumsum([len(each) for each in cells[:-1]], dtype=int))
+    """`factorize` for several columns of text that share one set of codes."""
+    cells, repeats = zip(*map(_run_length_encode, columns), strict=True)
+    distinct, codes = factorize(pl.concat(cells, rechunk=False))
+    parts = np.split(codes, np.cumsum([len(each) for each in cells[:-1]], dtype=int))
     return distinct, [part if n is None else part.repeat(n) for part, n in zip(parts, repeats, strict=True)]
 
 
-def _runs(column: pl.Series) -> tuple[pl.Series, Indices | None]:
-    """A sorted table repeats each cell many times over: then one of each run, and the runs' lengths."""
+def _run_length_encode(column: pl.Series) -> tuple[pl.Series, Indices | None]:
+    """One cell of each run and the runs' lengths; or the column and None, where runs are short."""
     if len(column) < SAMPLE_ROWS or len(column.head(SAMPLE_ROWS).rle()) > SAMPLE_ROWS // 4:
         return column, None
     runs = column.rle().struct
@@ -69,8 +71,8 @@ def _runs(column: pl.Series) -> tuple[pl.Series, Indices | None]:
 
 
 def parse(column: pl.Series, expression: pl.Expr) -> pl.Series:
-    """`apply`, for an expression that reads each cell on its own."""
-    cells, repeats = _runs(column)
+    """`apply` for an elementwise expression, which is evaluated once for each run of equal cells."""
+    cells, repeats = _run_length_encode(column)
     parsed = apply(cells, expression)
     if repeats is None:
         return parsed
@@ -106,6 +108,7 @@ def need_objects(columns: Sequence[pl.Series]) -> bool:
 
 
 def simplified(column: pl.Series) -> pl.Series:
+    """Numbers as Int64 where they are whole and otherwise as Float64, and categories as text."""
     if column.dtype.is_float():  # spreadsheets, and pandas where a cell is empty, hold 3 as 3.0
         column = column.cast(pl.Float64).fill_nan(None)
         return (
@@ -138,17 +141,17 @@ def _encode_sorted(columns: Sequence[pl.Series]) -> Coded:
         return Labels(distinct), codes
     values = pl.concat([column.unique() for column in columns]).unique().drop_nulls().sort()
     labels = Labels(values.to_numpy() if values.dtype == pl.Int64 else values.to_list())
-    return labels, [_places(column, values) for column in columns]
+    return labels, [_codes_in(column, values) for column in columns]
 
 
 def ranks(arrays: Sequence[Indices]) -> tuple[Indices, list[Indices]]:
-    """The different integers in rising order, and each item's place among them."""
+    """The distinct integers in rising order, and each item's index among them."""
     low, high = min(int(a.min()) for a in arrays), max(int(a.max()) for a in arrays)
     if high - low > 4 * sum(map(len, arrays)):
-        values, places = factorize(pl.Series(np.concatenate(arrays)))
+        values, codes = factorize(pl.Series(np.concatenate(arrays)))
         distinct, rank = np.unique(values.to_numpy(), return_inverse=True)
         return distinct, np.split(
-            rank.astype(np.int32)[places], np.cumsum([len(a) for a in arrays[:-1]], dtype=int)
+            rank.astype(np.int32)[codes], np.cumsum([len(a) for a in arrays[:-1]], dtype=int)
         )
     offsets, seen = [a - low if low else a for a in arrays], np.zeros(high - low + 1, bool)
     for offset in offsets:
@@ -156,12 +159,12 @@ def ranks(arrays: Sequence[Indices]) -> tuple[Indices, list[Indices]]:
             seen[offset] = True
     if seen.all():
         return np.arange(len(seen)) + low, [offset.astype(np.int32) for offset in offsets]
-    place = np.cumsum(seen, dtype=np.int32) - 1
-    return np.flatnonzero(seen) + low, [place[offset] for offset in offsets]
+    rank_of = np.cumsum(seen, dtype=np.int32) - 1
+    return np.flatnonzero(seen) + low, [rank_of[offset] for offset in offsets]
 
 
 def _encode_text(columns: Sequence[pl.Series], text: bool) -> Coded:
-    """Only the different texts are tidied, so untidy cells cost no more than tidy ones."""
+    """Only the distinct texts are tidied, so untidy cells cost no more than tidy ones."""
     typed, codes = distinct_text(columns)
     tidy = (
         typed.str.strip_chars(" \t\r\n\0\u00a0\u200b\u202f\u3000\ufeff")
@@ -169,8 +172,8 @@ def _encode_text(columns: Sequence[pl.Series], text: bool) -> Coded:
         .replace("", None)
     )
     if tidy.str.contains(f"[{''.join(LOOKALIKES)}]").any():
-        seen = tidy.str.replace_many(LOOKALIKES)
-        tidy = seen.zip_with(seen.is_in(tidy.implode()), tidy)
+        plain = tidy.str.replace_many(LOOKALIKES)
+        tidy = plain.zip_with(plain.is_in(tidy.implode()), tidy)
     if text and _are_integers(tidy):
         labels, (merged,) = _encode_sorted([_plain_integers(tidy.str.strip_suffix(".0"))])
     elif tidy.equals(typed):
@@ -182,10 +185,10 @@ def _encode_text(columns: Sequence[pl.Series], text: bool) -> Coded:
     return labels, [merged[each] for each in codes]
 
 
-def loosely(labels: pl.Series) -> pl.Series:
-    """What a word has in common with its likely slips: of case, a doubled space or a final full stop.
+def fuzzy_key(labels: pl.Series) -> pl.Series:
+    """A key that labels share if they differ only in letter case, a doubled space or a final full stop.
 
-    Null for a short code, in which those may mean something.
+    It is null for a short code, in which such a difference may be meant.
     """
     key = labels.str.normalize("NFKC").str.replace_all(r"(\p{Ll}{3})\s+", "$1 ").str.to_lowercase()
     key = key.str.strip_chars_end(".")
@@ -198,29 +201,34 @@ def _are_integers(texts: pl.Series) -> bool:
 
 
 def _encode_objects(columns: Sequence[pl.Series]) -> Coded:
-    places: dict[Any, int] = {}
+    code_by_label: dict[Label, int] = {}
 
-    def place(cell: Any) -> int:
+    def code_of(cell: Label) -> int:
         if isinstance(cell, list | set | np.ndarray | np.generic):
             cell = json_label(cell)
         cell = (cell.strip() or None) if isinstance(cell, str) else cell
         check_size(cell)
-        return -1 if cell is None or cell != cell else places.setdefault(cell, len(places))
+        return -1 if cell is None or cell != cell else code_by_label.setdefault(cell, len(code_by_label))
 
-    cells = _without_keys([cell for column in columns for cell in column.to_list()])
-    codes = np.fromiter(map(place, cells), np.int32)
-    return Labels(places), np.split(codes, np.cumsum([len(column) for column in columns[:-1]], dtype=int))
+    cells = _mappings_as_lists([cell for column in columns for cell in column.to_list()])
+    flat = np.fromiter(map(code_of, cells), np.int32)
+    return Labels(code_by_label), np.split(
+        flat, np.cumsum([len(column) for column in columns[:-1]], dtype=int)
+    )
 
 
-def _without_keys(cells: list[Any], depth: int = 0) -> list[Any]:
-    """Each object as a list with a place for every key that any of them has, in order of appearance."""
+def _mappings_as_lists(cells: list[Label], depth: int = 0) -> list[Label]:
+    """Each mapping as a list, with an item for every key that any of them has, in order of appearance."""
     kinds = set(map(type, cells))
-    if depth > MAX_NESTING:  # `plain` refuses it
+    if depth > MAX_NESTING:  # `json_label` refuses it later
         return cells
     if any(issubclass(kind, list | tuple) for kind in kinds):
         rows = [i for i, cell in enumerate(cells) if isinstance(cell, list | tuple)]
         inner = [part for i in rows for part in cells[i]]
-        if len(inner) <= MAX_PARTS * len(rows) and (changed := _without_keys(inner, depth + 1)) is not inner:
+        if (
+            len(inner) <= MAX_PARTS * len(rows)
+            and (changed := _mappings_as_lists(inner, depth + 1)) is not inner
+        ):
             parts, cells = iter(changed), list(cells)
             for i in rows:
                 cells[i] = list(itertools.islice(parts, len(cells[i])))
@@ -228,7 +236,7 @@ def _without_keys(cells: list[Any], depth: int = 0) -> list[Any]:
         rows, cells = [i for i, cell in enumerate(cells) if isinstance(cell, Mapping)], list(cells)
         keys = dict.fromkeys(key for i in rows for key in cells[i])
         check_size(tuple(keys))
-        values = [_without_keys([cells[i].get(key) for i in rows], depth + 1) for key in keys]
+        values = [_mappings_as_lists([cells[i].get(key) for i in rows], depth + 1) for key in keys]
         for i, *row in zip(rows, *values, strict=True):
             cells[i] = row
     return cells
@@ -239,24 +247,69 @@ def combine(names: Sequence[str], parts: Sequence[Coded]) -> Coded:
     groups = range(len(parts[0][1]))
     keys: list[Array] = [np.zeros(len(parts[0][1][g]), np.int64) for g in groups]
     span = 1
-    for labels, codes in parts:
+    for labels, part_codes in parts:
         if span * (len(labels) + 1) >= 2**62:
             distinct, keys = ranks(keys)
             span, keys = len(distinct), [key.astype(np.int64) for key in keys]
         span *= len(labels) + 1
-        for key, code in zip(keys, codes, strict=True):
+        for key, code in zip(keys, part_codes, strict=True):
             key *= len(labels) + 1
             key += code + 1
-    distinct, places = ranks(keys)
+    distinct, codes = ranks(keys)
     table = np.empty((len(distinct), len(parts)), np.int32)
     for g in groups:
         example = np.full(len(distinct), -1)
-        example[places[g]] = np.arange(len(places[g]))
+        example[codes[g]] = np.arange(len(codes[g]))
         seen = example >= 0
-        table[seen] = np.stack([codes[g][example[seen]] for _, codes in parts], axis=1)
-    if not (whole := (table >= 0).all(axis=1)).all():
-        renumbered = np.where(whole, np.cumsum(whole) - 1, -1).astype(np.int32)
-        table, places = table[whole], [renumbered[each] for each in places]
+        table[seen] = np.stack([part_codes[g][example[seen]] for _, part_codes in parts], axis=1)
+    if not (complete := (table >= 0).all(axis=1)).all():
+        renumbered = np.where(complete, np.cumsum(complete) - 1, -1).astype(np.int32)
+        table, codes = table[complete], [renumbered[each] for each in codes]
     return Labels.of_columns(
         {name: labels for name, (labels, _) in zip(names, parts, strict=True)}, table
-    ), places
+    ), codes
+
+
+def has_long_integers(column: pl.Series) -> bool:
+    return column.dtype.is_integer() and bool((column.cast(pl.Float64).abs() >= EXACT_BELOW).any())
+
+
+def first_rounded(column: pl.Series) -> int | None:
+    """The first cell that may have lost digits: in text, or in a column of floats that are all whole."""
+    if column.dtype == pl.String:
+        # Ids have much the same length in every row, so a sample tells. A full search would slow all tables.
+        if not column.gather_every(1 + len(column) // SAMPLE_ROWS).str.contains(_ROUNDED_ID).any():
+            return None
+        rounded = column.str.contains(_ROUNDED_ID)
+    elif column.dtype.is_float():
+        rounded = column.is_finite() & (
+            column.abs() >= (2**24 if column.dtype == pl.Float32 else EXACT_BELOW)
+        )
+        if not (rounded.any() and (column == column.floor()).all()):
+            return None
+    else:
+        return None
+    return next(iter(rounded.arg_true()), None)
+
+
+def restore_rounded_ids(columns: Sequence[pl.Series]) -> list[pl.Series]:
+    """Rounded ids as integers again, where each is the float of just one id of the other columns."""
+    exact = [column.cast(pl.Int128) for column in columns if column.dtype.is_integer()]
+    rounded = [column.dtype.is_float() and first_rounded(column) is not None for column in columns]
+    if not (exact and any(rounded)):
+        return list(columns)
+    ids = pl.concat(exact).unique().drop_nulls()
+    return [_restore_column(x, ids) if wanted else x for x, wanted in zip(columns, rounded, strict=True)]
+
+
+def _restore_column(column: pl.Series, ids: pl.Series) -> pl.Series:
+    floats, column = ids.cast(column.dtype), column.fill_nan(None)
+    alone = floats.is_unique()
+    found = column.replace_strict(
+        floats.filter(alone), ids.filter(alone), default=None, return_dtype=pl.Int128
+    )
+    return (
+        column
+        if first_rounded(column.filter(found.is_null())) is not None
+        else found.fill_null(column.cast(pl.Int128, strict=False))
+    )

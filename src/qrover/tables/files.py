@@ -1,4 +1,4 @@
-"""The bytes and text of a user's file."""
+"""The bytes and text of a user's file. Maps of grids are read with it too, so it does not import Polars."""
 
 import bz2
 import codecs
@@ -31,6 +31,7 @@ _COMPRESSED: dict[bytes, Callable[[IO[bytes]], io.BufferedIOBase]] = {
 
 
 def check_unpacked(name: str, packed: int, unpacked: int) -> None:
+    """Refuse a compressed file that would fill the memory. The sizes are in bytes."""
     limit = min(MAX_UNPACKED_BYTES, max(ANY_GROWTH_BYTES, MAX_GROWTH * packed))
     if unpacked > limit:
         raise InputError(f"{name} unpacks to over {limit >> 20:,} MB. Save the table as plain CSV.")
@@ -41,7 +42,7 @@ def read_bytes(name: str) -> bytes:
     path = Path(name).expanduser()
     try:
         data = path.read_bytes()
-        if (packed := _packed(data, name)) is None:
+        if (packed := _open_compressed(data, name)) is None:
             return data
         with packed, io.BytesIO() as unpacked:
             while block := packed.read(1 << 24):
@@ -55,7 +56,8 @@ def read_bytes(name: str) -> bytes:
         raise InputError(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}.") from error
 
 
-def _packed(data: bytes, name: str) -> io.BufferedIOBase | IO[bytes] | None:
+def _open_compressed(data: bytes, name: str) -> io.BufferedIOBase | IO[bytes] | None:
+    """A stream of the decompressed content, or None for a plain file or a workbook."""
     for start, opener in _COMPRESSED.items():
         if re.match(start, data):
             return opener(io.BytesIO(data))
@@ -71,14 +73,14 @@ def _packed(data: bytes, name: str) -> io.BufferedIOBase | IO[bytes] | None:
 
 
 def with_line_feeds(data: bytes) -> bytes:
-    """Polars takes no lone carriage return for the end of a line."""
+    """Replace lone carriage returns, which Polars does not take for line ends."""
     return (
         data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if re.search(rb"\r[^\n]", data[:65536]) else data
     )
 
 
 def as_utf8(data: bytes, name: str, encoding: str | None = None) -> bytes:
-    """UTF-8 is passed on as it is. Past the bytes examined, it is for the parser to refuse what is not."""
+    """The text in UTF-8. If it begins as UTF-8 it is not checked further; the parser refuses a bad byte."""
     import chardet
 
     found = (

@@ -1,4 +1,8 @@
-"""Numbering the different cells of a long column. Polars is too slow at this when there are many."""
+"""Factorising a long column with a compiled hash table.
+
+Polars is slow at this when many cells are distinct: without this module, `qrover solve` takes 40% longer on
+a shuffled table of a million states with names.
+"""
 
 import functools
 import itertools
@@ -12,51 +16,59 @@ from qrover.core.jit import kernel
 
 FIRST_SLOTS = 1 << 12
 BLOCK = 1 << 16  # cells handled at once, so that what is made of them stays in the cache
-PLACE = (1 << 31) - 1  # the bits of a slot that hold a place plus one; the others are of the hash
+CODE_BITS = (1 << 31) - 1  # these bits of a slot hold a code plus one, and the others part of the hash
 
 
 def factorize(cells: pl.Series) -> tuple[pl.Series, Indices]:
-    """The different cells in order of appearance, and each cell's place among them. None may be null."""
-    for seed in itertools.count():  # again only if two different cells had one hash
-        first, places = _by_hash(cells, seed)
+    """The distinct cells in order of appearance, and each cell's index among them. No cell may be null."""
+    for seed in itertools.count():  # a second pass is needed only after a hash collision
+        first, codes = _by_hash(cells, seed)
         distinct = cells.gather(first).rechunk()
-        if all(run_in_threads([functools.partial(_agree, cells, distinct, places, half) for half in (0, 1)])):
+        if all(
+            run_in_threads([functools.partial(_matches, cells, distinct, codes, half) for half in (0, 1)])
+        ):
             break
-    return distinct, places
+    return distinct, codes
 
 
 def _by_hash(cells: pl.Series, seed: int) -> tuple[Indices, Indices]:
-    """Where each different hash first occurs, and each cell's place among those."""
-    places, size, count = np.empty(len(cells), np.int32), FIRST_SLOTS, -1
+    """The row where each distinct hash first occurs, and each cell's index among those."""
+    codes, size, count = np.empty(len(cells), np.int32), FIRST_SLOTS, -1
     while count < 0:
         slots, first, count = np.zeros(size, np.int64), np.empty(size // 2, np.int64), 0
-        for at in range(0, len(cells), BLOCK):
-            hashes = cells.slice(at, BLOCK).hash(seed).to_numpy(writable=True).view(np.int64)
-            if (count := _number(hashes, at, count, slots, first, places)) < 0:
+        for start in range(0, len(cells), BLOCK):
+            hashes = cells.slice(start, BLOCK).hash(seed).to_numpy(writable=True).view(np.int64)
+            if (count := _insert(hashes, start, count, slots, first, codes)) < 0:
                 break
         size *= 4
-    return first[:count], places
+    return first[:count], codes
 
 
-def _agree(cells: pl.Series, distinct: pl.Series, places: Indices, half: int) -> bool:
+def _matches(cells: pl.Series, distinct: pl.Series, codes: Indices, half: int) -> bool:
+    """Whether each cell in every other block equals the one that its code stands for."""
     blocks = range(half * BLOCK, len(cells), 2 * BLOCK)
-    codes = pl.Series(places.view(np.uint32))
-    return all((distinct.gather(codes.slice(at, BLOCK)) == cells.slice(at, BLOCK)).all() for at in blocks)
+    indices = pl.Series(codes.view(np.uint32))
+    return all(
+        (distinct.gather(indices.slice(start, BLOCK)) == cells.slice(start, BLOCK)).all() for start in blocks
+    )
 
 
-@kernel(inline=True)
-def _number(hashes: Indices, at: int, count: int, slots: Indices, first: Indices, places: Indices) -> int:
-    """Open addressing, for the cells from `at` on. Gives the new count, or -1 if `first` is too short."""
-    last = len(slots) - 1
+@kernel
+def _insert(hashes: Indices, start: int, count: int, slots: Indices, first: Indices, codes: Indices) -> int:
+    """Insert the hashes of the cells from `start` on, with linear probing.
+
+    Returns the new count of distinct cells, or -1 if the table is full.
+    """
+    slot_mask = len(slots) - 1
     for cell in range(len(hashes)):
-        slot, mark = (hashes[cell] ^ (hashes[cell] >> 32)) & last, hashes[cell] & ~PLACE
-        while slots[slot] and slots[slot] & ~PLACE != mark:
-            slot = (slot + 1) & last
+        slot, tag = (hashes[cell] ^ (hashes[cell] >> 32)) & slot_mask, hashes[cell] & ~CODE_BITS
+        while slots[slot] and slots[slot] & ~CODE_BITS != tag:
+            slot = (slot + 1) & slot_mask
         if not slots[slot]:
             if count == len(first):
                 return -1
-            first[count] = at + cell
+            first[count] = start + cell
             count += 1
-            slots[slot] = mark | count
-        places[at + cell] = (slots[slot] & PLACE) - 1
+            slots[slot] = tag | count
+        codes[start + cell] = (slots[slot] & CODE_BITS) - 1
     return count

@@ -9,15 +9,14 @@ import polars as pl
 from qrover.core.arrays import Flags, Floats, Indices
 from qrover.core.errors import InputError
 from qrover.tables import codes
-from qrover.tables.header import folded
-from qrover.tables.rounding import first_rounded
-from qrover.tables.table import Table, as_text, blank
+from qrover.tables.codes import first_rounded
+from qrover.tables.table import Table, blank, name_key, text_column
 
 MOST_PARTS_NAMED = 3
 
 
-class Joined(Table):
-    """Each part reads its own numbers and flags, and names its own rows.
+class JoinedTable(Table):
+    """Each part parses its own numbers and flags, and names its own rows in errors.
 
     `names` has the columns that all parts have. To ask for one that only some have is an error, even through
     `find`: a column of endings, say, must not be ignored because one file lacks it.
@@ -26,11 +25,11 @@ class Joined(Table):
     def __init__(self, parts: Sequence[Table]) -> None:
         self._parts, self._columns = parts, dict[str, pl.Series]()
         self._starts = np.cumsum([0, *map(len, parts)])
-        self._text = any(part._text for part in parts)
-        shared = set.intersection(*(set(map(folded, part.names)) for part in parts))
-        self.names = [name for name in parts[0].names if folded(name) in shared]
+        self.untyped = any(part.untyped for part in parts)
+        shared = set.intersection(*(set(map(name_key, part.names)) for part in parts))
+        self.names = [name for name in parts[0].names if name_key(name) in shared]
         self.paths = [path for part in parts for path in part.paths]
-        self.source = _listed([part.source for part in parts]) if self.paths else "the tables"
+        self.source = _join_names([part.source for part in parts]) if self.paths else "the tables"
         self.name = f"the table of {self.source}" if self.paths else "the joined table"
 
     def __len__(self) -> int:
@@ -48,14 +47,14 @@ class Joined(Table):
 
     def column(self, name: str) -> pl.Series:
         if (found := self.find(name)) is None:
-            raise self._no_column(name)
+            raise self.no_column(name)
         if found not in self._columns:
-            self._columns[found] = pl.concat([each.alias(found) for each in self._alike(name)])
+            self._columns[found] = pl.concat([each.alias(found) for each in self._in_common_type(name)])
         return self._columns[found]
 
     def split(self, name: str) -> list[str]:
         if self.find(name) is None:
-            raise self._no_column(name)
+            raise self.no_column(name)
         suffixes = [_suffixes(part, name) for part in self._parts]
         filled = [i for i, part in enumerate(self._parts) if not blank(part.column(name)).all()] or [0]
         first = suffixes[filled[0]]
@@ -68,7 +67,7 @@ class Joined(Table):
                 )
             empty = pl.Series(dtype=pl.Null).clear(len(part))
             if absent := [leaf for x in first if x and (leaf := f"{part.find(name)}{x}") not in part.names]:
-                part._add(dict.fromkeys(absent, empty))
+                part.add_columns(dict.fromkeys(absent, empty))
         if first == [""]:
             return [name]
         leaves = [f"{self.find(name)}{suffix}" for suffix in first]
@@ -76,51 +75,52 @@ class Joined(Table):
         return leaves
 
     def place(self, rows: int | Sequence[int] | Indices) -> str:
-        places = [part.place(own).removesuffix(": ") for part, own, _ in self._shares(np.unique(rows))]
-        return f"{_listed(places)}: "
+        places = [part.place(own).removesuffix(": ") for part, own, _ in self._by_part(np.unique(rows))]
+        return f"{_join_names(places)}: "
 
     def refuse_cell(self, row: int, name: str, wanted: str) -> InputError:
-        part, own, _ = next(self._shares(np.array([row])))
+        part, own, _ = next(self._by_part(np.array([row])))
         return part.refuse_cell(int(own[0]), name, wanted)
 
     def numbers(self, name: str, *, beside: Sequence[str] = (), optional: bool = False) -> Floats:
         return np.concatenate([part.numbers(name, beside=beside, optional=optional) for part in self._parts])
 
     def decimals(self, name: str, rows: Indices) -> Indices:
-        places = np.zeros(len(rows), np.int64)
-        for part, own, among in self._shares(rows):
-            places[among] = part.decimals(name, own)
-        return places
+        digits = np.zeros(len(rows), np.int64)
+        for part, own, among in self._by_part(rows):
+            digits[among] = part.decimals(name, own)
+        return digits
 
     def flags(self, name: str) -> Flags:
         return np.concatenate([part.flags(name) for part in self._parts])
 
     def ending_flags(self, taken: Container[str]) -> Iterator[tuple[str, Flags]]:
         yield from super().ending_flags(taken)
-        shared = set(map(folded, self.names))
+        shared = set(map(name_key, self.names))
         for part, start in zip(self._parts, self._starts, strict=False):
-            for name, marked in part.ending_flags([x for x in part.names if folded(x) in shared]):
+            for name, marked in part.ending_flags([x for x in part.names if name_key(x) in shared]):
                 yield name, np.pad(marked, (start, len(self) - start - len(part)))
 
-    def _shares(self, rows: Indices) -> Iterator[tuple[Table, Indices, Flags]]:
+    def _by_part(self, rows: Indices) -> Iterator[tuple[Table, Indices, Flags]]:
         """Each part that has some of the rows, its own numbers for them, and which of the rows they are."""
         owner = self._starts.searchsorted(rows, side="right") - 1
         for i in np.unique(owner):
             yield self._parts[i], rows[owner == i] - self._starts[i], owner == i
 
-    def _alike(self, name: str) -> list[pl.Series]:
+    def _in_common_type(self, name: str) -> list[pl.Series]:
         """The parts' columns in one type, in which a value is the same however its file spells it."""
         columns = [part.column(name) for part in self._parts]
         filled = [(part, x) for part, x in zip(self._parts, columns, strict=True) if not blank(x).all()]
-        if len({(part._text, part._separator, x.dtype) for part, x in filled}) > 1:
-            with contextlib.suppress(InputError, pl.exceptions.PolarsError):  # some are names after all
-                columns = self._typed(name, columns, [x.dtype for _, x in filled])
+        if len({(part.untyped, part.separator, x.dtype) for part, x in filled}) > 1:
+            with contextlib.suppress(
+                InputError, pl.exceptions.PolarsError
+            ):  # then the text is labels after all
+                columns = self._parse_text(name, columns, [x.dtype for _, x in filled])
         if len({x.dtype for x in columns}) == 1:
             return columns
         if any(x.dtype.is_float() and first_rounded(x) is not None for x in columns):
-            return [
-                x.cast(pl.Float64, strict=False) for x in columns
-            ]  # refused if they are asked for as labels
+            # Rounded ids stay floats, so that they are refused if they are asked for as labels.
+            return [x.cast(pl.Float64, strict=False) for x in columns]
         columns = list(map(codes.simplified, columns))
         if codes.need_objects(columns):
             return [pl.Series(x.to_list(), dtype=pl.Object) for x in columns]
@@ -129,9 +129,9 @@ class Joined(Table):
             kinds = {pl.Float64()}
         if len(kinds) == 1:
             return [x.clear(len(x)).cast(*kinds) if blank(x).all() else x.cast(*kinds) for x in columns]
-        return list(map(as_text, columns))
+        return list(map(text_column, columns))
 
-    def _typed(self, name: str, columns: list[pl.Series], kinds: list[pl.DataType]) -> list[pl.Series]:
+    def _parse_text(self, name: str, columns: list[pl.Series], kinds: list[pl.DataType]) -> list[pl.Series]:
         """Text read as what the other parts hold: flags, dates or numbers."""
         pairs = list(zip(self._parts, columns, strict=True))
         if any(kind in (pl.Date, pl.Datetime) for kind in kinds):
@@ -173,7 +173,7 @@ def _as_times(columns: list[pl.Series], kinds: list[pl.DataType]) -> list[pl.Ser
     return [x.dt.date() for x in times] if days else times
 
 
-def _listed(names: Sequence[str]) -> str:
+def _join_names(names: Sequence[str]) -> str:
     if len(names) > MOST_PARTS_NAMED:
         names = [*names[: MOST_PARTS_NAMED - 1], f"{len(names) - MOST_PARTS_NAMED + 1} more"]
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

@@ -1,11 +1,18 @@
-"""From a path or a data frame to a `Table`."""
+"""From a path or a data frame to a `Table`: telling the format, and reading CSV and JSON.
 
+Every cell of a CSV file is read as text, so that `007` and `NA` stay what they are.
+"""
+
+import contextlib
+import csv
+import io
+import itertools
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
@@ -13,12 +20,14 @@ import polars as pl
 from qrover.core.concurrency import refuse_if_forked
 from qrover.core.errors import InputError
 from qrover.core.serialization import MAX_NESTING
-from qrover.tables.delimited import read_delimited
 from qrover.tables.files import OTHER_ENCODING, as_utf8, read_bytes, with_line_feeds
-from qrover.tables.frames import as_series, read_frame
-from qrover.tables.joined import Joined
-from qrover.tables.table import Table
+from qrover.tables.joined import JoinedTable
+from qrover.tables.nested import MAX_COLUMNS, as_series, read_frame
+from qrover.tables.table import HEADER_WITHIN, Table, header_score
 from qrover.tables.workbook import read_workbook
+
+if TYPE_CHECKING:
+    from _csv import Reader
 
 _ARRAYS = (
     "For a model, load its arrays and call MDP.from_arrays; for a log, pass them as a dictionary of columns."
@@ -39,9 +48,14 @@ _NOT_TABLES = {
     ),
 }
 
+SEPARATORS = ",;\t| "
+HEAD_BYTES = 1 << 20
+FEWEST_SPACED_NAMES = 3  # expected names that a header needs for spaces to outrank another separator
+BATCH_ROWS = 100_000
+
 
 def read_table(
-    source: Any,
+    source: object,
     expected: Sequence[str],
     *,
     sheet: str | None = None,
@@ -66,22 +80,22 @@ def read_table(
             table.source, table.paths = path, [path]
         else:
             name = f"table {number}" if len(sources) > 1 else "the table"
-            table = Table(name, *read_frame(each), "row", lambda row: row)
+            table = Table(name, *read_frame(each), number=lambda row: row)
             table.source = name
         table.decimal = decimal
         parts.append(table)
     _refuse_repeats(sources, parts)
     if not (filled := [table for table in parts if len(table)]):
         raise InputError(f"{parts[0].name} has no rows below its header.")
-    table = filled[0] if len(filled) == 1 else Joined(filled)
+    table = filled[0] if len(filled) == 1 else JoinedTable(filled)
     table.paths = [path for part in parts for path in part.paths]
     return table
 
 
-def _refuse_repeats(sources: Sequence[Any], parts: Sequence[Table]) -> None:
+def _refuse_repeats(sources: Sequence[object], parts: Sequence[Table]) -> None:
     seen: dict[Path | int, Table] = {}
     for source, part in zip(sources, parts, strict=True):
-        key = Path(source).expanduser().resolve() if part.paths else id(source)
+        key = Path(part.paths[0]).expanduser().resolve() if part.paths else id(source)
         if (first := seen.setdefault(key, part)) is not part:
             again = "" if first.source == part.source else f", once as {first.source}"
             raise InputError(
@@ -97,7 +111,7 @@ def _read_file(name: str, expected: Sequence[str], sheet: str | None, encoding: 
             return read_workbook(data, name, expected, sheet)
         if data.startswith((b"PAR1", b"ARROW1")):
             cells = pl.read_parquet(data) if data.startswith(b"PAR1") else pl.read_ipc(data)
-            return Table(name, cells.columns, cells, "row", lambda row: row + 1)
+            return Table(name, cells.columns, cells)
         for start, cause in _NOT_TABLES.items():
             if re.match(start, data, re.S):
                 raise InputError(f"{name} is {cause}")
@@ -106,7 +120,7 @@ def _read_file(name: str, expected: Sequence[str], sheet: str | None, encoding: 
             raise InputError(f"{name} is empty.")
         if b"".join(data[:200].split()).startswith((b'{"', b'[{"')) or name.lower().endswith(".jsonl"):
             return _read_json(data, name)
-        return read_delimited(data, name, expected)
+        return _read_delimited(data, name, expected)
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(f"{name}, line {line}: this is not UTF-8 text. {OTHER_ENCODING}") from None
@@ -116,12 +130,14 @@ def _read_file(name: str, expected: Sequence[str], sheet: str | None, encoding: 
 
 def _read_json(data: bytes, name: str) -> Table:
     data = with_line_feeds(data)
-    # Polars' time grows with the cube of the depth. Brackets in text are slow to rule out, so that is last.
-    if _too_deep(data) and (deep := _too_deep(re.sub(rb'"(?:[^"\\\n]|\\.)*+"', b"", data))):
+    # Polars takes time cubic in the depth. Removing quoted text is slow, so it is done only to confirm.
+    if _first_too_deep_line(data) and (
+        deep := _first_too_deep_line(re.sub(rb'"(?:[^"\\\n]|\\.)*+"', b"", data))
+    ):
         raise InputError(f"{name}, line {deep}: values are nested over {MAX_NESTING} deep. Flatten them.")
     if data.lstrip().startswith(b"["):
         cells = pl.read_json(data, infer_schema_length=None)
-        return Table(name, cells.columns, cells, "record", lambda row: row + 1)
+        return Table(name, cells.columns, cells, unit="record")
 
     def lines() -> list[tuple[int, bytes]]:
         return [(number, line) for number, line in enumerate(data.split(b"\n"), 1) if line.strip()]
@@ -131,25 +147,25 @@ def _read_json(data: bytes, name: str) -> Table:
     except pl.exceptions.PolarsError:
         for number, line in lines():
             try:
-                json.loads(line, parse_constant=_not_a_number)
+                json.loads(line, parse_constant=_refuse_constant)
             except (ValueError, RecursionError) as error:
                 cause = getattr(error, "msg", error)
                 raise InputError(
                     f"{name}, line {number}: {cause}. Write one JSON object on each line."
                 ) from None
         raise
-    cells = _with_objects(cells, data)
-    return Table(name, cells.columns, cells, "line", lambda row: lines()[row][0])
+    cells = _restore_objects(cells, data)
+    return Table(name, cells.columns, cells, unit="line", number=lambda row: lines()[row][0])
 
 
-def _with_objects(cells: pl.DataFrame, data: bytes) -> pl.DataFrame:
-    """Beside a name such as "end", Polars makes objects into text, where the order of keys counts."""
-    doubtful = [x.name for x in cells if x.dtype == pl.String and x.str.contains(r"^[\[{]").any()]
-    records = [json.loads(line) for line in data.split(b"\n") if line.strip()] if doubtful else []
-    return cells.with_columns(as_series([(row or {}).get(x) for row in records]).alias(x) for x in doubtful)
+def _restore_objects(cells: pl.DataFrame, data: bytes) -> pl.DataFrame:
+    """In a column that also holds names, Polars turns objects into text, so that the order of keys counts."""
+    nested = [x.name for x in cells if x.dtype == pl.String and x.str.contains(r"^[\[{]").any()]
+    records = [json.loads(line) for line in data.split(b"\n") if line.strip()] if nested else []
+    return cells.with_columns(as_series([(row or {}).get(x) for row in records]).alias(x) for x in nested)
 
 
-def _too_deep(data: bytes) -> int | None:
+def _first_too_deep_line(data: bytes) -> int | None:
     """The first line on which over `MAX_NESTING` brackets are open."""
     others = bytes(set(range(256)) - set(b"[{]}\n"))
     steps = data.translate(bytes.maketrans(b"[{]}\n", b"\x01\x01\xff\xff\x00"), others)
@@ -157,5 +173,103 @@ def _too_deep(data: bytes) -> int | None:
     return steps.count(0, 0, deep.argmax()) + 1 if deep.any() else None
 
 
-def _not_a_number(constant: str) -> None:
+def _refuse_constant(constant: str) -> None:
     raise ValueError(f"{constant} is not a finite number")
+
+
+def _read_delimited(data: bytes, name: str, expected: Sequence[str]) -> Table:
+    """A table from CSV or the like, in UTF-8."""
+    data = with_line_feeds(data)
+    separator, header, above = _find_header(data[:HEAD_BYTES].decode(errors="ignore"), name, expected)
+    schema = {str(i): pl.String for i in range(len(header))}
+    cells = _read_with_polars(data, separator, above, schema)
+    if cells is None:
+        cells = pl.concat(_read_with_csv_module(data, name, separator, above, schema))
+
+    def line(row: int) -> int:
+        breaks = cells.head(row).select(pl.all().str.count_matches("\n", literal=True).sum())
+        return above + 1 + row + sum(breaks.row(0))
+
+    return Table(name, header, cells, unit="line", number=line, untyped=True, separator=separator)
+
+
+def _csv_reader(text: str, separator: str) -> "Reader":
+    if separator == " ":  # columns may be lined up, and NumPy puts # before the header
+        text = re.sub(r"\A#|(?m:(?<! ) ++(?=\r?$))", "", text.replace("\t", " "))
+    return csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+
+
+def _find_header(head: str, name: str, expected: Sequence[str]) -> tuple[str, list[str], int]:
+    """The separator, the column names, and the number of lines down to the header's end."""
+    found = []
+    for separator in SEPARATORS:
+        records = _csv_reader(head, separator)
+        with contextlib.suppress(csv.Error):  # a quote left open is reported with its line later
+            for row in itertools.islice(records, HEADER_WITHIN):
+                if len(row) <= MAX_COLUMNS:
+                    found.append((header_score(row, expected), -records.line_num, len(row), separator, row))
+    if not found or max(found)[0] == (0, 0):
+        raise InputError(
+            f"{name} has no header of up to {MAX_COLUMNS:,} columns in its first {HEADER_WITHIN} rows."
+        )
+    # Titles and names have spaces too, so those separate only if nothing else does, or many names agree.
+    if others := [candidate for candidate in found if candidate[3] != " "]:
+        matches, cells = max(others)[0]
+        if (matches or cells > 1) and max(found)[0][0] <= max(matches, FEWEST_SPACED_NAMES - 1):
+            found = others
+    _, line, _, separator, header = max(found, key=lambda candidate: candidate[:3])
+    return separator, header, -line
+
+
+def _read_with_polars(
+    data: bytes, separator: str, above: int, schema: dict[str, type[pl.String]]
+) -> pl.DataFrame | None:
+    """The cells, or None where the quoting or the lengths of the rows are not strictly regular."""
+    if separator == " " or (b'"' in data and f'{separator} "'.encode() in data):
+        return None
+    try:
+        return pl.read_csv(
+            data,
+            has_header=False,
+            separator=separator,
+            skip_lines=above,
+            schema=schema,
+            missing_columns="insert",
+            raise_if_empty=False,
+        )
+    except pl.exceptions.PolarsError:
+        return None
+
+
+def _read_with_csv_module(
+    data: bytes, name: str, separator: str, above: int, schema: dict[str, type[pl.String]]
+) -> Iterator[pl.DataFrame]:
+    rows = _padded_rows(data.decode(), name, separator, above, len(schema))
+    yield pl.DataFrame(schema=schema)
+    while batch := list(itertools.islice(rows, BATCH_ROWS)):
+        yield pl.DataFrame(batch, schema=schema, orient="row")
+
+
+def _padded_rows(text: str, name: str, separator: str, above: int, width: int) -> Iterator[list[str | None]]:
+    # A quote that is left open swallows the rest of the file, and with it this end mark.
+    records, line, mark = _csv_reader(text.rstrip("\r\n") + "\n\x00", separator), 1, ["\x00"]
+    with contextlib.suppress(csv.Error):
+        for row in records:
+            if row == mark:
+                return
+            if row and row[-1].endswith("\n\x00"):
+                break
+            if line > above:
+                if any(cell.strip() for cell in row[width:]):
+                    raise InputError(
+                        f"{name}, line {line}: there are {len(row)} cells, but the header has {width}. "
+                        f"Put quotes around a cell that holds {separator!r}."
+                    )
+                if separator == " " and 0 < len(row) < width:
+                    raise InputError(
+                        f"{name}, line {line}: there are {len(row)} cells, but the header has {width}, and "
+                        "spaces do not show which is empty. Separate the columns by commas."
+                    )
+                yield [cell or None for cell in row[:width]] + [None] * (width - len(row))
+            line = records.line_num + 1
+    raise InputError(f'{name}, line {line}: a cell does not end. Is a closing quote (") missing?')
