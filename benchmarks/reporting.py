@@ -40,13 +40,13 @@ CASES = {
 
 def measure(case):
     """In a process of its own, so that imports count. With a film the page is made twice, as in a save."""
-    from qrover.storage.views import REPORT, report
+    from qrover.api.results.base import report_bytes
 
     result = CASES[case]()
     record, started = result.to_record(), time.perf_counter()
-    page = report(record)[REPORT]
-    if filmed := result.illustrated():
-        page = report(filmed)[REPORT]
+    page = report_bytes(record)
+    if filmed := result.record_with_video():
+        page = report_bytes(filmed)
     print(json.dumps([time.perf_counter() - started, round(len(page) / 1000)]))
 
 

@@ -11,10 +11,16 @@ from hypothesis import strategies as st
 
 import qrover as qr
 from kills import WRITES, copies_before
-from qrover.storage.folder import RunFolder, unused_folder
-from qrover.storage.reading import read_checkpoint, read_record
+from qrover.storage.folder import (
+    RunFolder,
+    encode_folder,
+    read_checkpoint,
+    read_record,
+    spreadsheet_csv,
+    unused_folder,
+)
+from qrover.storage.format import FORMAT
 from qrover.storage.record import Record
-from qrover.storage.views import spreadsheet_csv
 
 
 def record(version):
@@ -35,7 +41,7 @@ def record(version):
 
 def save(path, version, **keywords):
     with RunFolder.claim(path, **keywords) as folder:
-        folder.write(record(version), checkpoint={"version": np.array(version)})
+        folder.put(encode_folder(record(version), {}, {"version": np.array(version)}, b"<p>"))
 
 
 def version_of(path):
@@ -91,7 +97,7 @@ def test_overwriting_removes_the_old_runs_files_and_no_others(tmp_path):
     save(tmp_path, 1)
     (tmp_path / "notes.csv").write_text("mine")
     with RunFolder.claim(tmp_path, overwrite=True) as folder:
-        folder.write(record(2))
+        folder.put(encode_folder(record(2), {}))
     assert not (tmp_path / "checkpoint.safetensors").exists()
     assert (tmp_path / "notes.csv").read_text() == "mine"
 
@@ -132,7 +138,7 @@ def test_a_missing_or_newer_folder_says_so(tmp_path):
     (tmp_path / "policy.safetensors").unlink()
     with pytest.raises(qr.InputError, match="policy.safetensors is missing"):
         qr.load(tmp_path)
-    (tmp_path / "run.json").write_text(json.dumps({"format": 2}))
+    (tmp_path / "run.json").write_text(json.dumps({"format": FORMAT + 1}))
     with pytest.raises(qr.InputError, match="newer qrover"):
         qr.load(tmp_path)
 

@@ -1,42 +1,45 @@
-"""Reports of saved runs, alone and side by side."""
+"""`compare`: reports of results and saved runs, alone or side by side."""
 
-import itertools
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from qrover.api.results.base import Result
 from qrover.core.errors import InputError
-from qrover.report.comparison import comparison
-from qrover.report.pages import Report, page_of
+from qrover.report.comparison import comparison_page
+from qrover.report.page import Report
+from qrover.report.pages import page_of
 from qrover.storage.commit import MANIFEST
-from qrover.storage.folder import RunFolder
-from qrover.storage.reading import checking, read_manifest, read_record
+from qrover.storage.folder import REPORT, RunFolder, checking, read_manifest, read_record
 from qrover.storage.record import Record
-from qrover.storage.views import REPORT
 
 MOST_COMPARED = 200
 
+ResultOrFolder = Result | str | os.PathLike[str]
 
-def compare(*runs: Any) -> Report:
+
+def compare(*runs: ResultOrFolder | Sequence[ResultOrFolder] | Mapping[Any, ResultOrFolder]) -> Report:
     """One page for several results or run folders, or for a mapping from names to them.
 
     It shows in Jupyter, and has `.save(path)` and `.plot()`. A single run gets its usual report.
     """
+    names, given = None, list[object](runs)
     if len(runs) == 1 and isinstance(runs[0], list | tuple):
-        runs = tuple(runs[0])
-    names = None
-    if len(runs) == 1 and isinstance(runs[0], Mapping):
-        names, runs = list(map(str, runs[0])), tuple(runs[0].values())
-    if not 1 <= len(runs) <= MOST_COMPARED:
-        raise InputError(f"Give from 1 to {MOST_COMPARED} runs to compare, not {len(runs):,}.")
-    if len(runs) == 1:
-        return runs[0].report() if isinstance(runs[0], Result) else Report(page_of(_record(runs[0])))
-    records = list(map(_record, runs))
-    folders = [] if any(isinstance(run, Result) for run in runs) else list(map(os.fspath, runs))
-    return Report(comparison(dict(zip(names or _names(folders, records), records, strict=True)), folders))
+        given = list(runs[0])
+    if len(given) == 1 and isinstance(given[0], Mapping):
+        names, given = list(map(str, given[0])), list(given[0].values())
+    if not 1 <= len(given) <= MOST_COMPARED:
+        raise InputError(f"Give from 1 to {MOST_COMPARED} runs to compare, not {len(given):,}.")
+    if len(given) == 1:
+        return given[0].report() if isinstance(given[0], Result) else Report(page_of(_record(given[0])))
+    records = list(map(_record, given))
+    folders = [os.fspath(run) for run in given if isinstance(run, str | os.PathLike)]
+    if len(folders) < len(given):  # no command can repeat a comparison of results that are in memory
+        folders = []
+    named = dict(zip(names or _names(folders, records), records, strict=True))
+    return Report(comparison_page(named, folders))
 
 
 def rebuild_report(path: str | os.PathLike[str]) -> Path:
@@ -50,12 +53,7 @@ def rebuild_report(path: str | os.PathLike[str]) -> Path:
     return folder.path / REPORT
 
 
-def unused_file(usual: Path) -> Path:
-    names = (usual.with_stem(f"{usual.stem}-{n}") if n > 1 else usual for n in itertools.count(1))
-    return next(name for name in names if not name.exists())
-
-
-def _record(run: Any) -> Record:
+def _record(run: object) -> Record:
     if not isinstance(run, Result | str | os.PathLike):
         raise InputError(f"compare takes results or run folders, not a {type(run).__name__}.")
     return run.to_record() if isinstance(run, Result) else read_record(run)

@@ -1,30 +1,62 @@
 """`load`: from a run folder back to its result."""
 
 import os
-import pkgutil
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 from qrover.storage.commit import MANIFEST
+from qrover.storage.folder import checking, read_record
 from qrover.storage.format import Newer
-from qrover.storage.reading import checking, read_record
+from qrover.storage.record import Record
 
-# A folder names only a key of this table, so it cannot choose what is imported.
-RESULTS = {
-    "agent": "qrover.api.agent:Agent",
-    "bandit": "qrover.api.results.simulation:Simulation",
-    "live_bandit": "qrover.api.live_bandit:Bandit",
-    "solve": "qrover.api.results.solution:Solution",
-    "fit": "qrover.api.results.fit:Fit",
-    "sweep": "qrover.tuning.comparison:Comparison",
-    "train": "qrover.api.results.run:Run",
-}
+if TYPE_CHECKING:
+    from qrover.api.agent import Agent
+    from qrover.api.live_bandit import Bandit
+    from qrover.api.results.fit import Fit
+    from qrover.api.results.run import Run
+    from qrover.api.results.simulation import Simulation
+    from qrover.api.results.solution import Solution
+    from qrover.tuning.comparison import Comparison
+
+SavedResult: TypeAlias = "Solution | Fit | Run | Comparison | Simulation | Agent | Bandit"
 
 
-def load(path: str | os.PathLike[str]) -> Any:
+def load(path: str | os.PathLike[str]) -> SavedResult:
     """The result that was saved in a run folder. Nothing that the folder names is imported or run."""
     record = read_record(path)
     with checking(Path(path), MANIFEST):
-        if record.kind not in RESULTS:
-            raise Newer
-        return pkgutil.resolve_name(RESULTS[record.kind]).from_record(record)
+        return _from_record(record)
+
+
+def _from_record(record: Record) -> SavedResult:
+    """Only the class that is needed is imported, since an `Agent` and a `Bandit` load Numba."""
+    match record.kind:
+        case "solve":
+            from qrover.api.results.solution import Solution
+
+            return Solution.from_record(record)
+        case "fit":
+            from qrover.api.results.fit import Fit
+
+            return Fit.from_record(record)
+        case "train":
+            from qrover.api.results.run import Run
+
+            return Run.from_record(record)
+        case "sweep":
+            from qrover.tuning.comparison import Comparison
+
+            return Comparison.from_record(record)
+        case "bandit":
+            from qrover.api.results.simulation import Simulation
+
+            return Simulation.from_record(record)
+        case "agent":
+            from qrover.api.agent import Agent
+
+            return Agent.from_record(record)
+        case "live_bandit":
+            from qrover.api.live_bandit import Bandit
+
+            return Bandit.from_record(record)
+    raise Newer

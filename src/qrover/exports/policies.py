@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import ArrayLike
 
 from qrover.core.arrays import Array
 from qrover.core.errors import InputError
 from qrover.core.labels import Labels
 from qrover.core.serialization import as_text
-from qrover.exports.tracing import Graph
+from qrover.exports.tracing import OnnxGraph
 from qrover.policies.actor import ActorPolicy, ContinuousPolicy
 from qrover.policies.base import Policy
 from qrover.policies.basis import FEATURES_KEY, Computed, Offered, Plain, offered_features
@@ -26,46 +27,46 @@ from qrover.policies.supported import SupportedPolicy
 from qrover.policies.tiles import Tiles
 from qrover.policies.trees import BLANK, Ensemble, Lookup
 
-Traced = Any  # a Tensor, in code that is written for arrays
+Traced = Any  # a `TracedArray` that is passed through the policies' own code, which is typed for NumPy
 
-FAR_FROM_ZERO = 1_000.0  # in a measurement's own spreads: float32 then has under four digits left for it
+FAR_FROM_ZERO = 1_000.0  # standard deviations; beyond this, float32 leaves a measurement under four digits
 
 
 def onnx_model(policy: Policy, masked: bool | None) -> onnx.ModelProto:
     """The `mask` input is required, absent or, where it is not known whether masks apply, optional."""
-    graph = Graph()
+    graph = OnnxGraph()
     if isinstance(policy, ContinuousPolicy):
-        outputs = _continuous(policy, _Observations(graph, policy))
+        outputs = _trace_continuous(policy, _ObservationInputs(graph, policy))
     elif isinstance(policy, NetworkPolicy):
-        outputs = _network(graph, policy, masked)
+        outputs = _trace_network(graph, policy, masked)
     elif isinstance(policy, LinearPolicy):
-        outputs = _linear(graph, policy, masked)
+        outputs = _trace_linear(graph, policy, masked)
     elif isinstance(policy, SupportedPolicy):
-        outputs = _fitted(graph, policy, masked)
+        outputs = _trace_supported(graph, policy, masked)
     elif isinstance(policy, BoostedPolicy):
-        outputs = _boosted(graph, policy, masked)
+        outputs = _trace_boosted(graph, policy, masked)
     else:
         raise InputError(f"A {type(policy).__name__} cannot be exported to ONNX.")
     return graph.model(outputs, repr(policy))
 
 
-class _Observations:
-    """An input for each simple space. It stands in for the whole space, whose `encode` it traces."""
+class _ObservationInputs:
+    """An input for each leaf of an observation space. It stands in for the space while tracing."""
 
-    def __init__(self, graph: Graph, policy: ScoringPolicy, space: Space | None = None) -> None:
+    def __init__(self, graph: OnnxGraph, policy: ScoringPolicy, space: Space | None = None) -> None:
         space = space or policy.observations
         self.count, self.leaves = space.count, space.leaves
-        self.floats = np.float64 if space.dtype is np.float64 and _far_from_zero(policy) else np.float32
+        self.floats = np.float64 if space.dtype is np.float64 and _needs_float64(policy) else np.float32
         self.inputs: dict[str, Traced] = {
             name: graph.input(
-                name, leaf.shape, np.int64 if isinstance(leaf, Discrete) else _pixels_or(self.floats, leaf)
+                name, leaf.shape, np.int64 if isinstance(leaf, Discrete) else _box_dtype(self.floats, leaf)
             )
             for name, leaf in _named_leaves("observation", space)
         }
         for leaf, (name, values) in zip(self.leaves, self.inputs.items(), strict=True):
             _check_input(graph, leaf, name, values.reshape(1, -1))
 
-    def encode(self, _: Any = None) -> Traced:
+    def encode(self, _: object = None) -> Traced:
         parts = []
         for leaf, values in zip(self.leaves, self.inputs.values(), strict=True):
             rows = values.reshape(1, -1)
@@ -78,13 +79,14 @@ class _Observations:
             parts.append(rows.astype(self.floats))
         return np.concatenate(parts, axis=1)
 
-    def digits(self, _: Any = None) -> Traced:
+    def digits(self, _: object = None) -> Traced:
         pairs: Any = zip(self.leaves, self.inputs.values(), strict=True)
         return np.concatenate([x.reshape(1, -1) - np.array(leaf.start) for leaf, x in pairs], axis=1)
 
 
-def _far_from_zero(policy: ScoringPolicy) -> bool:
-    distances: Any = 0.0
+def _needs_float64(policy: ScoringPolicy) -> bool:
+    """Whether some measurement lies so far from 0, for its spread, that float32 would blur it."""
+    distances: ArrayLike = 0.0
     if isinstance(policy, NetworkPolicy) and policy.scaling is not None:
         distances = policy.scaling[0] * policy.scaling[1]
     elif isinstance(policy, LinearPolicy) and isinstance(basis := policy.basis, Tiles):
@@ -97,7 +99,7 @@ def _far_from_zero(policy: ScoringPolicy) -> bool:
     return bool(np.abs(distances).max() > FAR_FROM_ZERO)
 
 
-def _check_input(graph: Graph, leaf: Box | Discrete, name: str, rows: Traced) -> None:
+def _check_input(graph: OnnxGraph, leaf: Box | Discrete, name: str, rows: Traced) -> None:
     if isinstance(leaf, Discrete):
         inside = (rows >= np.array(leaf.start)) & (np.add(leaf.start, leaf.options) - 1 >= rows)
         graph.require(inside, f"{name} is outside its space")
@@ -105,27 +107,27 @@ def _check_input(graph: Graph, leaf: Box | Discrete, name: str, rows: Traced) ->
         graph.require(np.finfo(rows.dtype).max >= np.abs(rows), f"{name} is not a finite number")
 
 
-def _continuous(policy: ContinuousPolicy, observations: _Observations) -> dict[str, Traced]:
+def _trace_continuous(policy: ContinuousPolicy, observations: _ObservationInputs) -> dict[str, Traced]:
     return {"action": policy.scale(policy.scores(observations.encode()))}
 
 
-def _network(graph: Graph, policy: NetworkPolicy, masked: bool | None) -> dict[str, Traced]:
-    observations = _Observations(graph, policy)
+def _trace_network(graph: OnnxGraph, policy: NetworkPolicy, masked: bool | None) -> dict[str, Traced]:
+    observations = _ObservationInputs(graph, policy)
     scores: Traced = policy.scores(observations.encode())
-    mask = _allowed(graph, policy, observations, masked)
-    actions = _actions(graph, policy.actions, greedy(scores, mask))
+    mask = _action_mask(graph, policy, observations, masked)
+    actions = _action_outputs(graph, policy.actions, greedy(scores, mask))
     if isinstance(policy, ActorPolicy):
         allowed: Traced = scores if mask is None else np.where(mask, scores, -np.inf)
         return actions | {"probabilities": allowed.softmax()}
     return actions | {"q_values": scores}
 
 
-def _linear(graph: Graph, policy: LinearPolicy, masked: bool | None) -> dict[str, Traced]:
+def _trace_linear(graph: OnnxGraph, policy: LinearPolicy, masked: bool | None) -> dict[str, Traced]:
     basis, count = policy.basis, policy.actions.count
     if isinstance(basis, Computed):
         raise InputError(f"This policy calls your function {basis.name}, which ONNX cannot hold.")
     space = policy.observations
-    if isinstance(basis, Offered):  # it reads nothing else
+    if isinstance(basis, Offered):  # the policy reads only the features and the mask
         assert isinstance(space, Composite)
         parts = {
             key: x
@@ -133,10 +135,10 @@ def _linear(graph: Graph, policy: LinearPolicy, masked: bool | None) -> dict[str
             if key == FEATURES_KEY or (policy.observed_mask and key == policy.observed_mask.keys[0])
         }
         space = Composite(tuple(parts.values()), tuple(parts))
-    observations: Traced = _Observations(graph, policy, space)
-    mask = _allowed(graph, policy, observations, masked)
+    observations: Traced = _ObservationInputs(graph, policy, space)
+    mask = _action_mask(graph, policy, observations, masked)
 
-    def weighed(weights: Array) -> Traced:
+    def linear_scores(weights: Array) -> Traced:
         if isinstance(basis, Offered):
             return observations.inputs[f"observation.{FEATURES_KEY}"] @ weights
         if isinstance(basis, Plain):
@@ -145,31 +147,31 @@ def _linear(graph: Graph, policy: LinearPolicy, masked: bool | None) -> dict[str
         table: Traced = graph.tensor(weights)
         return dataclasses.replace(basis, observations=observations).active([], None).scores(table)
 
-    scores = weighed(policy.weights)
+    scores = linear_scores(policy.weights)
     best: Traced = greedy(scores, mask)
     if policy.baseline is not None:
-        of_best = weighed(policy.baseline[:-1]) * (best.reshape(1, 1) == np.arange(count))
+        of_best = linear_scores(policy.baseline[:-1]) * (best.reshape(1, 1) == np.arange(count))
         scores = scores + of_best.sum(-1, keepdims=True) + policy.baseline[-1]
-    return _actions(graph, policy.actions, best) | {"q_values": scores}
+    return _action_outputs(graph, policy.actions, best) | {"q_values": scores}
 
 
-def _fitted(graph: Graph, policy: SupportedPolicy, masked: bool | None) -> dict[str, Traced]:
+def _trace_supported(graph: OnnxGraph, policy: SupportedPolicy, masked: bool | None) -> dict[str, Traced]:
     columns = _state_columns(graph, policy)
     for name, labels, cells in zip(policy.features.names, policy.features.labels, columns, strict=True):
         if labels:
-            graph.require(_any(cells), f"observation.{name} is a label that the policy does not know")
+            graph.require(_any_in_row(cells), f"observation.{name} is a label that the policy does not know")
     inputs: Traced = np.concatenate([cells.astype(np.float64) for cells in columns], axis=1)
     graph.require(np.finfo(np.float32).max >= np.abs(inputs), "the observation is not a finite number")
-    best: Traced = policy.choose(inputs, _mask(graph, len(policy.actions), masked))
+    best: Traced = policy.choose(inputs, _mask_input(graph, len(policy.actions), masked))
     return {"action": graph.tensor(_label_array(policy.actions))[best]}
 
 
-def _boosted(graph: Graph, policy: BoostedPolicy, masked: bool | None) -> dict[str, Traced]:
+def _trace_boosted(graph: OnnxGraph, policy: BoostedPolicy, masked: bool | None) -> dict[str, Traced]:
     behaviour, codes, known = policy.behaviour, [], []
     quantiser, groups = behaviour.quantiser, behaviour.groups
     for column, cells in enumerate(_state_columns(graph, policy)):
         if (ranks := quantiser.ranks[column]) is not None:
-            filled, code = _any(cells), (cells * ranks[:-1].astype(np.int64)).sum(-1, keepdims=True)
+            filled, code = _any_in_row(cells), (cells * ranks[:-1].astype(np.int64)).sum(-1, keepdims=True)
             codes.append(np.where(filled, code, int(ranks[-1])).reshape(1))
         else:
             filled, edges = cells == cells, np.append(np.asarray(quantiser.edges[column]), np.inf)
@@ -189,7 +191,7 @@ def _boosted(graph: Graph, policy: BoostedPolicy, masked: bool | None) -> dict[s
             result = result + Lookup(tables[0], tables[1], owners)(codes)
         return result
 
-    mask = _mask(graph, len(policy.actions), masked)
+    mask = _mask_input(graph, len(policy.actions), masked)
     rarity = log_rarity(outputs(behaviour.trees), groups.allowed(mask)).astype(np.float64)
     best: Traced = greedy(rarity, None)
     if policy.advantage:
@@ -198,7 +200,7 @@ def _boosted(graph: Graph, policy: BoostedPolicy, masked: bool | None) -> dict[s
     return {"action": graph.tensor(_label_array(policy.actions))[groups.member(best, mask)]}
 
 
-def _state_columns(graph: Graph, policy: SupportedPolicy | BoostedPolicy) -> list[Traced]:
+def _state_columns(graph: OnnxGraph, policy: SupportedPolicy | BoostedPolicy) -> list[Traced]:
     """For each of a log's state columns, its measurement or a flag for each of its labels.
 
     There is one input for them all or, if some hold labels, one for each.
@@ -225,31 +227,33 @@ def _label_array(labels: Labels) -> Array:
     return np.array(["" if label is None else as_text(label) for label in array], object)
 
 
-def _mask(graph: Graph, count: int, masked: bool | None) -> Traced:
+def _mask_input(graph: OnnxGraph, count: int, masked: bool | None) -> Traced:
     if masked is False:
         return None
     mask = graph.input("mask", [count], bool, default=None if masked else np.ones((1, count), bool))
-    graph.require(_any(mask), "the mask allows no action")
+    graph.require(_any_in_row(mask), "the mask allows no action")
     return mask
 
 
-def _any(flags: Traced) -> Traced:
+def _any_in_row(flags: Traced) -> Traced:
     return flags.astype(np.int64).sum(-1, keepdims=True) >= 1
 
 
-def _allowed(graph: Graph, policy: ScoringPolicy, observations: _Observations, masked: bool | None) -> Traced:
+def _action_mask(
+    graph: OnnxGraph, policy: ScoringPolicy, observations: _ObservationInputs, masked: bool | None
+) -> Traced:
     """What both the `mask` input and the observation's own mask allow."""
-    mask = _mask(graph, policy.actions.count, masked)
+    mask = _mask_input(graph, policy.actions.count, masked)
     if observed := policy.observed_mask:
         names = _named_leaves(".".join(["observation", *map(str, observed.keys)]), observed.part)
         own: Traced = np.concatenate([observations.inputs[name].reshape(1, -1) for name, _ in names], axis=1)
-        own = _joint(own.astype(np.float32), policy.actions.sizes)
+        own = _joint_mask(own.astype(np.float32), policy.actions.sizes)
         mask = own if mask is None else mask & own
-        graph.require(_any(mask), "the observation's mask allows no action")
+        graph.require(_any_in_row(mask), "the observation's mask allows no action")
     return mask
 
 
-def _joint(flags: Traced, sizes: tuple[int, ...]) -> Traced:
+def _joint_mask(flags: Traced, sizes: tuple[int, ...]) -> Traced:
     """As `Space.flags`: an action is allowed if each of its options is."""
     if flags.shape[1] != sum(sizes):
         return flags.astype(bool)
@@ -257,7 +261,7 @@ def _joint(flags: Traced, sizes: tuple[int, ...]) -> Traced:
     return flags[:, options].sum(-1) == len(sizes)
 
 
-def _actions(graph: Graph, space: Space, best: Traced) -> dict[str, Traced]:
+def _action_outputs(graph: OnnxGraph, space: Space, best: Traced) -> dict[str, Traced]:
     """From positions among all the actions to an output for each simple space."""
     digits, outputs = np.indices(space.sizes).reshape(len(space.sizes), -1).T, {}
     for name, leaf in _named_leaves("action", space):
@@ -275,5 +279,5 @@ def _named_leaves(name: str, space: Space) -> Iterator[tuple[str, Box | Discrete
         yield name, space.leaves[0]
 
 
-def _pixels_or(floats: type, box: Box) -> Any:
+def _box_dtype(floats: type, box: Box) -> str | type:
     return box.type if box.type in ("uint8", "bool") else floats if box.dtype is np.float64 else np.float32

@@ -1,6 +1,9 @@
-"""Claiming a run folder and writing to it."""
+"""A run folder: claiming it, writing to it, and opening it. What is damaged is refused, never loaded."""
 
 import contextlib
+import csv
+import functools
+import io
 import itertools
 import os
 import re
@@ -10,20 +13,27 @@ from collections.abc import Iterator, Mapping, Set
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+from safetensors import SafetensorError
+
 from qrover.core.arrays import Arrays
-from qrover.core.concurrency import uninterrupted
+from qrover.core.concurrency import refuse_if_forked, uninterrupted
 from qrover.core.errors import InputError, QroverError
-from qrover.storage import commit, format, views
+from qrover.core.serialization import JsonObject
+from qrover.storage import commit, format
 from qrover.storage.commit import MANIFEST
-from qrover.storage.reading import DRAFT, read_manifest
 from qrover.storage.record import Record
-from qrover.storage.views import REPORT
 
 if TYPE_CHECKING:
     import polars as pl
 
 _LOCK = ".lock"
+
+MOST_MANIFEST_BYTES = 64 * 2**20
+DRAFT = ".unfinished"  # a run folder inside a run folder, for the run that is to replace it
+REPORT = "report.html"
 _USUAL_NAMES = (format.POLICY, format.DATA, format.CHECKPOINT, "policy.csv", "history.csv", REPORT)
+# Text that a spreadsheet would run as a formula; a number with a sign is not.
+_FORMULA, _NUMBER = r"^\s*[=+\-@]|^[\t\r]", r"^[+\-]\d+(\.\d+)?$"
 
 
 class RunFolder:
@@ -31,7 +41,7 @@ class RunFolder:
 
     def __init__(self, path: Path, replacing: bool) -> None:
         self.path = path
-        self._replacing, self._keeping = replacing, False
+        self._replacing, self._keep_old_run = replacing, False
 
     @classmethod
     @contextlib.contextmanager
@@ -54,10 +64,9 @@ class RunFolder:
             raise InputError(f"Cannot save in {path}: {cause}. Choose another folder.") from error
         try:
             with folder._saving():
-                commit.settle(
-                    folder.path
-                )  # a killed run's files come into view, even if nothing more is saved
-            # Leave to replace a run is none to replace files that merely have the names of a run's.
+                # This brings a killed run's files into view, even if nothing more is saved.
+                commit.recover(folder.path)
+            # `overwrite` permits replacing a run, but not a user's files that happen to have the same names.
             folder._replacing &= folder.holds_run or commit.holds(folder.path, format.DATA)
             folder._refuse_to_replace(_USUAL_NAMES)
             yield folder
@@ -74,43 +83,33 @@ class RunFolder:
         return commit.holds(self.path, MANIFEST)
 
     def keep_until_finished(self) -> None:
-        """Have the run that is here stay until `write` replaces it. Work under way goes to the `draft`."""
-        self._keeping = self.holds_run
+        """Keep the run that is here until `put` replaces it. Work under way goes to the `draft`."""
+        self._keep_old_run = self.holds_run
 
     @property
     def draft(self) -> "RunFolder":
-        """Where unfinished work is saved: here or, while a run is kept or its files are held, inside."""
-        if not self._keeping:
+        """Where unfinished work is saved: here, or in a subfolder while the files here cannot be replaced."""
+        if not self._keep_old_run:
             try:
                 self.check_replaceable()
-            except QroverError:  # to look at history.csv in a spreadsheet must not end the training
-                self._keeping = True
-        return RunFolder(self.path / DRAFT, replacing=True) if self._keeping else self
+            except QroverError:  # opening history.csv in a spreadsheet must not end the training
+                self._keep_old_run = True
+        return RunFolder(self.path / DRAFT, replacing=True) if self._keep_old_run else self
 
     def check_replaceable(self) -> None:
         with self._saving():
             commit.check_replaceable(self.path, sorted(self._own_files()))
 
     def discard_draft(self) -> None:
-        with contextlib.suppress(OSError):  # first, so that what a kill leaves is no run
+        with contextlib.suppress(OSError):  # the manifest goes first, so a kill leaves no half run
             (self.path / DRAFT / MANIFEST).unlink()
         shutil.rmtree(self.path / DRAFT, ignore_errors=True)
 
-    def write(
-        self,
-        record: Record,
-        tables: Mapping[str, "pl.DataFrame"] | None = None,
-        checkpoint: Arrays | None = None,
-        report: bool = True,
-    ) -> None:
-        """Replace the folder's run with this one, all at once or not at all."""
-        self.put(files_of(record, tables, checkpoint, report))
-
     def put(self, files: Mapping[str, bytes]) -> None:
-        """As `write`, with what `files_of` gave, perhaps on another machine."""
+        """Replace the folder's run with these files, all at once or not at all."""
         self._refuse_to_replace(tuple(files))
         self._commit(files, self._own_files() - set(files))
-        self._keeping = False
+        self._keep_old_run = False
         self.discard_draft()
 
     def copy_from(self, other: "RunFolder") -> None:
@@ -120,17 +119,16 @@ class RunFolder:
 
     def remove(self) -> None:
         """Delete the run, and the folder too unless it holds something else."""
-        commit.settle(self.path)
+        commit.recover(self.path)
         with contextlib.suppress(OSError):
             for name in [MANIFEST, *self._own_files(), _LOCK]:
                 (self.path / name).unlink(missing_ok=True)
             self.path.rmdir()
 
-    def amend(self, record: Record) -> None:
-        """Give the run just written a drawing and its arrays, and a report of them, if there is room."""
-        if page := views.report(record):
-            with contextlib.suppress(QroverError):
-                self._commit(page | format.amend(read_manifest(self.path), record))
+    def amend(self, record: Record, page: bytes) -> None:
+        """Give the run just written a drawing, its arrays and a new report. A failure leaves it as it is."""
+        with contextlib.suppress(QroverError):
+            self._commit({REPORT: page} | format.amend(read_manifest(self.path), record))
 
     def replace_report(self, page: bytes) -> None:
         self._commit({REPORT: page})
@@ -138,22 +136,22 @@ class RunFolder:
     def _commit(self, files: Mapping[str, bytes], obsolete: Set[str] = frozenset()) -> None:
         with self._saving():
             self.path.mkdir(exist_ok=True)
-            commit.settle(self.path)
+            commit.recover(self.path)
         with (
             self._saving("The new run is saved, and opens, but that file is the old run's."),
             uninterrupted(),
         ):
-            # A report is never found beside a newer run than its own.
+            # The old report goes first, so that it is never found beside a newer run.
             commit.commit(self.path, files, obsolete, first=obsolete & {REPORT})
             self._replacing = True
 
     @contextlib.contextmanager
-    def _saving(self, unsettled: str = "Until then, that file is out of date.") -> Iterator[None]:
+    def _saving(self, if_incomplete: str = "Until then, that file is out of date.") -> Iterator[None]:
         try:
             yield
-        except commit.Unsettled as error:
+        except commit.IncompleteCommit as error:
             raise QroverError(
-                f"Cannot finish saving in {self.path}: {error.strerror}. {unsettled}"
+                f"Cannot finish saving in {self.path}: {error.strerror}. {if_incomplete}"
             ) from error
         except OSError as error:
             path = self.path.parent if self.path.name == DRAFT else self.path
@@ -182,16 +180,6 @@ class RunFolder:
         return {name for name in names if re.fullmatch(r"\w+\.(csv|html|safetensors)", name)}
 
 
-def files_of(
-    record: Record,
-    tables: Mapping[str, "pl.DataFrame"] | None = None,
-    checkpoint: Arrays | None = None,
-    report: bool = True,
-) -> dict[str, bytes]:
-    shown = views.views(record, tables or {})
-    return shown | format.encode(record, checkpoint, list(shown)) | (views.report(record) if report else {})
-
-
 @contextlib.contextmanager
 def unused_folder(problem: str, parent: Path = Path("runs")) -> Iterator[Path]:
     """A new folder for a run that was given none. It is made at once, as other runs may be starting too."""
@@ -209,3 +197,108 @@ def unused_folder(problem: str, parent: Path = Path("runs")) -> Iterator[Path]:
     finally:
         with contextlib.suppress(OSError):  # it stays unless it is empty
             path.rmdir()
+
+
+@contextlib.contextmanager
+def checking(folder: Path, name: str) -> Iterator[None]:
+    """Turn any failure to make sense of a file into an error that names it."""
+    try:
+        yield
+    except format.Newer:
+        raise InputError(f"{folder} was saved by a newer qrover. Upgrade qrover to open it.") from None
+    except FileNotFoundError:
+        raise InputError(f"{folder / name} is missing. Restore the whole folder from a copy.") from None
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, SafetensorError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:120]
+        raise InputError(f"{folder / name} is damaged ({cause}). Restore it from a copy.") from error
+
+
+def read_manifest(folder: Path) -> JsonObject:
+    if not folder.is_dir():
+        raise InputError(f"There is no folder {folder}. Give the folder that a run was saved in.")
+    if not commit.holds(folder, MANIFEST):
+        raise InputError(f"{folder} is not a run folder: it has no {MANIFEST}.")
+    with checking(folder, MANIFEST):
+        return format.decode_manifest(commit.read(folder, MANIFEST, MOST_MANIFEST_BYTES))
+
+
+def read_record(path: str | os.PathLike[str]) -> Record:
+    """The run in a folder. If a checkpoint replaces the files meanwhile, they are read again."""
+    folder = Path(path).expanduser()
+    manifest = read_manifest(folder)
+    while True:
+        try:
+            return _read_files(folder, manifest)
+        except InputError:
+            earlier, manifest = manifest, read_manifest(folder)
+            if manifest == earlier:
+                raise
+
+
+def resumable(path: str | os.PathLike[str]) -> Path:
+    """The folder with the latest work: this one, or the draft of the run that is to replace it."""
+    folder = Path(path).expanduser()
+    return folder / DRAFT if commit.holds(folder / DRAFT, MANIFEST) else folder
+
+
+def read_checkpoint(folder: Path) -> Arrays | None:
+    manifest = read_manifest(folder := resumable(folder))
+    return (
+        _read_arrays(folder, manifest, format.CHECKPOINT) if format.CHECKPOINT in manifest["files"] else None
+    )
+
+
+def _read_files(folder: Path, manifest: JsonObject) -> Record:
+    data, policy = _read_arrays(folder, manifest, format.DATA), None
+    if format.POLICY in manifest["files"]:
+        arrays = _read_arrays(folder, manifest, format.POLICY)
+        with checking(folder, format.POLICY):
+            policy = format.unpack_policy(arrays)
+    with checking(folder, MANIFEST):
+        return format.to_record(manifest, data, policy)
+
+
+def _read_arrays(folder: Path, manifest: JsonObject, name: str) -> Arrays:
+    with checking(folder, name):
+        return format.decode_arrays(manifest, name, functools.partial(commit.read, folder))
+
+
+def encode_folder(
+    record: Record,
+    tables: Mapping[str, "pl.DataFrame"],
+    checkpoint: Arrays | None = None,
+    page: bytes | None = None,
+) -> dict[str, bytes]:
+    """The files of a run folder, for `RunFolder.put`. The `tables` and the report's `page` are for people."""
+    files = {f"{name}.csv": spreadsheet_csv(table) for name, table in tables.items()}
+    if record.history:
+        files["history.csv"] = _history_csv(record.history)
+    files |= format.encode(record, checkpoint, list(files))
+    return files | ({REPORT: page} if page else {})
+
+
+def spreadsheet_csv(table: "pl.DataFrame") -> bytes:
+    """A table as CSV. Text that looks like a formula gets a leading apostrophe, so that it stays text."""
+    import polars as pl
+
+    def escaped(text: pl.Expr) -> pl.Expr:
+        formula = text.str.contains(_FORMULA) & ~text.str.contains(_NUMBER)
+        return pl.when(formula).then("'" + text).otherwise(text)
+
+    refuse_if_forked("polars")
+    texts = [i for i, kind in enumerate(table.dtypes) if kind in (pl.String, pl.Categorical, pl.Enum)]
+    table = table.with_columns(escaped(pl.nth(i).cast(pl.String)).alias(table.columns[i]) for i in texts)
+    table.columns = (
+        pl.select(escaped(pl.lit(pl.Series(table.columns, dtype=pl.String)))).to_series().to_list()
+    )
+    table.write_csv(content := io.BytesIO())
+    return content.getvalue()
+
+
+def _history_csv(history: Arrays) -> bytes:
+    """Written without Polars, whose import would add over a tenth to the time of a short `qrover train`."""
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerow(history)
+    rows = zip(*(column.tolist() for column in history.values()), strict=True)
+    writer.writerows([x if x == x else "" for x in row] for row in rows)
+    return text.getvalue().encode()

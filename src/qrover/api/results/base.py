@@ -1,18 +1,20 @@
-"""What every result can do."""
+"""What every result can do, and how it becomes the files of a run folder."""
 
+import logging
 import os
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+from qrover.core.arrays import Arrays
+from qrover.storage.folder import RunFolder, encode_folder
 from qrover.storage.record import Record
 
 if TYPE_CHECKING:
     import polars as pl
 
-    from qrover.report.pages import Report
-    from qrover.report.plot import Plot
-    from qrover.storage.folder import RunFolder
+    from qrover.report.figures import Plot
+    from qrover.report.page import Page, Report
 
 
 class Result(ABC):
@@ -29,42 +31,65 @@ class Result(ABC):
         """Tables for people, saved as NAME.csv beside history.csv. They are never read back."""
         return {}
 
-    def illustrated(self) -> Record | None:
-        """The record with what is made only to be looked at, such as a film, if there is any."""
+    def record_with_video(self) -> Record | None:
+        """The record with a video of the policy, if one can be made. That plays an episode."""
         return None
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> Path:
         """Write a run folder, all at once. An earlier run is replaced only with `overwrite=True`."""
-        from qrover.storage.folder import RunFolder
-
         with RunFolder.claim(path, overwrite=overwrite) as folder:
-            folder.write(self.to_record(), self.tables())
-            self.illustrate(folder)
+            folder.put(result_files(self))
+            self.attach_video(folder)
         return folder.path
 
-    def illustrate(self, folder: "RunFolder") -> None:
-        """Add the film to this result's folder. The run is safe by then, even if drawing crashes."""
-        if record := self.illustrated():
-            folder.amend(record)
+    def attach_video(self, folder: RunFolder) -> None:
+        """Add the video to this result's folder. The run is saved by then, even if rendering crashes."""
+        if (record := self.record_with_video()) and (page := report_bytes(record)):
+            folder.amend(record, page)
 
     def report(self) -> "Report":
         """The page that a run folder holds. It shows in Jupyter, and has `.save(path)`."""
-        from qrover.report.pages import Report, page_of
+        from qrover.report.page import Report
 
-        return Report(page_of(self.illustrated() or self.to_record()))
+        return Report(_page(self.record_with_video() or self.to_record()))
 
     def plot(self, which: int | str | None = None) -> "Plot":
         """The report's figures, or one by its position or title. They show in Jupyter, and `.save(path)`."""
-        from qrover.report.pages import page_of
-        from qrover.report.plot import Plot
-
-        figures = Plot(page_of(self.to_record()).figures)
+        figures = _page(self.to_record()).plot()
         return figures if which is None else figures[which]
 
     def _repr_html_(self) -> str:
-        from qrover.report.pages import page_of
-
-        return page_of(self.to_record()).summary()
+        return _page(self.to_record()).summary()
 
     def __str__(self) -> str:
         return self.to_record().answer
+
+
+def result_files(
+    result: Result, checkpoint: Arrays | None = None, *, report: bool = True, video: bool = False
+) -> dict[str, bytes]:
+    """The files of a result's run folder, for `RunFolder.put`.
+
+    Work under way is saved without `report`, which also leaves out the result's tables. With `video`, that
+    is rendered now, and needs no `attach_video` later.
+    """
+    record = (result.record_with_video() if video else None) or result.to_record()
+    if not report:
+        return encode_folder(record, {}, checkpoint)
+    return encode_folder(record, result.tables(), checkpoint, report_bytes(record))
+
+
+def report_bytes(record: Record) -> bytes | None:
+    """The content of report.html, or None: a report that fails never costs the run."""
+    try:
+        return _page(record).html().encode()
+    except Exception as error:
+        # This is logged, because a filter could turn a warning into an error.
+        logging.getLogger("qrover").warning("The run is saved without its report, which failed: %r", error)
+        return None
+
+
+def _page(record: Record) -> "Page":
+    from qrover.report.pages import page_of  # a result that is only used needs none of the report's code
+
+    return page_of(record)
