@@ -1,3 +1,4 @@
+import dataclasses
 import html
 import json
 import re
@@ -12,12 +13,13 @@ from hypothesis import strategies as st
 
 import qrover as qr
 from qrover.cli.main import main
+from qrover.mdp.description import Drawing
+from qrover.report.blocks import Column, TableBlock
 from qrover.report.charts import Chart, Series
-from qrover.report.numbers import aligned
+from qrover.report.figures import Plot
+from qrover.report.formatting import aligned
 from qrover.report.pages import page_of
-from qrover.report.plot import Plot
 from qrover.report.policies import policy_maps, runners_up
-from qrover.report.table import Column, Table
 from qrover.storage.folder import RunFolder
 from qrover.storage.record import Record
 
@@ -111,6 +113,11 @@ def test_a_comparison_ranks_only_like_with_like(tmp_path, monkeypatch, capsys):
     assert "--overwrite" in capsys.readouterr().err
 
 
+def test_the_headline_is_the_first_line_of_the_answer_whatever_the_names_hold():
+    record = dataclasses.replace(solved(2, np.eye(2)), answer="St. Louis is best.\nIt is so. Truly.")
+    assert '<h1>St. Louis is best.</h1><p class="more">It is so. Truly.</p>' in page_of(record).html()
+
+
 def test_the_cheaper_run_wins_where_values_are_costs():
     path = EXAMPLES / "machine.csv"
     runs = {x: qr.solve(qr.MDP.from_table(path, start=x), 0.9) for x in qr.MDP.from_table(path).states}
@@ -134,7 +141,9 @@ def test_the_next_best_action_is_the_best_of_the_others(rows, shift):
 
 def test_a_map_puts_each_value_and_action_in_its_place():
     q = np.array([[1.0, 0], [0, 2], [3, 0]])
-    values, actions = policy_maps(qr.TablePolicy.from_dense([(10, 0.5), (20, 0.5), (10, 2)], "ab", q), {})
+    values, actions = policy_maps(
+        qr.TablePolicy.from_dense([(10, 0.5), (20, 0.5), (10, 2)], "ab", q), Drawing()
+    )
     assert (values.down.labels, values.across.labels) == (["20", "10"], ["0.5", "2"])
     np.testing.assert_array_equal(values.cells, [[2, np.nan], [1, 3]])
     assert actions.words.tolist() == [["b", ""], ["a", "a"]]
@@ -143,7 +152,7 @@ def test_a_map_puts_each_value_and_action_in_its_place():
 def test_no_two_named_actions_share_a_colour():
     states = [(i, j) for i in range(4) for j in range(5)]
     q = np.eye(12)[[*range(12), *[11] * 8]]
-    legend = policy_maps(qr.TablePolicy.from_dense(states, "abcdefghijkl", q), {})[1].draw().legend
+    legend = policy_maps(qr.TablePolicy.from_dense(states, "abcdefghijkl", q), Drawing())[1].draw().legend
     assert [key.name for key in legend] == [*"abcdefl", "5 others"]
     assert len({key.sample for key in legend}) == 8
 
@@ -163,7 +172,7 @@ def test_a_million_states_are_summarised(shape):
 
 
 def test_long_labels_cannot_swell_a_page():
-    table = Table("t", columns=[Column(name, ["😀<" * 500] * 3_000) for name in "abc"])
+    table = TableBlock("t", columns=[Column(name, ["😀<" * 500] * 3_000) for name in "abc"])
     assert len(table.html().encode()) < 4_100_000
     assert "of these 3,000 rows fit" in table.note
 
@@ -207,7 +216,9 @@ def test_figures_are_picked_by_title_and_saved(tmp_path):
 def test_numbers_that_name_states_and_actions_are_not_rounded(columns):
     prices = [149.99, 199.99, 249.99, 12499.5, 12499.75]
     states = [(2020 + k, 1000.25)[:columns] for k in range(15)]
-    page = policy_maps(qr.TablePolicy.from_dense(states, prices, np.eye(5)[[*range(5)] * 3]), {})[1].html()
+    page = policy_maps(qr.TablePolicy.from_dense(states, prices, np.eye(5)[[*range(5)] * 3]), Drawing())[
+        1
+    ].html()
     for price in prices:
         assert f'"{price}"' in page or f"second part 1000.25: {price}<" in page
     assert columns == 1 or ">2034<" in page

@@ -1,30 +1,39 @@
-"""The parts that a page is made of."""
+"""The cards that a page is made of: remarks, tables and animations. Figures have a module of their own."""
 
+import base64
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar, NamedTuple, Self
 
+import numpy as np
 from markupsafe import Markup
+from numpy.typing import ArrayLike
 
-from qrover.report.markup import clipped, joined, tag
+from qrover.core.arrays import Array
+from qrover.core.serialization import JsonObject
+from qrover.report.formatting import aligned, clipped, data_script, tag
 
-WIDTH, HEIGHT = 560, 230  # of a figure's drawing, in a file of its own
-BOTTOM = 42  # room for the labels below it
+ROWS_A_PAGE = 12
+MOST_ROWS = 10_000
+MOST_BYTES = 4_000_000
 
 
 @dataclass
 class Block(ABC):
     """A card with a title and, below its content, a note on how to read it."""
 
+    css_class: ClassVar[str]
+
     title: str
     note: str = ""
     wide: bool = False  # takes a whole row
 
     @abstractmethod
-    def content(self) -> list[Any]: ...
+    def content(self) -> list[object]: ...
 
     def scripts(self) -> list[str]:
-        """The files in assets/ that bring it to life."""
+        """The files in assets/ that it needs."""
         return []
 
     def html(self) -> Markup:
@@ -33,78 +42,136 @@ class Block(ABC):
             tag("h2", self.title),
             self.content(),
             tag("p", self.note, class_="note") if self.note else None,
-            class_=f"card {type(self).__name__.lower()}{' wide' * self.wide}",
+            class_=f"card {self.css_class}{' wide' * self.wide}",
         )
 
 
 @dataclass(kw_only=True)
 class Remarks(Block):
+    css_class = "remarks"
+
     lines: list[str]
 
-    def content(self) -> list[Any]:
+    def content(self) -> list[object]:
         return [tag("ul", [tag("li", line) for line in self.lines])]
 
 
-class Key(NamedTuple):
-    """An entry of a legend. `sample` is drawn in a box of 20 by 12."""
+class Column(NamedTuple):
+    """Text is searched; numbers are aligned on the right."""
 
     name: str
-    sample: Markup
+    cells: Sequence[str]
+    numeric: bool = False
 
-
-class Drawing(NamedTuple):
-    """SVG that is placed by percentages, so that it stretches and its text does not."""
-
-    body: Markup
-    legend: list[Key]
-    left: int = 56  # room for the labels outside it
-    height: float = HEIGHT
-    width: float | None = None  # the largest, if it must keep its shape
+    @classmethod
+    def of_numbers(cls, name: str, values: ArrayLike, digits: int = 5) -> Self:
+        return cls(name, aligned(values, digits), numeric=True)
 
 
 @dataclass
-class Figure(Block):
-    """A block that is also a picture of its own."""
+class TableBlock(Block):
+    """A table that can be searched and sorted. The rows that would make the page too large are cut."""
 
-    @abstractmethod
-    def draw(self) -> Drawing: ...
+    css_class = "table"
 
-    def content(self) -> list[Any]:
-        drawing = self.draw()
-        keys = [
-            tag("span", tag("svg", key.sample, width=20, height=12), clipped(key.name, 60))
-            for key in drawing.legend
+    wide: bool = True
+    _: KW_ONLY
+    columns: Sequence[Column]
+
+    def __post_init__(self) -> None:
+        self.columns = [each._replace(cells=list(map(clipped, each.cells))) for each in self.columns]
+        count = len(self)
+        # In the page's JSON, a character outside ASCII can take twelve bytes, and a `<` six.
+        sizes = [
+            [len(x) * (1 if x.isascii() and "<" not in x else 12) + 3 for x in each.cells]
+            for each in self.columns
         ]
-        shape = f"min-height:{drawing.height}px"
-        if drawing.width:
-            ratio = drawing.width / drawing.height
-            shape = f"align-self:center;max-width:{drawing.width:.0f}px;aspect-ratio:{ratio:.4f}"
-        picture = tag("svg", drawing.body, role="img", aria_label=self.title, style=shape)
-        room = f"padding:8px 16px {BOTTOM}px {drawing.left}px"
-        return [tag("div", keys, class_="legend"), tag("div", picture, class_="drawing", style=room)]
+        kept = min(MOST_ROWS, int(np.sum(sizes, axis=0).cumsum().searchsorted(MOST_BYTES))) if count else 0
+        if kept < count:
+            self.columns = [each._replace(cells=each.cells[:kept]) for each in self.columns]
+            self.note += f" Only the first {kept:,} of these {count:,} rows fit on the page."
+
+    def __bool__(self) -> bool:
+        return bool(len(self) or self.note)
+
+    def __len__(self) -> int:
+        return len(self.columns[0].cells) if self.columns else 0
+
+    def scripts(self) -> list[str]:
+        return ["table.js"]
+
+    def content(self) -> list[object]:
+        if not len(self):  # the note says why
+            return []
+        data = {"rows": ROWS_A_PAGE, "columns": [[each.numeric, each.cells] for each in self.columns]}
+        search = tag("input", type="search", placeholder="Search", aria_label=f"Search: {self.title}")
+        page_buttons = [
+            tag("button", word, type="button", name=word.lower()) for word in ("Previous", "Next")
+        ]
+        controls = tag("div", search, tag("output"), page_buttons, class_="controls")
+        return [
+            controls if len(self) > ROWS_A_PAGE // 3 else None,
+            tag("div", self.first_rows(sortable=True), class_="scroll"),
+            data_script(data),
+        ]
+
+    def first_rows(self, sortable: bool = False) -> Markup:
+        classes = ["number" if each.numeric else None for each in self.columns]
+        names = [clipped(each.name) for each in self.columns]
+        head = [
+            tag("th", tag("button", name, type="button") if sortable else name, class_=css_class, scope="col")
+            for name, css_class in zip(names, classes, strict=True)
+        ]
+        rows = [
+            tag(
+                "tr",
+                [tag("td", cell, class_=css_class) for cell, css_class in zip(row, classes, strict=True)],
+            )
+            for row in zip(*(each.cells[:ROWS_A_PAGE] for each in self.columns), strict=True)
+        ]
+        return tag("table", tag("thead", tag("tr", head)), tag("tbody", rows))
 
 
-def text(content: str, x: float, y: float, anchor: str = "middle", **attributes: Any) -> Markup:
-    """A label at shares of a drawing's width and height."""
-    return tag("text", content, x=f"{x:.2%}", y=f"{y:.2%}", text_anchor=anchor, **attributes)
+@dataclass(kw_only=True)
+class Animation(Block):
+    """Frames with a play button and a slider.
+
+    assets/SCRIPT.js sets `scenes.SCRIPT = (stage, data) => (frame) => caption`, which draws a frame.
+    The stage is an empty element. Frames are evenly spaced in time, unless `times` gives each one's second.
+    """
+
+    css_class = "player"
+
+    script: str
+    data: JsonObject
+    frames: int
+    frames_a_second: float = 4.0
+    times: list[float] | None = None
+    autoplay: bool = False  # otherwise it opens on the last frame
+
+    def __bool__(self) -> bool:
+        return self.frames > 0
+
+    def scripts(self) -> list[str]:
+        return ["player.js", f"{self.script}.js"]
+
+    def content(self) -> list[object]:
+        timing = {"rate": self.frames_a_second, "times": self.times, "autoplay": self.autoplay}
+        last = self.frames - 1
+        controls = [
+            tag("button", "Play", type="button", name="play"),
+            tag("input", type="range", min=0, max=last, value=last, aria_label=f"Position: {self.title}"),
+            tag("button", "Full screen", type="button", name="enlarge"),
+        ]
+        return [
+            tag("div", class_="stage"),
+            tag("output"),
+            tag("div", controls, class_="controls"),
+            data_script({"scene": self.script, "data": self.data, **timing}),
+        ]
 
 
-def rule(x1: float, y1: float, x2: float, y2: float, **attributes: Any) -> Markup:
-    ends = {"x1": f"{x1:.2%}", "y1": f"{y1:.2%}", "x2": f"{x2:.2%}", "y2": f"{y2:.2%}"}
-    return tag("line", **ends, **{"stroke": "currentColor", **attributes})
-
-
-def stretched(width: float, height: float, *children: Any) -> Markup:
-    """Shapes in units of their own, stretched over the drawing."""
-    box = f"0 0 {width} {height}"
-    return tag("svg", *children, viewBox=box, preserveAspectRatio="none", overflow="visible")
-
-
-def axis_names(across: str, up: str, left: int) -> Markup:
-    turned = text(clipped(up, 36), 0, 0, dy=14 - left, transform="rotate(-90)")
-    upright = tag("svg", turned, y="50%", overflow="visible")
-    return joined([text(clipped(across, 60), 0.5, 1, dy=37), upright])
-
-
-def swatch(colour: str) -> Markup:
-    return tag("rect", x=4, width=12, height=12, rx=2, fill=colour)
+def packed(array: Array, dtype: str) -> str:
+    """An array for `unpacked(text, Type)` in player.js. `dtype` is little-endian, as browsers are."""
+    with np.errstate(over="ignore"):
+        return base64.b64encode(np.ascontiguousarray(array, dtype).tobytes()).decode()

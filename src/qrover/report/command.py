@@ -2,49 +2,103 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from qrover.storage.record import Record
+from qrover.core.serialization import JsonObject
+from qrover.core.settings import flag
+from qrover.storage.record import BanditInfo, FitInfo, Record
 
 LONGEST_VALUE = 10_000
+MOST_TYPED_ARMS = 1_000
 
 
-def given(record: Record) -> dict[str, Any]:
+def repeat_command(record: Record) -> str:
+    settings = _given_settings(record)
+    match record.kind:
+        case "solve":
+            return _solve_command(record, settings)
+        case "fit":
+            return _fit_command(record, settings)
+        case "train":
+            return _train_command(record, settings)
+        case "bandit":
+            return _bandit_command(record, settings)
+        case "agent":
+            return call("Agent", "actions", settings)
+        case "live_bandit":
+            return call("bandits.Bandit", "arms", settings)
+    return f"qrover {record.kind}"
+
+
+def _given_settings(record: Record) -> JsonObject:
     """The settings that need typing."""
     names = record.settings if record.invocation.given is None else record.invocation.given
     return {name: x for name, x in record.settings.items() if name in names and x not in (None, {})}
 
 
-def opened_with(record: Record) -> dict[str, Any]:
-    """The problem's own keywords, but for a built-in's defaults."""
-    return record.invocation.model.given if record.invocation.model else {}
+def _solve_command(record: Record, settings: JsonObject) -> str:
+    source = record.invocation.model
+    if source is None or not typable(source.parameters):
+        return call("solve", "mdp", settings)
+    if source.kind == "table":
+        more = [word for name, value in source.given.items() for word in _repeated(name, value)]
+    else:
+        more = _repeated("set", _assignments(source.given))
+    return command("solve", [source.name], settings, more)
 
 
-def command(verb: str, operands: Sequence[str], settings: Mapping[str, Any], more: Sequence[str] = ()) -> str:
-    """`more` follows the settings' flags."""
+def _fit_command(record: Record, settings: JsonObject) -> str:
+    info = record.fit or FitInfo()
+    if not (info.repeatable and typable(settings)):
+        return call("fit", "log", {name: x for name, x in settings.items() if name not in info.reading})
+    terminal = settings.pop("terminal", [])
+    if isinstance(settings.get("bins"), list):  # edges are one word, as several would be read as columns
+        settings["bins"] = repr(settings["bins"])
+    return command("fit", info.paths, settings, _repeated("terminal", terminal))
+
+
+def _train_command(record: Record, settings: JsonObject) -> str:
+    name, source = record.invocation.named, record.invocation.model
+    if not name and source and source.kind == "builtin":
+        name, settings = source.name, {"env_kwargs": source.given} | settings
+    if name and typable(settings):
+        return command("train", [name], settings)
+    return call("train", repr(name) if name else "simulator", settings)
+
+
+def _bandit_command(record: Record, settings: JsonObject) -> str:
+    arms = (record.bandit or BanditInfo()).means
+    if len(arms) > MOST_TYPED_ARMS or any(name.startswith("-") or not name for name in arms):
+        return call("bandits.simulate", "arms", settings)
+    return command("bandit", [f"{name}={mean!r}" for name, mean in arms.items()], settings)
+
+
+def command(
+    verb: str, operands: Sequence[str], settings: Mapping[str, object], more: Sequence[str] = ()
+) -> str:
+    """A line for the shell, with a flag for each setting, and then the words in `more`."""
     paths = [f"./{name}" if name.startswith("-") else name for name in operands]
-    words = [word for name, value in settings.items() for word in _flag(name, value)]
+    words = [word for name, value in settings.items() for word in _flag_words(name, value)]
     return shlex.join(["qrover", verb, *paths, *words, *more])
 
 
-def repeated(name: str, values: Any) -> list[str]:
+def _repeated(name: str, values: object) -> list[str]:
     """A flag that is typed once for each of its values."""
     items = values if isinstance(values, list | tuple) else [values]
-    return [word for item in items for word in _flag(name, item)]
+    return [word for item in items for word in _flag_words(name, item)]
 
 
-def assignments(keywords: Mapping[str, Any]) -> list[str]:
+def _assignments(keywords: Mapping[str, object]) -> list[str]:
     """`NAME=VALUE` words. Text that could be read as something else is quoted."""
     return [f"{name}={x if _is_word(x) else repr(x)}" for name, x in keywords.items()]
 
 
-def call(function: str, operand: str, settings: Mapping[str, Any]) -> str:
-    return (
-        f"qr.{function}({', '.join([operand, *(f'{name}={_spelled(x)}' for name, x in settings.items())])})"
-    )
+def call(function: str, operand: str, settings: Mapping[str, object]) -> str:
+    """A line of Python."""
+    keywords = [f"{name}={_python_text(value)}" for name, value in settings.items()]
+    return f"qr.{function}({', '.join([operand, *keywords])})"
 
 
-def typable(value: Any) -> bool:
+def typable(value: object) -> bool:
     """Whether a recorded value fits a command line. What is not data is recorded as `<its type>`."""
     if isinstance(value, Mapping | list | tuple):
         items = value.values() if isinstance(value, Mapping) else value
@@ -52,26 +106,25 @@ def typable(value: Any) -> bool:
     return not isinstance(value, str) or (len(value) <= LONGEST_VALUE and not _is_object(value))
 
 
-def _flag(name: str, value: Any) -> list[str]:
-    flag = name.replace("_", "-")
+def _flag_words(name: str, value: object) -> list[str]:
     if isinstance(value, bool):
-        return [f"--{flag}" if value else f"--no-{flag}"]
+        return [flag(name if value else f"no_{name}")]
     if isinstance(value, Mapping):
-        return [f"--{flag}", *assignments(value)] if value else []
+        return [flag(name), *_assignments(value)] if value else []
     if isinstance(value, list | tuple):
-        return [f"--{flag}", *map(str, value)] if value else []
-    return [f"--{flag}={value}"] if str(value).startswith("-") else [f"--{flag}", str(value)]
+        return [flag(name), *map(str, value)] if value else []
+    return [f"{flag(name)}={value}"] if str(value).startswith("-") else [flag(name), str(value)]
 
 
-def _spelled(value: Any) -> str:
+def _python_text(value: object) -> str:
     if _is_object(value):
-        return str(value[1:-1])
+        return str(value)[1:-1]
     return text if len(text := repr(value)) <= LONGEST_VALUE else "..."
 
 
-def _is_object(value: Any) -> bool:
+def _is_object(value: object) -> bool:
     return isinstance(value, str) and value[:1] + value[-1:] == "<>" and value.strip("<>").isidentifier()
 
 
-def _is_word(value: Any) -> bool:
+def _is_word(value: object) -> bool:
     return isinstance(value, str) and value.isidentifier() and value.lower() not in ("true", "false", "none")

@@ -2,43 +2,47 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from qrover.core.estimate import Estimate
+from qrover.core.serialization import JsonObject
 from qrover.policies.table import TablePolicy
-from qrover.report.blocks import Block
-from qrover.report.charts import Chart, Intervals, Series
+from qrover.report.blocks import MOST_ROWS, Block, Column, TableBlock
+from qrover.report.charts import Chart, IntervalChart, Series
 from qrover.report.command import command
-from qrover.report.numbers import number, spread
+from qrover.report.formatting import evenly_spaced, number
 from qrover.report.page import Page
 from qrover.report.pages import page_of
 from qrover.report.policies import action_column, state_columns
-from qrover.report.table import MOST_ROWS, Column, Table
 from qrover.storage.record import Record
 
 MOST_CURVES, MOST_POLICIES, MOST_SETTINGS = 24, 8, 12
 
 
-def comparison(records: Mapping[str, Record], folders: Sequence[str]) -> Page:
+def comparison_page(records: Mapping[str, Record], folders: Sequence[str]) -> Page:
     pages = {name: page_of(record) for name, record in records.items()}
     groups: dict[tuple[str, str, bool], list[tuple[str, Estimate]]] = {}
     for name, page in pages.items():
-        if page.score:  # only like is set beside like
+        if page.score:  # scores are compared only on one problem, by one measure
             key = records[name].problem, page.score.name, page.score.cost
             groups.setdefault(key, []).append((name, page.score.estimate))
     scores = [
-        Intervals(f"{measure.capitalize()} on {problem}", _interval_note(rows), rows=rows, x=measure)
+        IntervalChart(f"{measure.capitalize()} on {problem}", _interval_note(rows), rows=rows, x=measure)
         for (problem, measure, _), rows in groups.items()
         if len(rows) > 1
     ]
-    blocks = [*scores, *_curves(records, pages), _runs(records, pages), _differences(records)]
+    blocks = [
+        *scores,
+        *_learning_curves(records, pages),
+        _runs_table(records, pages),
+        _differences_table(records),
+    ]
     answer = _verdict(groups, len(records))
-    if len(groups) == 1 and len({repr(_keywords(record)) for record in records.values()}) > 1:
+    if len(groups) == 1 and len({repr(_task_keywords(record)) for record in records.values()}) > 1:
         answer += "\nThe problem's own keywords differ between the runs, so some may have had an easier task."
     repeat = command("report", folders, {}) if folders else "qr.compare(*runs)"
-    return Page(f"{len(records)} runs compared", answer, [], blocks, repeat)
+    return Page(f"{len(records)} runs compared", answer, facts=[], blocks=blocks, command=repeat)
 
 
 def _verdict(groups: Mapping[tuple[str, str, bool], list[tuple[str, Estimate]]], count: int) -> str:
@@ -48,24 +52,25 @@ def _verdict(groups: Mapping[tuple[str, str, bool], list[tuple[str, Estimate]]],
     (name, best), (second, next_best), *_ = sorted(rows, key=lambda row: row[1].mean, reverse=not cost)
     if len(tied := [x for x, each in rows if np.isclose(each.mean, best.mean, rtol=1e-6, atol=0)]) > 1:
         names = "all" if len(tied) == count else " and ".join(tied) if len(tied) == 2 else len(tied)
-        return f"Of {count} runs on {problem}, {names} tie for the best {measure}: {_said(best)}."
-    verdict = f"Of {count} runs on {problem}, {name} has the best {measure}: {_said(best)}."
-    if best.low <= next_best.high and next_best.low <= best.high:
+        return f"Of {count} runs on {problem}, {names} tie for the best {measure}: {_score_text(best)}."
+    verdict = f"Of {count} runs on {problem}, {name} has the best {measure}: {_score_text(best)}."
+    if not best.differs_from(next_best):
         return f"{verdict}\nIts interval overlaps that of {second}, so the order may be chance."
-    return f"{verdict}\nNext is {second}, at {_said(next_best)}."
+    return f"{verdict}\nNext is {second}, at {_score_text(next_best)}."
 
 
-def _parameters(record: Record) -> dict[str, Any]:
+def _parameters(record: Record) -> JsonObject:
     return record.invocation.model.parameters if record.invocation.model else {}
 
 
-def _keywords(record: Record) -> list[Any]:
+def _task_keywords(record: Record) -> list[object]:
+    """The keywords that change the task itself, and not only the way that it is learned."""
     changing = ("env_kwargs", "vary", "sensor_noise", "action_delay", "max_episode_steps")
     named = [record.settings.get(name) or None for name in changing]
     return [_parameters(record) or None, *named]
 
 
-def _said(estimate: Estimate) -> str:
+def _score_text(estimate: Estimate) -> str:
     """An exact figure has no count, and its bound is no confidence interval."""
     return str(estimate) if estimate.count else number(estimate.mean, 6)
 
@@ -76,14 +81,14 @@ def _interval_note(rows: list[tuple[str, Estimate]]) -> str:
     return "Bars are intervals for each run's own policy. Another seed could have learned a different one."
 
 
-def _curves(records: Mapping[str, Record], pages: Mapping[str, Page]) -> Iterator[Block]:
-    """Each run's leading chart, laid over those of the same kind."""
+def _learning_curves(records: Mapping[str, Record], pages: Mapping[str, Page]) -> Iterator[Block]:
+    """Each run's learning curve, laid over those of the same problem."""
     groups: dict[tuple[str, str, str], list[tuple[str, Chart]]] = {}
     for name, page in pages.items():
-        if page.curve:
-            groups.setdefault((records[name].problem, page.curve.title, page.curve.y), []).append(
-                (name, page.curve)
-            )
+        if page.learning_curve:
+            groups.setdefault(
+                (records[name].problem, page.learning_curve.title, page.learning_curve.y), []
+            ).append((name, page.learning_curve))
     for (problem, title, _), charts in groups.items():
         if len(charts) < 2:
             continue
@@ -95,10 +100,10 @@ def _curves(records: Mapping[str, Record], pages: Mapping[str, Page]) -> Iterato
         yield replace(charts[0][1], title=f"{title} on {problem}", note=note, series=series)
 
 
-def _runs(records: Mapping[str, Record], pages: Mapping[str, Page]) -> Table:
+def _runs_table(records: Mapping[str, Record], pages: Mapping[str, Page]) -> TableBlock:
     if len({record.kind for record in records.values()}) > 1:
         kinds, answers = zip(*((x.kind, " ".join(x.answer.split())) for x in records.values()), strict=True)
-        return Table(
+        return TableBlock(
             "Runs", columns=[Column("run", list(records)), Column("kind", kinds), Column("answer", answers)]
         )
     facts = [{fact.name.lower(): fact.value for fact in page.facts} for page in pages.values()]
@@ -113,27 +118,27 @@ def _runs(records: Mapping[str, Record], pages: Mapping[str, Page]) -> Table:
     for name in differing[:MOST_SETTINGS]:
         columns.append(Column(name, ["" if each.get(name) is None else str(each[name]) for each in settings]))
     more = f" So do {', '.join(differing[MOST_SETTINGS:])}." if differing[MOST_SETTINGS:] else ""
-    return Table(
+    return TableBlock(
         "Runs", f"The last columns are the settings that differ.{more}" * bool(differing), columns=columns
     )
 
 
-def _differences(records: Mapping[str, Record]) -> Table | None:
+def _differences_table(records: Mapping[str, Record]) -> TableBlock | None:
     """The states in which tables for the same states choose differently."""
     tables = {name: x.policy for name, x in records.items() if isinstance(x.policy, TablePolicy)}
     if not 2 <= len(tables) <= MOST_POLICIES:
         return None
     first = next(iter(tables.values()))
-    places = {name: policy.states.find_all(first.states) for name, policy in tables.items()}
-    rows = {name: np.where(places[name] >= 0, x.chosen[places[name]], -1) for name, x in tables.items()}
+    positions = {name: policy.states.find_all(first.states) for name, policy in tables.items()}
+    rows = {name: np.where(positions[name] >= 0, x.chosen[positions[name]], -1) for name, x in tables.items()}
     shared = np.flatnonzero(np.all([each >= 0 for each in rows.values()], axis=0))
     if not len(shared):
         return None
     taken = [first.actions.find_all(x.actions)[x.action[rows[name][shared]]] for name, x in tables.items()]
     differing = shared[np.any(taken != taken[0], axis=0)]
-    shown = differing[spread(len(differing), MOST_ROWS)]
+    shown = differing[evenly_spaced(len(differing), MOST_ROWS)]
     columns = state_columns(first.states, shown, records[next(iter(tables))].drawing)
     columns += [action_column(name, policy, rows[name][shown]) for name, policy in tables.items()]
     note = f"They differ in {len(differing):,} of the {len(shared):,} states in which all of them act."
     note += f" {len(shown):,} of those are listed, evenly spaced." * (len(shown) < len(differing))
-    return Table("Where the policies differ", note, columns=columns)
+    return TableBlock("Where the policies differ", note, columns=columns)

@@ -5,44 +5,45 @@ from collections.abc import Mapping
 import numpy as np
 
 from qrover.core.arrays import Indices
+from qrover.core.errors import counted
 from qrover.core.estimate import Estimate
 from qrover.core.labels import Labels
 from qrover.core.serialization import as_text
 from qrover.mdp.description import Drawing
 from qrover.policies.binned import BinnedPolicy
 from qrover.policies.table import TablePolicy
-from qrover.report.blocks import Block, Figure, Remarks
-from qrover.report.charts import Chart, Intervals, Series
-from qrover.report.command import call, command, given, repeated, typable
-from qrover.report.numbers import aligned, counted, percent, spread
-from qrover.report.page import Fact, Page, Score
-from qrover.report.policies import label_column, sampling, state_columns
-from qrover.report.states import Layout
-from qrover.report.table import MOST_ROWS, Column, Table
+from qrover.report.blocks import MOST_ROWS, Block, Column, Remarks, TableBlock
+from qrover.report.charts import Chart, IntervalChart, Series
+from qrover.report.figures import Figure
+from qrover.report.formatting import aligned, evenly_spaced, mean_and_interval, percent
+from qrover.report.maps import StateLayout
+from qrover.report.page import ComparedScore, Fact, Page, record_page
+from qrover.report.policies import label_column, sampling_note, state_columns
 from qrover.storage.record import FitInfo, Record
 
 
-def page(record: Record) -> Page:
+def fit_page(record: Record) -> Page:
     result, policy = record.result, record.policy
     estimates = {name: Estimate.from_dict(result[name]) for name in ("baseline", "value", "gain")}
     table = policy.table if isinstance(policy, BinnedPolicy) else policy
     advice = _by_state(record, table) if isinstance(table, TablePolicy) else [_by_action(record)]
     remarks = Remarks("What to keep in mind", lines=[*result["notes"], result["caveat"]], wide=True)
-    lead = ""
-    if result["gain_shown"]:
-        verb = "saves" if result["cost"] else "gains"
-        lead = (
-            f"The fitted policy {verb} about {Fact.of('', estimates['gain']).value} against past practice.\n"
-        )
-    return Page(
+    page = record_page(
+        record,
         f"{record.problem}: a policy from the log",
-        lead + record.answer,
-        _facts(record, estimates),
-        [*_intervals(record, estimates), *advice, remarks],
-        _command(record),
-        record.settings,
-        score=Score(f"gain at discount {result['discount']:.12g}", estimates["gain"], cost=False),
+        facts=_facts(record, estimates),
+        blocks=[*_intervals(record, estimates), *advice, remarks],
+        score=ComparedScore(f"gain at discount {result['discount']:.12g}", estimates["gain"], cost=False),
     )
+    page.answer = f"{_headline(record, estimates['gain'])}\n{record.answer}"
+    return page
+
+
+def _headline(record: Record, gain: Estimate) -> str:
+    if not record.result["gain_shown"]:
+        return "The log does not show that the fitted policy beats past practice."
+    verb = "saves" if record.result["cost"] else "gains"
+    return f"The fitted policy {verb} about {mean_and_interval(gain)[0]} against past practice."
 
 
 def _facts(record: Record, estimates: Mapping[str, Estimate]) -> list[Fact]:
@@ -54,17 +55,17 @@ def _facts(record: Record, estimates: Mapping[str, Estimate]) -> list[Fact]:
     ]
 
 
-def _intervals(record: Record, estimates: Mapping[str, Estimate]) -> list[Intervals]:
+def _intervals(record: Record, estimates: Mapping[str, Estimate]) -> list[IntervalChart]:
     cost, claimed = record.result["cost"], record.result["claimed"]
     return [
-        Intervals(
+        IntervalChart(
             "Past practice against the fitted policy",
             f"{'Less' if cost else 'More'} is better. Both come from rows that did not choose the policy.",
             rows=[("Past practice", estimates["baseline"]), ("Fitted policy", estimates["value"])],
             x="cost from the start" if cost else "value from the start",
             level=None if claimed is None else ("the method's own claim", claimed),
         ),
-        Intervals(
+        IntervalChart(
             "Gain",
             "A gain is shown only if the whole bar is above 0. It compares the two on the same episodes, "
             "so it can be clear where their own bars overlap.",
@@ -86,15 +87,15 @@ def _by_state(record: Record, table: TablePolicy) -> list[Block | None]:
     scarcest = seen[visits[seen].argsort(kind="stable")]
     thin = scarcest[: record.result["thin_states"]]
     return [
-        _changes(record, table),
+        _changes_table(record, table),
         *_maps(record, table),
-        _coverage(record, visits[scarcest[::-1]]),
-        _thin(record, table, thin),
-        _advice(record, table, seen),
+        _coverage_chart(record, visits[scarcest[::-1]]),
+        _thin_states_table(record, table, thin),
+        _advice_table(record, table, seen),
     ]
 
 
-def _changes(record: Record, table: TablePolicy) -> Table | None:
+def _changes_table(record: Record, table: TablePolicy) -> TableBlock | None:
     changed = np.flatnonzero(record.arrays["advised_action"] >= 0)
     if not len(changed):
         return None
@@ -103,7 +104,7 @@ def _changes(record: Record, table: TablePolicy) -> Table | None:
     figures = aligned(np.concatenate([own[f"advantage{end}"] for end in ("", "_low", "_high")]), 3)
     means, *ends = (figures[k * len(shown) : (k + 1) * len(shown)] for k in range(3))
     columns = [
-        *_past(record, table, shown),
+        *_past_columns(record, table, shown),
         _advice_column(record, table, shown),
         Column.of_numbers("rows with it", own["advised_visits"]),
         Column("better by", means, numeric=True),
@@ -114,14 +115,14 @@ def _changes(record: Record, table: TablePolicy) -> Table | None:
     note += f" These are {len(shown):,} of {len(changed):,}; advice.csv has them all." * (
         len(shown) < len(changed)
     )
-    return Table("What to do differently", note, columns=columns)
+    return TableBlock("What to do differently", note, columns=columns)
 
 
-def _past(record: Record, table: TablePolicy, shown: Indices) -> list[Column]:
+def _past_columns(record: Record, table: TablePolicy, shown: Indices) -> list[Column]:
     usual = label_column("usual action", table.actions, record.arrays["past_action"][shown])
     shares = record.arrays["past_share"][shown].tolist()
     return [
-        *state_columns(table.states, shown, _state_names(record, table.states)),
+        *state_columns(table.states, shown, _drawing(record, table.states)),
         Column.of_numbers("rows", record.arrays["visits"][shown]),
         usual._replace(
             cells=[f"{name} ({share:.0%})" for name, share in zip(usual.cells, shares, strict=True)]
@@ -130,7 +131,7 @@ def _past(record: Record, table: TablePolicy, shown: Indices) -> list[Column]:
 
 
 def _maps(record: Record, table: TablePolicy) -> list[Figure]:
-    if (layout := Layout.of(table.states, _state_names(record, table.states))) is None:
+    if (layout := StateLayout.of(table.states, _drawing(record, table.states))) is None:
         return []
     past, visits = record.arrays["past_action"], record.arrays["visits"]
     return [
@@ -145,7 +146,7 @@ def _maps(record: Record, table: TablePolicy) -> list[Figure]:
     ]
 
 
-def _coverage(record: Record, visits: Indices) -> Chart:
+def _coverage_chart(record: Record, visits: Indices) -> Chart:
     series = [Series("rows", np.arange(1, len(visits) + 1), visits, style="dotted line")]
     middle = counted(visits[len(visits) // 2], "row")
     note = f"The middle state has {middle}, and the scarcest {visits[-1]:,}."
@@ -155,7 +156,7 @@ def _coverage(record: Record, visits: Indices) -> Chart:
     )
 
 
-def _thin(record: Record, table: TablePolicy, thin: Indices) -> Table | None:
+def _thin_states_table(record: Record, table: TablePolicy, thin: Indices) -> TableBlock | None:
     if not len(thin):
         return None
     visits = record.arrays["visits"]
@@ -164,26 +165,28 @@ def _thin(record: Record, table: TablePolicy, thin: Indices) -> Table | None:
         f"and hold {percent(visits[thin].sum() / visits.sum())} of the decisions."
     )
     note += f" The {MOST_ROWS // 10:,} scarcest are listed." * (len(thin) > MOST_ROWS // 10)
-    return Table("Where data is thin", note, False, columns=_past(record, table, thin[: MOST_ROWS // 10]))
+    return TableBlock(
+        "Where data is thin", note, wide=False, columns=_past_columns(record, table, thin[: MOST_ROWS // 10])
+    )
 
 
-def _advice(record: Record, table: TablePolicy, seen: Indices) -> Table:
-    shown = seen[spread(len(seen), MOST_ROWS)]
+def _advice_table(record: Record, table: TablePolicy, seen: Indices) -> TableBlock:
+    shown = seen[evenly_spaced(len(seen), MOST_ROWS)]
     advised = _advice_column(record, table, shown)
     value = Column.of_numbers("cost" if table.cost else "value", table.state_values()[shown])
-    columns = [*_past(record, table, shown), advised, value]
-    return Table("Every state", sampling(len(shown), len(seen), "advice.csv"), columns=columns)
+    columns = [*_past_columns(record, table, shown), advised, value]
+    return TableBlock("Every state", sampling_note(len(shown), len(seen), "advice.csv"), columns=columns)
 
 
 def _advice_column(record: Record, table: TablePolicy, shown: Indices) -> Column:
-    """Advice to take the usual action is advice to stop taking the others."""
+    """Where the usual action is advised, the advice is to take it always, and never the others."""
     advised, usual = record.arrays["advised_action"][shown], record.arrays["past_action"][shown]
     column = label_column("advised", table.actions, advised, "as before")
     pairs = zip(column.cells, (advised == usual).tolist(), strict=True)
     return column._replace(cells=[f"always {name}" if same else name for name, same in pairs])
 
 
-def _by_action(record: Record) -> Table:
+def _by_action(record: Record) -> TableBlock:
     rows = (record.fit or FitInfo()).actions
     columns = [Column("action", [as_text(row["action"]) for row in rows])]
     for name, key in (("share in the past", "past_share"), ("share advised", "advised_share")):
@@ -197,21 +200,9 @@ def _by_action(record: Record) -> Table:
         ]
         columns.append(Column("better by, where advised", cells, numeric=True))
     note = "The policy is a function of the state, and no table. These are shares of the log's decisions."
-    return Table("What changes", note, columns=columns)
+    return TableBlock("What changes", note, columns=columns)
 
 
-def _state_names(record: Record, states: Labels) -> Drawing:
+def _drawing(record: Record, states: Labels) -> Drawing:
+    """A log has no drawing of its own, but its state columns have names."""
     return Drawing(state_columns=tuple(states.columns or record.settings.get("state") or ()))
-
-
-def _command(record: Record) -> str:
-    settings, info = given(record), record.fit or FitInfo()
-    if not (info.repeatable and typable(settings)):
-        return call(
-            "fit",
-            "log",
-            {name: x for name, x in settings.items() if name not in info.reading},
-        )
-    terminal, bins = settings.pop("terminal", []), settings.get("bins")
-    settings |= {"bins": repr(bins)} if isinstance(bins, list) else {}
-    return command("fit", info.paths, settings, repeated("terminal", terminal))

@@ -1,23 +1,25 @@
-"""What a page says, and its HTML."""
+"""What a page says, its HTML, and the `Report` that users hold."""
 
 import base64
 import hashlib
-import re
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from markupsafe import Markup
 
 from qrover import __version__
+from qrover.core.errors import InputError
 from qrover.core.estimate import Estimate
-from qrover.report.blocks import Block, Figure
+from qrover.report.blocks import ROWS_A_PAGE, Block, TableBlock
 from qrover.report.charts import Chart
-from qrover.report.markup import clipped, tag
-from qrover.report.numbers import mean_and_interval
-from qrover.report.plot import Plot
-from qrover.report.table import ROWS_A_PAGE, Table
+from qrover.report.command import repeat_command
+from qrover.report.figures import Figure, Plot
+from qrover.report.formatting import clipped, mean_and_interval, tag
+from qrover.storage.commit import save_file
+from qrover.storage.record import Record
 
 ASSETS = Path(__file__).parent / "assets"
 
@@ -34,7 +36,7 @@ class Fact(NamedTuple):
         return cls(name, *mean_and_interval(estimate))
 
 
-class Score(NamedTuple):
+class ComparedScore(NamedTuple):
     """The figure by which runs of one problem are ranked. With `cost`, less is better."""
 
     name: str
@@ -44,9 +46,9 @@ class Score(NamedTuple):
 
 @dataclass
 class Page:
-    """A block that is None or empty is left out. `spares` are figures that only `.plot()` gives.
+    """The first line of the `answer` is the headline. A block that is None or empty is left out.
 
-    A comparison of runs takes the `score`, and the last series of the `curve`.
+    A comparison of runs takes the `score`, and the last series of the `learning_curve`.
     """
 
     title: str
@@ -54,18 +56,22 @@ class Page:
     facts: Sequence[Fact]
     blocks: Sequence[Block | None]
     command: str
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    spares: Sequence[Figure] = ()
-    score: Score | None = None
-    curve: Chart | None = None
+    settings: Mapping[str, object] = field(default_factory=dict)
+    _: KW_ONLY
+    plot_only: Sequence[Figure] = ()  # figures that `.plot()` gives, but the page does not show
+    score: ComparedScore | None = None
+    learning_curve: Chart | None = None
 
     @property
     def figures(self) -> list[Figure]:
-        return [each for each in (*self.spares, *self.blocks) if each and isinstance(each, Figure)]
+        return [each for each in (*self.plot_only, *self.blocks) if each and isinstance(each, Figure)]
+
+    def plot(self) -> Plot:
+        return Plot(self.figures)
 
     def html(self) -> str:
-        """A whole document. Its policy lets it fetch nothing, and run no script but its own."""
-        blocks = _paired([block for block in self.blocks if block])
+        """A whole document, whose security policy lets it fetch nothing and run only its own script."""
+        blocks = _fill_rows([block for block in self.blocks if block])
         names = dict.fromkeys(name for block in blocks for name in block.scripts())
         script = "".join(_asset(name) for name in ("page.js", *names))
         digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
@@ -78,20 +84,20 @@ class Page:
 
     def summary(self) -> str:
         """A fragment without scripts or styles, which any notebook viewer shows."""
-        table = next((block for block in self.blocks if isinstance(block, Table) and block), None)
+        table = next((block for block in self.blocks if isinstance(block, TableBlock) and block), None)
         picture = Markup(Plot(self.figures[:1]).svg()) if self.figures else None
         lines = [tag("p", line) for line in self.answer.splitlines()]
         rest = tag("p", "See .report() for more rows.") if table and len(table) > ROWS_A_PAGE else None
         return str(tag("div", lines, picture, table.first_rows() if table else None, rest))
 
     def _header(self) -> Markup:
-        first, *others = _sentences(self.answer)
+        headline, *others = self.answer.split("\n")
         facts = [
             tag("div", tag("dt", name), tag("dd", value), tag("dd", detail, class_="detail"))
             for name, value, detail in self.facts
         ]
         more = tag("p", " ".join(others), class_="more") if others else None
-        return tag("header", tag("h1", first), more, tag("dl", facts, class_="facts") if facts else None)
+        return tag("header", tag("h1", headline), more, tag("dl", facts, class_="facts") if facts else None)
 
     def _footer(self) -> Markup:
         rows = [tag("div", tag("dt", k), tag("dd", clipped(str(x)))) for k, x in self.settings.items()]
@@ -102,12 +108,55 @@ class Page:
         return tag("footer", settings, heading, command)
 
 
-def _sentences(answer: str) -> list[str]:
-    """The first sentence, and the rest. A full stop inside a name is followed by no capital."""
-    return [part.replace("\n", " ") for part in re.split(r"\n|(?<=\.) (?=[A-Z])", answer, maxsplit=1)]
+def record_page(
+    record: Record,
+    title: str,
+    *,
+    facts: Sequence[Fact] = (),
+    blocks: Sequence[Block | None] = (),
+    plot_only: Sequence[Figure] = (),
+    score: ComparedScore | None = None,
+) -> Page:
+    """A page that opens with the record's answer, and ends with its settings and the command to repeat it."""
+    return Page(
+        title=title,
+        answer=record.answer,
+        facts=facts,
+        blocks=blocks,
+        command=repeat_command(record),
+        settings=record.settings,
+        plot_only=plot_only,
+        score=score,
+    )
 
 
-def _paired(blocks: list[Block]) -> list[Block]:
+class Report:
+    """One HTML page that works offline. In Jupyter it shows whole, with its players and tables."""
+
+    def __init__(self, page: Page) -> None:
+        self.title, self.html, self._figures = page.title, page.html(), page.figures
+
+    def plot(self) -> Plot:
+        return Plot(self._figures)
+
+    def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> Path:
+        if Path(path).suffix.lower() not in (".html", ".htm"):
+            raise InputError(f"A report is a web page, so {path} will not do. End its name with .html.")
+        return save_file(path, self.html.encode(), overwrite)
+
+    def _repr_html_(self) -> str:
+        frame = {
+            "style": "width:100%;height:760px;border:0",
+            "sandbox": "allow-scripts",
+            "allow": "fullscreen",
+        }
+        return str(tag("iframe", srcdoc=self.html, title=self.title, **frame))
+
+    def __repr__(self) -> str:
+        return f"<Report: {self.title}, {len(self.html.encode()) / 1000:,.0f} kB>"
+
+
+def _fill_rows(blocks: list[Block]) -> list[Block]:
     """Widen each card that would have a gap beside it."""
     alone = None
     for block in [*blocks, None]:

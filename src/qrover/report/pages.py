@@ -1,55 +1,354 @@
-"""From a record to its page."""
+"""From a record to its page. Those of `fit` and `sweep` have modules of their own."""
 
-import os
-import pkgutil
-from pathlib import Path
+from typing import Any, NamedTuple
 
-from qrover.core.errors import InputError
-from qrover.report.markup import tag
-from qrover.report.page import Page
-from qrover.report.plot import Plot
-from qrover.report.saving import save_file
-from qrover.storage.record import Record
+import numpy as np
 
-# Each is a function from a record to a page, and is imported on use.
-PAGES = {
-    "solve": "qrover.report.solve:page",
-    "sweep": "qrover.report.sweep:page",
-    "fit": "qrover.report.fit:page",
-    "agent": "qrover.report.live:agent_page",
-    "bandit": "qrover.report.bandit:page",
-    "live_bandit": "qrover.report.live:bandit_page",
-    "train": "qrover.report.train:page",
+from qrover.core.arrays import unnest
+from qrover.core.errors import counted
+from qrover.core.estimate import Estimate
+from qrover.core.labels import Labels
+from qrover.core.objective import signed
+from qrover.mdp.description import Drawing
+from qrover.policies.table import TablePolicy
+from qrover.problems.drawings import VideoDrawing
+from qrover.report import sweep
+from qrover.report.blocks import Animation, Column, TableBlock
+from qrover.report.charts import Chart, IntervalChart, Series
+from qrover.report.figures import BLUE, GREEN, GREY, ORANGE, Figure
+from qrover.report.fit import fit_page
+from qrover.report.formatting import number, percent
+from qrover.report.maps import StateLayout
+from qrover.report.page import ComparedScore, Fact, Page, record_page
+from qrover.report.policies import (
+    ESTIMATES_NOTE,
+    actions_at,
+    label_column,
+    policy_maps,
+    policy_table,
+    value_name,
+)
+from qrover.report.replays import animation_of
+from qrover.storage.record import BanditInfo, Record, recorded_score
+
+
+class _HistoryChart(NamedTuple):
+    """A column of the history that has a chart to itself."""
+
+    title: str
+    note: str
+    log: bool = False
+
+
+_HISTORY_CHARTS = {
+    "epsilon": _HistoryChart("Exploration (ε)", "The chance of a random action while training."),
+    "loss": _HistoryChart("Loss", "It need not fall: as the policy improves, its targets move.", log=True),
+    "regret": _HistoryChart("Regret", "What learning has lost so far, against acting at best throughout."),
+    "q_error": _HistoryChart(
+        "Distance from Q*", "The largest error among the actions that were tried.", log=True
+    ),
 }
+_DRAWN_ELSEWHERE = (
+    "steps",
+    "episodes",
+    "trial_episodes",
+    "score",
+    "return",
+    "predicted",
+    "realised",
+    "value",
+    "optimal_value",
+    "generation",
+)
 
 
 def page_of(record: Record) -> Page:
-    if record.kind not in PAGES:
-        return Page(record.problem, record.answer, [], [], f"qrover {record.kind}", record.settings)
-    return pkgutil.resolve_name(PAGES[record.kind])(record)
+    match record.kind:
+        case "solve":
+            return _solve_page(record)
+        case "fit":
+            return fit_page(record)
+        case "train":
+            return _train_page(record)
+        case "sweep":
+            return sweep.page(record)
+        case "bandit":
+            return _simulation_page(record)
+        case "agent":
+            return _agent_page(record)
+        case "live_bandit":
+            return _live_bandit_page(record)
+    return record_page(record, record.problem)
 
 
-class Report:
-    """One HTML page that works offline. In Jupyter it shows whole, with its players and tables."""
+def _shown_and_plot_only(
+    maps: list[Figure], animation: Animation | None
+) -> tuple[list[Figure], list[Figure]]:
+    """A grid's animation ends on its maps, so the page leaves those to `.plot()`."""
+    return ([], maps) if animation and animation.script == "grid" else (maps, [])
 
-    def __init__(self, page: Page) -> None:
-        self.title, self.html, self._figures = page.title, page.html(), page.figures
 
-    def plot(self) -> Plot:
-        return Plot(self._figures)
+def _solve_page(record: Record) -> Page:
+    policy, result = record.policy, record.result
+    assert isinstance(policy, TablePolicy)
+    finite_horizon = result["criterion"] == "horizon"
+    note = "These are the actions for the first step; policy_by_step.csv has them all." * finite_horizon
+    table = policy_table(policy, record.drawing, note, tie=2 * (result["error_bound"] or 0))
+    animation = animation_of(record)
+    maps, plot_only = _shown_and_plot_only(_solution_maps(record, policy), animation)
+    return record_page(
+        record,
+        f"{record.problem}: the best policy",
+        facts=_solution_facts(record, policy),
+        blocks=[animation, *maps, table, _error_bound_chart(record), _changed_actions_chart(record)],
+        plot_only=plot_only,
+        score=_solution_score(record, policy),
+    )
 
-    def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> Path:
-        if Path(path).suffix.lower() not in (".html", ".htm"):
-            raise InputError(f"A report is a web page, so {path} will not do. End its name with .html.")
-        return save_file(path, self.html.encode(), overwrite)
 
-    def _repr_html_(self) -> str:
-        frame = {
-            "style": "width:100%;height:760px;border:0",
-            "sandbox": "allow-scripts",
-            "allow": "fullscreen",
-        }
-        return str(tag("iframe", srcdoc=self.html, title=self.title, **frame))
+def _solution_maps(record: Record, policy: TablePolicy) -> list[Figure]:
+    maps, arrays = policy_maps(policy, record.drawing), record.arrays
+    if not (maps and arrays.keys() & {"bias", "stage_choices"}):
+        return maps
+    layout = StateLayout.of(policy.states, record.drawing)
+    assert layout is not None
+    if "bias" in arrays:  # the long-run average is usually the same in every state, so its map says little
+        maps[0] = layout.figure("Bias of each state", "bias", signed(arrays["bias"], policy.cost))
+        maps[0].note += f" Differences are the extra {value_name(policy)}, in all, of starting there."
+    elif by_step := layout.by_step(len(arrays["stage_choices"])):
+        rows = np.where(policy.chosen >= 0, policy.state_start[:-1] + arrays["stage_choices"], -1)
+        maps[1:] = by_step.actions(policy.actions, {"Action at each step": actions_at(policy, rows.ravel())})
+    return maps
 
-    def __repr__(self) -> str:
-        return f"<Report: {self.title}, {len(self.html.encode()) / 1000:,.0f} kB>"
+
+def _solution_score(record: Record, policy: TablePolicy) -> ComparedScore | None:
+    """Values under different criteria or discounts are different measures."""
+    mean, bound, settings = record.result["start_value"], record.result["error_bound"], record.settings
+    if mean is None or bound is None:
+        return None
+    aim = "a step" if settings["average"] else f"at discount {settings['discount']:.12g}"
+    aim += f" over {settings['horizon']:,} steps" if settings["horizon"] else ""
+    return ComparedScore(
+        f"{value_name(policy)} {aim}", Estimate(mean, mean - bound, mean + bound, count=0), policy.cost
+    )
+
+
+def _solution_facts(record: Record, policy: TablePolicy) -> list[Fact]:
+    result, name = record.result, value_name(policy).capitalize()
+    each = "a step, in the long run" if result["criterion"] == "average" else ""
+    if result["start_value"] is not None:
+        start_value = Fact(f"{name} from the start", number(result["start_value"], 6), each)
+    else:
+        values = policy.state_values()
+        ends = dict.fromkeys([number(values.min()), number(values.max())])
+        start_value = Fact(name, " to ".join(ends), each or "by state")
+    bound = "not proven" if result["error_bound"] is None else number(result["error_bound"], 2)
+    method = record.settings["method"].replace("_", " ")
+    return [
+        start_value,
+        Fact("Error bound", bound, "the most that any value is off"),
+        Fact("States", f"{result['states']:,}", counted(result["actions"], "action")),
+        Fact("Sweeps", f"{result['sweeps']:,}", "" if method == "auto" else method),
+    ]
+
+
+def _error_bound_chart(record: Record) -> Chart | None:
+    history = record.history
+    series = [
+        Series("proven error bound", history["sweep"], history["error_bound"], style="dotted line"),
+        Series("largest change of a value", history["sweep"], history["change"], style="dashed"),
+    ]
+    note = "A small change alone proves nothing, so the sweeps go on until the bound meets the tolerance."
+    if not np.isfinite(history["error_bound"]).all():
+        note += " The bound is drawn from when it was first proven."
+    if record.result["criterion"] == "horizon":
+        note = "Each sweep adds one step to the horizon, so the only error is from rounding."
+    return Chart("Error bound by sweep", note, series=series, x="sweep", log_y=True)
+
+
+def _changed_actions_chart(record: Record) -> Chart | None:
+    sweep, changed = record.history["sweep"][1:], record.history["changed_actions"][1:]
+    if len(sweep) < 3 or not changed.any():
+        return None
+    last = sweep[np.flatnonzero(changed)[-1]]
+    series = [Series("states", sweep, changed, style="dotted line")]
+    note = f"The last change of an action was in sweep {last:,}."
+    return Chart("Actions changed by each sweep", note, series=series, x="sweep", y="states")
+
+
+def _train_page(record: Record) -> Page:
+    animation, curve, score = animation_of(record), _learning_curve(record), recorded_score(record)
+    table, maps = None, []
+    if isinstance(record.policy, TablePolicy):
+        table = policy_table(record.policy, record.drawing, ESTIMATES_NOTE)
+        maps = policy_maps(record.policy, record.drawing)
+    maps, plot_only = _shown_and_plot_only(maps, animation)
+    page = record_page(
+        record,
+        f"{record.problem}: {record.result['method']}",
+        facts=_training_facts(record),
+        blocks=[animation, curve, _prediction_chart(record), *_history_charts(record), *maps, table],
+        plot_only=plot_only,
+        score=ComparedScore(f"mean {curve.y}", score, record.result["cost"]) if score else None,
+    )
+    page.learning_curve = curve
+    if isinstance(record.drawing, VideoDrawing) and record.drawing.failure:
+        page.answer += f"\nThere is no film ({record.drawing.failure})."
+    return page
+
+
+def _training_facts(record: Record) -> list[Fact]:
+    result, score = record.result, recorded_score(record)
+    facts = []
+    if score:
+        facts.append(Fact.of("Cost" if result["cost"] else "Score", score))
+    if result["target"] is not None:
+        met = "met" if result["stopped"] == "target" else ""
+        facts.append(Fact("Target", number(result["target"]), met))
+    kept = f"policy kept from step {result['policy_steps']:,}" * (result["policy_steps"] != result["steps"])
+    return [
+        *facts,
+        Fact("Steps", f"{result['steps']:,}", kept),
+        Fact(
+            "Training time",
+            f"{number(result['seconds'], 2)} s",
+            f"{result['method']}, seed {record.settings['seed']}",
+        ),
+    ]
+
+
+def _history_series(record: Record, column: str, name: str, **options: Any) -> list[Series]:
+    history = record.history
+    return [Series(name, history["steps"], history[column], **options)] if column in history else []
+
+
+def _learning_curve(record: Record) -> Chart:
+    series = [
+        *_history_series(record, "return", "while exploring", style="faint", colour=GREY),
+        *_history_series(record, "score", "trials of the policy", style="dotted line", colour=BLUE),
+    ]
+    target, name = record.result["target"], "cost" if record.result["cost"] else "return"
+    note = f"The mean {name} of an episode. Trials are short, so they are noisier than the final score."
+    levels = [] if target is None else [("target", target)]
+    return Chart("Learning curve", note, series=series, x="steps", y=name, levels=levels)
+
+
+def _prediction_chart(record: Record) -> Chart:
+    series = [
+        *_history_series(record, "predicted", "predicted", style="dashed", colour=ORANGE),
+        *_history_series(record, "realised", "realised in trials", style="dotted line", colour=BLUE),
+        *_history_series(record, "value", "exact, from the model", colour=GREEN),
+        *_history_series(record, "optimal_value", "optimum", style="faint", colour=GREY),
+    ]
+    name = "discounted cost" if record.result["cost"] else "discounted return"
+    note = "What the agent expects from the start of an episode, and what it gets. They should meet."
+    return Chart(f"Predicted against realised {name.split()[1]}", note, series=series, x="steps", y=name)
+
+
+def _history_charts(record: Record) -> list[Chart]:
+    charts = []
+    for column in (name for name in record.history if name not in _DRAWN_ELSEWHERE):
+        words = column.replace("_", " ")
+        title, note, log = _HISTORY_CHARTS.get(column, _HistoryChart(words.capitalize(), ""))
+        log = log and not (record.history[column] < 0).any()
+        charts.append(Chart(title, note, series=_history_series(record, column, words), x="steps", log_y=log))
+    return charts
+
+
+def _agent_page(record: Record) -> Page:
+    policy, result = record.policy, record.result
+    assert isinstance(policy, TablePolicy)
+    facts = [Fact("Steps", f"{result['steps']:,}"), Fact("States seen", f"{result['states']:,}")]
+    blocks = [
+        *policy_maps(policy, Drawing()),
+        policy_table(policy, Drawing(), ESTIMATES_NOTE) if len(policy.states) else None,
+    ]
+    return record_page(record, "Agent", facts=facts, blocks=blocks)
+
+
+def _live_bandit_page(record: Record) -> Page:
+    arms = Labels.from_stored((record.bandit or BanditInfo()).labels, unnest("arms", record.arrays))
+    order = (-record.arrays["pulls"]).argsort(kind="stable")
+    pulls, mean = record.arrays["pulls"][order], record.arrays["mean"][order]
+    mean = np.where(pulls > 0, mean, np.nan)
+    columns = [
+        label_column("arm", arms, order),
+        Column.of_numbers("pulls", pulls),
+        Column.of_numbers("mean reward", mean),
+    ]
+    note = "A dot for each arm. One that was pulled seldom may only have been unlucky."
+    blocks = [
+        Chart(
+            "Reward against pulls",
+            note,
+            series=[Series("mean reward", pulls, mean, style="dots")],
+            x="pulls",
+            y="mean reward",
+        ),
+        TableBlock("Arms", "The most pulled come first.", wide=False, columns=columns),
+    ]
+    facts = [Fact("Pulls", f"{record.result['pulls']:,}"), Fact("Arms", f"{len(arms):,}")]
+    return record_page(record, "Bandit", facts=facts, blocks=blocks)
+
+
+def _simulation_page(record: Record) -> Page:
+    methods = record.result["methods"]
+    regrets = sorted(
+        ((method, Estimate.from_dict(each["regret"])) for method, each in methods.items()),
+        key=lambda row: row[1].mean,
+    )
+    settings, (leader, least) = record.settings, regrets[0]
+    facts = [
+        Fact.of(f"Regret of {leader}", least),
+        Fact("Its pulls of the best arm", percent(methods[leader]["best"]["mean"]), "towards the end"),
+        Fact(
+            "Best arm's mean", number(record.result["best_mean"]), "over the runs" * bool(settings["testbed"])
+        ),
+        Fact("Pulls", f"{settings['pulls']:,}", f"in each of {counted(settings['runs'], 'run')}"),
+    ]
+    best = "How often each method pulls a best arm, over the stretch before each point."
+    blocks = [
+        _regret_chart(record),
+        Chart("Share of best pulls", best, series=_bandit_curves(record, "best"), x="pull", shares=True),
+        _reward_chart(record),
+        IntervalChart("Regret at the end", "Less is better.", rows=regrets, x="regret"),
+        _arms_table(record),
+    ]
+    return record_page(record, f"Bandits on {record.problem}", facts=facts, blocks=blocks)
+
+
+def _bandit_curves(record: Record, figure: str) -> list[Series]:
+    history = record.history
+    return [
+        Series(
+            method, history["pull"], *(history[f"{method}_{figure}{end}"] for end in ("", "_low", "_high"))
+        )
+        for method in record.result["methods"]
+    ]
+
+
+def _regret_chart(record: Record) -> Chart:
+    history, series = record.history, _bandit_curves(record, "regret")
+    note = "What the pulls so far gave away against the best arm. Bands are intervals on the mean over runs."
+    if "lai_robbins" in history:
+        series.append(
+            Series("Lai–Robbins", history["pull"], history["lai_robbins"], style="faint", colour=GREY)
+        )
+        note += " Lai and Robbins's line is a floor only in the very long run."
+    return Chart("Regret", note, series=series, x="pull", y="regret")
+
+
+def _reward_chart(record: Record) -> Chart:
+    levels = [("best arm", record.result["best_mean"])]
+    note = "The true mean of the arms that were pulled."
+    return Chart("Reward", note, series=_bandit_curves(record, "reward"), x="pull", y="reward", levels=levels)
+
+
+def _arms_table(record: Record) -> TableBlock | None:
+    arms = (record.bandit or BanditInfo()).means
+    columns = [
+        Column("arm", list(arms)),
+        Column.of_numbers("mean", list(arms.values())),
+        Column.of_numbers("worse than the best by", [record.result["best_mean"] - x for x in arms.values()]),
+    ]
+    return TableBlock("Arms", columns=columns)

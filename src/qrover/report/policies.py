@@ -9,19 +9,19 @@ from qrover.core.labels import Labels
 from qrover.core.serialization import as_text
 from qrover.mdp.description import Drawing
 from qrover.policies.table import TablePolicy, best_rows
-from qrover.report.blocks import Figure
-from qrover.report.numbers import spread
-from qrover.report.states import Layout
-from qrover.report.table import MOST_ROWS, Column, Table
+from qrover.report.blocks import MOST_ROWS, Column, TableBlock
+from qrover.report.figures import Figure
+from qrover.report.formatting import evenly_spaced
+from qrover.report.maps import StateLayout
 
 MOST_COMPARED_ROWS = 5_000_000
-ESTIMATES = "The values are the learner's own estimates."
+ESTIMATES_NOTE = "The values are the learner's own estimates."
 
 
-def policy_table(policy: TablePolicy, drawing: Drawing, note: str = "", tie: float = 0.0) -> Table:
-    """`tie` is the largest difference between two values that means nothing."""
+def policy_table(policy: TablePolicy, drawing: Drawing, note: str = "", tie: float = 0.0) -> TableBlock:
+    """A row for each state. Two values that differ by no more than `tie` count as equal."""
     widest = int(np.diff(policy.state_start).max(initial=1))
-    shown = spread(len(policy.states), max(1, min(MOST_ROWS, MOST_COMPARED_ROWS // max(widest, 1))))
+    shown = evenly_spaced(len(policy.states), max(1, min(MOST_ROWS, MOST_COMPARED_ROWS // max(widest, 1))))
     columns = [
         *state_columns(policy.states, shown, drawing),
         action_column("action", policy, policy.chosen[shown], "(end)"),
@@ -34,11 +34,11 @@ def policy_table(policy: TablePolicy, drawing: Drawing, note: str = "", tie: flo
         gap = np.where(np.abs(gap) <= tie, 0, gap)
         columns += [action_column("next best", policy, second), Column.of_numbers("worse by", gap, 4)]
         note += " “Worse by” is what it loses to take the next-best action once, and follow the policy after."
-    return Table("Policy", note + sampling(len(shown), len(policy.states)), columns=columns)
+    return TableBlock("Policy", note + sampling_note(len(shown), len(policy.states)), columns=columns)
 
 
 def policy_maps(policy: TablePolicy, drawing: Drawing) -> list[Figure]:
-    if (layout := Layout.of(policy.states, drawing)) is None or not len(policy.action):
+    if (layout := StateLayout.of(policy.states, drawing)) is None or not len(policy.action):
         return []
     name = value_name(policy)
     maps = layout.actions(policy.actions, {"Action in each state": actions_at(policy, policy.chosen)})
@@ -89,7 +89,8 @@ def state_columns(states: Labels, shown: Indices, drawing: Drawing) -> list[Colu
     return [Column(names[0] if len(names) == 1 else "state", list(map(as_text, labels)))]
 
 
-def sampling(shown: int, total: int, file: str = "policy.csv") -> str:
+def sampling_note(shown: int, total: int, file: str = "policy.csv") -> str:
+    """What to say of a table that does not hold every state."""
     if shown == total:
         return ""
     return f" The table holds {shown:,} evenly spaced states of the {total:,}; {file} has them all."
