@@ -3,8 +3,8 @@ import json
 import numpy as np
 
 from qrover import problems
-from qrover.cli.grid import draw_grid
 from qrover.cli.main import main
+from qrover.cli.solve import draw_grid
 from qrover.policies.table import TablePolicy
 
 

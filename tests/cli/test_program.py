@@ -5,8 +5,7 @@ import sys
 
 import pytest
 
-from qrover.cli.main import main
-from qrover.cli.spelling import as_flags
+from qrover.cli.main import as_flags, main
 
 FLAGS = {"--terminal", "--one-step", "--continuous", "--decimal", "--cost", "--overwrite", "--tau"}
 
@@ -40,6 +39,28 @@ def test_each_command_takes_the_flag_that_its_error_names(tmp_path, capsys, monk
     capsys.readouterr()
     assert main(["evaluate", "run", "other.csv", "--terminal", "dead-ends", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["values"][0] == {"state": "a", "value": 5}
+
+
+@pytest.mark.parametrize(
+    ("line", "hint"),
+    [
+        ("train --gamma 0.9 CartPole-v1", "--gamma is not understood. Use --discount."),
+        ("train CartPole-v1 --total-timesteps=9", "Use --steps."),
+        ("train CartPole-v1 --learning_starts 9", "Use --warmup-steps."),
+        ("train CartPole-v1 --algo ppo", "Use --method."),
+        ("train CartPole-v1 --no-filn", "Did you mean '--no-film'?"),
+        ("sweep CartPole-v1 --lr 0.1", "Use --learning-rate."),
+        ("solve forest --epsilon 0.1", "Use --tolerance, which"),
+        ("solve forest --shet x", "Did you mean '--sheet'?"),
+        ("fit log.csv --alpha 0.1", "Use --learning-rate."),
+        ("evaluate run --n-eval-episodes 5", "Use --episodes."),
+        ("bandit 0.1 --random-state 5", "Use --seed."),
+        ("export run a.csv --gamma 1", "Choose from --help, --q-values"),
+    ],
+)
+def test_an_unknown_flag_is_answered_with_the_right_one(line, hint, capsys):
+    assert main(line.split()) == 2
+    assert hint in capsys.readouterr().err
 
 
 def test_ctrl_c_while_the_program_loads_prints_one_word():

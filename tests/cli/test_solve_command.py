@@ -78,4 +78,4 @@ def test_a_grid_shows_small_values_and_a_trap(capsys, tmp_path):
     status, out, _ = run(capsys, tmp_path / "room.txt", *words)
     assert (status, out.split()[0]) == (0, "-inf")
     assert "S 1e-09" in out
-    assert "earns 1e-09 from the start. State (0, 0) has no finite value." in out
+    assert "earns 1e-09 from the start. State (0, 0) has no finite value." in " ".join(out.split())

@@ -2,30 +2,20 @@
 
 import argparse
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, cast
 
-from qrover.api.evaluate import EvaluationSettings, evaluate
-from qrover.api.load import load
-from qrover.api.problem import resolve
-from qrover.cli import logs
-from qrover.cli.flags import TABLE_KEYWORDS, add_settings, given_settings
-from qrover.cli.output import print_json, print_table, printable
-from qrover.cli.simulators import add_simulator_flags, recorded_problem, simulating
-from qrover.cli.solve import JSON_STATES, SHOWN_STATES
-from qrover.core.errors import InputError
+from qrover.api.evaluate import EvaluationSettings
+from qrover.api.evaluate_run import evaluate_run
+from qrover.cli.flags import add_log_flags, add_settings, add_simulator_flags, simulator_keywords
+from qrover.cli.output import JSON_STATES, SHOWN_STATES, print_json, print_table, print_text
 from qrover.core.serialization import as_text, json_label
 from qrover.core.settings import Settings, setting, with_default
 from qrover.envs.score import Band, Score
-from qrover.logs.log import Log
-from qrover.mdp.model import MDP
 from qrover.offline.settings import OffPolicySettings
 from qrover.planning.settings import SolveSettings
-from qrover.report.command import opened_with
-from qrover.storage.reading import read_record
-from qrover.storage.record import Record
 
 if TYPE_CHECKING:
+    from qrover.offline.evaluation import LogScore
     from qrover.planning.evaluation import PolicyValues
 
 EXAMPLES = [
@@ -38,7 +28,9 @@ EXAMPLES = [
 
 
 @dataclass(frozen=True, kw_only=True)
-class Criterion(Settings):
+class CriterionSettings(Settings):
+    """What may stand beside a discount, or in its place, when a model is evaluated."""
+
     horizon: int | None = with_default(SolveSettings, "horizon", None)
     average: bool = setting(False, "the long-run average for each step, in place of a total")
 
@@ -52,48 +44,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings(
         parser, "settings (a model is evaluated exactly, unless --episodes is given)", EvaluationSettings
     )
-    add_settings(parser, "on a model (default: the run's discount, horizon or average)", Criterion)
+    add_settings(parser, "on a model (default: the run's discount, horizon or average)", CriterionSettings)
     parser.add_argument("--start", metavar="TEXT", help="the state that a model's table starts in")
-    add_settings(parser, "on a log", OffPolicySettings)
-    logs.add_log_flags(parser)
+    add_settings(parser, "on a log (off-policy evaluation)", OffPolicySettings)
+    add_log_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    record = read_record(arguments.folder)
-    if record.policy is None:
-        raise InputError(f"{arguments.folder} holds no policy. Give the folder of a solve, fit or train run.")
-    if _ran_on_log(record, arguments):
-        return
-    problem = arguments.problem or recorded_problem(record, arguments.folder)
-    with simulating(problem, arguments) as keywords:
-        keywords["env_kwargs"] |= {name: keywords.pop(name) for name in TABLE_KEYWORDS & keywords.keys()}
-        source = record.invocation.model
-        if not arguments.problem or (source and source.kind == "table" and Path(problem).is_file()):
-            recorded = record.settings.get("env_kwargs", opened_with(record))
-            keywords["env_kwargs"] = recorded | keywords["env_kwargs"]
+    with simulator_keywords(arguments.problem, arguments) as keywords:
         if arguments.start is not None:
             keywords["env_kwargs"]["start"] = arguments.start
-        keywords["problem"], keywords["env_kwargs"] = resolve(problem, keywords["env_kwargs"])
-        if isinstance(keywords["problem"], MDP) and not (keywords["vary"] or keywords.get("watch")):
-            keywords |= _recorded_criterion(record, keywords)
-        value = evaluate(_policy(record, arguments.folder), **keywords)
-    if isinstance(value, Score):
+        problem, value, log = evaluate_run(arguments.folder, **keywords)
+    if log is not None:
+        _print_log_score(cast("LogScore", value), problem, log.cost, arguments.json)
+    elif isinstance(value, Score):
         _print_score(value, problem, arguments.json)
     else:
-        _print_values(value, problem, arguments.json)
-
-
-def _policy(record: Record, folder: str) -> Any:
-    """Under a horizon it may change with the step, which only the whole solution tells."""
-    return load(folder) if record.settings.get("horizon") else record.policy
-
-
-def _recorded_criterion(record: Record, typed: dict[str, Any]) -> dict[str, Any]:
-    """A model is valued as the run valued it, unless flags say otherwise."""
-    names = ["discount", *Criterion.names()]
-    if typed.keys() & {*names, "episodes"}:
-        return {}
-    return {name: record.settings[name] for name in names if record.settings.get(name) is not None}
+        _print_values(cast("PolicyValues", value), problem, arguments.json)
 
 
 def _print_score(score: Score, problem: str, as_json: bool) -> None:
@@ -101,11 +68,16 @@ def _print_score(score: Score, problem: str, as_json: bool) -> None:
         print_json({"problem": problem, **score.as_dict()})
         return
     verb = "costs" if score.cost else "scores"
-    print(printable(f"On {score.count:,} episodes of {problem}, the policy {verb} {score}."))
+    print_text(f"On {score.count:,} episodes of {problem}, the policy {verb} {score}.")
     if score.across:
         print_table(
             ["varied", "values", "episodes", "score", "low", "high", ""], map(_band_row, score.across)
         )
+
+
+def _band_row(band: Band) -> tuple[object, ...]:
+    figures = (float(f"{x:.3g}") for x in (band.score.mean, band.score.low, band.score.high))
+    return band.name, band.values, band.score.count, *figures, "breaks" if band.breaks else ""
 
 
 def _print_values(exact: "PolicyValues", problem: str, as_json: bool) -> None:
@@ -121,30 +93,23 @@ def _print_values(exact: "PolicyValues", problem: str, as_json: bool) -> None:
     if count > most:
         print(f"... and {count - most:,} more states.\n")
     start = "" if exact.mean is None else f" From the start, the value is {exact.mean:.6g}."
-    print(printable(f"These are the policy's values on {problem}, to within {exact.error_bound:.2g}.{start}"))
+    print_text(f"These are the policy's values on {problem}, to within {exact.error_bound:.2g}.{start}")
 
 
-def _ran_on_log(record: Record, arguments: argparse.Namespace) -> bool:
-    """A log is read as that of a fit run was, unless flags say otherwise."""
-    typed, settings = logs.split(given_settings(arguments))
-    fitted = record.kind == "fit"
-    reading = (logs.split(record.settings)[0] if fitted else {}) | typed
-    name = arguments.problem or record.problem
-    chance = record.settings.get("env_kwargs", opened_with(record)).get("probability", "probability")
-    if not (typed.keys() - TABLE_KEYWORDS or (fitted and (typed or not arguments.problem))):
-        kind = logs.table_kind(name, reading, chance)
-        if kind == "model" or not (kind or typed):
-            return False
-    log = Log.read(arguments.problem or (record.fit and list(record.fit.paths)) or name, **reading)
-    settings = {"discount": record.settings.get("discount")} | settings
-    score = evaluate(_policy(record, arguments.folder), log, progress=not arguments.quiet, **settings)
-    if arguments.json:
-        print_json({"problem": name, **score.as_dict()})
-    else:
-        logs.print_score(score, name, log.cost)
-    return True
-
-
-def _band_row(band: Band) -> tuple[object, ...]:
-    figures = (float(f"{x:.3g}") for x in (band.score.mean, band.score.low, band.score.high))
-    return band.name, band.values, band.score.count, *figures, "breaks" if band.breaks else ""
+def _print_log_score(score: "LogScore", problem: str, cost: bool, as_json: bool) -> None:
+    if as_json:
+        print_json({"problem": problem, **score.as_dict()})
+        return
+    rows = ((method, each.mean, each.low, each.high) for method, each in score.estimates.items())
+    print_table(["method", "cost" if cost else "value", "low", "high"], rows)
+    covered = (
+        f"does not cover {100 * score.uncovered:.3g}% of its" if score.uncovered else "covers all of its"
+    )
+    lines = [
+        f"On {problem}, the policy {'costs' if cost else 'earns'} {score}, by {score.method}.",
+        f"The log {covered} decisions. The effective sample size is "
+        f"{score.effective_rows:,.0f} rows, or {score.effective_sample_size:,.1f} episodes for "
+        "importance sampling.",
+        *score.notes,
+    ]
+    print_text("\n".join(lines))

@@ -1,41 +1,65 @@
-"""Flags made from settings classes, and the ones that commands share."""
+"""The parser, the flags that are made from settings classes, and those that commands share."""
 
 import argparse
 import ast
 import contextlib
+import sys
 import textwrap
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from qrover.core.settings import SettingSpec, setting_specs
+from qrover.core.errors import InputError
+from qrover.core.settings import Settings, SettingSpec, flag, setting_specs
 
 if TYPE_CHECKING:
     from qrover.storage.folder import RunFolder
 
-TABLE_KEYWORDS = frozenset(
-    {"state", "action", "next_state", "probability", "reward", "cost", "terminated", "terminal"}
-    | {"sheet", "encoding", "decimal"}
-)
+
+class Parser(argparse.ArgumentParser):
+    """A parser that raises its errors, and lists its flags in `arguments.flags`, for errors to suggest."""
+
+    def add_argument(self, *names: Any, **options: Any) -> argparse.Action:
+        action = super().add_argument(*names, **options)
+        _append_default(self, "flags", action.option_strings)
+        return action
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See: {self.prog} --help")
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def _append_default(parser: argparse.ArgumentParser, name: str, items: Iterable[str]) -> None:
+    parser.set_defaults(**{name: [*(parser.get_default(name) or ()), *items]})
 
 
-def add_settings(parser: argparse.ArgumentParser, title: str, *classes: type) -> None:
-    """One flag for each setting. A flag that is not typed is left out, so the library's default holds."""
-    group = parser.add_argument_group(title)
-    taken, shared = parser.get_default("setting_names") or [], []
+def add_keywords(
+    parser: argparse.ArgumentParser, title: str, options: Mapping[str, Mapping[str, Any]], note: str = ""
+) -> None:
+    """A group of flags for keywords of the library, each with its options for `add_argument`.
+
+    A flag that is not typed is left out of `given_settings`, so that the library's default holds.
+    """
+    group = parser.add_argument_group(title, textwrap.fill(note, 76, break_on_hyphens=False) or None)
+    for name, own in options.items():
+        action = group.add_argument(flag(name), default=argparse.SUPPRESS, **own)
+        _append_default(parser, "flags", action.option_strings)
+    _append_default(parser, "setting_names", options)
+
+
+def add_settings(
+    parser: argparse.ArgumentParser, title: str, *classes: type, **more: Mapping[str, Any]
+) -> None:
+    """A flag for each setting, and then `more` keywords. A flag that an earlier group has is only named."""
+    taken = parser.get_default("setting_names") or ()
+    options: dict[str, Mapping[str, Any]] = {}
+    shared = []
     for field in (field for settings in classes for field in setting_specs(settings)):
-        if field.name in taken:
+        if field.name in taken or field.name in options:
             shared.append(" ".join([flag(field.name), *_default(field)]))
         else:
-            taken.append(field.name)
-            group.add_argument(flag(field.name), default=argparse.SUPPRESS, **_options(field))
-    if shared:
-        group.description = textwrap.fill(
-            f"Also, with these defaults: {', '.join(shared)}", 76, break_on_hyphens=False
-        )
-    parser.set_defaults(setting_names=taken)
+            options[field.name] = _options(field)
+    note = f"Also, with these defaults: {', '.join(shared)}" if shared else ""
+    add_keywords(parser, title, options | more, note)
 
 
 def _default(field: SettingSpec) -> list[str]:
@@ -55,6 +79,19 @@ def _options(field: SettingSpec) -> dict[str, Any]:
 def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     """The settings that the user typed, as keywords."""
     return {name: getattr(arguments, name) for name in arguments.setting_names if hasattr(arguments, name)}
+
+
+def split_settings(
+    arguments: argparse.Namespace, settings: type[Settings]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The given keywords of one settings class, and the others.
+
+    The first are checked now, so that a wrong flag is refused before a large table is read.
+    """
+    others = given_settings(arguments)
+    own = {name: others.pop(name) for name in settings.names() if name in others}
+    settings(**own)
+    return own, others
 
 
 def literal(text: str) -> Any:
@@ -85,3 +122,57 @@ def claimed_out(arguments: argparse.Namespace) -> "contextlib.AbstractContextMan
     from qrover.storage.folder import RunFolder
 
     return RunFolder.claim(arguments.out, arguments.overwrite)
+
+
+def add_log_flags(parser: argparse.ArgumentParser) -> None:
+    from qrover.logs.settings import Layout
+
+    terminal = {
+        "action": "append",
+        "metavar": "TEXT",
+        "help": 'a state that ends an episode; repeat it for several, or say "dead-ends" or "none"',
+    }
+    add_settings(parser, "reading a log (repeat a flag for several columns)", Layout, terminal=terminal)
+
+
+def add_simulator_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--env-kwargs",
+        nargs="+",
+        action="extend",
+        type=keyword,
+        default=[],
+        metavar="NAME=VALUE",
+        help="keyword arguments of the simulator, built-in or table",
+    )
+    parser.add_argument(
+        "--vary",
+        nargs="+",
+        action="extend",
+        type=_vary_argument,
+        default=[],
+        metavar="NAME=LOW:HIGH",
+        help="domain randomisation: draw a keyword argument, sensor_noise or action_delay afresh for each "
+        "episode; or NAME=A,B,C",
+    )
+
+
+def _vary_argument(text: str) -> tuple[str, Any]:
+    name, given = keyword(text)
+    choices = [literal(each.strip()) for each in text.partition("=")[2].strip("[]").split(",")]
+    return name, choices if len(choices) > 1 else given
+
+
+@contextlib.contextmanager
+def simulator_keywords(problem: str | None, arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    """The flags as keywords. Meanwhile, what the simulator prints is kept out of the results."""
+    if problem and ":" in problem:  # `module:Env-v0` may be in the current folder, as with `python -m`
+        sys.path.append(str(Path.cwd()))
+    with contextlib.redirect_stdout(sys.stderr):
+        yield {
+            "problem": problem,
+            "env_kwargs": dict(arguments.env_kwargs),
+            "vary": dict(arguments.vary),
+            "progress": not arguments.quiet,
+            **given_settings(arguments),
+        }

@@ -2,31 +2,43 @@
 
 import argparse
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from qrover.core.errors import printable
 
 if TYPE_CHECKING:
     from qrover.storage.record import Record
 
-
-def printable(value: object) -> str:
-    """Users' text with control characters spelled out, so that it cannot steer the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(value))
+SHOWN_STATES, JSON_STATES = 30, 10_000
 
 
-def print_json(document: dict[str, Any]) -> None:
+def print_text(text: str) -> None:
+    print(printable(text))
+
+
+def print_json(document: Mapping[str, object]) -> None:
     from qrover.core.serialization import jsonable
 
     print(json.dumps(jsonable(document)))
 
 
-def print_record(record: "Record", arguments: argparse.Namespace, folder: Path | None, **more: Any) -> None:
+def print_record(
+    record: "Record", arguments: argparse.Namespace, folder: Path | None, **more: object
+) -> None:
     """The answer and where it is saved. With `--json`, the result's figures and `more`."""
     if arguments.json:
         print_json({"problem": record.problem, **record.result, **more, "out": folder and str(folder)})
     else:
-        print(printable(record.answer + (f"\nSaved in {folder}" if folder else "")))
+        print_text(record.answer + (f"\nSaved in {folder}" if folder else ""))
+
+
+def print_saved(file: Path, arguments: argparse.Namespace) -> None:
+    if arguments.json:
+        print_json({"out": str(file)})
+    else:
+        print_text(f"Saved in {file}")
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -47,13 +59,19 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
         for row in cells:
             table.add_row(*map(Text, row))
         console.print(table)
-        return
+    else:
+        _print_rows(names, cells, console.width)
+
+
+def _print_rows(names: Sequence[str], cells: Sequence[Sequence[str]], width: int) -> None:
+    from rich.cells import cell_len
+
     for row in cells:
         lines = [""]
         for item in (
             f"{name}: {cell}" if name else cell for name, cell in zip(names, row, strict=True) if cell
         ):
-            if lines[-1] and cell_len(lines[-1] + item) > console.width:
+            if lines[-1] and cell_len(lines[-1] + item) > width:
                 lines.append("")
             lines[-1] += f"{item}   "
         print(*map(str.rstrip, lines), sep="\n", end="\n\n")

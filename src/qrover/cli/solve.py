@@ -1,14 +1,24 @@
-"""qrover solve"""
+"""`qrover solve`, and a gridworld's values and arrows in the terminal.
+
+Whatever needs NumPy is imported on use, so that `--help` is quick.
+"""
 
 import argparse
-from typing import TYPE_CHECKING, Any
+import math
+import shutil
+import sys
+from typing import TYPE_CHECKING
 
 from qrover.cli import flags
-from qrover.cli.output import print_record, print_table
+from qrover.cli.output import JSON_STATES, SHOWN_STATES, print_record, print_table
 from qrover.planning.settings import SolveSettings
 
 if TYPE_CHECKING:
     from qrover.api.results.solution import Solution
+    from qrover.core.labels import Label
+    from qrover.core.serialization import JsonObject
+    from qrover.mdp.description import Drawing
+    from qrover.policies.table import TablePolicy
 
 EXAMPLES = [
     "qrover solve machine.csv --discount 0.95 --out runs/machine",
@@ -18,14 +28,12 @@ EXAMPLES = [
     "qrover solve Taxi-v4 --discount 1",
 ]
 
-SHOWN_STATES = 30
-JSON_STATES = 10_000
-_LISTS = {
+_REPEATED_TABLE_FLAGS = {
     "state": "the state's column; repeat it for several",
     "next_state": "the next state's column; repeat it for several",
     "terminal": 'a terminal state; repeat it for several, or say "dead-ends" or "none"',
 }
-_TEXTS = {
+_TABLE_FLAGS = {
     "action": "the action's column",
     "probability": "the probability's column",
     "reward": "a column to maximise",
@@ -36,6 +44,10 @@ _TEXTS = {
     "encoding": "the text's encoding",
     "decimal": "the decimal mark",
 }
+
+ARROWS = {"north": "↑", "east": "→", "south": "↓", "west": "←"}
+ASCII_ARROWS = {"north": "^", "east": ">", "south": "v", "west": "<"}
+MOST_GRID_ROWS = 60
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,41 +61,44 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a parameter of the problem; see qrover problems",
     )
     flags.add_settings(parser, "solving", SolveSettings)
-    table = parser.add_argument_group("reading a table")
-    for name, help in (_LISTS | _TEXTS).items():
-        table.add_argument(
-            flags.flag(name), action="append" if name in _LISTS else "store", metavar="TEXT", help=help
-        )
+    table = {
+        name: {
+            "action": "append" if name in _REPEATED_TABLE_FLAGS else "store",
+            "metavar": "TEXT",
+            "help": help,
+        }
+        for name, help in (_REPEATED_TABLE_FLAGS | _TABLE_FLAGS).items()
+    }
+    flags.add_keywords(parser, "reading a table", table)
     flags.add_out(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    settings = flags.given_settings(arguments)
-    SolveSettings(**settings)  # a wrong flag is refused before a large table is read
+    settings, table_keywords = flags.split_settings(arguments, SolveSettings)
 
+    from qrover.api.results.base import result_files
     from qrover.api.solve import solve
     from qrover.problems import open_model
 
-    typed = {name: value for name in _LISTS | _TEXTS if (value := getattr(arguments, name)) is not None}
     with flags.claimed_out(arguments) as folder:
-        mdp = open_model(arguments.model, **typed | dict(arguments.set))
+        mdp = open_model(arguments.model, **table_keywords | dict(arguments.set))
         solution = solve(mdp, progress=not arguments.quiet, **settings)
-        record = solution.to_record()
         if folder:
-            folder.write(record, solution.tables())
+            folder.put(result_files(solution))
     if not arguments.json:
         _print_policy(solution)
-    print_record(record, arguments, folder.path if folder else None, policy=_json_policy(solution))
+    out = folder.path if folder else None
+    print_record(solution.to_record(), arguments, out, policy=_json_policy(solution))
 
 
-def _first_rows(solution: "Solution", count: int) -> list[tuple[Any, Any, float]]:
+def _first_rows(solution: "Solution", count: int) -> "list[tuple[Label, Label, float]]":
     """Each state with its action, which is None in a terminal one, and its value."""
     policy = solution.policy
     actions = [policy.actions[policy.action[row]] if row >= 0 else None for row in policy.chosen[:count]]
     return list(zip(policy.states[:count], actions, solution.values[:count].tolist(), strict=True))
 
 
-def _json_policy(solution: "Solution") -> list[dict[str, Any]] | None:
+def _json_policy(solution: "Solution") -> "list[JsonObject] | None":
     from qrover.core.serialization import json_label
 
     if len(solution.states) > JSON_STATES:
@@ -96,10 +111,9 @@ def _json_policy(solution: "Solution") -> list[dict[str, Any]] | None:
 
 
 def _print_policy(solution: "Solution") -> None:
-    from qrover.cli.grid import print_grid
     from qrover.core.serialization import as_text
 
-    if print_grid(solution.drawing, solution.policy):
+    if _print_grid(solution.drawing, solution.policy):
         print()
         return
     rows = _first_rows(solution, SHOWN_STATES)
@@ -111,3 +125,45 @@ def _print_policy(solution: "Solution") -> None:
     print_table(header, [(as_text(s), "(end)" if a is None else as_text(a), value) for s, a, value in rows])
     if more := len(solution.states) - len(rows):
         print(f"... and {more:,} more states. A run folder (--out) has them all, in policy.csv.\n")
+
+
+def _print_grid(drawing: "Drawing", policy: "TablePolicy") -> bool:
+    """Print the model's grid, if it has one that fits the terminal, and say whether it did."""
+    from qrover.problems.drawings import GridDrawing
+
+    if not isinstance(drawing, GridDrawing):
+        return False
+    unicode = "utf" in (sys.stdout.encoding or "").lower()
+    text = draw_grid(drawing.cells, policy, shutil.get_terminal_size().columns, unicode)
+    if text:
+        print(text)
+    return bool(text)
+
+
+def draw_grid(cells: list[list[str | float]], policy: "TablePolicy", width: int, unicode: bool = True) -> str:
+    """Values with arrows; arrows alone where those are too wide; nothing where even they are."""
+    if len(cells) > MOST_GRID_ROWS or 2 * len(cells[0]) > width:
+        return ""
+    arrows = ARROWS if unicode else ASCII_ARROWS
+    values = dict(zip(policy.states, policy.state_values().tolist(), strict=True))
+    largest = max(filter(math.isfinite, map(abs, values.values())), default=0.0)
+    style = ".3g" if 0 < largest < 0.01 or largest >= 1e5 else ".4f" if largest < 10 else ".2f"
+
+    def with_value(cell: str | float, state: tuple[int, int]) -> str:
+        if not isinstance(cell, str):
+            return f"[{cell:g}]  "
+        if cell == "#":
+            return "####  "
+        return f"{'S ' * (cell == 'S')}{values[state]:z{style}} {arrow_only(cell, state)}"
+
+    def arrow_only(cell: str | float, state: tuple[int, int]) -> str:
+        if not isinstance(cell, str):
+            return "-" if cell < 0 else "+"
+        return "#" if cell == "#" else arrows[policy(state)]
+
+    for draw, gap in ((with_value, "  "), (arrow_only, " ")):
+        rows = [[draw(cell, (r, c)) for c, cell in enumerate(row)] for r, row in enumerate(cells)]
+        sizes = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        if sum(sizes) + len(gap) * (len(sizes) - 1) <= width:
+            return "\n".join(gap.join(map(str.rjust, row, sizes)).rstrip() for row in rows)
+    return ""

@@ -2,16 +2,16 @@
 
 import argparse
 import contextlib
-import shlex
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from qrover.api.methods import METHODS
-from qrover.cli.flags import add_out, add_settings, flag
+from qrover.cli.flags import add_out, add_settings, add_simulator_flags, simulator_keywords
 from qrover.cli.output import print_record
-from qrover.cli.simulators import add_simulator_flags, keep_compiled_programs, recorded_problem, simulating
 from qrover.core.errors import InputError, Interrupted
+from qrover.core.jax_cache import program_cache
 from qrover.envs.settings import WorkerSettings
 from qrover.training.settings import TrainSettings
 
@@ -56,29 +56,38 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 @contextlib.contextmanager
-def training(arguments: argparse.Namespace, command: str) -> Iterator[dict[str, Any]]:
+def training(arguments: argparse.Namespace, verb: str) -> Iterator[dict[str, Any]]:
     """The keywords that `train` and `sweep` share. Ctrl-C inside says how to go on."""
     from qrover.storage.folder import unused_folder
 
-    problem, out = arguments.problem or _problem_to_resume(arguments, command), arguments.out
-    keep_compiled_programs()
+    problem, out = arguments.problem or _problem_to_resume(arguments, verb), arguments.out
+    _cache_jax_programs()
     with contextlib.ExitStack() as stack:
         if not (out or arguments.resume):
-            out = stack.enter_context(unused_folder(problem if command == "train" else f"{problem}-sweep"))
-        keywords = stack.enter_context(simulating(problem, arguments))
+            out = stack.enter_context(unused_folder(problem if verb == "train" else f"{problem}-sweep"))
+        keywords = stack.enter_context(simulator_keywords(problem, arguments))
         try:
             yield keywords | {"out": out, "resume": arguments.resume, "overwrite": arguments.overwrite}
         except Interrupted as interrupt:
-            words = ["qrover", command, problem, "--out", out, "--resume"]
+            from qrover.report.command import command
+
+            flags = {"out": out, "resume": True}
             for name in ("workers", "ray", "tensorboard"):  # no folder records these
                 if (value := getattr(arguments, name, None)) is not None:
-                    words += [flag(name), value]
-            raise Interrupted(f"{interrupt} To go on:\n  {shlex.join(map(str, words))}") from None
+                    flags[name] = value
+            raise Interrupted(f"{interrupt} To go on:\n  {command(verb, [problem], flags)}") from None
 
 
-def _problem_to_resume(arguments: argparse.Namespace, command: str) -> str:
-    from qrover.storage.reading import read_record, resumable
+def _problem_to_resume(arguments: argparse.Namespace, verb: str) -> str:
+    from qrover.api.evaluate_run import recorded_problem
+    from qrover.storage.folder import read_record, resumable
 
     if not (arguments.resume and arguments.out):
-        raise InputError(f"Name the problem, as in: qrover {command} CartPole-v1")
+        raise InputError(f"Name the problem, as in: qrover {verb} CartPole-v1")
     return recorded_problem(read_record(resumable(arguments.out)), arguments.out)
+
+
+def _cache_jax_programs() -> None:
+    """The process is the command's own, so JAX may also cache the programs of a simulator written in it."""
+    for name, value in program_cache().items():
+        os.environ.setdefault(name.upper(), str(value))
