@@ -4,6 +4,7 @@ from .api.agent import Agent as Agent
 from .api.compare import compare as compare
 from .api.estimate_values import estimate_values as estimate_values
 from .api.evaluate import evaluate as evaluate
+from .api.export import export as export
 from .api.fit import fit as fit
 from .api.load import load as load
 from .api.results.fit import Fit as Fit
@@ -26,7 +27,6 @@ from .core.errors import StopTraining as StopTraining
 from .core.estimate import Estimate as Estimate
 from .core.labels import Labels as Labels
 from .core.progress import Progress as Progress
-from .exports.export import export as export
 from .logs.log import Log as Log
 from .mdp.model import MDP as MDP
 from .offline.model import estimate_model as estimate_model

@@ -11,8 +11,8 @@ from qrover.agents.tabular.table import ENDED
 from qrover.api.results.base import Result
 from qrover.core.arrays import Indices
 from qrover.core.errors import InputError, did_you_mean
-from qrover.core.labels import Labels, short_repr
-from qrover.core.validation import SeedSettings, distinct_labels, finite_number
+from qrover.core.labels import Labels, distinct_labels, short_repr
+from qrover.core.settings import SeedSettings, finite_number
 from qrover.policies.spaces import hashable
 from qrover.policies.table import TablePolicy
 from qrover.storage.record import Record

@@ -12,9 +12,9 @@ from qrover.agents.bandits.settings import Live
 from qrover.api.results.base import Result
 from qrover.core.arrays import nest, unnest
 from qrover.core.errors import InputError
-from qrover.core.labels import Labels
+from qrover.core.labels import Labels, distinct_labels
 from qrover.core.seeds import random_stream, restore_stream, stream_state
-from qrover.core.validation import distinct_labels, finite_number
+from qrover.core.settings import finite_number
 from qrover.storage.record import BanditInfo, Record
 
 if TYPE_CHECKING:

@@ -10,8 +10,7 @@ from qrover.core.errors import InputError
 from qrover.core.serialization import jsonable
 from qrover.policies.base import Policy
 from qrover.policies.linear import LinearPolicy
-from qrover.storage.folder import RunFolder
-from qrover.storage.reading import read_record, resumable
+from qrover.storage.folder import RunFolder, read_record, resumable
 from qrover.storage.record import Record
 
 
@@ -58,7 +57,8 @@ class SavedRun(NamedTuple):
 
     def refusal(self, message: str) -> InputError:
         if self.draft:
-            message += f" That is the unfinished run in {self.draft}. To resume the one before it, delete that folder."
+            message += f" That is the unfinished run in {self.draft}."
+            message += " To resume the one before it, delete that folder."
         return InputError(message)
 
 

@@ -24,8 +24,7 @@ from qrover.envs.settings import WorkerSettings, ranges_as_text
 from qrover.envs.simulator import Simulator
 from qrover.mdp.description import Drawing
 from qrover.policies.base import UnsavedPolicy
-from qrover.storage.folder import RunFolder
-from qrover.storage.reading import read_checkpoint
+from qrover.storage.folder import RunFolder, read_checkpoint
 from qrover.storage.record import Invocation, SweepInfo
 from qrover.training.history import logging_to
 from qrover.training.learner import Learner
@@ -111,7 +110,7 @@ def split_settings(keywords: Mapping[str, object], owner: str) -> tuple[TrainSet
     common = TrainSettings.of({name: own.pop(name) for name in TrainSettings.names() if name in own}, owner)
     known = {name for each in METHODS.values() for name in each.settings.names()}
     for name in own.keys() - known:
-        names = [*known, *TrainSettings.names(), "method", "workers", "progress", "tensorboard"]
+        names = [*known, *TrainSettings.names(), "method", "env_kwargs", "workers", "progress", "tensorboard"]
         raise unknown_setting(name, names, owner, "A simulator's own go in env_kwargs.")
     return common, own
 

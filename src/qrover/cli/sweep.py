@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qrover.agents.methods import METHODS
-from qrover.cli.flags import add_out, add_settings, keyword, literal
+from qrover.cli.flags import add_out, add_settings, add_simulator_flags, keyword, literal
 from qrover.cli.output import print_record, print_table
-from qrover.cli.simulators import add_simulator_flags
 from qrover.cli.train import add_method_settings, training
 from qrover.training.settings import TrainSettings
 from qrover.tuning.settings import SEEDS, Running, Sweeping
@@ -65,7 +64,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _print_ranking(result: "Comparison") -> None:
-    from qrover.report.numbers import aligned
+    from qrover.report.formatting import aligned
 
     ranking, rows = result.ranking[:MOST_ROWS], []
     figures = [getattr(each.score, end, math.nan) for each in ranking for end in ("mean", "low", "high")]

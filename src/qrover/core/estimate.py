@@ -60,14 +60,26 @@ class Estimate:
     def __float__(self) -> float:
         return self.mean
 
-    def __str__(self) -> str:
+    def differs_from(self, other: "Estimate") -> bool:
+        """Whether the gap to an independent estimate exceeds the margin of their difference.
+
+        That margin is the root sum of squares of the two margins that face each other.
+        """
+        lower, upper = sorted((self, other), key=lambda each: each.mean)
+        return upper.mean - lower.mean > math.hypot(upper.mean - upper.low, lower.high - lower.mean)
+
+    def text_parts(self) -> tuple[str, str]:
+        """The mean and its interval, as text."""
         width = self.high - self.low
         if self.low == -math.inf and self.high == math.inf:
-            return f"{self.mean:,.4g} (the data gives no interval)"
+            return f"{self.mean:,.4g}", "the data gives no interval"
         # Two digits of the interval's width are all that the data can tell apart.
         style = f",.{max(0, 1 - math.floor(math.log10(width / 2)))}f" if 1e-9 < width < math.inf else ".6g"
         interval = f"{100 * self.confidence:g}% interval {self.low:{style}} to {self.high:{style}}"
-        return f"{self.mean:{style}} ({interval})"
+        return f"{self.mean:{style}}", interval
+
+    def __str__(self) -> str:
+        return "{} ({})".format(*self.text_parts())
 
 
 def _upper_limit(ordered: Floats, level: float) -> float:

@@ -9,12 +9,12 @@ from qrover.core.arrays import Floats
 from qrover.core.errors import InputError
 from qrover.core.settings import setting
 
-Figure = TypeVar("Figure", float, Floats)
+Amount = TypeVar("Amount", float, Floats)
 
 SIMULATOR_DISCOUNT = 0.99
 
 
-def signed(values: Figure, cost: bool) -> Figure:
+def signed(values: Amount, cost: bool) -> Amount:
     """Costs as rewards, or rewards as costs. A cost of 0 does not become -0."""
     return 0.0 - values if cost else values
 

@@ -132,7 +132,7 @@ def _played(env: Env) -> list[object]:
     return [first, *(copy.deepcopy(env.step(actions.sample())[:2]) for _ in range(SCRIPT_STEPS))]
 
 
-def make_env(name: str, keywords: Mapping[str, object]) -> Env:
+def make_env(name: str, keywords: Mapping[str, Any]) -> Env:
     """`name` is `Env-v0`, or `module:Env-v0` to import the module that registers it; or `gymnax:Env-v0`."""
     if name.startswith("gymnax:"):
         from qrover.envs.jax_env import JaxEnv, gymnax_functions

@@ -216,7 +216,8 @@ def _in_positions(act: BatchPolicy, mdp: MDP, masked: bool) -> BatchPolicy:
         if masks is not None and not (allowed := masks[np.arange(len(states)), actions]).all():
             action, state = mdp.actions[actions[allowed.argmin()]], mdp.states[states[allowed.argmin()]]
             raise InputError(
-                f"The policy takes action {short_repr(action)} in state {short_repr(state)}, which forbids it."
+                f"The policy takes action {short_repr(action)} in state {short_repr(state)}, "
+                "which forbids it."
             )
         return actions.tolist()
 
@@ -236,7 +237,7 @@ def compiled_rollout(simulator: Simulator, basis: Basis) -> CompiledRollout | No
 
 
 def _imitates_step(kind: type) -> bool:
-    """Whether a class has a `play_linear`, and has not overridden `step` or `reset` since that was written."""
+    """Whether a class has a `play_linear`, and no `step` or `reset` that is newer than that."""
     methods = {"play_linear", "step", "reset"}
     return "play_linear" in next(vars(owner) for owner in kind.mro() if methods & vars(owner).keys())
 

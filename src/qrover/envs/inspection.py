@@ -69,13 +69,13 @@ def name_of_env(env: AnyEnv, inside: list[Env]) -> str:
     return registered.id if registered else type(first.unwrapped).__name__
 
 
-def without_plain_wrappers(env: AnyEnvEnv) -> AnyEnv:
+def without_plain_wrappers(env: AnyEnv) -> AnyEnv:
     while type(env) in PLAIN_WRAPPERS and isinstance(env, gym.Wrapper):
         env = env.env
     return env
 
 
-def time_limit_of(env: AnyEnvEnv, inside: list[Env]) -> int | None:
+def time_limit_of(env: AnyEnv, inside: list[Env]) -> int | None:
     """The longest that an episode can last, if that is declared."""
     inner = env.unwrapped
     if not isinstance(env, gym.vector.VectorEnv):
@@ -97,7 +97,7 @@ def _limit_of(wrapper: Env) -> int | None:
     """A `TimeLimit` shows its limit only in its spec, so a copy of it is put around an env that has one."""
     probe, registered = copy.copy(cast("gym.Wrapper[Any, Any, Any, Any]", wrapper)), Env()
     registered.spec, probe.env = EnvSpec("probe-v0"), registered
-    return probe.spec and probe.spec.max_episode_steps
+    return probe.spec.max_episode_steps if probe.spec else None
 
 
 def _has_plain_spec(env: Env) -> bool:
@@ -107,7 +107,7 @@ def _has_plain_spec(env: Env) -> bool:
     return False
 
 
-def is_from_gymnasium(env: AnyEnvEnv) -> bool:
+def is_from_gymnasium(env: AnyEnv) -> bool:
     """Whether it is one of the simulators that come with Gymnasium."""
     return type(env).__module__.startswith("gymnasium.envs.")
 

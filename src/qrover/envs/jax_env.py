@@ -48,7 +48,7 @@ class EnvAttributes(NamedTuple):
     def rebuilt(cls, given: object) -> GymnaxEnv:
         if not isinstance(given, cls):
             return given
-        env = given.kind.__new__(given.kind)
+        env = object.__new__(given.kind)
         vars(env).update({name: cls.rebuilt(value) for name, value in given.values.items()})
         return env
 

@@ -99,7 +99,7 @@ def _keyword_change(env: AnyEnv, registered: EnvSpec) -> str | None:
     if (own := spec_of(env)) is None or own.id != registered.id:
         return None if _registered_like(env) else "a copy of another simulator"
     kind = type(env.unwrapped)
-    makers = [kind, *[registered.entry_point] * callable(registered.entry_point)]
+    makers = [maker for maker in (kind, registered.entry_point) if callable(maker)]
     usual = default_keywords(*makers) | registered.kwargs
     keywords = {name: x for name, x in own.kwargs.items() if name not in _NOT_OF_THE_TASK}
     for name, value in keywords.items():

@@ -1,4 +1,4 @@
-"""A policy's score in a simulator, which is a Monte Carlo estimate of its mean return, and how it changes across what is varied."""
+"""A policy's score, a Monte Carlo estimate of its mean return, and how it changes with what is varied."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -58,9 +58,11 @@ class Score(Estimate):
         """What stands in for the interval of an `unvaried` score."""
         return f"in all {self.count:,} {episodes}" + ", which were one episode repeated" * self.repeated
 
+    def text_parts(self) -> tuple[str, str]:
+        return (f"{self.mean:z,.10g}", self.in_all("episodes")) if self.unvaried else super().text_parts()
+
     def __str__(self) -> str:
-        figure = f"{self.mean:z,.10g} ({self.in_all('episodes')})" if self.unvaried else super().__str__()
-        return figure + f", with {self.capped:,} unfinished episodes cut short" * bool(self.capped)
+        return super().__str__() + f", with {self.capped:,} unfinished episodes cut short" * bool(self.capped)
 
 
 def episodes_within(steps: float, lengths: Indices) -> int:

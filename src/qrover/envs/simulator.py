@@ -275,7 +275,7 @@ def _reopen(
 
 def _takes_render_mode(problem: object) -> bool:
     with contextlib.suppress(TypeError, ValueError):
-        return "render_mode" in inspect.signature(problem).parameters
+        return callable(problem) and "render_mode" in inspect.signature(problem).parameters
     return False
 
 

@@ -9,7 +9,7 @@ from qrover.core.arrays import Array, Indices
 from qrover.logs.log import Covariates
 from qrover.logs.states import as_numbers
 from qrover.tables.codes import factorize
-from qrover.tables.table import Table, as_text
+from qrover.tables.table import Table, text_column
 
 MOST_COVARIATES = 1_000
 MOST_ROWS, MOST_CELLS = 50_000, 10_000_000  # that are kept
@@ -29,7 +29,7 @@ def _levels(column: pl.Series, rows: Indices) -> Array | None:
     """A small whole number for each cell: the bin of a number, or the rank of a label. Ids have none."""
     cells = column.gather(rows)
     if (numbers := as_numbers(cells)) is None:
-        distinct, code = factorize(as_text(cells))
+        distinct, code = factorize(text_column(cells))
         if len(distinct) * ROWS_A_LABEL > len(cells):
             return None
         rank = np.argsort(-np.bincount(code + 1), kind="stable").argsort()

@@ -12,8 +12,7 @@ from qrover.core.labels import Labels, short_repr
 from qrover.logs.times import readings
 from qrover.logs.twins import refuse_twins
 from qrover.tables.codes import ranks
-from qrover.tables.header import folded
-from qrover.tables.table import Table
+from qrover.tables.table import Table, name_key
 
 REGULAR_SHARE = 0.9  # of the steps in time that must be alike before a longer one counts as a gap
 STEPS_SAMPLED = 100_000
@@ -90,7 +89,7 @@ def refuse_unnamed_time(table: Table, order: Order, taken: Container[str], date_
     within, episode = order.unit[1:] == order.unit[:-1], np.empty_like(order.unit)
     episode[order.arranged(np.arange(len(table)))] = order.unit
     for name in table.names:
-        if folded(name) not in TIMES or name in taken:
+        if name_key(name) not in TIMES or name in taken:
             continue
         try:
             times = [order.arranged(each) for each in readings(table, name, date_format, episode)]

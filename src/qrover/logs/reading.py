@@ -17,9 +17,8 @@ from qrover.logs.ordering import Order, put_in_order, refuse_unnamed_time
 from qrover.logs.settings import Layout
 from qrover.logs.states import read_states
 from qrover.logs.twins import refuse_twins
-from qrover.tables.header import folded
 from qrover.tables.sources import read_table
-from qrover.tables.table import Table
+from qrover.tables.table import Table, name_key
 
 ROLES = (
     "state",
@@ -103,8 +102,8 @@ def _taken(columns: Columns) -> set[str]:
 
 def _other_columns(table: Table, columns: Columns, layout: Layout) -> list[str]:
     """Those that have no role and are not to be ignored. Propensities leave nothing for them to explain."""
-    shared = {folded(name): name for name in table.names}  # of several files, only some may have a column
-    ignored = {name: shared.get(folded(name)) for name in layout.ignore or ()}
+    shared = {name_key(name): name for name in table.names}  # of several files, only some may have a column
+    ignored = {name: shared.get(name_key(name)) for name in layout.ignore or ()}
     for name, found in ignored.items():
         if found is None and len(table.paths) < 2:
             raise InputError(

@@ -11,8 +11,7 @@ from qrover.core.errors import InputError
 from qrover.core.labels import Labels
 from qrover.logs.twins import refuse_twins
 from qrover.policies.features import Features
-from qrover.tables.numbers import not_available, readings
-from qrover.tables.table import Table, as_text, blank
+from qrover.tables.table import Table, blank, not_available, number_readings, text_column
 
 SAMPLE_ROWS = 20_000
 MOST_FRACTIONS = 200  # different ones, in a column of labels such as prices or doses
@@ -75,7 +74,7 @@ def _is_vector(table: Table, name: str, continuous: bool) -> bool:
         return False
     if column.dtype == pl.String and not column.head(100).str.contains(r"[\[{]").any():
         return False
-    cells = as_text(column.gather_every(1 + len(column) // VECTORS_SAMPLED))
+    cells = text_column(column.gather_every(1 + len(column) // VECTORS_SAMPLED))
     fractions = cells.n_unique() > MOST_FRACTIONS and cells.str.contains(r"\d\.\d").any()
     rarely_repeats = cells.n_unique() > max(FEWEST_MEASURED, len(cells) / 2)
     return (continuous or fractions or rarely_repeats) and table.split(name) != [name]
@@ -96,7 +95,7 @@ def as_numbers(cells: pl.Series) -> pl.Series | None:
     filled = int((~(blank(cells) | not_available(cells))).sum())
     numbers = cells.cast(pl.Float64, strict=False).fill_nan(None)
     if numbers.count() < filled and cells.str.contains(r"^[^\pL]*\d[^\pL]*$").sum() > 0.9 * filled:
-        read = readings(cells)
+        read = number_readings(cells)
         numbers = read["point"].fill_null(read["comma"])
     return numbers if numbers.count() > 0.9 * filled else None
 

@@ -8,7 +8,7 @@ import polars as pl
 from qrover.core.arrays import Indices
 from qrover.core.errors import InputError
 from qrover.core.labels import Labels, short_repr
-from qrover.tables.codes import loosely
+from qrover.tables.codes import fuzzy_key
 from qrover.tables.table import Table
 
 MOST_WORDS = 1_000  # a column with more holds codes, in which letter case may mean something
@@ -20,7 +20,7 @@ def refuse_twins(table: Table, names: Sequence[str], labels: Labels, code: Indic
         if cells.dtype != pl.String or cells.n_unique() > MOST_WORDS:
             continue
         words = cells.unique()
-        twins = pl.DataFrame({"word": words, "key": loosely(words)}).drop_nulls()
+        twins = pl.DataFrame({"word": words, "key": fuzzy_key(words)}).drop_nulls()
         twins = twins.filter(pl.col("key").is_duplicated())
         if len(twins):
             spellings = twins.filter(key=twins["key"].min())["word"].sort()

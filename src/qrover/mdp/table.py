@@ -17,7 +17,7 @@ from qrover.mdp.assemble import SUM_SLACK, Draft, row_sums, select_rows
 from qrover.mdp.description import ModelSource
 from qrover.mdp.pairs import Pairs, by_pair
 from qrover.mdp.terminal import declared_terminal, refuse_dead_ends
-from qrover.tables.codes import loosely
+from qrover.tables.codes import fuzzy_key
 from qrover.tables.sources import read_table
 from qrover.tables.table import Table
 
@@ -181,7 +181,7 @@ def _refuse_near_twins(draft: Draft, start: Any) -> None:
     if reached.all():
         return
     text = draft.states.to_columns("state")["state"].cast(pl.String)
-    key = loosely(text)
+    key = fuzzy_key(text)
     twins = key.is_in(key.filter(reached).implode()).fill_null(False).to_numpy() & ~reached
     if (rows := twins[draft.state]).any():
         row = int(rows.argmax())

@@ -1,4 +1,4 @@
-"""Networks fitted to a log of measured states: behaviour cloning, and fitted Q-iteration (Riedmiller, 2005)."""
+"""Networks fitted to a log: behaviour cloning, and fitted Q-iteration (Riedmiller, 2005)."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -86,7 +86,7 @@ class Networks:
     def q(self, rows: Indices, chooser: Callable[[Trained | None], Chooser], logged_first: bool) -> Trained:
         """Each round values the policy that `chooser` makes of the Q-values so far.
 
-        With `logged_first`, the first round values the behaviour policy, and so never cuts a run of steps short.
+        With `logged_first`, the first round values the behaviour policy, so no n-step return is cut short.
         """
         network, q = self.update.network, None
         weights = DQNParameters.initial(network.initial(self.rng, 0.1))

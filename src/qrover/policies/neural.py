@@ -82,9 +82,7 @@ def baseline_of(hidden: Array, weights: Sequence[float]) -> Floats:
 
 
 LARGEST_EXPONENT = 40.0
-GROWTH_RATE = (
-    3.0  # a policy gradient moves its outputs by only a few units, and these must span many magnitudes
-)
+GROWTH = 3.0  # a policy gradient moves its outputs by only a few units, and these must span many magnitudes
 
 
 def log_softmax(logits: Tensor, mask: Tensor, xp: ModuleType = np) -> Tensor:
@@ -95,7 +93,7 @@ def log_softmax(logits: Tensor, mask: Tensor, xp: ModuleType = np) -> Tensor:
 
 
 class ActionScale(NamedTuple):
-    """Turns an output x into the action `centre + radius * x + up * g - down / g`, where g is exp(GROWTH_RATE * x).
+    """Turns an output x into the action `centre + radius * x + up * g - down / g`, where g is exp(GROWTH * x).
 
     From -1 to 1, x spans a bounded range. Towards a missing bound the action grows exponentially, since
     nothing tells its unit.
@@ -117,9 +115,7 @@ class ActionScale(NamedTuple):
             return cls(box, centre, radius, None)
         up, down = np.isinf(high), np.isinf(low)
         centre = np.select([up & ~down, down & ~up], [low, high], centre)
-        share = np.where(
-            up & down, 1 / (2 * GROWTH_RATE), 1.0
-        )  # with no bound at all, it is x while x is small
+        share = np.where(up & down, 1 / (2 * GROWTH), 1.0)  # with no bound at all, it is x while x is small
         return cls(box, centre, radius * bounded, (up * share, down * share))
 
     def __call__(self, outputs: Floats) -> Array:
@@ -127,7 +123,7 @@ class ActionScale(NamedTuple):
         box, actions = self.box, self.centre + self.radius * outputs
         if self.growth is not None:
             up, down = self.growth
-            grown = np.exp(np.minimum(np.maximum(GROWTH_RATE * outputs, -LARGEST_EXPONENT), LARGEST_EXPONENT))
+            grown = np.exp(np.minimum(np.maximum(GROWTH * outputs, -LARGEST_EXPONENT), LARGEST_EXPONENT))
             actions = actions + up * grown - down / grown
         actions = np.minimum(np.maximum(actions, box.low), box.high)
         return actions.astype(box.type).reshape(len(outputs), *box.shape)

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from qrover.core.errors import counted
 from qrover.core.estimate import Estimate
-from qrover.report.charts import Chart, Intervals, Series
+from qrover.report.blocks import Column, TableBlock
+from qrover.report.charts import Chart, IntervalChart, Series
 from qrover.report.command import call, command, typable
-from qrover.report.numbers import counted, number
-from qrover.report.page import Fact, Page, Score
-from qrover.report.table import Column, Table
+from qrover.report.formatting import number
+from qrover.report.page import ComparedScore, Fact, Page
 from qrover.storage.record import Record
 
 MOST_DRAWN = 8
@@ -35,7 +36,7 @@ def page(record: Record) -> Page:
     title = f"{record.problem}: sweep"
     shown = Page(title, record.answer, _facts(record, word), blocks, _command(record), record.settings)
     if score := record.result["score"]:
-        shown.score = Score(word, Estimate.from_dict(score), record.result["cost"])
+        shown.score = ComparedScore(word, Estimate.from_dict(score), record.result["cost"])
     return shown
 
 
@@ -56,7 +57,7 @@ def _facts(record: Record, word: str) -> list[Fact]:
     ]
 
 
-def _intervals(record: Record, word: str) -> Intervals:
+def _intervals(record: Record, word: str) -> IntervalChart:
     """Rows are numbered as in the table, since a long name keeps only its values."""
     ranking, score = record.result["ranking"], record.result["score"]
     rows = [
@@ -68,7 +69,7 @@ def _intervals(record: Record, word: str) -> Intervals:
     if score and ranking[1:]:
         rows.insert(1, ("1. again, on fresh seeds", Estimate.from_dict(score)))
         note += " Being chosen flatters the leader; its fresh seeds are the figure to quote."
-    return Intervals("The leaders" if ranking[1:] else f"The {word}", note, rows=rows, x=word)
+    return IntervalChart("The leaders" if ranking[1:] else f"The {word}", note, rows=rows, x=word)
 
 
 def _short(standing: dict[str, Any], ranking: list[dict[str, Any]]) -> str:
@@ -102,7 +103,7 @@ def _effect(runs: list[dict[str, Any]], name: str, word: str) -> Chart:
     )
 
 
-def _ranking(record: Record, word: str) -> Table:
+def _ranking(record: Record, word: str) -> TableBlock:
     ranking = record.result["ranking"]
     scores = [each["score"] or {"count": 0} for each in ranking]
     named = {word: "mean", "low": "low", "high": "high", "runs": "count"}
@@ -113,10 +114,10 @@ def _ranking(record: Record, word: str) -> Table:
         *(_numbers(name, ranking, name) for name in ("failed", "steps", "seconds")),
     ]
     note = "Steps and seconds are medians. In the order, a failed run counts as the worst run of the sweep."
-    return Table("Every configuration", note, columns=columns)
+    return TableBlock("Every configuration", note, columns=columns)
 
 
-def _runs(record: Record, word: str) -> Table:
+def _runs(record: Record, word: str) -> TableBlock:
     runs = sorted(record.result["runs"], key=lambda run: not run["error"])
     columns = [
         Column("configuration", [run["configuration"] + " (fresh seed)" * run["fresh"] for run in runs]),
@@ -126,7 +127,7 @@ def _runs(record: Record, word: str) -> Table:
         Column("stopped", [run["error"] or run["stopped"] for run in runs]),
         Column("folder", [run["folder"] or "" for run in runs]),
     ]
-    return Table("Every run", "Each folder holds a report of its own.", columns=columns)
+    return TableBlock("Every run", "Each folder holds a report of its own.", columns=columns)
 
 
 def _numbers(title: str, rows: list[dict[str, Any]], key: str) -> Column:

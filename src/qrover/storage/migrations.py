@@ -70,7 +70,7 @@ def _network_learner_from_1(old: Arrays, settings: JsonObject) -> Arrays:
         return new | dict(zip(_DQN_PARAMETERS, leaves, strict=True)) | nest("replay", replay)
     actor, critic, count, *moments = leaves
     parameters = {"actor": actor, "critic": critic}
-    for network, first, second in (("actor", *moments[0::2]), ("critic", *moments[1::2])):
+    for network, (first, second) in {"actor": moments[0::2], "critic": moments[1::2]}.items():
         parameters |= nest(
             f"{network}_optimiser", {"count": count, "first_moment": first, "second_moment": second}
         )

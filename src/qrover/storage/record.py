@@ -46,7 +46,7 @@ class Record:
     problem: str  # the file, built-in or simulator, as the user named it
     settings: JsonObject  # the keywords that repeat the run, the seed among them
     result: JsonObject  # the headline figures, as `--json` prints them
-    answer: str  # the result in a plain sentence or two
+    answer: str  # the result in a few plain sentences; the first line is a page's headline
     policy: Policy | None = None
     history: Arrays = field(default_factory=dict)  # numeric columns of one length
     arrays: Arrays = field(default_factory=dict)  # anything else that is large

@@ -80,7 +80,7 @@ class Trainer:
         self._earlier_seconds = earlier.seconds
 
     def scored_again(self, earlier: Finished) -> Finished | None:
-        """A finished run with what its policy scores now on the same episodes, or None if that is the same."""
+        """A finished run with what its policy scores now on the same episodes; None if that is the same."""
         assert earlier.score is not None
         self.deadline.at = self.time_budget.end_of_training
         count = earlier.score.count  # a time limit may have kept it below the plan

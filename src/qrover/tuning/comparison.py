@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from qrover.api.results.base import Result
+from qrover.api.results.base import Result, result_files
 from qrover.api.results.run import Run
 from qrover.core.arrays import Arrays
 from qrover.core.estimate import Estimate
@@ -79,7 +79,7 @@ class Comparison(Result):
             for name, record in self.kept.items():
                 Run.from_record(record).save(folder.draft.path / name, overwrite)
             Shelf(folder, self.info.id, resume=False, overwrite=overwrite).publish()
-            folder.write(self.to_record(), self.tables())
+            folder.put(result_files(self))
         return folder.path
 
     def to_record(self) -> Record:

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from qrover.core.errors import InputError
 from qrover.storage import commit
-from qrover.storage.folder import RunFolder
-from qrover.storage.reading import DRAFT, read_manifest, read_record
+from qrover.storage.folder import DRAFT, RunFolder, read_manifest, read_record
 from qrover.storage.record import Record
 
 

@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 import qrover as qr
 from qrover.envs.jax_env import JaxEnv, JaxFunctions
-from qrover.storage.reading import read_checkpoint
+from qrover.storage.folder import read_checkpoint
 
 
 class Params(NamedTuple):

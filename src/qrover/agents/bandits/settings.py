@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from qrover.core.errors import InputError
-from qrover.core.settings import Settings, setting
-from qrover.core.validation import SeedSettings
+from qrover.core.settings import SeedSettings, Settings, setting
 
 Method = Literal["thompson", "kl_ucb", "ucb1", "epsilon_greedy", "greedy"]
 METHODS: tuple[Method, ...] = get_args(Method)

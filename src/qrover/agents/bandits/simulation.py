@@ -18,10 +18,11 @@ from qrover.core.concurrency import core_count
 from qrover.core.errors import InputError
 from qrover.core.estimate import Estimate
 from qrover.core.jit import kernel
+from qrover.core.labels import distinct_labels
 from qrover.core.progress import Callback, Progress, progress_reporter
 from qrover.core.seeds import random_stream
-from qrover.core.serialization import as_text, told_apart
-from qrover.core.validation import distinct_labels, finite_number
+from qrover.core.serialization import as_text, made_distinct
+from qrover.core.settings import finite_number
 
 POINTS = 200  # of each curve
 WORK_A_CALL = 500_000  # pulls × arms
@@ -71,7 +72,7 @@ def _named(arms: Mapping[Any, float] | Iterable[float]) -> dict[str, float]:
             f"arms are their means, in a list or by name, not {arms!r}. For a testbed, give testbed=."
         )
     means = dict(arms if isinstance(arms, Mapping) else enumerate(arms))
-    names = told_apart([as_text(name) for name in distinct_labels(means, "arms")])
+    names = made_distinct([as_text(name) for name in distinct_labels(means, "arms")])
     return {
         name: finite_number(x, f"the mean of arm {name}")
         for name, x in zip(names, means.values(), strict=True)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from qrover.agents.bandits.rules import bernoulli_divergence, upper_mean
 from qrover.core.errors import InputError
-from qrover.core.validation import finite_number
+from qrover.core.settings import finite_number
 
 
 def kl_ucb_index(mean: float, divergence: float) -> float:

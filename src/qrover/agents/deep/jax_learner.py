@@ -1,4 +1,4 @@
-"""The learners that drive `CompiledDQN`: one for a single seed, and one for each of many that learn together."""
+"""The learners that drive `CompiledDQN`: for a single seed, and for each of many that learn together."""
 
 import functools
 import math
@@ -216,7 +216,7 @@ class JointTraining:
             self.policies[device.steps] = device.policies()
 
     def play(self, place: int, policy: Policy, purpose: str, steps: int, first: int) -> Episodes:
-        """An accelerator plays for all seeds in the time of one, and the others will ask for much the same."""
+        """An accelerator plays for all seeds in the time of one, and the others will ask for it too."""
         device = self.device
         if jax.default_backend() == "cpu":
             return device.play([policy], [derive_seed(device.seeds[place], purpose, steps)], first)[0]
@@ -228,7 +228,7 @@ class JointTraining:
 
 
 class JointlyTrainedSeed(Learner):
-    """Shows a trainer one seed's part of a `JointTraining`, so that it is evaluated like any other run."""
+    """One seed's part of a `JointTraining`, which a trainer evaluates like any other run."""
 
     def __init__(self, joint: JointTraining, place: int) -> None:
         super().__init__(joint.device.simulator, joint.device.settings.discount, joint.device.seeds[place])

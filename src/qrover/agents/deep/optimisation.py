@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class AdamState(NamedTuple):
-    count: Tensor  # type: ignore[assignment]
+    count: Tensor
     first_moment: Tensor
     second_moment: Tensor
 

@@ -74,7 +74,7 @@ class PPOSettings(PolicyGradientSettings):
 
     @staticmethod
     def defaults_for(simulator: Simulator) -> dict[str, object]:
-        """A small change of force shows its effect late, so advantages need longer stretches of experience."""
+        """A small change of force shows its effect late, so advantages need more experience."""
         return {} if simulator.actions.count else {"train_every": 1024, "epochs": 10, "gae_lambda": 0.98}
 
 

@@ -18,8 +18,7 @@ from qrover.core.errors import InputError
 from qrover.core.labels import Labels, short_repr
 from qrover.core.progress import Callback, Progress
 from qrover.core.seeds import derive_seed, random_stream
-from qrover.core.settings import setting
-from qrover.core.validation import SeedSettings
+from qrover.core.settings import SeedSettings, setting
 from qrover.envs.evaluation import batch_policy
 from qrover.envs.simulator import Simulator
 from qrover.planning.evaluation import chain_of, policy_values

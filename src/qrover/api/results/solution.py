@@ -179,7 +179,7 @@ class Solution(Result):
             which = f"State {first} has" if endless == 1 else f"{endless:,} states, such as {first}, have"
             every = f"{which} no finite value. Every other value"
         return (
-            f"The best policy for {self.problem} {aim} {verb} {worth}. "
+            f"The best policy for {self.problem} {aim} {verb} {worth}.\n"
             f"{every} is within {_rounded_up(self.error_bound)} of the optimum."
         )
 
