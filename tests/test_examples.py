@@ -45,3 +45,11 @@ def test_the_log_the_simulator_and_the_model_agree(example):
     assert exact == pytest.approx(names["optimal"].mean)
     assert on_log.low < exact < on_log.high
     assert simulated.low < exact < simulated.high
+
+
+def test_an_agent_of_ones_own_plays_blackjack_nearly_as_well_as_it_can_be_played(example):
+    run = example("own_agent")["run"]
+    assert run.score.low > -0.15  # the optimum is about -0.04, and random play earns -0.39
+    assert (run.policy((20, 10, 0)), run.policy((11, 10, 0))) == (0, 1)
+    assert "loss" in run.history.columns
+    assert Path("runs/blackjack/report.html").exists()

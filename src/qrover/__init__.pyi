@@ -1,5 +1,6 @@
 from . import bandits as bandits
 from . import problems as problems
+from .agents.custom import TrainableAgent as TrainableAgent
 from .api.agent import Agent as Agent
 from .api.compare import compare as compare
 from .api.estimate_values import estimate_values as estimate_values
@@ -27,6 +28,8 @@ from .core.errors import StopTraining as StopTraining
 from .core.estimate import Estimate as Estimate
 from .core.labels import Labels as Labels
 from .core.progress import Progress as Progress
+from .envs.rollout import Transition as Transition
+from .envs.score import Score as Score
 from .logs.log import Log as Log
 from .mdp.model import MDP as MDP
 from .offline.model import estimate_model as estimate_model

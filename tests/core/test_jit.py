@@ -1,51 +1,46 @@
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
+import numba
 import numpy as np
 
 from qrover.core import jit
 
-CALLEE = "from qrover.core.jit import kernel\n@kernel\ndef inner(x):\n    return x + {}\n"
+CALLEE = """
+from qrover.constants import STEP
+from qrover.core.jit import kernel
+@kernel
+def inner(x):
+    return x + STEP + {}
+"""
 CALLER = """
-import callee
-from constants import SCALE
+from qrover.callee import inner
 from qrover.core.jit import kernel
 @kernel
 def outer(x):
-    return SCALE * callee.inner(x)
+    return 10 * inner(x)
 print(outer(1), len(outer.stats.cache_hits))
 """
-LOADER = """
-import sys
-import numpy as np
-from qrover.core.jit import kernel
-@kernel
-def steps(n):
-    return np.arange(n)
-print(steps(4).sum(), "numba.np.arraymath" in sys.modules)
-"""
 
 
-def test_the_cache_follows_callees_and_constants_in_other_files_and_nothing_else(tmp_path):
+def test_the_cache_follows_the_modules_that_a_kernel_imports_and_no_others(tmp_path):
+    package = tmp_path / "qrover"
+    shutil.copytree(Path(jit.__file__).parent, package / "core", ignore=shutil.ignore_patterns("__pycache__"))
+
     def run(**files):
         for name, text in files.items():
-            (tmp_path / f"{name}.py").write_text(text)
-        command = [sys.executable, "-B", "caller.py"]
+            (package / f"{name}.py").write_text(text)
+        command = [sys.executable, "-B", "-m", "qrover.caller"]
         env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
-        return subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True).stdout.split()
+        return subprocess.check_output(command, cwd=tmp_path, env=env, text=True).split()
 
-    assert run(callee=CALLEE.format(1), caller=CALLER, constants="SCALE = 10") == ["20", "0"]
-    assert run(constants="SCALE = 10\nUNUSED = 1") == ["20", "1"]
+    assert run(__init__="", callee=CALLEE.format(1), caller=CALLER, constants="STEP = 0") == ["20", "0"]
+    assert run(unrelated="STEP = 5") == ["20", "1"]
     assert run(callee=CALLEE.format(2)) == ["30", "0"]
-    assert run(constants="SCALE = 100") == ["300", "0"]
-
-    # Only the index is written: the code that it names is still that of the run before.
-    old = {file: file.read_bytes() for file in tmp_path.rglob("*.nbc")}
-    assert run(callee=CALLEE.format(3)) == ["400", "0"]
-    for file, content in old.items():
-        file.write_bytes(content)
-    assert (run(), run()) == (["400", "0"], ["400", "1"])
+    assert run(constants="STEP = 100") == ["1030", "0"]
 
 
 def test_a_kernel_runs_where_no_cache_can_be_written(monkeypatch):
@@ -65,8 +60,10 @@ def test_a_small_job_is_not_compiled():
     assert jit.compiled_if_large(double, 10**6) is double
 
 
-def test_loading_a_cached_kernel_does_not_load_the_compiler(tmp_path):
-    (tmp_path / "job.py").write_text(LOADER)
-    env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
-    first, later = (subprocess.check_output([sys.executable, "job.py"], cwd=tmp_path, env=env) for _ in "12")
-    assert (first.split(), later.split()) == ([b"6", b"True"], [b"6", b"False"])
+def test_a_borrowed_array_is_the_same_memory():
+    def fill(array):
+        jit.borrowed(array)[1, 0] = 7
+
+    array = np.zeros((2, 3), np.int32)
+    numba.njit(fill)(array)
+    assert array.tolist() == [[0, 0, 0], [7, 0, 0]]

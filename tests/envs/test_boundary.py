@@ -55,12 +55,12 @@ def test_every_transition_is_one_that_happened(form):
         return chosen, chosen.tolist()
 
     rollout = Collector(Simulator(FORMS[form]()), 4, seed=0).collect(act, 300, 0)
-    live = rollout.live
+    live = rollout.valid
     state, reached = rollout.observation[live].argmax(-1), rollout.next_observation[live].argmax(-1)
     assert set(zip(state, reached, strict=True)) == {(0, 1), (0, 3), (1, 2), (1, 3)}
     assert np.array_equal(rollout.reward[live], state)
     assert np.array_equal(rollout.terminated[live], reached == 3)
-    assert np.array_equal(rollout.ended[live], reached >= 2)
+    assert np.array_equal(rollout.done[live], reached >= 2)
     assert np.array_equal(rollout.mask[live], np.take(MASKS, state, axis=0))
     going = reached < 3
     assert np.array_equal(rollout.next_mask[live][going], np.take(MASKS, reached[going], axis=0))
@@ -94,8 +94,8 @@ def test_a_vector_that_overruns_the_steps_asked_for_keeps_its_tally():
     collector = Collector(Simulator(SyncVectorEnv([lambda: self_loop(time_limit=4)] * 3)), 3, seed=0)
     for _ in range(20):
         rollout = collector.collect(lambda features, mask: (np.ones(3, int), [1] * 3), 4, 0)
-        assert rollout.live.sum() <= 4
-    assert collector.figures() == {"episodes": 24, "return": 4}
+        assert rollout.valid.sum() <= 4
+    assert collector.rollout.metrics() == {"episodes": 24, "return": 4}
 
 
 def test_a_threshold_does_not_hold_for_changed_rewards():

@@ -104,7 +104,7 @@ class Pool(VectorEnv, gym.Env):
 
 def test_a_pool_trains():
     run = qr.train(Pool(), steps=1_500, episodes=2)
-    assert (run.score.mean, run.details["cap"]) == (1, 20_000)
+    assert (run.score.mean, run.info.max_episode_steps) == (1, 20_000)
 
 
 class Centred(gym.ObservationWrapper):

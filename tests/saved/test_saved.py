@@ -10,15 +10,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import probes
 import qrover as qr
-from qrover.api.load import RESULTS
+from jax_probes import Stay
+from qrover.core.arrays import unnest
 from qrover.policies.linear import BASES
 from qrover.policies.packing import POLICIES
+from qrover.storage.folder import read_checkpoint
 
 SAVED = Path(__file__).parent
 ANSWERS = json.loads((SAVED / "answers.json").read_text())
+KINDS = {"solve", "fit", "train", "sweep", "bandit", "agent", "live_bandit"}
 
 
 def features(state):
@@ -34,8 +38,8 @@ def test_every_kind_has_a_folder_that_opens_and_makes_a_report():
     results = [qr.load(file.parent) for file in SAVED.glob("*/run.json")]
     records = [result.to_record() for result in results]
     policies = [record.policy for record in records if record.policy is not None]
-    assert {record.kind for record in records} == set(RESULTS)
-    assert {policy.kind for policy in policies} == set(POLICIES)
+    assert {record.kind for record in records} == KINDS
+    assert {policy.kind for policy in policies} == set(POLICIES) - {"function"}  # it stores nothing
     assert {policy.basis.kind for policy in policies if policy.kind == "linear"} == set(BASES)
     assert all(result.report()._repr_html_() for result in results)
 
@@ -73,7 +77,25 @@ def test_a_checkpoint_still_resumes(name, tmp_path):
     assert (run.steps, run.score.mean) == (earlier.steps + 128, 4)
 
 
-def test_a_run_with_one_spread_for_all_states_resumes_with_it(tmp_path):
-    folder = shutil.copytree(SAVED / "ppo_one_spread", tmp_path / "run")
-    run = qr.train("Pendulum-v1", out=folder, resume=True, steps=1024)
-    assert (run.steps, run.settings["noise_by_state"], run.settings["train_every"]) == (1024, False, 512)
+@pytest.mark.parametrize("name", ["ppo_pendulum", "reinforce_pendulum"])
+def test_a_policy_gradient_resumes_with_its_weights_and_optimiser(name, tmp_path):
+    folder, earlier = shutil.copytree(SAVED / name, tmp_path / name), qr.load(SAVED / name)
+    run = qr.train("Pendulum-v1", out=folder, resume=True, steps=earlier.steps + 1)  # too few for an update
+    assert run.policy([1.0, 0.0, 0.5]) == pytest.approx(earlier.policy([1.0, 0.0, 0.5]), abs=1e-6)
+    before = unnest("learner/weights", safetensors.numpy.load_file(SAVED / name / "checkpoint.safetensors"))
+    after = unnest("learner/parameters", read_checkpoint(folder))
+    assert np.array_equal(after["critic_optimiser/first_moment"], before["4"])
+    assert np.array_equal(after["actor_optimiser/second_moment"], before["5"])
+    assert qr.train("Pendulum-v1", out=folder, resume=True, steps=earlier.steps + 600).score.count == 2
+
+
+def test_a_run_on_a_jax_simulator_resumes_as_if_it_were_unbroken(tmp_path):
+    folder, earlier = shutil.copytree(SAVED / "dqn_jax", tmp_path / "old"), qr.load(SAVED / "dqn_jax")
+    settings = {
+        name: earlier.settings[name] for name in ("discount", "hidden", "buffer_size", "warmup_steps")
+    }
+    qr.train(Stay(), out=folder, resume=True, steps=1_024)
+    qr.train(Stay(), out=tmp_path / "new", steps=1_024, episodes=2, **settings)
+    resumed, unbroken = read_checkpoint(folder), read_checkpoint(tmp_path / "new")
+    for name in ("replay", "key", "parameters/online", "parameters/optimiser/count"):
+        assert resumed[f"learner/{name}"] == pytest.approx(unbroken[f"learner/{name}"], abs=0.01)

@@ -41,14 +41,14 @@ def record(version):
 
 def save(path, version, **keywords):
     with RunFolder.claim(path, **keywords) as folder:
-        folder.put(encode_folder(record(version), {}, {"version": np.array(version)}, b"<p>"))
+        folder.put(encode_folder(record(version), {}, {"mark": np.array(version)}, b"<p>"))
 
 
 def version_of(path):
     """Every file must agree."""
     found = read_record(path)
     version = found.result["version"]
-    assert found.policy.q[0] == found.history["steps"][0] == read_checkpoint(path)["version"] == version
+    assert found.policy.q[0] == found.history["steps"][0] == read_checkpoint(path)["mark"] == version
     assert np.array_equal(found.arrays["x"], record(version).arrays["x"])
     return version
 

@@ -3,54 +3,28 @@ import jax
 import numpy as np
 import pytest
 from gymnasium import spaces
-from qrover.agents.deep.policy_gradient import PolicyGradient, clipped_objective
 
-import qrover as qr
-from probes import Probe, fork, seen, self_loop
-from qrover.agents.deep.collector import Collector, Trajectories
-from qrover.agents.deep.ppo import PPO, PPOSettings, Samples
-from qrover.agents.linear.search import advantages
-from qrover.agents.tabular.settings import Rates
+from qrover.agents.deep.collector import Collector
+from qrover.agents.deep.ppo import (
+    PPO,
+    PolicyGradientHyperparameters,
+    PolicyGradientUpdate,
+    PPOSettings,
+    Samples,
+)
 from qrover.envs.simulator import Simulator
 from qrover.policies.network import Network
 
 
-def column(*values):
-    return np.array(values)[:, None]
-
-
-def test_advantages_by_hand():
-    """Two steps that terminate, one that a time limit cuts, and one that the rollout cuts."""
-    terminated, ended = column(False, True, False, False), column(False, True, True, False)
-    rollout = Trajectories(
-        None, None, column(1.0, 2.0, 3.0, 4.0), None, terminated, ended, ended | True, None, None
-    )
-    value, next_value = column(10.0, 20.0, 30.0, 40.0), column(20.0, 999.0, 50.0, 60.0)
-    errors = [1 + 10 - 10, 2 - 20, 3 + 25 - 30, 4 + 30 - 40]
-    assert advantages(rollout, value, next_value, 0.5, 0.0)[:, 0].tolist() == errors
-    assert advantages(rollout, value, next_value, 0.5, 0.5)[:, 0].tolist() == [1 - 18 / 4, *errors[1:]]
-    assert advantages(rollout, value, next_value, 0.5, 1.0)[0, 0] == (1 + 0.5 * 2) - 10
-
-
-@pytest.mark.parametrize(
-    ("ratio", "advantage", "slope"), [(1.0, 2, 2), (1.5, 2, 0), (0.5, 2, 2), (0.5, -2, 0), (1.5, -2, -2)]
-)
-def test_clipping_stops_only_moves_that_have_gone_far_enough(ratio, advantage, slope):
-    assert jax.grad(clipped_objective)(ratio, advantage, 0.2) == slope
-
-
 def gradient(continuous, outputs, log_spread, action, mask):
     """Of the objective, for a policy that is only a bias, one sample and an advantage of 2."""
-    rule = PolicyGradient(Network(1, (), len(outputs)), Network(1, (), 1), continuous)
+    update = PolicyGradientUpdate(Network(1, (), len(outputs)), Network(1, (), 1), continuous, clipped=False)
     actor = {"weight0": np.zeros((1, len(outputs))), "bias0": np.array(outputs)}, np.array(log_spread)
     x, one = np.zeros((1, 1)), np.ones(1)
-    logs, _ = rule.likelihood(actor, x, action, mask)
-    both, batch = (
-        (actor, rule.critic.unflatten(np.zeros(2))),
-        Samples(x, action, mask, logs, 2 * one, one, one),
-    )
-    ((weights, spread), _), _ = jax.jit(jax.grad(rule.loss, has_aux=True))(
-        both, batch, None, Rates(0, np.inf, 0)
+    logs, _ = update.log_probability_and_entropy(actor, x, action, mask)
+    critic, batch = update.critic.unflatten(np.zeros(2)), Samples(x, action, mask, logs, 2 * one, one, one)
+    (weights, spread), _ = jax.jit(jax.grad(update.loss, has_aux=True))(
+        actor, critic, batch, None, PolicyGradientHyperparameters(0, np.inf, 0)
     )
     return -np.concatenate([weights["bias0"], spread])
 
@@ -130,10 +104,10 @@ def test_a_stochastic_policy_draws_by_its_probabilities():
 
 
 def test_whole_episodes_are_one_from_each_lane():
-    collector = Collector(Simulator(fork), 4, seed=0)
-    rollout = collector.collect(lambda *_: (np.zeros(4), [0, 1, 0, 1]), 100, 0, whole_episodes=True)
-    assert rollout.live.sum(0).tolist() == [1, 2, 1, 2]
-    assert collector.between_episodes
+    collector = Collector(Simulator(fork), 4, seed=0, whole_episodes=True)
+    rollout = collector.collect(lambda *_: (np.zeros(4), [0, 1, 0, 1]), 100, 0)
+    assert rollout.valid.sum(0).tolist() == [1, 2, 1, 2]
+    assert not collector.rollout.running
 
 
 def test_an_unfit_method_names_those_that_would_work():

@@ -2,26 +2,17 @@ import jax
 import numpy as np
 import pytest
 
-from qrover.agents.deep.dqn import noise_weighted_loss
-from qrover.agents.tabular.recorded import Transitions
-from qrover.agents.tabular.rules import td_target
-from qrover.agents.tabular.settings import QLearning, Rates
+from qrover.agents.deep.dqn import DQNHyperparameters, DQNParameters, DQNUpdate, noise_weighted_loss
+from qrover.agents.deep.replay import ReplayBatch
 from qrover.policies.network import Network
 
 
-def test_the_target_values_the_allowed_choice_of_the_other_network():
-    next_q, choosing_q = np.array([[50.0, 10.0, 70.0]]), np.array([[9.0, 2.0, 1.0]])
-    allowed = np.array([[False, True, True]])
-    assert td_target(1.0, 0.5, next_q, choosing_q, allowed) == pytest.approx([6.0])
-    assert td_target(1.0, 0.5, next_q, next_q, allowed) == pytest.approx([36.0])
-
-
 def test_one_update_by_hand():
-    rule = QLearning(Network(1, (), 2), double=False)
-    weights = rule.initial(np.array([1, 3, 0, 0], np.float32))  # Q = (x, 3x)
+    update = DQNUpdate(Network(1, (), 2), double=False, noise_weighting=False)
+    weights = DQNParameters.initial(np.array([1, 3, 0, 0], np.float32))  # Q = (x, 3x)
     one = np.ones((1, 1), np.float32)
-    batch = Transitions(one, np.array([0]), np.array([2.0]), np.array([0.5]), 2 * one, np.ones((1, 2), bool))
-    new, error = jax.jit(rule.update)(weights, batch, None, Rates(1.0, 0.1, 0.0, 0.25))
+    batch = ReplayBatch(one, np.array([0]), np.array([2.0]), np.array([0.5]), 2 * one, np.ones((1, 2), bool))
+    new, error = jax.jit(update.step)(weights, batch, None, DQNHyperparameters(1.0, 0.1, 0.0, 0.25))
     assert error == pytest.approx((2 + 0.5 * 6 - 1) ** 2)
     assert new.online == pytest.approx([1.1, 3, 0.1, 0], abs=1e-5)  # Adam's first step is the rate itself
     assert new.target == pytest.approx([1.025, 3, 0.025, 0], abs=1e-5)

@@ -2,24 +2,28 @@ import numpy as np
 import pytest
 
 from qrover.agents.deep.collector import Trajectories
-from qrover.agents.deep.replay import Lookahead, Replay, transitions_of
+from qrover.agents.deep.replay import (
+    NStep,
+    ReplayBatch,
+    ReplayBuffer,
+    n_step_transitions,
+    one_step_transitions,
+)
 from qrover.agents.deep.scaling import Moments
-from qrover.agents.tabular.recorded import Transitions
-from qrover.planning.sweeps import look_ahead
 
 
 def naive_n_step(rollout, discount, n, explored):
-    rounds = len(rollout.live)
-    for start, lane in zip(*np.nonzero(rollout.live), strict=True):
+    rounds = len(rollout.valid)
+    for start, env in zip(*np.nonzero(rollout.valid), strict=True):
         total = 0.0
         for now in range(start, start + n):
-            total += discount ** (now - start) * rollout.reward[now, lane]
-            if now + 1 == rounds or rollout.ended[now, lane] or explored[now + 1, lane]:
+            total += discount ** (now - start) * rollout.reward[now, env]
+            if now + 1 == rounds or rollout.done[now, env] or explored[now + 1, env]:
                 break
-            if not rollout.live[now + 1, lane]:
+            if not rollout.valid[now + 1, env]:
                 break
-        carried = 0 if rollout.terminated[now, lane] else discount ** (now - start + 1)
-        yield total, carried, rollout.next_observation[now, lane, 0]
+        carried = 0 if rollout.terminated[now, env] else discount ** (now - start + 1)
+        yield total, carried, rollout.next_observation[now, env, 0]
 
 
 @pytest.mark.parametrize("n", [1, 2, 6])
@@ -30,18 +34,22 @@ def test_n_step_transitions_match_a_plain_loop(n, seed):
     terminated, truncated, idle, explored = rng.random((4, 20, 3)) < 0.1
     flags = terminated, terminated | truncated, ~idle
     rollout = Trajectories(here, np.zeros((20, 3), int), rng.normal(size=(20, 3)), there, *flags, None, None)
-    found = Lookahead(*(x[~idle] for x in look_ahead(rollout, 0.9, n, explored)))
-    reached = transitions_of(rollout, 0.9).next_observation[np.arange(len(found.last)) + found.last]
+    found = NStep(*(x[~idle] for x in n_step_transitions(rollout, 0.9, n, explored)))
+    reached = one_step_transitions(rollout, 0.9).next_observation[
+        np.arange(len(found.n_step_offset)) + found.n_step_offset
+    ]
     expected = list(naive_n_step(rollout, 0.9, n, explored))
-    np.testing.assert_allclose(np.c_[found.reward, found.discount, reached], expected, atol=1e-6)
+    np.testing.assert_allclose(
+        np.c_[found.n_step_reward, found.n_step_discount, reached], expected, atol=1e-6
+    )
 
 
 def test_replay_keeps_the_latest_also_across_a_checkpoint():
     def add(replay, numbers):
         x = np.array(numbers, float)
-        replay.add(Transitions(x[:, None], x, x, x, x[:, None], None), None)
+        replay.add(ReplayBatch(x[:, None], x, x, x, x[:, None], None), None)
 
-    first, second = Replay(4, 1, np.float32, 2, False), Replay(4, 1, np.float32, 2, False)
+    first, second = ReplayBuffer(4, 1, np.float32, 2, False), ReplayBuffer(4, 1, np.float32, 2, False)
     add(first, [1, 2, 3])
     second.restore(first.state())
     add(second, [4, 5, 6])
@@ -50,9 +58,9 @@ def test_replay_keeps_the_latest_also_across_a_checkpoint():
     assert np.array_equal(batch.observation[:, 0], batch.reward)
 
 
-def test_the_oldest_quarter_does_not_look_ahead():
-    x, replay = np.arange(8.0), Replay(7, 1, np.float32, 2, True)
-    replay.add(Transitions(x[:, None], x, x, x, x[:, None], None), Lookahead(10 + x, x, x < 7))
+def test_the_oldest_quarter_is_replayed_one_step_at_a_time():
+    x, replay = np.arange(8.0), ReplayBuffer(7, 1, np.float32, 2, True)
+    replay.add(ReplayBatch(x[:, None], x, x, x, x[:, None], None), NStep(10 + x, x, x < 7))
     batch = replay.sample(np.random.default_rng(0), (200,))
     found = set(zip(batch.action, batch.reward, batch.next_observation[:, 0], strict=True))
     assert found == {(1, 1, 1), (2, 12, 3), (3, 13, 4), (4, 14, 5), (5, 15, 6), (6, 16, 7), (7, 17, 7)}

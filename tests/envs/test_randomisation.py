@@ -52,9 +52,9 @@ def test_training_episodes_differ_too_and_the_ranges_survive_a_resume(tmp_path):
     qr.train("Breeze-v0", vary={"wind": (2, 6)}, steps=500, episodes=100, out=tmp_path)
     score = qr.train("Breeze-v0", steps=600, out=tmp_path, resume=True).score
     assert score.high - score.low == pytest.approx(2 * 1.98 * (4 / 12**0.5) / 10, rel=0.2)
-    lanes = Simulator("Breeze-v0", vary={"wind": "0:20"}).lanes("training", 1)
-    lanes.reset(0)
-    assert len({lanes.step([0])[0].reward for _ in range(10)}) == 10
+    envs = Simulator("Breeze-v0", vary={"wind": "0:20"}).vector_env("training", 1)
+    envs.reset(0)
+    assert len({envs.step([0])[0].reward for _ in range(10)}) == 10
 
 
 def test_the_score_across_a_range_shows_where_it_breaks():
@@ -86,9 +86,9 @@ def test_sensor_noise_has_the_spread_asked_for(form):
 
 def test_a_delayed_action_takes_effect_later():
     echo = Probe(lambda state, action, rng: (0, float(action), False), actions=9)
-    lanes = Simulator(echo, vary={"action_delay": 2}).lanes("training", 1)
-    lanes.reset(0)
-    assert [lanes.step([action])[0].reward for action in (5, 6, 7, 8, 1)] == [5, 5, 5, 6, 7]
+    envs = Simulator(echo, vary={"action_delay": 2}).vector_env("training", 1)
+    envs.reset(0)
+    assert [envs.step([action])[0].reward for action in (5, 6, 7, 8, 1)] == [5, 5, 5, 6, 7]
 
 
 @pytest.mark.parametrize(

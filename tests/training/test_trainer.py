@@ -152,7 +152,7 @@ def test_an_impossible_setting_is_named_and_leaves_no_folder(tmp_path, settings,
 
 def test_ctrl_c_while_saving_keeps_the_scored_run(tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "qrover.storage.folder.report", lambda record: signal.raise_signal(signal.SIGINT) or {}
+        "qrover.api.results.base.report_bytes", lambda record: signal.raise_signal(signal.SIGINT)
     )
     with pytest.raises(qr.Interrupted) as caught:
         qr.train(fork(discrete=True), steps=500, out=tmp_path)
