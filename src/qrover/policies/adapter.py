@@ -121,7 +121,7 @@ def policy_of(source: object) -> object:
 def _check_shape(given: Values, states: Labels, actions: Labels) -> None:
     if isinstance(given, np.ndarray) and given.ndim == 2:
         if given.shape != (shape := (len(states), len(actions))):
-            raise InputError(f"the policy's chances have the shape {given.shape}; the problem needs {shape}.")
+            raise InputError(f"the policy's chances have the shape {given.shape}; the model needs {shape}.")
     elif len(given) != len(states):
         raise InputError(f"the policy lists {len(given):,} actions, for {len(states):,} states.")
 

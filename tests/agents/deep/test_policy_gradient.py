@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+import qrover as qr
+from probes import Probe, fork, seen, self_loop
 from qrover.agents.deep.collector import Collector
 from qrover.agents.deep.ppo import (
     PPO,
@@ -103,7 +105,7 @@ def test_a_stochastic_policy_draws_by_its_probabilities():
     assert drawn.mean() == pytest.approx(policy.probabilities(seen(0, 2))[1], abs=0.03)
 
 
-def test_whole_episodes_are_one_from_each_lane():
+def test_whole_episodes_are_one_from_each_env():
     collector = Collector(Simulator(fork), 4, seed=0, whole_episodes=True)
     rollout = collector.collect(lambda *_: (np.zeros(4), [0, 1, 0, 1]), 100, 0)
     assert rollout.valid.sum(0).tolist() == [1, 2, 1, 2]
