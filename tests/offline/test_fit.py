@@ -159,7 +159,7 @@ def test_a_saved_fit_comes_back_and_acts_without_compilers(history, tmp_path):
 
 def test_threads_do_not_change_the_result(history, monkeypatch):
     alone = qr.fit(history, 0.95).gain
-    monkeypatch.setattr("qrover.offline.crossfit.THREADED_FROM", 0)
+    monkeypatch.setattr("qrover.offline.table_doubly_robust.THREADED_FROM", 0)
     assert qr.fit(history, 0.95).gain == alone != qr.fit(history, 0.95, seed=1).gain
 
 
@@ -175,7 +175,7 @@ def test_bins_make_a_table_that_takes_measurements(bins, tmp_path):
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({}, "give a discount"),
+        ({}, "Give a discount"),
         ({"discount": 2}, "discount must be"),
         ({"discount": 0.9, "method": "modle"}, "Did you mean 'model'"),
         ({"discount": 0.9, "passes": 3}, "a setting of method='q_learning'"),

@@ -79,7 +79,7 @@ def test_saved_trees_act_with_numpy_alone(fitted, tmp_path):
 
 
 def test_the_result_depends_on_neither_the_cores_nor_the_unit(fitted, monkeypatch):
-    monkeypatch.setattr("qrover.offline.folds.cores", lambda: 1)
+    monkeypatch.setattr("qrover.offline.cross_fitting.core_count", lambda: 1)
     log = offers().log(12_000, 1)
     assert qr.fit(log).gain == fitted.gain
     small = qr.fit(replace(log, reward=log.reward * 2.0**-40)).gain

@@ -12,13 +12,15 @@ from benchmarks import calibration
 from benchmarks.fitting_logs import random_world
 from benchmarks.fitting_simulators import loans, treatments
 from made_logs import one_step
-from qrover.offline.intervals import Influence, Range
+from qrover.offline.intervals import ClusteredEstimate, Range
 
 
 def test_the_interval_of_a_count_of_rare_events_is_the_exact_poisson_one():
     for events, exact in [(0, 3.689), (1, 5.572), (5, 11.668)]:
         parts = (np.arange(100_000) < events) * 1.0
-        assert Influence(events, parts, Range(0, 1)).estimate(0.95).high == pytest.approx(exact, rel=0.01)
+        assert ClusteredEstimate(events, parts, Range(0, 1)).interval(0.95).high == pytest.approx(
+            exact, rel=0.01
+        )
 
 
 def test_a_loss_that_one_action_shows_may_hide_under_a_thin_one():

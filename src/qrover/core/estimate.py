@@ -1,16 +1,16 @@
 """A measured figure with its confidence interval."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from qrover.core.arrays import Floats
+from qrover.core.serialization import JsonObject
 
-TAIL_SAMPLES = 5
+TAIL_SAMPLES = 5  # the largest ones, whose spread stands for the length of the tail
 
 
 @dataclass(frozen=True)
@@ -42,19 +42,20 @@ class Estimate:
 
     @classmethod
     def around(cls, mean: float, standard_error: float, count: int, confidence: float = 0.95) -> Self:
+        """Student's interval, with `count` - 1 degrees of freedom."""
         from scipy.special import stdtrit
 
         margin = float(stdtrit(max(count - 1, 1), (1 + confidence) / 2)) * standard_error
         return cls(mean, mean - margin, mean + margin, count, confidence)
 
     @classmethod
-    def from_dict(cls, saved: Mapping[str, Any]) -> Self:
+    def from_dict(cls, saved: JsonObject) -> Self:
         """The inverse of `as_dict`, after a trip through JSON, which keeps an endless bound as None."""
         missing = {"mean": math.nan, "low": -math.inf, "high": math.inf}
-        fields: dict[str, Any] = {name: missing[name] if x is None else x for name, x in saved.items()}
+        fields: JsonObject = {name: missing[name] if x is None else x for name, x in saved.items()}
         return cls(**fields)
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> JsonObject:
         return asdict(self)
 
     def __float__(self) -> float:
@@ -70,6 +71,24 @@ class Estimate:
         return f"{self.mean:{style}} ({interval})"
 
 
+def gamma_quantile(skew: float, level: float, *, approximate: bool = False) -> float:
+    """The quantile of a gamma distribution that is shifted and scaled to mean 0 and variance 1.
+
+    A `skew` of 0 or less gives the normal quantile, so skew never shortens an interval. The `approximate`
+    quantile is that of Wilson and Hilferty (1931), with which the intervals on logs were calibrated.
+    """
+    from scipy.special import gammaincinv, ndtri
+
+    z = float(ndtri(level))
+    if approximate:
+        skew = max(skew, 1e-6)
+        return 2 / skew * ((1 + skew * z / 6 - skew**2 / 36) ** 3 - 1)
+    if skew <= 1e-3:
+        return z
+    shape = 4 / skew**2
+    return float(gammaincinv(shape, level) - shape) / math.sqrt(shape)
+
+
 def _upper_limit(ordered: Floats, level: float) -> float:
     """A quantile of the mean under the Bayesian bootstrap, with one more sample beyond the largest.
 
@@ -77,12 +96,8 @@ def _upper_limit(ordered: Floats, level: float) -> float:
     sample lies as far past the largest as the few largest are spread, which is far where the tail is heavy.
     The quantile is that of a gamma distribution with the same three moments.
     """
-    from scipy.special import gammaincinv, ndtri
-
     tail = min(TAIL_SAMPLES, max(1, len(ordered) // TAIL_SAMPLES))
     values = np.append(ordered, 2 * ordered[-1] - ordered[-1 - tail])
     count, spread = len(values), float(values.std())
     skew = 2 * math.sqrt(count + 1) / (count + 2) * float((((values - values.mean()) / spread) ** 3).mean())
-    shape = 4 / max(skew, 1e-9) ** 2
-    margin = (gammaincinv(shape, level) - shape) / math.sqrt(shape) if skew > 1e-3 else ndtri(level)
-    return float(values.mean() + margin * spread / math.sqrt(count + 1))
+    return float(values.mean() + gamma_quantile(skew, level) * spread / math.sqrt(count + 1))

@@ -1,18 +1,17 @@
 """From rows in order to episodes: what followed each row, and where an episode ends or is cut off."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from qrover.core.arrays import Flags, Floats, Indices
+from qrover.core.arrays import Array, Flags, Floats, Indices
 from qrover.core.errors import InputError, did_you_mean
-from qrover.core.labels import MOST_SUGGESTED_FROM, Labels, short_repr
-from qrover.logs.log import Log
-from qrover.logs.ordering import Order
-from qrover.logs.settings import Layout
-from qrover.logs.states import States
+from qrover.core.labels import MOST_SUGGESTED_FROM, Label, Labels, short_repr
+from qrover.logs.ordering import RowOrder
+from qrover.logs.settings import LogSettings
+from qrover.logs.states import StateColumns
 from qrover.mdp.terminal import declared_terminal, refuse_dead_ends, terminal_rule
 from qrover.tables.codes import ranks
 from qrover.tables.table import Table
@@ -22,10 +21,10 @@ LINKED_SHARE = 0.5  # of the rows that must lead to the next one, for a table to
 
 
 @dataclass
-class Rows:
+class LogRows:
     """The cells of each row. An empty action is -1, and an empty reward NaN."""
 
-    states: States
+    states: StateColumns
     actions: Labels
     action: Indices
     reward: Floats
@@ -34,47 +33,64 @@ class Rows:
     propensity: Floats | None
     source: Indices | None  # the table's row, where other columns are to be looked up
 
-    def taken(self, take: Callable[[Any], Any]) -> "Rows":
+    def taken(self, take: Callable[[Array], Array]) -> "LogRows":
+        """With every column selected or reordered in the same way."""
         states = self.states._replace(
             state=take(self.states.state),
             next_state=None if self.states.next_state is None else take(self.states.next_state),
         )
         names = ("action", "reward", "terminated", "truncated", "propensity", "source")
-        columns = {name: take(column) for name in names if (column := getattr(self, name)) is not None}
+        columns: dict[str, Any] = {
+            name: take(column) for name in names if (column := getattr(self, name)) is not None
+        }
         return replace(self, states=states, **columns)
 
 
-def link(
+class LinkedRows(NamedTuple):
+    """The rows that are decisions, in order, and how they form episodes. `Log` explains the fields."""
+
+    rows: LogRows
+    next_state: Indices
+    episode_start: Indices
+    unit: Indices
+    inferred_starts: Indices | None
+    notes: tuple[str, ...]
+
+
+def link_rows(
     table: Table,
     columns: Mapping[str, list[str]],
-    rows: Rows,
-    order: Order,
-    layout: Layout,
-    terminal: Any,
-    keywords: Mapping[str, Any],
-) -> tuple[Log, Indices | None]:
-    """Also gives the `source` of each of the log's rows."""
+    rows: LogRows,
+    order: RowOrder,
+    settings: LogSettings,
+    terminal: object,
+) -> LinkedRows:
+    """`columns` names the table's columns for each role, and `terminal` is as `Log.read` takes it."""
     linker = _Linker(table, columns, rows.taken(order.arranged), order)
-    ends = linker.terminal_states(terminal)
-    if layout.prior_action:
+    is_terminal = linker.terminal_states(terminal)
+    if settings.prior_action:
         linker.move_actions_up()
     if linker.rows.states.next_state is None:
-        linker.imply_next_states(ends, layout.complete)
+        linker.imply_next_states(is_terminal, settings.complete)
     else:
-        linker.follow_next_states(ends, layout.complete, terminal_rule(terminal) == "none")
-    return linker.log(keywords), linker.rows.source
+        linker.follow_next_states(is_terminal, settings.complete, terminal_rule(terminal) == "none")
+    return linker.result()
 
 
 class _Linker:
-    def __init__(self, table: Table, columns: Mapping[str, list[str]], rows: Rows, order: Order) -> None:
+    """Changes `rows` in place. `last` flags the last row of each episode, as far as that is known yet."""
+
+    def __init__(
+        self, table: Table, columns: Mapping[str, list[str]], rows: LogRows, order: RowOrder
+    ) -> None:
         self.table, self.columns, self.rows, self.order = table, columns, rows, order
         self.unit = order.unit
-        self.last = np.append(order.unit[1:] != order.unit[:-1], True) | rows.truncated  # of an episode
+        self.last = np.append(order.unit[1:] != order.unit[:-1], True) | rows.truncated
         self.notes: list[str] = []
-        self.loose_starts: Indices | None = None
+        self.inferred_starts: Indices | None = None
         self.moved = 0  # how many rows the actions and rewards were moved up
 
-    def terminal_states(self, terminal: Any) -> Flags:
+    def terminal_states(self, terminal: object) -> Flags:
         states = self.rows.states
         if terminal is None or terminal_rule(terminal) == "none":
             return np.zeros(len(states.labels), bool)
@@ -87,7 +103,7 @@ class _Linker:
             terminal = self._those_reached(terminal)
         return declared_terminal(terminal, states.labels, self._acting())
 
-    def _those_reached(self, terminal: Any) -> Any:
+    def _those_reached(self, terminal: Collection[Label]) -> Collection[Label]:
         """A log need not reach every ending. A name that is near an undeclared state's is a mistake."""
         labels = self.rows.states.labels
         reached = [each for each in terminal if each in labels]
@@ -112,10 +128,10 @@ class _Linker:
         rows.propensity = None if rows.propensity is None else np.roll(rows.propensity, -1)
         self.moved = 1
 
-    def imply_next_states(self, ends: Flags, complete: bool) -> None:
+    def imply_next_states(self, is_terminal: Flags, complete: bool) -> None:
         """A last row with no action, or in a terminal state, only shows where the row before it led."""
         rows, state = self.rows, self.rows.states.state
-        at_end = ends[state] if ends.any() else np.zeros(len(state), bool)
+        at_end = is_terminal[state] if is_terminal.any() else np.zeros(len(state), bool)
         if at_end.any():  # a panel may go on listing a machine that is scrapped
             self.last |= at_end & ~np.append(at_end[1:], False)
         rows.terminated |= self.last & (at_end | (complete & ~rows.truncated))
@@ -126,9 +142,10 @@ class _Linker:
             next_state[gaps] = -1
             self._note(gaps, "a time is skipped after the row, so what followed it counts as unknown")
         rows.states = rows.states._replace(next_state=next_state)
-        self._settle_last_rows(at_end | (self.last & (rows.action < 0)))
+        self._drop_final_rows(at_end | (self.last & (rows.action < 0)))
 
-    def _settle_last_rows(self, final: Flags) -> None:
+    def _drop_final_rows(self, final: Flags) -> None:
+        """Drop the `final` rows, which decide nothing, unless they end an episode and pay something."""
         rows = self.rows
         if (paying := final & (np.nan_to_num(rows.reward) != 0) & (rows.terminated | ~self.last)).any():
             if (unnamed := paying & (rows.action < 0)).any():
@@ -147,19 +164,20 @@ class _Linker:
             self.last = np.diff(episode[~final], append=-1) != 0
             self.rows.terminated = self.last & ended
 
-    def follow_next_states(self, ends: Flags, complete: bool, none_terminal: bool) -> None:
+    def follow_next_states(self, is_terminal: Flags, complete: bool, none_terminal: bool) -> None:
+        """Check the next states that the table gives. With no episode column, they mark the episodes."""
         rows, states = self.rows, self.rows.states
         assert states.next_state is not None
         self._refuse_empty(np.True_)
         if (unknown := (states.next_state[:-1] < 0) & ~self.last[:-1] & ~rows.terminated[:-1]).any():
             to_blank = np.flatnonzero(unknown & states.blank()[1:])
             states.next_state[to_blank] = states.state[to_blank + 1]
-        if ends.any():
-            rows.terminated |= np.append(ends, False)[states.next_state]
-            if (inside := ends[states.state] & ~rows.terminated).any():
+        if is_terminal.any():
+            rows.terminated |= np.append(is_terminal, False)[states.next_state]
+            if (inside := is_terminal[states.state] & ~rows.terminated).any():
                 label = short_repr(states.labels[states.state[inside.argmax()]])
                 raise InputError(
-                    f"{self._place(inside.argmax())}the terminal state {label} leads on to another."
+                    f"{self._place(int(inside.argmax()))}the terminal state {label} leads on to another."
                 )
         self.last |= rows.terminated
         broken = np.append(~states.same(states.next_state[:-1], states.state[1:]), False) & ~self.last
@@ -172,12 +190,12 @@ class _Linker:
         if (blank := (states.next_state < 0) & ~self.last).any():
             raise self._refusal(int(blank.argmax()), "next_state")
         if not (states.features or none_terminal):
-            self._refuse_dead_ends(ends)
+            self._refuse_dead_ends(is_terminal)
         if (
             not self.columns["episode"]
             and broken.sum() > LINKED_SHARE * (~rows.terminated & ~rows.truncated).sum()
         ):
-            self._find_loose_starts()
+            self._infer_starts()
 
     def _check_breaks(self, broken: Flags) -> None:
         if not len(places := np.flatnonzero(broken)):
@@ -189,20 +207,20 @@ class _Linker:
             )
         self._note(places, "the next state is not the state of the episode's next row; it is used as given")
 
-    def _refuse_dead_ends(self, ends: Flags) -> None:
+    def _refuse_dead_ends(self, is_terminal: Flags) -> None:
         """Where a flag says that the record was cut off, a state with no rows needs no declaring."""
-        rows, (labels, _, next_state, *_) = self.rows, self.rows.states
+        rows, labels, next_state = self.rows, self.rows.states.labels, self.rows.states.next_state
         assert next_state is not None
         cut = rows.truncated | (self.last & bool(self.columns["terminated"] and self.columns["episode"]))
-        goes_on = ~rows.terminated & ~cut & (next_state >= 0)
+        continues = ~rows.terminated & ~cut & (next_state >= 0)
         try:
-            refuse_dead_ends(labels, self._acting(), ends, next_state, lambda: goes_on, self._place)
+            refuse_dead_ends(labels, self._acting(), is_terminal, next_state, lambda: continues, self._place)
         except InputError as error:
             raise InputError(
                 f'{error} If the records were only cut off there, say terminal="none".'
             ) from None
 
-    def _find_loose_starts(self) -> None:
+    def _infer_starts(self) -> None:
         """Whole episodes, however shuffled, begin in the states that are left more often than reached."""
         rows, states = self.rows, self.rows.states
         assert states.next_state is not None
@@ -210,35 +228,38 @@ class _Linker:
         surplus = np.bincount(states.state, minlength=size) - np.bincount(reached, minlength=size)
         whole = surplus.min() >= 0 and surplus.any()
         self.last[:] = True
-        self.loose_starts = np.repeat(np.arange(size), surplus) if whole else states.state
+        self.inferred_starts = np.repeat(np.arange(size), surplus) if whole else states.state
         self.notes.append(
             "The rows do not follow one another and name no episode, so they count as independent, and "
             "values are "
             + ("from the states that nothing led to." if whole else "averaged over the states of all rows.")
         )
 
-    def log(self, keywords: Mapping[str, Any]) -> Log:
-        rows, states = self.rows, self.rows.states
-        assert states.next_state is not None
+    def result(self) -> LinkedRows:
+        assert self.rows.states.next_state is not None
         episode_start = np.append(0, np.flatnonzero(self.last) + 1)
         first = episode_start[:-1]
-        unit = ranks([self.unit[first]])[1][0] if self.columns["episode"] else np.arange(len(first))
-        return Log(
-            self.table.source, states.labels, rows.actions, states.state, rows.action, rows.reward,
-            states.next_state, rows.terminated, episode_start, unit,
-            cost=bool(self.columns["cost"]), propensity=rows.propensity, loose_starts=self.loose_starts,
-            features=states.features, points=states.points, notes=tuple(self.notes), layout=keywords,
-            paths=tuple(self.table.paths),
-        )  # fmt: skip
+        unit: Indices = np.arange(len(first))
+        if self.columns["episode"]:
+            _, (unit,) = ranks([self.unit[first]])
+        return LinkedRows(
+            rows=self.rows,
+            next_state=self.rows.states.next_state,
+            episode_start=episode_start,
+            unit=unit,
+            inferred_starts=self.inferred_starts,
+            notes=tuple(self.notes),
+        )
 
     def _acting(self) -> Flags:
+        """For each state, whether some row takes an action in it."""
         acts, decides = np.zeros(len(self.rows.states.labels), bool), self.rows.action >= 0
         acts[self.rows.states.state if decides.all() else self.rows.states.state[decides]] = True
         return acts
 
     def _refuse_empty(self, needed: Flags | np.bool_) -> None:
-        pay = "cost" if self.columns["cost"] else "reward"
-        for role, empty in (("action", self.rows.action < 0), (pay, np.isnan(self.rows.reward))):
+        objective = "cost" if self.columns["cost"] else "reward"
+        for role, empty in (("action", self.rows.action < 0), (objective, np.isnan(self.rows.reward))):
             if (empty := empty & needed).any():
                 raise self._refusal(int(empty.argmax()), role)
 
@@ -249,7 +270,7 @@ class _Linker:
         name = next((name for name, cell in cells.items() if not str(cell or "").strip()), next(iter(cells)))
         return self.table.refuse_cell(row, name, "a value")
 
-    def _place(self, places: Any) -> str:
+    def _place(self, places: Indices | int) -> str:
         return self.table.place(places if self.order.rows is None else self.order.rows[places])
 
     def _note(self, places: Indices, text: str) -> None:

@@ -9,27 +9,24 @@ import polars as pl
 from qrover.core.arrays import Array, Flags, Indices, sort_in_place
 from qrover.core.errors import InputError
 from qrover.core.labels import Labels, short_repr
-from qrover.logs.times import readings
-from qrover.logs.twins import refuse_twins
+from qrover.logs.states import refuse_near_duplicates
+from qrover.logs.times import parse_times
 from qrover.tables.codes import ranks
 from qrover.tables.header import folded
 from qrover.tables.table import Table
 
 REGULAR_SHARE = 0.9  # of the steps in time that must be alike before a longer one counts as a gap
 STEPS_SAMPLED = 100_000
-TIMES = (
-    "date",
-    "datetime",
-    "timestamp",
-    "step",
-    "timestep",
-)  # unlike a day or a month, these never come round
+# The names of columns that never wrap around, unlike a day or a month.
+TIME_NAMES = ("date", "datetime", "timestamp", "step", "timestep")
 
 
-class Order(NamedTuple):
+class RowOrder(NamedTuple):
+    """A place is a position in the sorted log, and a row one in the table."""
+
     rows: Indices | None  # the table's row for each place, or None if it is in order
     unit: Indices  # for each place: the rank of its episode's label
-    time: Array | None
+    time: Array | None  # for each place, unless there are no times or they can be read in several ways
 
     def arranged(self, column: Array) -> Array:
         return column if self.rows is None else column[self.rows]
@@ -41,14 +38,14 @@ class Order(NamedTuple):
         steps, within = np.diff(self.time), self.unit[1:] == self.unit[:-1]
         if len(sample := np.flatnonzero(within[:STEPS_SAMPLED])):
             usual = np.median(steps[sample])
-            turning = _calendar_turns(self.time, usual)
+            rollover = _calendar_rollovers(self.time, usual)
             alike = abs(steps[sample] - usual) <= 0.15 * usual  # months differ in length
-            if np.mean(alike | turning[sample]) >= REGULAR_SHARE:
-                return within & (steps > 1.75 * usual) & ~turning
+            if np.mean(alike | rollover[sample]) >= REGULAR_SHARE:
+                return within & (steps > 1.75 * usual) & ~rollover
         return np.zeros(len(steps), bool)
 
 
-def _calendar_turns(time: Array, usual: float) -> Flags:
+def _calendar_rollovers(time: Array, usual: float) -> Flags:
     """202412 is followed by 202501, and 20241215 by 20250115: a step to a first month or day is no gap."""
     if usual not in (1, 100) or not 10_000 * usual <= time[0] < 10**8:
         return np.zeros(len(time) - 1, bool)
@@ -57,43 +54,46 @@ def _calendar_turns(time: Array, usual: float) -> Flags:
 
 def put_in_order(
     table: Table, episode: Sequence[str], time: str | None, date_format: str | None, consecutive: bool
-) -> Order:
+) -> RowOrder:
     """Without times, the rows of an episode keep the order of the table."""
     labels, (code,) = table.labels(episode) if episode else (Labels([0]), [np.zeros(len(table), np.int32)])
-    refuse_twins(table, episode, labels, code)
-    first, *others = [None] if time is None else readings(table, time, date_format, code)
-    rows = _sorting(code, first)
-    if time and (differing := [other for other in others if not _same(rows, _sorting(code, other))]):
+    refuse_near_duplicates(table, episode, labels, code)
+    first, *others = [None] if time is None else parse_times(table, time, date_format, code)
+    rows = _sort_order(code, first)
+    if time and (differing := [other for other in others if not _same(rows, _sort_order(code, other))]):
         row = int(np.argmax(first != differing[0]))
         raise InputError(
-            f"{table.place(row)}{time} is {short_repr(table.column(time)[row])}, which may have the day or the "
-            "month first, or the year, and the order of the rows depends on it. Say which, as in "
+            f"{table.place(row)}{time} is {short_repr(table.column(time)[row])}, which may have the day or "
+            "the month first, or the year, and the order of the rows depends on it. Say which, as in "
             "date_format='%d/%m/%Y' or '%y-%m-%d'."
         )
-    order = Order(rows, code, None)
+    order = RowOrder(rows, code, None)
     times = None if first is None else order.arranged(first)
     code = order.arranged(code)
-    twice = np.zeros(0, bool) if times is None else (times[1:] == times[:-1]) & (code[1:] == code[:-1])
-    if time and (episode or (consecutive and rows is not None)) and twice.any():
-        at = int(twice.argmax())
+    repeated = np.zeros(0, bool) if times is None else (times[1:] == times[:-1]) & (code[1:] == code[:-1])
+    if time and (episode or (consecutive and rows is not None)) and repeated.any():
+        at = int(repeated.argmax())
         pair = order.arranged(np.arange(len(table)))[at : at + 2]
         whose = f"{' and '.join(episode)} {short_repr(labels[code[at]])}" if episode else "the log"
+        when = short_repr(table.column(time)[int(pair[0])])
         raise InputError(
-            f"{table.place(pair)}{whose} has two rows at {time} {short_repr(table.column(time)[int(pair[0])])}. "
-            "Remove one, or name finer times or episodes."
+            f"{table.place(pair)}{whose} has two rows at {time} {when}. Remove one, or name finer times or "
+            "episodes."
         )
-    return Order(rows, _ranked(labels, code), None if others else times)
+    return RowOrder(rows, _ranked(labels, code), None if others else times)
 
 
-def refuse_unnamed_time(table: Table, order: Order, taken: Container[str], date_format: str | None) -> None:
+def refuse_unnamed_time(
+    table: Table, order: RowOrder, taken: Container[str], date_format: str | None
+) -> None:
     """Many exports put the newest row first. To keep that order would run each episode backwards."""
     within, episode = order.unit[1:] == order.unit[:-1], np.empty_like(order.unit)
     episode[order.arranged(np.arange(len(table)))] = order.unit
     for name in table.names:
-        if folded(name) not in TIMES or name in taken:
+        if folded(name) not in TIME_NAMES or name in taken:
             continue
         try:
-            times = [order.arranged(each) for each in readings(table, name, date_format, episode)]
+            times = [order.arranged(each) for each in parse_times(table, name, date_format, episode)]
         except InputError:  # it holds something else
             continue
         falls = [within & (each[1:] < each[:-1]) for each in times]
@@ -110,7 +110,8 @@ def _same(one: Indices | None, other: Indices | None) -> bool:
     return one is other if one is None or other is None else np.array_equal(one, other)
 
 
-def _sorting(code: Indices, time: Array | None) -> Indices | None:
+def _sort_order(code: Indices, time: Array | None) -> Indices | None:
+    """The stable order by episode and then by time, or None if the rows are in that order."""
     rising = code[1:] > code[:-1]
     rising |= (code[1:] == code[:-1]) & (True if time is None else time[1:] >= time[:-1])
     if rising.all():
@@ -130,6 +131,5 @@ def _ranked(labels: Labels, code: Indices) -> Indices:
     if not isinstance(labels[0], str | tuple):
         return code
     columns = pl.DataFrame(labels.to_columns("episode"))
-    return np.argsort(columns.select(pl.arg_sort_by(columns.columns)).to_series().to_numpy()).astype(
-        np.int32
-    )[code]
+    order = columns.select(pl.arg_sort_by(columns.columns)).to_series().to_numpy()
+    return np.argsort(order).astype(np.int32)[code]

@@ -6,7 +6,7 @@ from qrover.core.settings import Settings, setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout(Settings):
+class LogSettings(Settings):
     """A column that is not named goes by the name of its role."""
 
     state: tuple[str, ...] | None = setting(None, "the state's columns")
@@ -20,7 +20,9 @@ class Layout(Settings):
     time: str | None = setting(None, "the column of numbers or dates that puts an episode's rows in order")
     terminated: str | None = setting(None, "a column that marks the rows after which nothing follows")
     truncated: str | None = setting(None, "a column that marks the rows after which the record was cut off")
-    propensity: str | None = setting(None, "the column with the chance that the logged action had")
+    propensity: str | None = setting(
+        None, "the column with the probability that the behaviour policy gave the logged action"
+    )
     ignore: tuple[str, ...] | None = setting(
         None, "other columns that are consequences of the action, and not causes of it"
     )

@@ -8,9 +8,9 @@ import polars as pl
 
 from qrover.core.arrays import Array, Flags, Floats, Indices
 from qrover.core.errors import InputError
-from qrover.core.labels import Labels
-from qrover.logs.twins import refuse_twins
+from qrover.core.labels import Labels, short_repr
 from qrover.policies.features import Features
+from qrover.tables.codes import loosely
 from qrover.tables.numbers import not_available, readings
 from qrover.tables.table import Table, as_text, blank
 
@@ -18,12 +18,15 @@ SAMPLE_ROWS = 20_000
 MOST_FRACTIONS = 200  # different ones, in a column of labels such as prices or doses
 FEWEST_MEASURED = 50  # a shorter list of values is one of labels, even if none repeats
 VECTORS_SAMPLED = 1_000
+MOST_WORDS = 1_000  # a column with more holds codes, in which letter case may mean something
 
 
-class States(NamedTuple):
+class StateColumns(NamedTuple):
+    """The state and the next state of each row, as positions in `labels` or as rows of `points`."""
+
     labels: Labels
     state: Indices
-    next_state: Indices | None  # -1 where it is empty
+    next_state: Indices | None  # -1 where it is empty, or None if the table has no such column
     features: Features | None = None
     points: Floats = np.empty((0, 0))
 
@@ -43,10 +46,10 @@ class States(NamedTuple):
 
 def read_states(
     table: Table, names: Sequence[str], next_names: Sequence[str], continuous: bool | None
-) -> States:
+) -> StateColumns:
     """An empty cell is a value of its own. A next state that is all empty is unknown."""
     if not names:
-        return States(Labels(["all"]), np.zeros(len(table), np.int32), None)
+        return StateColumns(Labels(["all"]), np.zeros(len(table), np.int32), None)
     groups = [names, next_names] if next_names else [names]
     if continuous is not False:
         vectors = [_is_vector(table, name, bool(continuous)) for name in names]
@@ -60,8 +63,8 @@ def read_states(
         if continuous or any(x is not None and (any(vectors) or _is_measured(x)) for x in samples):
             return _measurements(table, groups, [sample is not None for sample in samples])
     labels, codes = table.labels(*groups, optional=len(groups) > 1, blanks=True)
-    refuse_twins(table, groups[0], labels, codes[0])
-    return States(labels, codes[0], codes[1] if next_names else None)
+    refuse_near_duplicates(table, groups[0], labels, codes[0])
+    return StateColumns(labels, codes[0], codes[1] if next_names else None)
 
 
 def _leaves(table: Table, name: str, split: bool) -> list[str]:
@@ -111,12 +114,12 @@ def _is_measured(sample: pl.Series) -> bool:
     return rarely_repeats and len(sample) < SAMPLE_ROWS / 2 and 4 * distinct < span < 1e9
 
 
-def _measurements(table: Table, groups: list[Sequence[str]], numeric: list[bool]) -> States:
+def _measurements(table: Table, groups: list[Sequence[str]], numeric: list[bool]) -> StateColumns:
     if len({len(group) for group in groups}) > 1:
         raise InputError(f"{list(groups[0])} and {list(groups[1])} must have as many columns.")
     if not any(numeric):
         raise InputError(f"{table.name}: continuous=True needs a state column of numbers.")
-    rows, kinds = len(table), list[Labels | None]()
+    rows, column_labels = len(table), list[Labels | None]()
     points = np.empty((len(groups) * rows, len(numeric)))
     for column, names in enumerate(zip(*groups, strict=True)):
         cells: Sequence[Array]
@@ -124,14 +127,33 @@ def _measurements(table: Table, groups: list[Sequence[str]], numeric: list[bool]
             labels, cells = None, [table.numbers(name, optional=True) for name in names]
         else:
             labels, cells = table.labels(*([name] for name in names), blanks=True)
-            refuse_twins(table, names[:1], labels, cells[0])
+            refuse_near_duplicates(table, names[:1], labels, cells[0])
         points[:, column] = np.concatenate(cells)
-        kinds.append(labels)
-    features, state = Features(tuple(groups[0]), tuple(kinds)), np.arange(rows, dtype=np.int32)
+        column_labels.append(labels)
+    features, state = Features(tuple(groups[0]), tuple(column_labels)), np.arange(rows, dtype=np.int32)
     next_state = np.where(_empty(features, points[rows:]), -1, state + rows) if len(groups) > 1 else None
-    return States(Labels.of(len(points)), state, next_state, features, points)
+    return StateColumns(Labels.of(len(points)), state, next_state, features, points)
 
 
 def _empty(features: Features, points: Floats) -> Flags:
     columns = zip(features.labels, points.T, strict=True)
     return np.all([x == labels.find(None) if labels else np.isnan(x) for labels, x in columns], axis=0)
+
+
+def refuse_near_duplicates(table: Table, names: Sequence[str], labels: Labels, code: Indices) -> None:
+    """Refuse a likely typo: `Run` for `run` in a few rows would become an action or a state of its own."""
+    for name, cells in zip(names, labels.to_columns("label").values(), strict=False):
+        if cells.dtype != pl.String or cells.n_unique() > MOST_WORDS:
+            continue
+        words = cells.unique()
+        similar = pl.DataFrame({"word": words, "key": loosely(words)}).drop_nulls()
+        similar = similar.filter(pl.col("key").is_duplicated())
+        if len(similar):
+            spellings = similar.filter(key=similar["key"].min())["word"].sort()
+            rows = {word: np.append((cells == word).to_numpy(), False)[code] for word in spellings}
+            rare, *_, usual = sorted(rows, key=lambda word: rows[word].sum())
+            place = table.place(int(rows[rare].argmax())) if rows[rare].any() else f"{table.name}: "
+            raise InputError(
+                f"{place}{name} is {short_repr(rare)}, but elsewhere {short_repr(usual)}. Spell them alike "
+                "or, if they differ, rename one."
+            )

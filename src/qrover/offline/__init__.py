@@ -1,1 +1,1 @@
-"""From a log to a model, values, a better policy, and intervals on what it gains."""
+"""Offline reinforcement learning: a better policy from a log (`fitting`), and off-policy `evaluation`."""

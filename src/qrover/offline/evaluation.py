@@ -1,39 +1,54 @@
-"""`evaluate` on a log: off-policy evaluation, or what a given policy would have earned."""
+"""Off-policy evaluation (OPE): what a given policy would have earned, by four estimators.
+
+The direct method ("model") and the doubly robust estimate come from a table, or from fitted Q-evaluation with
+trees or a network. Plain and weighted importance sampling use that model only for what follows a cut-off.
+"""
 
 import itertools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from qrover.core.arrays import Floats
+from qrover.core.arrays import Array, Floats
 from qrover.core.estimate import Estimate
 from qrover.core.progress import Callback, Progress, progress_reporter
-from qrover.logs.binning import as_measured
 from qrover.logs.choices import choices
-from qrover.logs.log import Log
-from qrover.offline import learners
-from qrover.offline.checks import discount_for, modelled_discount, unrecorded, unseen_events
-from qrover.offline.confounding import check_measured, check_table
-from qrover.offline.crossfit import CrossFit, Terms
-from qrover.offline.empirical import Counts, EmpiricalModel, divided
-from qrover.offline.folds import grouped_folds
-from qrover.offline.importance import effective_size, importance_sampling
-from qrover.offline.intervals import Influence, Range
-from qrover.offline.ranges import signed, value_range, within
+from qrover.logs.log import Log, as_measured
+from qrover.mdp.empirical import safe_divide
+from qrover.offline.checks import (
+    checked_discount,
+    modelled_discount,
+    rare_events_note,
+    suitable_learners,
+    truncated_fraction,
+)
+from qrover.offline.cross_fitting import Tick, clustered_estimate, grouped_folds, map_folds, one_blas_thread
+from qrover.offline.empirical import EvaluatedTable, LogCounts
+from qrover.offline.intervals import (
+    ClusteredEstimate,
+    Range,
+    clipped,
+    effective_sample_size,
+    pseudo_row_effect,
+    residual_range,
+    signed_estimate,
+    value_range,
+)
 from qrover.offline.settings import CAVEAT, OffPolicySettings
-from qrover.offline.tails import TailLosses
-from qrover.policies.binned import BinnedPolicy
-from qrover.policies.boosted import ActionGroups, MeasuredPolicy
+from qrover.offline.table_doubly_robust import FoldTerms, TableDoublyRobust, TailLosses
+from qrover.policies.fitted import BinnedPolicy, FittedPolicy
+from qrover.policies.measured import MeasuredPolicy
 
 TABLE_FOLDS, NETWORK_FOLDS = 5, 2
-UNSUPPORTED = 0.01  # of the likeliest action's chance: a rarer action is not covered in a measured state
-TOO_THIN = 0.02  # the share of decisions that a table may leave uncovered, where trees could stand in
-MOST_MISSING = 0.5  # uncovered decisions an episode, beyond which the log cannot value a policy
+SUPPORT = 0.01  # of the likeliest action's probability: a rarer action is not covered in a measured state
+TOO_THIN = 0.02  # the fraction of decisions that a table may leave uncovered, where trees could stand in
+MOST_UNCOVERED = 0.5  # decisions an episode, beyond which the log cannot value a policy
 MOST_UNREACHED = 0.25  # of the episodes, beyond which importance sampling cannot
+FEWEST_EFFECTIVE = 20  # episodes, for the weights of a step to tell what the policy earns from there on
+LARGEST_LOG_WEIGHT = 100.0
 
 
 @dataclass(frozen=True)
@@ -52,206 +67,282 @@ class LogScore(Estimate):
     notes: tuple[str, ...] = ()
 
 
-class Modelled(NamedTuple):
+class _ModelEstimates(NamedTuple):
     """What a table, trees or a network make of a policy. All is maximised."""
 
-    model: Influence
-    doubly_robust: Influence
-    weight: Floats  # for each row
-    ratio: Floats
-    ahead: Floats  # for each row: its Q-value less its reward, or the discounted value of where it led
-    missing: float  # how many uncovered decisions an episode holds, discounted
-    decisions: float
+    direct: ClusteredEstimate
+    doubly_robust: ClusteredEstimate
+    weight: Floats  # for each row: its marginal importance weight
+    ratio: Floats  # for each row: its importance ratio
+    next_value: Floats  # for each row: γ V(s'), or its expectation where s' is censored
+    decisions: float  # in an episode, discounted
+    uncovered: float  # how many of those the log does not support
     notes: list[str]
 
 
 def evaluate_on_log(
-    policy: Any, log: Log, *, callback: Callback | None = None, progress: bool = False, **settings: Any
+    policy: object, log: Log, *, callback: Callback | None = None, progress: bool = False, **keywords: object
 ) -> LogScore:
-    chosen = OffPolicySettings.of(settings, "evaluate on a log")
-    discount, steps = discount_for(log, chosen.discount), itertools.count(1)
-    modelled, notes = modelled_discount(log, discount)
-    with progress_reporter(callback, progress) as notify, learners.one_blas_thread():
-        found = _modelled(
-            policy, log, modelled, chosen, lambda *_: notify(Progress("evaluating", next(steps)))
+    """`policy` has any form that `evaluate` takes, and the keywords are those of `OffPolicySettings`."""
+    settings = OffPolicySettings.of(keywords, "evaluate on a log")
+    discount, steps = checked_discount(log, settings.discount), itertools.count(1)
+    model_discount, discount_notes = modelled_discount(log, discount)
+    with progress_reporter(callback, progress) as notify, one_blas_thread():
+        model = _model_estimates(
+            policy, log, model_discount, settings, lambda: notify(Progress("evaluating", next(steps)))
         )
-    last = log.episode_start[1:] - 1
-    sampled = importance_sampling(log, found.ratio, found.ahead[last], discount)
-    # What follows a cut-off is valued by the model, and is as unsure as that.
-    model = found.model.estimate(chosen.confidence)
-    margin = (share := unrecorded(log, discount)) and share * (model.high - model.low) / 2
-    # Where too few episodes follow the policy, the rest may be worth as much or as little as any state is.
-    beyond = Range(*(sampled.unreached * np.array(Range.of(found.ahead, log.reward * log.terminated))))
-    if sampled.unreached > MOST_UNREACHED:
-        beyond = Range(-math.inf, math.inf)
-    influences = {"doubly_robust": found.doubly_robust, "model": found.model}
-    for name, each in (("importance", sampled.plain), ("weighted_importance", sampled.weighted)):
-        influences[name] = each.with_bias(beyond.low - margin, beyond.high + margin)
-    reach, allowed = _reach(log, discount, found), value_range(log, discount)
-    estimates = {
-        name: signed(log, _widened(each.estimate(chosen.confidence), found.missing, reach, allowed))
-        for name, each in influences.items()
+    sampling = importance_sampling(log, model.ratio, model.next_value[log.last_rows], discount)
+    bias = _sampling_bias(log, discount, model, sampling.unreached, settings.confidence)
+    by_method = {
+        "doubly_robust": model.doubly_robust,
+        "model": model.direct,
+        "importance": sampling.plain.with_bias(*bias),
+        "weighted_importance": sampling.weighted.with_bias(*bias),
     }
-    notes = [*log.notes, *notes, *found.notes, *_held_out_instead(policy, log, discount, chosen, estimates)]
-    if estimates[chosen.method].high == math.inf:
+    observed, bounds = _observed_returns(log, discount, model), value_range(log, discount)
+    estimates = {}
+    for name, estimate in by_method.items():
+        interval = _widened(estimate.interval(settings.confidence), model.uncovered, observed, bounds)
+        estimates[name] = signed_estimate(interval, log.cost)
+
+    notes = [*log.notes, *discount_notes, *model.notes]
+    origin = policy.origin if isinstance(policy, FittedPolicy) else None
+    if origin and origin["log"] == log.fingerprint:  # the rows that chose a policy overrate it
+        if (origin["discount"], origin["value"]["confidence"]) == (discount, settings.confidence):
+            estimates["doubly_robust"] = Estimate.from_dict(origin["value"])
+            notes.append(
+                "The policy was fitted to this log. The doubly robust figure is from rows held out; the "
+                "others flatter it."
+            )
+        else:
+            notes.append("The policy was fitted to this log, so these figures flatter it. Use those of fit.")
+    if estimates[settings.method].high == math.inf:
         other = " Try method='doubly_robust'." * (estimates["doubly_robust"].high < math.inf)
         notes.append(
-            f"This log cannot value the policy by {chosen.method}: too few of its rows follow it.{other}"
+            f"This log cannot value the policy by {settings.method}: too few of its rows follow it.{other}"
         )
+    effective_rows = effective_sample_size(model.weight)
     return LogScore(
-        **estimates[chosen.method].as_dict(),
-        method=chosen.method,
+        **estimates[settings.method].as_dict(),
+        method=settings.method,
         estimates=estimates,
-        effective_sample_size=sampled.effective_episodes,
-        effective_rows=effective_size(found.weight),
-        uncovered=found.missing / found.decisions,
-        notes=(*notes, unseen_events(log, effective_size(found.weight)), CAVEAT),
+        effective_sample_size=sampling.effective_episodes,
+        effective_rows=effective_rows,
+        uncovered=model.uncovered / model.decisions,
+        notes=(*notes, rare_events_note(log, effective_rows), CAVEAT),
     )
 
 
-def _modelled(
-    policy: Any, log: Log, discount: float, settings: OffPolicySettings, tick: Callable[..., object]
-) -> Modelled:
-    """A policy for bins is valued on the measurements, where its overlap with the log shows."""
+def _sampling_bias(
+    log: Log, discount: float, model: _ModelEstimates, unreached: float, confidence: float
+) -> Range:
+    """What importance sampling may miss, beyond a cut-off and where too few episodes follow the policy."""
+    if unreached > MOST_UNREACHED:
+        return Range(-math.inf, math.inf)
+    # What follows a cut-off is valued by the model, and is as uncertain as that.
+    direct, truncated = model.direct.interval(confidence), truncated_fraction(log, discount)
+    margin = truncated and truncated * (direct.high - direct.low) / 2
+    # The rest of an unreached episode may be worth as much or as little as any state is.
+    values = Range.of(model.next_value, log.reward * log.terminated)
+    return Range(unreached * values.low - margin, unreached * values.high + margin)
+
+
+def _observed_returns(log: Log, discount: float, model: _ModelEstimates) -> Range:
+    """The least and the most that a decision was seen to lead to."""
+    complete = log.reward_returns(discount)[log.terminated[log.last_rows]]
+    returns = np.concatenate([log.reward + model.next_value, complete])
+    return Range(float(returns.min()), float(returns.max()))
+
+
+def _widened(estimate: Estimate, uncovered: float, observed: Range, bounds: Range) -> Estimate:
+    """Each uncovered decision may lead to any observed return. An interval that rules nothing out is none."""
+    low = estimate.low - uncovered * max(estimate.mean - observed.low, 0)
+    high = estimate.high + uncovered * max(observed.high - estimate.mean, 0)
+    if uncovered >= MOST_UNCOVERED or low <= bounds.low < bounds.high <= high:
+        low, high = -math.inf, math.inf
+    return clipped(replace(estimate, low=low, high=high), bounds)
+
+
+def _model_estimates(
+    policy: object, log: Log, discount: float, settings: OffPolicySettings, tick: Tick
+) -> _ModelEstimates:
+    """A policy for bins is evaluated on the measurements, where its overlap with the log shows."""
     if isinstance(policy, BinnedPolicy) or (log.binning and isinstance(policy, MeasuredPolicy)):
         log = as_measured(log)
-    chances, names = choices(policy, log), learners.suited(log, discount, settings)
+    target, learners = choices(policy, log), suitable_learners(log, discount, settings)
     if log.binning:
-        chances = chances[log.binning.cell]
-    elif "table" in names:
-        found = _by_table(log, chances, discount, settings, tick)
-        if names == ["table"] or found.missing < TOO_THIN * found.decisions:
-            return found
-    return _by_function(log, chances, discount, names == ["network"], settings, tick)
-
-
-def _reach(log: Log, discount: float, found: Modelled) -> Range:
-    """The least and the most that a decision was seen to lead to."""
-    whole = log.signed(log.returns(discount))[log.terminated[log.episode_start[1:] - 1]]
-    seen = np.concatenate([log.reward + found.ahead, whole])
-    return Range(float(seen.min()), float(seen.max()))
-
-
-def _widened(estimate: Estimate, missing: float, reach: Range, allowed: Range) -> Estimate:
-    """For the decisions that are `missing`. An interval that rules no value out is none."""
-    low = estimate.low - missing * max(estimate.mean - reach.low, 0)
-    high = estimate.high + missing * max(reach.high - estimate.mean, 0)
-    if missing >= MOST_MISSING or low <= allowed.low < allowed.high <= high:
-        low, high = -math.inf, math.inf
-    return within(replace(estimate, low=low, high=high), allowed)
-
-
-def _held_out_instead(
-    policy: Any, log: Log, discount: float, settings: OffPolicySettings, estimates: dict[str, Estimate]
-) -> list[str]:
-    """Rows flatter a policy that they chose."""
-    origin = getattr(getattr(policy, "table", policy), "origin", None)
-    if not origin or origin["log"] != log.fingerprint:
-        return []
-    if (origin["discount"], origin["value"]["confidence"]) != (discount, settings.confidence):
-        return ["The policy was fitted to this log, so these figures flatter it. Use those of fit."]
-    estimates["doubly_robust"] = Estimate.from_dict(origin["value"])
-    return [
-        "The policy was fitted to this log. The doubly robust figure is from rows held out; the others "
-        "flatter it."
-    ]
+        target = target[log.binning.point_state]
+    elif "table" in learners:
+        by_table = _by_table(log, target, discount, settings.seed, tick)
+        if learners == ["table"] or by_table.uncovered < TOO_THIN * by_table.decisions:
+            return by_table
+    return _by_fitted_q(log, target, discount, settings, tick, by_network=learners == ["network"])
 
 
 def _by_table(
-    log: Log,
-    chances: sparse.csr_array,
-    discount: float,
-    settings: OffPolicySettings,
-    tick: Callable[..., object],
-) -> Modelled:
-    """The model's own estimate believes the counts as they are. The doubly robust one uses propensities."""
-    folds, counts = grouped_folds(log, TABLE_FOLDS, settings.seed), Counts(log, reweighted=True)
-    wanted, pair = chances[counts.owner, counts.action], counts.pair[counts.outcome]
-    model = EmpiricalModel(counts, counts.total, discount)
-    crossfit = CrossFit(model, folds)
-    check_table(crossfit)
-    policy, values, q = model.evaluated(wanted)
-    occupancy = model.occupancy(policy, crossfit.start)
-    plain = robust = _table_value(crossfit, wanted, tick)
+    log: Log, by_state: sparse.csr_array, discount: float, seed: int, tick: Tick
+) -> _ModelEstimates:
+    """The direct method takes the counts as they are. The doubly robust one weights them by propensities."""
+    folds, counts = grouped_folds(log, TABLE_FOLDS, seed), LogCounts(log, reweighted=True)
+    target, model = by_state[counts.pair_state, counts.pair_action], counts.model(discount)
+    estimator = TableDoublyRobust(model, folds)
+    estimator.refuse_confounders()
+    doubly_robust, evaluated, occupancy = _table_value(estimator, target, tick)
+    direct = doubly_robust
     if counts.row_weight is not None:
-        plain = _table_value(
-            CrossFit(EmpiricalModel(own := Counts(log), own.total, discount), folds), wanted, tick
-        )
-    reached, factor = counts.reached[counts.outcome], 1.0 if counts.row_weight is None else counts.row_weight
-    logged = model.behaviour[pair] if log.propensity is None else log.propensity
-    lacking = np.where(model.known, (1 - counts.by_state(wanted * counts.overlap)).round(9), 0)
-    goes_on = model.transition @ (np.arange(counts.places) != counts.end)  # as a row that was cut off did
-    looping = discount == 1 and not np.allclose(policy, model.covered(wanted))
-    return Modelled(
-        model=plain,
-        doubly_robust=robust,
-        weight=crossfit.weights(policy, occupancy)[pair] * counts.weight[counts.outcome] * factor,
-        ratio=model.covered(wanted)[pair] / logged,
-        ahead=np.where(
-            reached == counts.unknown, divided(q - model.reward, goes_on)[pair], discount * values[reached]
-        ),
-        missing=float((occupancy[:-2] * lacking).sum()),
-        decisions=float(occupancy[:-2].sum()),
-        notes=["As far as the log shows, the policy may never end; the figures suppose that it does."]
-        * looping,
+        direct, _, _ = _table_value(TableDoublyRobust(LogCounts(log).model(discount), folds), target, tick)
+
+    outcome, supported = counts.row_outcome, model.within_support(target)
+    pair, next_state = counts.outcome_pair[outcome], counts.next_state[outcome]
+    weight = estimator.weights(evaluated.policy, occupancy)[pair] * counts.censoring_weight[outcome]
+    continuing = model.transition @ (np.arange(counts.size) != counts.terminal)  # as a censored row did
+    imputed = safe_divide(evaluated.q - model.reward, continuing)[pair]
+    uncovered = np.where(model.known, (1 - counts.by_state(target * counts.overlap)).round(9), 0)
+    improper = discount == 1 and not np.allclose(evaluated.policy, supported)
+    note = "As far as the log shows, the policy may never end; the figures suppose that it does."
+    return _ModelEstimates(
+        direct=direct,
+        doubly_robust=doubly_robust,
+        weight=weight if counts.row_weight is None else weight * counts.row_weight,
+        ratio=supported[pair] / (model.behaviour[pair] if log.propensity is None else log.propensity),
+        next_value=np.where(next_state == counts.censored, imputed, discount * evaluated.values[next_state]),
+        decisions=float(occupancy[counts.logged].sum()),
+        uncovered=float((occupancy[counts.logged] * uncovered).sum()),
+        notes=[note] if improper else [],
     )
 
 
-def _table_value(crossfit: CrossFit, wanted: Floats, tick: Callable[..., object]) -> Influence:
-    """The value in the model of all rows, whose TD errors add up to 0, with the error that the folds show."""
-    policy, values, _ = crossfit.model.evaluated(wanted)
-    weight = crossfit.weights(policy, crossfit.model.occupancy(policy, crossfit.start))
+def _table_value(
+    estimator: TableDoublyRobust, target: Floats, tick: Tick
+) -> tuple[ClusteredEstimate, EvaluatedTable, Floats]:
+    """The value in the model of all rows, whose TD errors add up to 0, with the error that the folds show.
 
-    def terms(fold: int) -> Terms:
-        held, others = crossfit.split(fold)
-        return crossfit.terms(held, *others.evaluated(wanted)[1:], weight)
+    Also gives the policy as that model evaluates it, and its occupancy.
+    """
+    evaluated = estimator.model.evaluate(target)
+    occupancy = estimator.model.occupancy(evaluated.policy, estimator.start)
+    weight = estimator.weights(evaluated.policy, occupancy)
 
-    residuals = TailLosses(crossfit.model, values).residuals
-    return crossfit.influence(crossfit.each_fold(terms, tick), residuals)._replace(
-        mean=float(crossfit.start @ values)
-    )
+    def terms(fold: int) -> FoldTerms:
+        held, training = estimator.split(fold)
+        in_training = training.evaluate(target)
+        return estimator.terms(held, in_training.values, in_training.q, weight)
+
+    residuals = TailLosses(estimator.model, evaluated.values).residuals
+    estimate = estimator.estimate(estimator.map_folds(terms, tick), residuals)
+    return replace(estimate, mean=float(estimator.start @ evaluated.values)), evaluated, occupancy
 
 
-def _by_function(
+def _by_fitted_q(
     log: Log,
-    wanted: sparse.csr_array,
+    target: sparse.csr_array,
     discount: float,
-    by_network: bool,
     settings: OffPolicySettings,
-    tick: Callable[..., object],
-) -> Modelled:
-    """By fitted Q-evaluation, with trees or a network."""
-    from qrover.offline.doubly_robust import DoublyRobust, Predictions
+    tick: Tick,
+    *,
+    by_network: bool,
+) -> _ModelEstimates:
+    """LightGBM and JAX are slow to load, so they are imported only for the logs that need them."""
+    from qrover.offline.doubly_robust import DoublyRobust, OutOfFold
     from qrover.offline.fitted_q import FittedQ
+    from qrover.offline.measured import MeasuredLog
 
-    groups, folds = ActionGroups.single(len(log.actions)), NETWORK_FOLDS if by_network else None
-    data = learners.measured(log, discount, folds, settings.seed, groups, UNSUPPORTED)
-    shown = wanted.astype(np.float32).toarray() * data.supported
-    lacking = (1 - shown.sum(axis=1)).round(5).clip(0)
-    chances = shown + lacking[:, None] * data.behaviour.chances
-    past, new = Predictions(data), Predictions(data)
+    folds = NETWORK_FOLDS if by_network else None
+    data = MeasuredLog(log, discount, folds=folds, seed=settings.seed, support=SUPPORT)
+    supported = target.astype(np.float32).toarray() * data.supported
+    uncovered = (1 - supported.sum(axis=1)).round(5).clip(0)
+    policy = supported + uncovered[:, None] * data.behaviour.probabilities
+    under_behaviour, under_policy = OutOfFold(data), OutOfFold(data)
 
     def run(fold: int) -> None:
-        past.fill(fold, (model := FittedQ(data, fold)).behaviour_values)
+        model = FittedQ(data, fold)
+        under_behaviour.fill(fold, model.behaviour_values)
         if not by_network:
-            new.fill(fold, *model.converged(chances), chances)
+            under_policy.fill(fold, *model.fitted_q_evaluation(policy), policy)
 
-    data.folds.each(run, tick, threaded=True)
-    check_measured(past)
+    map_folds(run, data.folds.count, tick)
+    under_behaviour.refuse_confounders()
     if by_network:
-        from qrover.offline.network_learner import evaluate_by_network, networks_for
+        from qrover.offline.network_learner import network_q_evaluation
 
-        evaluate_by_network(new, chances, networks_for(data, settings, tick))
-    robust, weight, state_weight, _ = DoublyRobust(new).value(DoublyRobust(past))
-    apart = robust.mean - float(new.start.mean())
-    met = np.maximum(state_weight, 0)
-    return Modelled(
-        model=robust._replace(mean=robust.mean - apart).with_bias(min(apart, 0), max(apart, 0)),
-        doubly_robust=robust,
-        weight=weight,
-        ratio=new.ratio,
-        ahead=new.ahead,
-        missing=float(met @ lacking[data.log.state]),
-        decisions=float(met.sum()) or 1.0,
+        under_policy = network_q_evaluation(data, policy, settings, tick)
+    weighted = DoublyRobust(under_policy).value(DoublyRobust(under_behaviour))
+    # The direct method's interval reaches as far as the doubly robust correction would move it.
+    correction = weighted.estimate.mean - float(under_policy.start_value.mean())
+    direct = replace(weighted.estimate, mean=weighted.estimate.mean - correction)
+    occupancy = np.maximum(weighted.state_weight, 0)
+    return _ModelEstimates(
+        direct=direct.with_bias(min(correction, 0), max(correction, 0)),
+        doubly_robust=weighted.estimate,
+        weight=weighted.weight,
+        ratio=under_policy.ratio,
+        next_value=under_policy.next_value,
+        decisions=float(occupancy.sum()) or 1.0,
+        uncovered=float(occupancy @ uncovered[data.log.state]),
         notes=[],
     )
+
+
+class ImportanceEstimates(NamedTuple):
+    plain: ClusteredEstimate
+    weighted: ClusteredEstimate
+    effective_episodes: float
+    unreached: float  # the discounted probability that the policy goes on after too few episodes follow it
+
+
+def importance_sampling(log: Log, ratio: Floats, bootstrap: Floats, discount: float) -> ImportanceEstimates:
+    """Per-decision importance sampling (Precup, Sutton and Singh, 2000).
+
+        value = mean over episodes of Σ γᵗ Wₜ rₜ,   Wₜ = ρ₀ ρ₁ … ρₜ
+
+    The weighted form divides each step's weights by their mean. `ratio` is ρ for each row, and `bootstrap` is
+    γ V(s') after each episode's last row.
+    """
+    step, first, last = log.step, log.episode_start[:-1], log.last_rows
+    weight, discounts = _cumulative_ratios(log, ratio), discount ** np.arange(step.max() + 1.0)
+    reward = log.reward.copy()
+    reward[last] += bootstrap
+    plain = clustered_estimate(log.unit, np.add.reduceat(weight * discounts[step] * reward, first))
+    plain_row = pseudo_row_effect(weight * discounts[step] / len(first), residual_range(log, reward))
+
+    # An episode that is over keeps its last weight in the totals of all later steps.
+    ended = np.bincount(step[last] + 1, weight[last], len(discounts) + 1).cumsum()[:-1]
+    ongoing = np.bincount(step, weight)
+    totals = ongoing + ended
+    mean_reward, scale = (
+        safe_divide(np.bincount(step, weight * reward), totals),
+        safe_divide(discounts, totals),
+    )
+    from_step_on = np.append((scale * mean_reward)[::-1].cumsum()[::-1], 0)
+    terms = np.add.reduceat(weight * scale[step] * (reward - mean_reward[step]), first)
+    terms -= weight[last] * from_step_on[step[last] + 1]
+    influence: Array = np.bincount(log.unit, terms)
+    weighted = ClusteredEstimate(
+        mean=float((discounts * mean_reward).sum()),
+        influence=influence,
+        pseudo_row=pseudo_row_effect(weight * scale[step], residual_range(log, reward - reward.mean())),
+    )
+
+    # The weights say nothing of the policy from the first step at which too few episodes carry them.
+    effective = safe_divide(ongoing**2, np.bincount(step, weight**2))
+    too_few = np.flatnonzero(effective < np.minimum(FEWEST_EFFECTIVE, np.bincount(step) / 2))
+    continuing = weight * (np.append(step[1:], 0) > 0)
+    reaches_step = np.append(1, safe_divide(np.bincount(step, continuing), totals))
+    return ImportanceEstimates(
+        plain=replace(plain, pseudo_row=plain_row),
+        weighted=weighted,
+        effective_episodes=effective_sample_size(weight[last]),
+        unreached=float(discounts[too_few[0]] * reaches_step[too_few[0]]) if len(too_few) else 0.0,
+    )
+
+
+def _cumulative_ratios(log: Log, ratio: Floats) -> Floats:
+    """Wₜ for each row. It is summed as logarithms, which cannot overflow."""
+
+    def within_episode(terms: Floats) -> Floats:
+        running = terms.cumsum()
+        return running - log.for_rows((running - terms)[log.episode_start[:-1]])
+
+    log_weight = within_episode(np.log(np.where(ratio > 0, ratio, 1.0)))
+    departed = within_episode((ratio == 0) * 1.0) > 0
+    return np.where(departed, 0.0, np.exp(np.minimum(log_weight, LARGEST_LOG_WEIGHT)))

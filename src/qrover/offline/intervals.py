@@ -1,28 +1,32 @@
-"""Confidence intervals that hold on skewed, rare and thin data.
+"""Confidence intervals that hold on skewed, rare and thin data, within the bounds that the rewards set.
 
 Each estimate here is a sum over independent clusters of rows. Its error is taken to follow a shifted gamma
 distribution with the cumulants of a weighted sum of Poisson counts:
 
-    variance = Σ x², third cumulant = 2 Σ x³, where x is a cluster's part in the error.
+    variance = Σ x², third cumulant = 2 Σ x³, where x is a cluster's influence on the estimate.
 
-For the lower limit one more row is added, as harmful as any that the log shows under any action. The upper
-limit gets the most favourable one. This is the gamma interval of Fay and Feuer (1997). For a count of rare
-events it is the exact Poisson interval, and for plentiful, symmetric data it approaches Student's.
+For the lower limit a pseudo-row is added, as harmful as any row that the log shows under any action. The
+upper limit gets the most favourable one. This is the gamma interval of Fay and Feuer (1997). For a count of
+rare events it is the exact Poisson interval, and for plentiful, symmetric data it approaches Student's.
 """
 
 import math
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy.special import ndtri
 
 from qrover.core.arrays import Floats
-from qrover.core.estimate import Estimate
+from qrover.core.estimate import Estimate, gamma_quantile
+from qrover.core.objective import signed
+from qrover.logs.log import Log
 
-ROUNDING = 1e-9
+ROUNDING = 1e-9  # of an estimate: its least standard error
+LARGEST_SKEW = 2.0  # that of a single event
 MOST_CHOICES = 8  # among more, the folds of a log with no effect seldom agree
-WEAK_GAINS = (3, 5)  # standard errors, between which luck ceases to explain a gain
+WEAK_GAINS = (3, 5)  # standard errors, between which selection ceases to explain a gain
+TAIL_FROM = 4.0  # standard deviations
 
 
 class Range(NamedTuple):
@@ -30,76 +34,96 @@ class Range(NamedTuple):
     high: float
 
     @classmethod
-    def of(cls, *arrays: Floats) -> "Range":
+    def of(cls, *arrays: Floats) -> Self:
         """The smallest that holds 0 and all of the arrays."""
-        lows, highs = zip(*((x.min(initial=0), x.max(initial=0)) for x in arrays), strict=True)
-        return cls(float(min(lows)), float(max(highs)))
+        return cls(float(min(x.min(initial=0) for x in arrays)), float(max(x.max(initial=0) for x in arrays)))
+
+    def plus(self, other: "Range") -> "Range":
+        return Range(self.low + other.low, self.high + other.high)
+
+    def negated(self) -> "Range":
+        return Range(-self.high, -self.low)
 
 
-class Influence(NamedTuple):
-    """An estimate, to be maximised, with what its interval is made from."""
+ZERO = Range(0.0, 0.0)
+
+
+@dataclass(frozen=True, eq=False)
+class ClusteredEstimate:
+    """An estimate, to be maximised, with all that its interval is made from."""
 
     mean: float
-    parts: Floats  # of its error, for each cluster
-    unseen: Range = Range(0.0, 0.0)  # what one more row could add to it
+    influence: Floats  # for each cluster: its term in the estimate's error
+    pseudo_row: Range = ZERO  # what one more row could add to the estimate
     extra_variance: float = 0.0
-    bias: Range = Range(0.0, 0.0)  # what may lie between the truth and what is estimated
+    bias: Range = ZERO  # what may lie between the truth and what is estimated
 
     @property
     def variance(self) -> float:
-        """That of the sample alone."""
-        return float(self.parts.var(ddof=1)) * len(self.parts) if len(self.parts) > 1 else math.inf
+        """The cluster-robust sampling variance, without `extra_variance`."""
+        clusters = len(self.influence)
+        return float(self.influence.var(ddof=1)) * clusters if clusters > 1 else math.inf
 
-    def plus(self, other: "Influence", sign: int = 1) -> "Influence":
-        """The sum of two estimates from the same clusters or, with a `sign` of -1, their difference."""
-        unseen, bias = (
-            Range(*np.add(mine, sorted(sign * x for x in theirs)).tolist())
-            for mine, theirs in ((self.unseen, other.unseen), (self.bias, other.bias))
+    def plus(self, other: "ClusteredEstimate") -> "ClusteredEstimate":
+        """The sum of two estimates from the same clusters."""
+        return ClusteredEstimate(
+            mean=self.mean + other.mean,
+            influence=self.influence + other.influence,
+            pseudo_row=self.pseudo_row.plus(other.pseudo_row),
+            extra_variance=self.extra_variance + other.extra_variance,
+            bias=self.bias.plus(other.bias),
         )
-        mean, parts = self.mean + sign * other.mean, self.parts + sign * other.parts
-        return Influence(mean, parts, unseen, self.extra_variance + other.extra_variance, bias)
 
-    def with_variance(self, more: float) -> "Influence":
-        return self._replace(extra_variance=self.extra_variance + more)
+    def minus(self, other: "ClusteredEstimate") -> "ClusteredEstimate":
+        pseudo_row, bias = other.pseudo_row.negated(), other.bias.negated()
+        return self.plus(
+            replace(other, mean=-other.mean, influence=-other.influence, pseudo_row=pseudo_row, bias=bias)
+        )
 
-    def with_bias(self, low: float, high: float) -> "Influence":
-        return self._replace(bias=Range(self.bias.low + low, self.bias.high + high))
+    def with_variance(self, extra: float) -> Self:
+        return replace(self, extra_variance=self.extra_variance + extra)
 
-    def after_selection(self, choices: int, shared: float = 0.0) -> "Influence":
+    def with_bias(self, low: float, high: float) -> Self:
+        return replace(self, bias=self.bias.plus(Range(low, high)))
+
+    def after_selection(self, choices: int, shared: float = 0.0) -> Self:
         """The gain of a policy that the other folds picked from about so many `choices`.
 
-        Each fold helps to choose the policies that the others judge, which ties their errors together by the
-        variance `shared`, and at most so as to double it (Bates, Hastie and Tibshirani, 2024). A weak gain
-        may also be luck that all folds agree on, so it must pass Bonferroni's test for the best choice.
+        Each fold helps to choose the policies that the others evaluate, which correlates their errors. That
+        adds the variance `shared`, but at most doubles it (Bates, Hastie and Tibshirani, 2024). A weak gain
+        may also be noise that all folds agree on, so it must pass Bonferroni's test for the best choice.
         """
         if not 0 < (variance := self.variance + self.extra_variance) < math.inf:
             return self
         inflation = (ndtri(0.025 / min(max(choices, 1), MOST_CHOICES)) / ndtri(0.025)) ** 2 - 1
-        weak = np.interp(self.mean / math.sqrt(variance), WEAK_GAINS, (1, 0))
-        return self.with_variance(max(min(shared, variance), float(weak * inflation * variance)))
+        weakness = np.interp(self.mean / math.sqrt(variance), WEAK_GAINS, (1, 0))
+        return self.with_variance(max(min(shared, variance), float(weakness * inflation * variance)))
 
-    def estimate(self, confidence: float) -> Estimate:
-        variance = self.variance + self.extra_variance + (ROUNDING * self.mean) ** 2
-        student = Estimate.around(self.mean, math.sqrt(variance), len(self.parts), confidence)
+    def interval(self, confidence: float) -> Estimate:
+        variance, level = (
+            self.variance + self.extra_variance + (ROUNDING * self.mean) ** 2,
+            (1 + confidence) / 2,
+        )
+        student = Estimate.around(self.mean, math.sqrt(variance), len(self.influence), confidence)
         if variance == math.inf:
             return student
-        centred = self.parts - self.parts.mean()
-        cubes, z = float((centred * centred * centred).sum()), float(ndtri((1 + confidence) / 2))
-        few_clusters = student.high - self.mean - z * math.sqrt(variance)
-        down = _upper_margin(variance, -cubes, -self.unseen.low, z) + few_clusters
-        up = _upper_margin(variance, cubes, self.unseen.high, z) + few_clusters
+        centred = self.influence - self.influence.mean()
+        cubes = float((centred * centred * centred).sum())
+        # With few clusters, Student's margin exceeds the normal one by this much.
+        small_sample = student.high - self.mean - float(ndtri(level)) * math.sqrt(variance)
+        down = _upper_margin(variance, -cubes, -self.pseudo_row.low, level) + small_sample
+        up = _upper_margin(variance, cubes, self.pseudo_row.high, level) + small_sample
         return replace(student, low=self.mean - down + self.bias.low, high=self.mean + up + self.bias.high)
 
 
-def _upper_margin(variance: float, cubes: float, unseen: float, z: float) -> float:
-    """The gamma quantile, as Wilson and Hilferty (1931) approximate it. Skew never shortens it."""
-    if not (error := math.sqrt(variance + unseen**2)):
+def _upper_margin(variance: float, cubes: float, pseudo_row: float, level: float) -> float:
+    if not (error := math.sqrt(variance + pseudo_row**2)):
         return 0.0
-    skew = min(max(2 * (cubes / error / error / error + (unseen / error) ** 3), 1e-6), 2)
-    return unseen + error * 2 / skew * ((1 + skew * z / 6 - skew**2 / 36) ** 3 - 1)
+    skew = min(2 * (cubes / error / error / error + (pseudo_row / error) ** 3), LARGEST_SKEW)
+    return pseudo_row + error * gamma_quantile(skew, level, approximate=True)
 
 
-def one_more_row(weight: Floats, residuals: Range, rows: Floats | None = None) -> Range:
+def pseudo_row_effect(weight: Floats, residuals: Range, rows: Floats | None = None) -> Range:
     """What a row of a typical weight adds to an estimate, with the lowest and with the highest residual.
 
     Each weight may stand for several `rows`. Those above 0 and those below each have their typical one.
@@ -108,5 +132,65 @@ def one_more_row(weight: Floats, residuals: Range, rows: Floats | None = None) -
     for side in (np.maximum(weight, 0), np.minimum(weight, 0)):
         mass = side if rows is None else side * rows
         if total := float(mass.sum()):
-            effects += [float((mass * side).sum()) / total * each for each in residuals]
+            effects += [float((mass * side).sum()) / total * residual for residual in residuals]
     return Range.of(np.array(effects))
+
+
+def effective_sample_size(weights: Floats) -> float:
+    """(Σ w)² / Σ w²: how many samples of equal weight would tell as much (Kish, 1965)."""
+    scaled = weights / (weights.max() or 1)
+    return float(scaled.sum() ** 2 / ((scaled**2).sum() or 1))
+
+
+def tail_losses(errors: Floats) -> Floats:
+    """By how much each TD error falls short of what ordinary noise explains. Nearly all are 0."""
+    return np.maximum(errors.mean() - TAIL_FROM * errors.std() - errors, 0)
+
+
+def reward_range(log: Log) -> Range:
+    """Rewards that never vary may count an event that never came, or never failed to."""
+    low, high = float(log.reward.min()), float(log.reward.max())
+    return Range.of(np.array([low or signed(1.0, log.cost)])) if low == high else Range(low, high)
+
+
+def residual_range(log: Log, *residuals: Floats) -> Range:
+    """The range of the residuals and, if the rewards never vary, of that of the event which they count."""
+    constant = log.reward.min() == log.reward.max()
+    return (
+        Range.of(*residuals, np.array(reward_range(log)) - log.reward[0])
+        if constant
+        else Range.of(*residuals)
+    )
+
+
+def value_range(log: Log, discount: float) -> Range:
+    """The least and the most that any policy can be worth, with the rewards that the log shows."""
+    rewards = reward_range(log)
+    if discount == 0 or log.terminated.all():
+        return rewards
+    steps = 1 / (1 - discount) if discount < 1 else math.inf
+    repeatable = Range.of(log.reward[~log.terminated]) if log.reward.any() else rewards
+
+    def highest_return(reward: float, repeatable_reward: float) -> float:
+        if repeatable_reward > 0 or (reward < 0 and not log.terminated.any()):
+            return reward * steps
+        return reward  # an episode earns it once at the most
+
+    return Range(
+        -highest_return(-rewards.low, -repeatable.low), highest_return(rewards.high, repeatable.high)
+    )
+
+
+def clipped(estimate: Estimate, bounds: Range) -> Estimate:
+    """An infinite limit stays so, as it says that the log gives no interval."""
+    mean, low, high = (
+        float(np.clip(x, *bounds)) if math.isfinite(x) else x
+        for x in (estimate.mean, estimate.low, estimate.high)
+    )
+    return replace(estimate, mean=mean, low=low, high=high)
+
+
+def signed_estimate(estimate: Estimate, cost: bool) -> Estimate:
+    """`signed`, for an estimate that goes out to the user."""
+    low, high = sorted((signed(estimate.low, cost), signed(estimate.high, cost)))
+    return replace(estimate, mean=signed(estimate.mean, cost), low=low, high=high)

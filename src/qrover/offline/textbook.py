@@ -1,65 +1,125 @@
-"""The textbook's ways to a policy, which believe every count: solve the model, or replay Q-learning."""
+"""The textbook's methods on a log with labelled states. They take every count at face value.
+
+For control: certainty equivalence, and Q-learning on replayed rows. For prediction of the behaviour policy's
+values: Monte Carlo, TD(λ) and certainty equivalence (Sutton and Barto, 2018, chapters 5, 6 and 12).
+"""
+
+from typing import NamedTuple
 
 import numpy as np
+import polars as pl
 
 from qrover.agents.tabular.rates import rate_of
-from qrover.agents.tabular.recorded import ReplayedQ, Transitions
-from qrover.core.arrays import Floats, Indices
+from qrover.agents.tabular.recorded import TD, Direct, ReplayedQ, Trace, Transitions
+from qrover.agents.tabular.settings import Prediction
+from qrover.core.arrays import Flags, Floats, Indices
+from qrover.core.errors import InputError
 from qrover.core.labels import short_repr
+from qrover.core.objective import signed
 from qrover.core.seeds import random_stream
-from qrover.mdp.dynamics import Dynamics
-from qrover.offline.empirical import EmpiricalModel
+from qrover.logs.log import Log
+from qrover.offline.checks import checked_discount
+from qrover.offline.empirical import EmpiricalModel, LogCounts
 from qrover.offline.settings import FitSettings
 from qrover.planning.driver import plan
-from qrover.planning.graph import take_rows
 from qrover.policies.table import best_rows
 
 FEWEST_PASSES, MOST_PASSES = 5, 20_000
 MOST_UPDATES = 20_000_000
-SETTLED = 1e-5  # of the largest value, from one doubling of the passes to the next
+TOLERANCE = 1e-5  # of the largest value, from one doubling of the passes to the next
 
 
-def solved(model: EmpiricalModel) -> tuple[Indices, Floats]:
-    """The best pair of each state, or -1, and the Q-value of each pair."""
-    counts, matrix = model.counts, model.transition.copy()
-    matrix.eliminate_zeros()
-    pairs = len(counts.owner)
-    every = Dynamics(
-        np.append(counts.state_start, [pairs, pairs]), counts.action.astype(np.int32), model.reward,
-        np.zeros(pairs), matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), matrix.data,
-        model.fixed,
-    )  # fmt: skip
-    seen = np.flatnonzero(model.visits * model.known[counts.owner])
-    if not len(seen):
-        return np.full(counts.states, -1), model.q(model.fixed)
-    best = plan(
-        take_rows(every, seen), model.discount, name=lambda state: short_repr(counts.log.states[state])
-    )
-    return np.append(seen, -1)[best.rows[:-2]], model.q(best.values)
+def certainty_equivalence(model: EmpiricalModel) -> tuple[Indices, Floats]:
+    """The optimal pair of each state in the empirical MDP, or -1, and the Q-value of each pair."""
+    counts = model.counts
+    kept = (model.visits > 0) & model.known[counts.pair_state]
+    if not kept.any():
+        return np.full(counts.states, -1), model.q(model.boundary_values)
+    state_start = counts.with_sentinels(counts.state_start, counts.pairs, counts.pairs)
+    dynamics = model.statistics.dynamics(state_start, kept, model.boundary_values, counts.pair_action)
+    best = plan(dynamics, model.discount, name=lambda state: short_repr(counts.log.states[state]))
+    return np.append(np.flatnonzero(kept), -1)[best.rows[counts.logged]], model.q(best.values)
 
 
-def replayed(model: EmpiricalModel, left_out: Indices, settings: FitSettings) -> tuple[Indices, Floats]:
-    """The same, by Q-learning over the rows in a random order."""
+def batch_q_learning(
+    model: EmpiricalModel, left_out: Indices, settings: FitSettings
+) -> tuple[Indices, Floats]:
+    """The same, by passes of Q-learning over the rows in a random order (Watkins, 1989)."""
     counts, log = model.counts, model.counts.log
-    used = counts.weight[counts.outcome] > 0
+    used = counts.censoring_weight[counts.row_outcome] > 0
     used[left_out] = False
-    outcome, seen = counts.outcome[used], np.flatnonzero(model.visits)
-    ends = log.terminated[used]
-    steps = Transitions.of(log.state[used], log.reward[used], counts.reached[outcome], ends, ends)
-    state_start = counts.owner[seen].searchsorted(np.arange(counts.places + 1))
-    learner = ReplayedQ(
-        state_start, model.discount, rate_of(settings.learning_rate, None, model.discount), model.fixed
+    outcome, visited, terminated = (
+        counts.row_outcome[used],
+        np.flatnonzero(model.visits),
+        log.terminated[used],
     )
-    row, rng = seen.searchsorted(counts.pair[outcome]), random_stream(settings.seed, "replay")
-    before = learner.q + np.inf
-    for done in range(
-        1, 1 + (settings.passes or np.clip(MOST_UPDATES // len(log), FEWEST_PASSES, MOST_PASSES))
-    ):
-        learner.learn(row, steps, rng.permutation(len(row)))
+    transitions = Transitions.of(
+        log.state[used], log.reward[used], counts.next_state[outcome], terminated, terminated
+    )
+    state_start = counts.pair_state[visited].searchsorted(np.arange(counts.size + 1))
+    rate = rate_of(settings.learning_rate, None, model.discount)
+    learner = ReplayedQ(state_start, model.discount, rate, model.boundary_values)
+    row, rng = visited.searchsorted(counts.outcome_pair[outcome]), random_stream(settings.seed, "replay")
+    passes = settings.passes or int(np.clip(MOST_UPDATES // len(log), FEWEST_PASSES, MOST_PASSES))
+    previous = learner.q + np.inf
+    for done in range(1, 1 + passes):
+        learner.learn(row, transitions, rng.permutation(len(row)))
         if not settings.passes and done.bit_count() == 1:
-            if abs(learner.q - before).max() <= SETTLED * abs(learner.q).max():
+            if abs(learner.q - previous).max() <= TOLERANCE * abs(learner.q).max():
                 break
-            before = learner.q.copy()
-    q = np.full(len(counts.owner), -np.inf)
-    q[seen] = learner.q
+            previous = learner.q.copy()
+    q = np.full(counts.pairs, -np.inf)
+    q[visited] = learner.q
     return np.where(model.known, best_rows(counts.state_start, q), -1), q
+
+
+class BehaviourValues(NamedTuple):
+    """What the behaviour policy earned, or cost, from each of a log's states. NaN is for none seen."""
+
+    values: Floats
+    visits: Indices
+    discount: float
+    trace: pl.DataFrame | None  # each transition's TD target and error
+
+
+def predict_on_log(log: Log, settings: Prediction) -> BehaviourValues:
+    """By `method`: Monte Carlo ("direct"), one pass of TD(λ) ("td"), or the empirical MDP ("model")."""
+    discount, trace = checked_discount(log, settings.discount), None
+    visits: Indices = np.bincount(log.state, minlength=len(log.states))
+    only_terminal = (visits == 0) & np.isin(np.arange(len(log.states)), log.next_state[log.terminated])
+    if settings.method == "model":
+        model = LogCounts(log).model(discount)
+        values = np.where(visits > 0, model.values(model.behaviour)[model.counts.logged], np.nan)
+    elif settings.method == "direct":
+        if log.inferred_starts is not None:
+            raise InputError(
+                f"the rows of {log.name} form no episodes, so it has no returns. Use method='model'."
+            )
+        monte_carlo = Direct(len(log.states), discount, settings.first_visit)
+        monte_carlo.learn(_transitions(log, np.ones(len(log), bool)))
+        values, visits = monte_carlo.values, monte_carlo.visits
+    else:
+        td = TD(len(log.states), discount, settings.rate(discount), settings.trace_decay)
+        observed = log.terminated | (log.next_state >= 0)
+        updates = td.learn(_transitions(log, observed), settings.trace)
+        values, visits = td.values, td.visits
+        trace = _trace_frame(log, observed, updates) if settings.trace else None
+    values = signed(np.where(only_terminal, 0.0, values), log.cost)
+    return BehaviourValues(values=values, visits=visits, discount=discount, trace=trace)
+
+
+def _transitions(log: Log, used: Flags) -> Transitions:
+    """A row whose next state is unknown truncates the run of rows, whether it is used or not."""
+    done = log.next_state < 0
+    done[log.last_rows] = True
+    done[:-1] |= ~used[1:]
+    next_state = np.maximum(log.next_state[used], 0)
+    return Transitions.of(log.state[used], log.reward[used], next_state, log.terminated[used], done[used])
+
+
+def _trace_frame(log: Log, used: Flags, updates: Trace) -> pl.DataFrame:
+    rows = log.to_frame().drop("terminated", "truncated", "propensity", strict=False).filter(used)
+    return rows.with_columns(
+        pl.Series(f"td_{name}" if name in rows.columns else name, signed(column, log.cost))
+        for name, column in updates._asdict().items()
+    )

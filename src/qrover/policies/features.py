@@ -1,6 +1,7 @@
-"""States that are rows of measurements, perhaps with some columns of labels among them."""
+"""States that are rows of measurements, perhaps with some columns of labels among them, and their bins."""
 
 import functools
+import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,9 @@ import numpy as np
 
 from qrover.core.arrays import Array, Arrays, Flags, Floats, Indices, nest, unnest
 from qrover.core.errors import InputError
-from qrover.core.labels import Labels, is_blank, short_repr
+from qrover.core.labels import Label, Labels, is_blank, short_repr
+
+UNSEEN = "(unseen)"  # the bin of any label that the log does not show
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class Features:
     names: tuple[str, ...]
     labels: tuple[Labels | None, ...]  # None for a measurement
 
-    def points(self, states: Sequence[Any] | Array) -> Floats:
+    def points(self, states: Sequence[Label] | Array) -> Floats:
         """A state is a sequence in the order of the columns, a mapping by column, or a lone number.
 
         A data frame, or a row of one, that has all the columns is read by their names. A blank measurement is
@@ -28,7 +31,7 @@ class Features:
         """
         try:
             columns = zip(self.labels, self._columns(states), strict=True)
-            cells = [_positions(own, x) if own else _numbers(x) for own, x in columns]
+            cells = [_positions(labels, column) if labels else _numbers(column) for labels, column in columns]
             points = np.stack(cells, axis=1, dtype=float)
         except InputError:
             raise
@@ -43,6 +46,7 @@ class Features:
         return points
 
     def refuse(self, wrong: Flags, points: Floats, cause: str) -> None:
+        """Raise an error that names the first of the `wrong` cells."""
         if wrong.any():
             row, column = np.argwhere(wrong)[0]
             cell = "a label that the log does not show" if self.labels[column] else points[row, column]
@@ -52,22 +56,24 @@ class Features:
         """For each cell, whether it is a label that is not known."""
         return (points < 0) & np.array([labels is not None for labels in self.labels])
 
-    def states(self, points: Floats) -> Sequence[Any] | Array:
+    def states(self, points: Floats) -> Sequence[Label] | Array:
         """The inverse of `points`."""
         if not any(self.labels):
             return points if len(self.names) > 1 else points[:, 0]
         pairs = zip(self.labels, points.T, strict=True)
-        columns = [own.take(x.astype(int)) if own else x.tolist() for own, x in pairs]
+        columns = [labels.take(cells.astype(int)) if labels else cells.tolist() for labels, cells in pairs]
         return list(zip(*columns, strict=True)) if len(columns) > 1 else columns[0]
 
     def inputs(self, points: Floats) -> Array:
-        """What a network takes: the measurements, and a flag for each label."""
+        """What a network takes: the measurements, and a one-hot encoding of each label."""
         if not any(self.labels):
             return points
         pairs = zip(self.labels, points.T[:, :, None], strict=True)
-        return np.hstack([x == np.arange(len(own)) if own else x for own, x in pairs], dtype=float)
+        columns = [cells == np.arange(len(labels)) if labels else cells for labels, cells in pairs]
+        return np.hstack(columns, dtype=float)
 
-    def to_stored(self) -> tuple[list[Any], Arrays]:
+    def to_stored(self) -> tuple[list[list[Any]], Arrays]:
+        """The JSON part has a name and the stored labels, if any, for each column."""
         specs = []
         arrays: Arrays = {}
         for column, (name, labels) in enumerate(zip(self.names, self.labels, strict=True)):
@@ -77,24 +83,25 @@ class Features:
         return specs, arrays
 
     @classmethod
-    def from_stored(cls, specs: list[Any], arrays: Arrays) -> Self:
+    def from_stored(cls, specs: list[list[Any]], arrays: Arrays) -> Self:
         labels = [
             None if spec is None else Labels.from_stored(spec, unnest(str(column), arrays))
             for column, (_, spec) in enumerate(specs)
         ]
         return cls(tuple(name for name, _ in specs), tuple(labels))
 
-    def _columns(self, states: Any) -> Sequence[Any]:
-        width, heads = len(self.names), list(getattr(states, "columns", ()))
-        if set(self.names) <= set(heads):
+    def _columns(self, states: Any) -> Sequence[Sequence[Label] | Array]:
+        """`states` may be a frame of any library, an array or a list."""
+        width, headers = len(self.names), list(getattr(states, "columns", ()))
+        if set(self.names) <= set(headers):
             return [states[name] for name in self.names]
-        if self._roots <= set(heads):
+        if self._roots <= set(headers):
             columns = (states[name].to_list() for name in self._roots)
             states = [dict(zip(self._roots, row, strict=True)) for row in zip(*columns, strict=True)]
-        elif set(heads) & set(self.names):
-            missing = next(name for name in self.names if name not in heads)
+        elif set(headers) & set(self.names):
+            missing = next(name for name in self.names if name not in headers)
             raise InputError(f"the frame has no column {missing!r}. Give {', '.join(self.names)}.")
-        elif heads:
+        elif headers:
             states = states.to_numpy()
         if not len(states):
             return [[]] * width
@@ -107,7 +114,12 @@ class Features:
         """The table's own columns, where a nested one was split into several."""
         return {re.split(r"[.\[]", name)[0] for name in self.names}
 
-    def _cells(self, state: Any) -> list[Any]:
+    @property
+    def _unnamed(self) -> bool:
+        """A log that was recorded from a simulator numbers its columns, in the order of `flattened`."""
+        return all(name == f"x{column}" for column, name in enumerate(self.names))
+
+    def _cells(self, state: Label) -> list[Label]:
         if not _has_keys(state):
             return list(flattened(state))
         if all(name in state for name in self.names):
@@ -118,8 +130,7 @@ class Features:
                 return [leaves[name.removeprefix(root)] for name in self.names]
         if not isinstance(state, Mapping):
             return list(flattened(list(state)))
-        if len(state) > 1 and self.names[0] != "x0":
-            # Only a log that was recorded from a simulator has its columns, x0 on, in the order of the keys.
+        if len(state) > 1 and not self._unnamed:
             missing = next(name for name in self.names if name not in leaves)
             raise InputError(
                 f"the state {short_repr(state)} has no {missing!r}. Give {', '.join(self.names)}."
@@ -127,20 +138,20 @@ class Features:
         return list(flattened(state))
 
 
-def _numbers(cells: Any) -> Floats:
+def _numbers(cells: Sequence[Label] | Array) -> Floats:
     try:
         return np.asarray(cells, float)
     except (TypeError, ValueError):
         return np.array([np.nan if is_blank(cell) else cell for cell in cells], float)
 
 
-def _positions(labels: Labels, cells: Any) -> Indices:
+def _positions(labels: Labels, cells: Sequence[Label] | Array) -> Indices:
     cells = cells.to_list() if hasattr(cells, "to_list") else cells
-    found = {cell: labels.find(cell) for cell in set(cells)}
-    return np.array([found[cell] for cell in cells], int)
+    position = {cell: labels.find(cell) for cell in set(cells)}
+    return np.array([position[cell] for cell in cells], int)
 
 
-def _leaves(name: str, cell: Any) -> Iterator[tuple[str, Any]]:
+def _leaves(name: str, cell: Label) -> Iterator[tuple[str, Label]]:
     """The cells of a nested value, named as the columns of a table that was split."""
     if isinstance(cell, Mapping):
         for key, part in cell.items():
@@ -152,11 +163,11 @@ def _leaves(name: str, cell: Any) -> Iterator[tuple[str, Any]]:
         yield name, cell
 
 
-def _has_keys(state: Any) -> bool:
+def _has_keys(state: object) -> bool:
     return hasattr(state, "keys")  # a row of pandas has them too, and is no Mapping
 
 
-def flattened(state: Any) -> Iterator[Any]:
+def flattened(state: object) -> Iterator[Label]:
     """The cells of a nested observation, those of a mapping in the order of its keys."""
     if isinstance(state, Mapping):
         state = [state[key] for key in sorted(state)]
@@ -167,3 +178,45 @@ def flattened(state: Any) -> Iterator[Any]:
             yield from flattened(part)
     else:
         yield state
+
+
+@dataclass(frozen=True)
+class Bins:
+    """State aggregation: each measurement is replaced by the name of its bin."""
+
+    features: Features
+    edges: tuple[Floats | None, ...]  # for each column, between its bins. An edge belongs to the bin above it
+
+    @functools.cached_property
+    def labels(self) -> list[Labels]:
+        """The names of each column's bins."""
+        return [
+            labels or Labels([]) if edges is None else Labels([*_bin_names(edges), None])
+            for labels, edges in zip(self.features.labels, self.edges, strict=True)
+        ]
+
+    def codes(self, points: Floats) -> list[Indices]:
+        """For each column, the position of each point's bin. A blank measurement has the last one."""
+        return [
+            (cells if edges is None else edges.searchsorted(cells, "right") + np.isnan(cells)).astype(
+                np.int32
+            )
+            for edges, cells in zip(self.edges, points.T, strict=True)
+        ]
+
+    def __call__(self, points: Floats) -> list[Label]:
+        """The binned states."""
+        pairs = zip(self.labels, self.codes(points), strict=True)
+        columns = [Labels([*labels, UNSEEN]).take(codes) for labels, codes in pairs]
+        return columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
+
+
+def _bin_names(edges: Floats) -> list[str]:
+    if not len(edges):
+        return ["any"]
+    for digits in range(6, 18):  # as few as tell the edges apart
+        texts = [f"{edge:.{digits}g}" for edge in edges]
+        if len(set(texts)) == len(edges):
+            break
+    inner = [f"{low} to {high}" for low, high in itertools.pairwise(texts)]
+    return [f"under {texts[0]}", *inner, f"{texts[-1]} and over"]

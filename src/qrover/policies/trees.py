@@ -18,7 +18,8 @@ from qrover.core.arrays import Array, Arrays, Floats, Indices
 BINS = 256  # for each column
 BLANK = BINS - 1  # the bin of a blank measurement, and of a label that has no bin of its own
 MOST_LEAVES = 16
-SLOTS = 19  # the powers of two below 2**16 all leave different remainders when divided by this
+# A perfect hash of a leaf's bit: the powers of two below 2**16 all have different remainders modulo 19.
+SLOTS = 19
 CELLS_AT_ONCE = 100_000  # states times trees, which stay in the cache
 
 
@@ -41,12 +42,20 @@ class Quantiser:
 
     def to_stored(self) -> Arrays:
         parts = {"edges": self.edges, "ranks": self.ranks}
-        return {f"{name}/{j}": x for name, own in parts.items() for j, x in enumerate(own) if x is not None}
+        return {
+            f"{name}/{column}": array
+            for name, arrays in parts.items()
+            for column, array in enumerate(arrays)
+            if array is not None
+        }
 
     @classmethod
     def from_stored(cls, arrays: Arrays) -> Self:
-        edges, ranks = (tuple(arrays.get(f"{x}/{j}") for j in range(len(arrays))) for x in ("edges", "ranks"))
-        return cls(edges, ranks)
+        columns = range(len(arrays))  # each has either edges or ranks
+        return cls(
+            edges=tuple(arrays.get(f"edges/{column}") for column in columns),
+            ranks=tuple(arrays.get(f"ranks/{column}") for column in columns),
+        )
 
 
 class Lookup(NamedTuple):
@@ -54,11 +63,12 @@ class Lookup(NamedTuple):
 
     masks: dict[int, Array]  # for each column that is split on: bins by trees
     slots: Floats  # for each tree, SLOTS values of leaves
-    owners: Floats  # trees by outputs
+    owners: Floats  # trees by outputs: 1 where the tree adds to the output
 
     def __call__(self, columns: Sequence[Array] | Array) -> Floats:
         """The sums of the leaves, from the bins of each column."""
-        reached = functools.reduce(operator.and_, (own.take(columns[j], 0) for j, own in self.masks.items()))
+        reachable = (masks.take(columns[column], 0) for column, masks in self.masks.items())
+        reached = functools.reduce(operator.and_, reachable)
         slot = reached - reached // SLOTS * SLOTS  # the remainder, which NumPy finds sooner this way
         return self.slots.take(slot + np.arange(0, len(self.slots), SLOTS), 0) @ self.owners
 
@@ -77,9 +87,16 @@ class Ensemble:
 
     @classmethod
     def constant(cls, intercept: Floats) -> Self:
-        none = np.empty(0, np.int32)
-        tables = np.empty((0, BINS // 8), np.uint8), np.empty((0, 2), np.uint16)
-        return cls(np.asarray(intercept, float), none, np.empty((0, MOST_LEAVES)), none, none, *tables)
+        empty = np.empty(0, np.int32)
+        return cls(
+            intercept=np.asarray(intercept, float),
+            output=empty,
+            leaf_values=np.empty((0, MOST_LEAVES)),
+            tree=empty,
+            column=empty,
+            goes_left=np.empty((0, BINS // 8), np.uint8),
+            leaves=np.empty((0, 2), np.uint16),
+        )
 
     @classmethod
     def sum(cls, parts: Sequence["Ensemble"], scale: float = 1.0) -> Self:
@@ -106,17 +123,17 @@ class Ensemble:
 
     @functools.cached_property
     def lookup(self) -> Lookup:
-        trees, everything = len(self.output), np.zeros(len(self.output), np.uint16)
-        np.bitwise_or.at(everything, self.tree, self.leaves.sum(axis=1, dtype=np.uint16))
+        trees, all_leaves = len(self.output), np.zeros(len(self.output), np.uint16)
+        np.bitwise_or.at(all_leaves, self.tree, self.leaves.sum(axis=1, dtype=np.uint16))
         # A split rules out the leaves on the side that a bin does not go to.
         allowed = ~np.where(np.unpackbits(self.goes_left, axis=1), self.leaves[:, 1:], self.leaves[:, :1])
-        masks = {column: np.tile(everything[:, None], BINS) for column in np.unique(self.column).tolist()}
-        for tree, column, own in zip(self.tree.tolist(), self.column.tolist(), allowed, strict=True):
-            masks[column][tree] &= own
+        masks = {column: np.tile(all_leaves[:, None], BINS) for column in np.unique(self.column).tolist()}
+        for tree, column, mask in zip(self.tree.tolist(), self.column.tolist(), allowed, strict=True):
+            masks[column][tree] &= mask
         slots = np.zeros((trees, SLOTS), np.float32)
         slots[:, 2 ** np.arange(MOST_LEAVES) % SLOTS] = self.leaf_values
         owners = (self.output[:, None] == np.arange(len(self.intercept))).astype(np.float32)
-        return Lookup({column: own.T.copy() for column, own in masks.items()}, slots.ravel(), owners)
+        return Lookup({column: mask.T.copy() for column, mask in masks.items()}, slots.ravel(), owners)
 
     def to_stored(self) -> Arrays:
         return {field.name: getattr(self, field.name) for field in fields(self)}

@@ -1,7 +1,7 @@
 """What `fit` returns. Opening a saved one loads no compiler."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
@@ -9,25 +9,22 @@ from qrover.api.results.base import Result
 from qrover.core.arrays import Arrays
 from qrover.core.errors import InputError
 from qrover.core.estimate import Estimate
-from qrover.core.serialization import as_text, json_label
+from qrover.core.labels import Label
+from qrover.core.serialization import JsonObject, as_text, json_label
 from qrover.offline.settings import CAVEAT
-from qrover.policies.binned import BinnedPolicy
-from qrover.policies.boosted import BoostedPolicy
-from qrover.policies.fitted import FittedTable
-from qrover.policies.supported import SupportedPolicy
+from qrover.policies.fitted import BinnedPolicy, FittedPolicy, FittedTable
 from qrover.storage.record import FitInfo, Invocation, Record
 
 if TYPE_CHECKING:
     import polars as pl
 
 THIN_ROWS = 30  # a state with fewer tells little
-FittedPolicy = FittedTable | BinnedPolicy | BoostedPolicy | SupportedPolicy
 
 
 class SingleAction(NamedTuple):
     """The action that does best if it is taken in every state, and what that gains over past practice."""
 
-    action: Any
+    action: Label
     gain: Estimate
 
 
@@ -35,8 +32,9 @@ class SingleAction(NamedTuple):
 class Fit(Result):
     """A policy from a log, and what rows that did not choose it say of it.
 
-    `baseline` is the value of past practice and `value` that of the policy, from the states where the log's
-    episodes start; with costs, both are costs. `gain` is how much better the policy is, so positive is good.
+    `baseline` is the value of past practice (the behaviour policy) and `value` that of the policy, from the
+    states where the log's episodes start; with costs, both are costs. `gain` is how much better the policy
+    is, so positive is good.
     """
 
     policy: FittedPolicy
@@ -44,7 +42,7 @@ class Fit(Result):
     value: Estimate
     gain: Estimate
     problem: str
-    settings: dict[str, Any]  # the keywords of `Log.read` and `fit` that repeat it
+    settings: JsonObject  # the keywords of `Log.read` and `fit` that repeat it
     rows: int
     episodes: int
     notes: tuple[str, ...] = ()
@@ -62,14 +60,8 @@ class Fit(Result):
     @property
     def table(self) -> FittedTable | None:
         """The policy's table, unless it is made of trees or a network."""
-        policy = self.policy
-        return (
-            policy.table
-            if isinstance(policy, BinnedPolicy)
-            else policy
-            if isinstance(policy, FittedTable)
-            else None
-        )
+        policy = self.policy.table if isinstance(self.policy, BinnedPolicy) else self.policy
+        return policy if isinstance(policy, FittedTable) else None
 
     def to_frame(self) -> "pl.DataFrame":
         """A row for each state with a decision: past practice, the advice, and the evidence for it.
@@ -83,23 +75,26 @@ class Fit(Result):
             rows = self.info.actions
             names = dict.fromkeys(name for row in rows for name in row if name not in ("action", "position"))
             figures = {name: pl.Series([row.get(name) for row in rows], dtype=pl.Float64) for name in names}
-            shown = np.array([row.get("position", at) for at, row in enumerate(rows)])
-            return pl.DataFrame(self.policy.actions.to_columns("action", shown, taken=[*figures]) | figures)
-        seen = np.flatnonzero(self.arrays["visits"])
-        own = {name: column[seen] for name, column in self.arrays.items()}
-        changed = own["advised_action"] >= 0
-        advised = np.where(changed, own["advised_action"], own["past_action"])
+            # The first release stored no positions, as it listed every action in order.
+            position = np.array([row.get("position", index) for index, row in enumerate(rows)])
+            return pl.DataFrame(
+                self.policy.actions.to_columns("action", position, taken=[*figures]) | figures
+            )
+        visited = np.flatnonzero(self.arrays["visits"])
+        by_state = {name: column[visited] for name, column in self.arrays.items()}
+        changed = by_state["advised_action"] >= 0
+        advised = np.where(changed, by_state["advised_action"], by_state["past_action"])
         evidence = ("advised_visits", "advantage", "advantage_low", "advantage_high", "gain_share")
         columns = {
-            "visits": own["visits"],
-            **table.actions.to_columns("past_action", own["past_action"], "past_"),
-            "past_share": own["past_share"],
+            "visits": by_state["visits"],
+            **table.actions.to_columns("past_action", by_state["past_action"], "past_"),
+            "past_share": by_state["past_share"],
             **table.actions.to_columns("advised_action", advised, "advised_"),
             "changed": changed,
-            **{name: pl.Series(own[name]).set(pl.Series(~changed), None) for name in evidence},
-            "value": table.state_values()[seen],
+            **{name: pl.Series(by_state[name]).set(pl.Series(~changed), None) for name in evidence},
+            "value": table.state_values()[visited],
         }
-        return pl.DataFrame(table.states.to_columns("state", seen, taken=[*columns]) | columns)
+        return pl.DataFrame(table.states.to_columns("state", visited, taken=[*columns]) | columns)
 
     def tables(self) -> dict[str, "pl.DataFrame"]:
         return ({"policy": self.table.to_frame()} if self.table else {}) | {"advice": self.to_frame()}
@@ -108,7 +103,7 @@ class Fit(Result):
         single = self.single_action
         result = {
             **{name: self.settings[name] for name in ("method", "discount")},
-            "cost": self._cost,
+            "cost": self.policy.cost,
             **{name: getattr(self, name).as_dict() for name in ("baseline", "value", "gain")},
             **{name: getattr(self, name) for name in ("gain_shown", "claimed", "rows", "episodes")},
             **self._counts(),
@@ -162,10 +157,6 @@ class Fit(Result):
     def __repr__(self) -> str:
         return f"<Fit to {self.problem}: gain {self.gain}>"
 
-    @property
-    def _cost(self) -> bool:
-        return bool(getattr(self.table or self.policy, "cost", False))
-
     def _counts(self) -> dict[str, int | None]:
         if not self.arrays:
             return dict.fromkeys(("states", "changed_states", "thin_states"))
@@ -177,25 +168,22 @@ class Fit(Result):
         }
 
     def _answer(self) -> str:
-        counts, verb = self._counts(), "costs" if self._cost else "earns"
-        past = f"Past practice {verb} {self.baseline}."
+        counts, (earns, gains) = (
+            self._counts(),
+            ("costs", "saves") if self.policy.cost else ("earns", "gains"),
+        )
+        baseline = f"Past practice {earns} {self.baseline}."
         if counts["changed_states"] == 0 or not self.info.departs:
-            nearest = f" Its nearest copy {'saves' if self._cost else 'gains'} {self.gain}." * bool(
-                self.gain.mean
-            )
             lead = "The" if self.gain_shown else "No gain is shown: the"
-            return f"{lead} log supports no change from past practice. {past}{nearest}"
-        where = (
-            f", which departs from it in {counts['changed_states']:,} of {counts['states']:,} states,"
-            if self.arrays
-            else ""
-        )
-        lead = "" if self.gain_shown else "No gain is shown. "
-        claim = (
-            "" if self.claimed is None else f" The method's own claim, {self.claimed:,.5g}, is no evidence."
-        )
-        gains, single = "saves" if self._cost else "gains", self.single_action
-        beside = (
-            f" The best single action, {as_text(single.action)}, {gains} {single.gain}." if single else ""
-        )
-        return f"{lead}{past} The fitted policy{where} {gains} {self.gain}.{claim}{beside}"
+            clone = f" Its nearest copy {gains} {self.gain}." if self.gain.mean else ""
+            return f"{lead} log supports no change from past practice. {baseline}{clone}"
+        where = ""
+        if self.arrays:
+            where = f", which departs from it in {counts['changed_states']:,} of {counts['states']:,} states,"
+        sentences = [] if self.gain_shown else ["No gain is shown."]
+        sentences += [baseline, f"The fitted policy{where} {gains} {self.gain}."]
+        if self.claimed is not None:
+            sentences.append(f"The method's own claim, {self.claimed:,.5g}, is no evidence.")
+        if single := self.single_action:
+            sentences.append(f"The best single action, {as_text(single.action)}, {gains} {single.gain}.")
+        return " ".join(sentences)
