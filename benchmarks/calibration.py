@@ -38,7 +38,7 @@ def tabular(world: World, episodes: int, logs: int = SMALL) -> Family:
     return Family(
         lambda seed: qr.Log.read(world.draw(episodes, seed)),
         world.discount,
-        lambda policy: world.value(world.chances(policy)) - world.baseline,
+        lambda policy: world.value(world.probabilities(policy)) - world.baseline,
         logs,
     )
 
@@ -49,13 +49,13 @@ def mixed(process: Process, episodes: int, logs: int = SMALL, **settings: object
     )
 
 
-def rare(world: World, episodes: int, size: float, chances: list[float]) -> Family:
+def rare(world: World, episodes: int, size: float, probabilities: list[float]) -> Family:
     """Each action also pays `size` with its own small chance."""
-    truth = replace(world, R=world.R + size * np.array(chances)[:, None])
+    truth = replace(world, R=world.R + size * np.array(probabilities)[:, None])
 
     def draw(seed: int) -> qr.Log:
         frame = world.draw(episodes, seed)
-        hit = np.random.default_rng([seed, 1]).random(len(frame)) < np.array(chances)[frame["action"]]
+        hit = np.random.default_rng([seed, 1]).random(len(frame)) < np.array(probabilities)[frame["action"]]
         return qr.Log.read(frame.with_columns(pl.col("reward") + size * hit))
 
     shows = lambda log: bool((abs(log.reward) > abs(size) / 2).any())  # noqa: E731
@@ -74,8 +74,8 @@ def skewed(world: World, episodes: int, noise: Callable[[np.random.Generator, in
     return tabular(world, episodes)._replace(draw=draw)
 
 
-def practised(world: World, *shares: float) -> World:
-    return replace(world, practice=np.tile(shares, (len(world.P), 1)))
+def with_behaviour(world: World, *shares: float) -> World:
+    return replace(world, behaviour=np.tile(shares, (len(world.P), 1)))
 
 
 def tempting(world: World) -> World:
@@ -97,7 +97,7 @@ def confounded() -> Process:
         score = np.nan_to_num(state["score"])
         return simulators.softmax(0.0, -1.2 * score, 0.8 * score)
 
-    return replace(offers(), practice=chooser, hidden=("score",), propensities=True)
+    return replace(offers(), behaviour=chooser, hidden=("score",), propensities=True)
 
 
 def labels_only(process: Process, *kept: str) -> Process:
@@ -122,7 +122,7 @@ def null_one_step(actions: int, states: int = 1) -> World:
 TUNING: dict[str, Callable[[], Family]] = {
     "Random model, 30 states": lambda: tabular(random_world(30, 4, 0.3, 1), 500),
     "Thin states, 200": lambda: tabular(random_world(200, 5, 0.4, 2), 400),
-    "Rewards correlated in episodes": lambda: tabular(random_world(20, 3, 0.3, 3, mood=1.5), 300),
+    "Rewards correlated in episodes": lambda: tabular(random_world(20, 3, 0.3, 3, episode_noise=1.5), 300),
     "37 engines, all cut off": lambda: tabular(engines(), 37),
     "Corridor, discount 1": lambda: tabular(corridor(), 40),
     "Cut off after 3 steps": lambda: tabular(random_world(15, 3, 0.3, 9, ending=0.2, limit=3), 1500),
@@ -130,12 +130,12 @@ TUNING: dict[str, Callable[[], Family]] = {
     "No effect, 200 states": lambda: tabular(random_world(200, 5, 0.0, 8), 400),
     "No effect, 10 episodes": lambda: tabular(random_world(5, 3, 0.0, 1, ending=0.0, limit=30), 10),
     "Rare losses under every action": lambda: rare(
-        practised(null_one_step(2), 0.95, 0.05), 2000, -100, [0.01] * 2
+        with_behaviour(null_one_step(2), 0.95, 0.05), 2000, -100, [0.01] * 2
     ),
     "Rare losses under a tempting action": lambda: rare(
-        tempting(practised(random_world(5, 2, 0.0, 2), 0.9, 0.1)), 200, -200, [0, 0.005]
+        tempting(with_behaviour(random_world(5, 2, 0.0, 2), 0.9, 0.1)), 200, -200, [0, 0.005]
     ),
-    "Rare wins": lambda: rare(practised(null_one_step(3, 3), 0.8, 0.15, 0.05), 3000, 100, [0.004] * 3),
+    "Rare wins": lambda: rare(with_behaviour(null_one_step(3, 3), 0.8, 0.15, 0.05), 3000, 100, [0.004] * 3),
     "300 prices": prices,
     "Offers: mixed columns, blanks": lambda: mixed(offers(), 6_000),
     "Treatments: ten measurements": lambda: mixed(treatments(), 5_000),
@@ -148,7 +148,7 @@ TUNING: dict[str, Callable[[], Family]] = {
 
 REPORTING: dict[str, Callable[[], Family]] = {
     "Rare losses, 8 states": lambda: rare(
-        practised(random_world(8, 3, 0.0, 21), 0.8, 0.15, 0.05), 300, -150, [0.004] * 3
+        with_behaviour(random_world(8, 3, 0.0, 21), 0.8, 0.15, 0.05), 300, -150, [0.004] * 3
     ),
     "Rare losses beside real gains": lambda: rare(
         random_world(10, 3, 0.4, 22), 600, -60, [0.002, 0.002, 0.01]
@@ -157,7 +157,7 @@ REPORTING: dict[str, Callable[[], Family]] = {
         shows_event=lambda log: log.reward.min() < -25
     ),
     "Rare wins, likelier under one action": lambda: rare(
-        practised(null_one_step(3, 2), 0.6, 0.3, 0.1), 8_000, 20, [0.003, 0.003, 0.012]
+        with_behaviour(null_one_step(3, 2), 0.6, 0.3, 0.1), 8_000, 20, [0.003, 0.003, 0.012]
     ),
     "Heavy tails: lognormal": lambda: skewed(
         random_world(12, 3, 0.5, 23), 400, lambda rng, n: rng.lognormal(0, 1.5, n)
@@ -176,7 +176,7 @@ REPORTING: dict[str, Callable[[], Family]] = {
     "Thin states, 500": lambda: tabular(random_world(500, 3, 0.5, 25, ending=0.15), 900),
     "Many label columns": lambda: mixed(
         labels_only(
-            replace(offers(), practice=lambda x: simulators.softmax(0 * x["age"], 0.0, 0.0)),
+            replace(offers(), behaviour=lambda x: simulators.softmax(0 * x["age"], 0.0, 0.0)),
             "segment",
             "device",
             "age",

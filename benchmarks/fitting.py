@@ -26,12 +26,12 @@ PEER_CAP = 20.0  # seconds
 EPISODES = 30  # that score a policy
 
 
-def judged(world: World, episodes: int, logs: int, **settings: object) -> dict[str, np.ndarray]:
+def fit_many_logs(world: World, episodes: int, logs: int, **settings: object) -> dict[str, np.ndarray]:
     """The true gain of each log's policy, beside what `fit` said of it."""
     rows = []
     for seed in range(logs):
         fitted = qr.fit(qr.Log.read(world.draw(episodes, seed)), world.discount, **settings)
-        true, gain = world.value(world.chances(fitted.policy)) - world.baseline, fitted.gain
+        true, gain = world.value(world.probabilities(fitted.policy)) - world.baseline, fitted.gain
         rows.append(
             (true, gain.mean, gain.high - gain.low, gain.low - 1e-9 <= true <= gain.high + 1e-9, gain.low > 0)
         )
@@ -40,7 +40,7 @@ def judged(world: World, episodes: int, logs: int, **settings: object) -> dict[s
 
 def sepsis_values() -> None:
     def row(method: str, episodes: int, logs: int) -> tuple[object, ...]:
-        seen = judged(sepsis(), episodes, logs, method=method)
+        seen = fit_many_logs(sepsis(), episodes, logs, method=method)
         value, gains = (
             sepsis().baseline + seen["true"].mean(),
             (seen[x].mean() for x in ("true", "estimate", "width")),

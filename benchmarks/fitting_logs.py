@@ -1,4 +1,4 @@
-"""Models with a past practice, logs drawn from them, and the exact value of any policy."""
+"""Models with a behaviour policy, logs drawn from them, and the exact value of any policy."""
 
 import os
 from collections.abc import Callable
@@ -18,11 +18,11 @@ class World:
 
     P: np.ndarray
     R: np.ndarray  # like P
-    practice: np.ndarray
+    behaviour: np.ndarray
     start: np.ndarray
     discount: float
     noise: float = 0.0  # of each reward
-    mood: float = 0.0  # noise that all rewards of an episode share
+    episode_noise: float = 0.0  # noise that all rewards of an episode share
     limit: int = 10_000  # steps, after which an episode is cut off
 
     def value(self, policy: np.ndarray) -> float:
@@ -36,7 +36,7 @@ class World:
 
     @cached_property
     def baseline(self) -> float:
-        return self.value(self.practice)
+        return self.value(self.behaviour)
 
     @cached_property
     def best(self) -> np.ndarray:
@@ -46,41 +46,45 @@ class World:
             values = q.max(1)
         return np.eye(q.shape[1])[q.argmax(1)]
 
-    def chances(self, policy: qr.TablePolicy) -> np.ndarray:
-        """In a state that the policy has not seen, past practice goes on."""
-        chances = self.practice.copy()
+    def probabilities(self, policy: qr.TablePolicy) -> np.ndarray:
+        """In a state that the policy has not seen, the behaviour policy goes on."""
+        probabilities = self.behaviour.copy()
         for state, row in zip(policy.states, policy.chosen, strict=True):
             if row >= 0:
                 own = policy.probabilities(state)
-                chances[state] = 0
-                chances[state, list(own)] = list(own.values())
-        return chances
+                probabilities[state] = 0
+                probabilities[state, list(own)] = list(own.values())
+        return probabilities
 
     @cached_property
     def _samplers(self) -> list[Callable]:
-        return [_sampler(table) for table in (self.start, self.practice, self.P)]
+        return [_sampler(table) for table in (self.start, self.behaviour, self.P)]
 
     def draw(self, episodes: int, seed: int) -> pl.DataFrame:
         """Next states are left to be implied, so the last row of an episode that is cut off has none."""
         rng, (states, actions), (start, act, move) = (
             np.random.default_rng(seed),
-            self.practice.shape,
+            self.behaviour.shape,
             self._samplers,
         )
-        episode, mood, steps = np.arange(episodes), rng.normal(0, self.mood, episodes), []
+        episode, episode_noise, steps = np.arange(episodes), rng.normal(0, self.episode_noise, episodes), []
         state = start(episode * 0, rng)
         while len(episode) and len(steps) < self.limit:
             action = act(state, rng)
             reached = move(state * actions + action, rng)
-            reward = self.R[state, action, reached] + mood[episode] + rng.normal(0, self.noise, len(state))
+            reward = (
+                self.R[state, action, reached]
+                + episode_noise[episode]
+                + rng.normal(0, self.noise, len(state))
+            )
             steps.append((episode, state * 0 + len(steps), state, action, reward, reached >= states))
             episode, state = episode[reached < states], reached[reached < states]
         names = "episode", "time", "state", "action", "reward", "terminated"
         return pl.DataFrame(dict(zip(names, map(np.concatenate, zip(*steps, strict=True)), strict=True)))
 
 
-def _sampler(chances: np.ndarray) -> Callable:
-    table = chances.reshape(-1, chances.shape[-1])
+def _sampler(probabilities: np.ndarray) -> Callable:
+    table = probabilities.reshape(-1, probabilities.shape[-1])
     row, column = np.nonzero(table)
     edges = row + (table.cumsum(1) / table.sum(1, keepdims=True).clip(1e-300))[row, column]
     return lambda rows, rng: column[edges.searchsorted(rows + rng.random(len(rows)))]
@@ -90,8 +94,8 @@ def _sampler(chances: np.ndarray) -> Callable:
 def sepsis() -> World:
     """ICU-Sepsis (Choudhary, Gupta and Thomas, 2024), from the folder that QROVER_TEST_DATA names."""
     data = np.load(Path(os.environ["QROVER_TEST_DATA"]) / "icu_sepsis_dynamics.npz")
-    P, R, practice, start = (data[name][:713] for name in ("tx_mat", "r_mat", "expert_policy", "d_0"))
-    return World(P, R, practice, start, 1.0)
+    P, R, behaviour, start = (data[name][:713] for name in ("tx_mat", "r_mat", "expert_policy", "d_0"))
+    return World(P, R, behaviour, start, 1.0)
 
 
 def random_world(
@@ -103,12 +107,12 @@ def random_world(
     moves = (1 - ending) * ((1 - effect) * shared + effect * own)
     P = np.concatenate([moves, np.full((states, actions, 1), ending)], axis=2)
     R = rng.normal(size=(states, 1, 1)) + effect * rng.normal(size=(states, actions, 1)) + 0 * P
-    practice = rng.dirichlet(np.ones(actions), states)
-    return World(P, R, practice, np.full(states, 1 / states), **{"discount": 0.95, "noise": 1.0} | more)
+    behaviour = rng.dirichlet(np.ones(actions), states)
+    return World(P, R, behaviour, np.full(states, 1 / states), **{"discount": 0.95, "noise": 1.0} | more)
 
 
 def engines() -> World:
-    """Wear raises the running cost until the engine is replaced, which past practice does too late."""
+    """Wear raises the running cost until the engine is replaced, which the behaviour policy does too late."""
     wear = np.arange(60)
     P, R = np.zeros((2, 60, 2, 61))
     for step, chance in enumerate([0.39, 0.59, 0.02]):
@@ -133,6 +137,6 @@ def one_long_episode() -> World:
 
 
 def expert(epsilon: float) -> World:
-    """Past practice is the best policy, but for a random action at the rate `epsilon`."""
+    """The behaviour policy is the best policy, but for a random action at the rate `epsilon`."""
     world = random_world(30, 4, 0.3, 5)
     return World(world.P, world.R, (1 - epsilon) * world.best + epsilon / 4, world.start, 0.95, 1.0)

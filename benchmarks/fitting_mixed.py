@@ -40,10 +40,10 @@ def actions_of(process: Process, frame: pl.DataFrame) -> np.ndarray:
 
 
 def true_gain(process: Process, choose: Callable[[np.ndarray], np.ndarray]) -> float:
-    def chances(state: Columns) -> np.ndarray:
+    def probabilities(state: Columns) -> np.ndarray:
         return np.eye(len(process.actions))[choose(np.column_stack([state[x] for x in process.columns]))]
 
-    return process.value(chances) - process.baseline
+    return process.value(probabilities) - process.baseline
 
 
 def fitted_q_iteration(process: Process, frame: pl.DataFrame) -> Callable[[np.ndarray], np.ndarray]:
@@ -117,7 +117,7 @@ def steps() -> None:
 def _econml(process: Process, frame: pl.DataFrame) -> tuple[float, float, float, float]:
     """The true gain and the seconds of its doubly robust policy tree, and of its forest."""
     seen: list[Columns] = []
-    process.value(lambda state: seen.append(state) or process.practice(state))
+    process.value(lambda state: seen.append(state) or process.behaviour(state))
     with tempfile.TemporaryDirectory() as scratch:
         fresh, path = np.column_stack([seen[0][name] for name in process.columns]), Path(scratch) / "log.npz"
         labelled = [name in process.labels for name in process.columns]
@@ -125,9 +125,9 @@ def _econml(process: Process, frame: pl.DataFrame) -> tuple[float, float, float,
         np.savez(path, state=coded(process, frame), fresh=fresh, labelled=labelled, **columns)
         script = Path(__file__).with_name("fitting_econml.py")
         subprocess.run([os.environ.get("ECONML_PYTHON", sys.executable), script, path], check=True)
-        found = dict(np.load(path))
-    tree, forest = (true_gain(process, lambda _, name=name: found[name]) for name in ("tree", "forest"))
-    return tree, forest, *found["seconds"].tolist()
+        saved = dict(np.load(path))
+    tree, forest = (true_gain(process, lambda _, name=name: saved[name]) for name in ("tree", "forest"))
+    return tree, forest, *saved["seconds"].tolist()
 
 
 def one_step() -> None:

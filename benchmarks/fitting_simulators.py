@@ -1,4 +1,4 @@
-"""Simulators whose states mix labels, numbers and blanks, with a past practice and any policy's value."""
+"""Simulators whose states mix labels, numbers and blanks, with a behaviour policy and any policy's value."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ import polars as pl
 import qrover as qr
 
 Columns = dict[str, np.ndarray]  # a label is held as its position
-Chooser = Callable[[Columns], np.ndarray]  # a row of chances for each state
+Chooser = Callable[[Columns], np.ndarray]  # a row of probabilities for each state
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Process:
     actions: list
     start: Callable[[int, np.random.Generator], Columns]
     step: Callable[[Columns, np.ndarray, np.random.Generator], tuple[Columns, np.ndarray, np.ndarray]]
-    practice: Callable[[Columns], np.ndarray]
+    behaviour: Callable[[Columns], np.ndarray]
     noise: Callable[[np.ndarray, np.random.Generator], np.ndarray]
     discount: float = 0.0
     limit: int = 1  # steps, after which the record is cut off
@@ -37,12 +37,12 @@ class Process:
         rng, parts = np.random.default_rng(seed), []
         state, episode = self.start(episodes, rng), np.arange(episodes)
         for time in range(self.limit):
-            action = drawn(chances := self.practice(state), rng)
+            action = drawn(probabilities := self.behaviour(state), rng)
             reached, reward, ending = self.step(state, action, rng)
             ended = rng.random(len(action)) < ending
             own = {"episode": episode, "time": time, "action": np.array(self.actions)[action]}
             own |= {"reward": self.noise(reward, rng), "terminated": ended}
-            own |= {"propensity": chances[np.arange(len(action)), action]} if self.propensities else {}
+            own |= {"propensity": probabilities[np.arange(len(action)), action]} if self.propensities else {}
             parts.append(self.frame(state).hstack(pl.DataFrame(own)))
             state, episode = {name: column[~ended] for name, column in reached.items()}, episode[~ended]
         return pl.concat(parts).sort("episode", "time")
@@ -62,35 +62,35 @@ class Process:
         rng = np.random.default_rng(10**6)
         state, weight, total = self.start(self.rollouts, rng), np.ones(self.rollouts), 0.0
         while weight.mean() > 0.002:
-            chances, seed = choose(state), rng.integers(2**32)
+            probabilities, seed = choose(state), rng.integers(2**32)
             outcomes = [
                 self.step(state, np.full(self.rollouts, action), np.random.default_rng(seed))
                 for action in range(len(self.actions))
             ]
-            total += float(weight @ (chances * np.column_stack([x[1] for x in outcomes])).sum(1)) / len(
+            total += float(weight @ (probabilities * np.column_stack([x[1] for x in outcomes])).sum(1)) / len(
                 weight
             )
-            state, _, ending = self.step(state, drawn(chances, rng), np.random.default_rng(seed))
+            state, _, ending = self.step(state, drawn(probabilities, rng), np.random.default_rng(seed))
             weight = weight * self.discount * (1 - ending)
         return total
 
     @cached_property
     def baseline(self) -> float:
-        return self.value(self.practice)
+        return self.value(self.behaviour)
 
     def gain(self, policy: qr.Policy) -> float:
         order = np.array([self.actions.index(action) for action in policy.actions])
 
         def choose(state: Columns) -> np.ndarray:
-            chances = np.zeros((self.rollouts, len(self.actions)))
-            chances[:, order] = policy.chances(self.frame(state))
-            return chances
+            probabilities = np.zeros((self.rollouts, len(self.actions)))
+            probabilities[:, order] = policy.chances(self.frame(state))
+            return probabilities
 
         return self.value(choose) - self.baseline
 
 
-def drawn(chances: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    return (rng.random((len(chances), 1)) >= chances.cumsum(1)[:, :-1]).sum(1)
+def drawn(probabilities: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    return (rng.random((len(probabilities), 1)) >= probabilities.cumsum(1)[:, :-1]).sum(1)
 
 
 def softmax(*scores: np.ndarray | float) -> np.ndarray:
@@ -130,11 +130,11 @@ def pumps() -> Process:
         }
         return x | reached, -np.choose(action, [0, 8, 30]) - 3 * level * load - 100 * broke, 0 * risk
 
-    def practice(x):
+    def behaviour(x):
         return softmax(1.5, -1 + 0.3 * x["vibration"], -1.5 + 0.04 * x["age"] + 0.3 * (x["maker"] == 0))
 
     labels = {"maker": ["Arden", "Bolt", "Cato"], "site": ["dock", "mine", "mill", "farm"]}
-    return Process(labels, ["run", "service", "replace"], start, step, practice, normal_noise(2), 0.9, 25)
+    return Process(labels, ["run", "service", "replace"], start, step, behaviour, normal_noise(2), 0.9, 25)
 
 
 def loans() -> Process:
@@ -160,12 +160,12 @@ def loans() -> Process:
             ending,
         )
 
-    def practice(x):
+    def behaviour(x):
         return softmax(1 - 0.4 * x["late"], 0.3, -0.7 + 0.3 * x["late"], -0.6 + 0.3 * (x["product"] == 1))
 
     labels = {"product": ["card", "car", "home"], "channel": ["app", "web", "branch", "post", "broker"]}
     return Process(
-        labels, ["wait", "remind", "call", "relief"], start, step, practice, normal_noise(0), 0.97, 12
+        labels, ["wait", "remind", "call", "relief"], start, step, behaviour, normal_noise(0), 0.97, 12
     )
 
 
@@ -194,11 +194,11 @@ def offers(effect: float = 1.0) -> Process:
         coupon = np.where((x["spend"] > 1) & (x["device"] != 0), 0.6, -0.2) - 0.15 * score
         return x, logistic(usual + effect * np.choose(action, [0, mail, coupon])), np.ones(len(action))
 
-    def practice(x):
+    def behaviour(x):
         return softmax(0.5, 0.4 * np.nan_to_num(x["score"]), -0.5 + 0.5 * np.log1p(x["spend"]))
 
     labels = {"segment": list("ABCDE"), "device": ["phone", "tablet", "desktop"]}
-    return Process(labels, ["none", "mail", "coupon"], start, step, practice, events, rollouts=20_000)
+    return Process(labels, ["none", "mail", "coupon"], start, step, behaviour, events, rollouts=20_000)
 
 
 def treatments(effect: float = 1.0) -> Process:
@@ -212,15 +212,15 @@ def treatments(effect: float = 1.0) -> Process:
         response = 0.4 * x["x0"] + 0.3 * x["x4"] - 0.3 * x["x5"] + 0.3 * np.tanh(x["x6"] * x["x1"]) + 0.1
         return x, usual + effect * action * response, np.ones(len(action))
 
-    def practice(x):
+    def behaviour(x):
         return softmax(0.0, 0.7 * x["x0"] - 0.4 * x["x3"])
 
     return Process(
-        {"sex": ["f", "m"]}, ["placebo", "drug"], start, step, practice, normal_noise(2), rollouts=20_000
+        {"sex": ["f", "m"]}, ["placebo", "drug"], start, step, behaviour, normal_noise(2), rollouts=20_000
     )
 
 
 def by_rule(process: Process, rule: Callable[[Columns], np.ndarray], epsilon: float) -> Process:
     """Past practice is a fixed rule, but for a random action at the rate `epsilon`."""
     count = len(process.actions)
-    return replace(process, practice=lambda x: (1 - epsilon) * np.eye(count)[rule(x) * 1] + epsilon / count)
+    return replace(process, behaviour=lambda x: (1 - epsilon) * np.eye(count)[rule(x) * 1] + epsilon / count)

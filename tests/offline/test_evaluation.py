@@ -32,8 +32,10 @@ def test_importance_weights_by_hand():
 
 @pytest.mark.parametrize("limit", [3, 100])
 def test_every_estimate_holds_the_true_value_whether_or_not_episodes_are_cut_off(limit):
-    world = replace(random_world(6, 2, 0.5, 0, ending=0.3, limit=limit), practice=np.tile([0.3, 0.7], (6, 1)))
-    chances = (world.practice + world.best) / 2
+    world = replace(
+        random_world(6, 2, 0.5, 0, ending=0.3, limit=limit), behaviour=np.tile([0.3, 0.7], (6, 1))
+    )
+    chances = (world.behaviour + world.best) / 2
     policy, true = {state: dict(enumerate(row)) for state, row in enumerate(chances)}, world.value(chances)
     scores = [qr.evaluate(policy, qr.Log.read(world.draw(3000, seed)), discount=0.95) for seed in range(15)]
     for method in scores[0].estimates:

@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 import qrover as qr
-from benchmarks.fitting import judged
+from benchmarks.fitting import fit_many_logs
 from benchmarks.fitting_logs import corridor, engines, random_world, sepsis
 from made_logs import FOUR_EPISODES, HISTORY, HISTORY_COLUMNS, doses, log_of, one_step, real
 
@@ -19,20 +19,20 @@ def history():
 
 def test_the_interval_holds_the_true_gain_of_the_policy_that_is_returned():
     worlds = [(random_world(20, 3, 0.5, 0), 600), (engines(), 37), (corridor(), 40)]
-    seen = [judged(world, episodes, 15) for world, episodes in worlds]
+    seen = [fit_many_logs(world, episodes, 15) for world, episodes in worlds]
     assert np.mean([each["holds"] for each in seen]) >= 0.88
     assert all(each["width"].mean() < 2 * each["true"].mean() for each in seen)
 
 
 @pytest.mark.parametrize("method", ["cautious", "model"])
 def test_no_gain_is_claimed_where_there_is_none(method):
-    seen = judged(random_world(30, 4, 0.0, 0), 150, 20, method=method)
+    seen = fit_many_logs(random_world(30, 4, 0.0, 0), 150, 20, method=method)
     assert seen["shown"].sum() <= 2  # 2.5% is expected
     assert abs(seen["estimate"].mean()) < 0.25
 
 
 def test_rows_of_one_episode_are_not_taken_to_be_independent():
-    world = random_world(5, 2, 0.0, 0, ending=0.0, limit=50, discount=0.9, mood=5.0)
+    world = random_world(5, 2, 0.0, 0, ending=0.0, limit=50, discount=0.9, episode_noise=5.0)
     baselines = [qr.fit(qr.Log.read(world.draw(40, seed)), 0.9).baseline for seed in range(15)]
     assert sum(each.low <= world.baseline <= each.high for each in baselines) >= 13
 
@@ -43,8 +43,8 @@ def test_sepsis_gains_where_the_counted_model_only_claims_to():
     log = qr.Log.read(world.draw(20_000, 0))
     fitted, solved = qr.fit(log, 1), qr.solve(qr.estimate_model(log), discount=1)
     assert world.baseline == pytest.approx(0.7818449)
-    assert (solved.mean > 0.98) & (world.value(world.chances(solved.policy)) < 0.80)
-    assert (value := world.value(world.chances(fitted.policy))) > 0.82
+    assert (solved.mean > 0.98) & (world.value(world.probabilities(solved.policy)) < 0.80)
+    assert (value := world.value(world.probabilities(fitted.policy))) > 0.82
     assert 0 < fitted.gain.low < value - world.baseline < fitted.gain.high
 
 
@@ -62,7 +62,9 @@ def test_a_lucky_rare_action_does_not_win():
 
 
 def test_an_action_that_resets_is_judged_by_its_rows_in_all_states():
-    seen = judged(replace(engines(), practice=np.tile([0.985, 0.015], (60, 1))), 37, 5)  # one or two in each
+    seen = fit_many_logs(
+        replace(engines(), behaviour=np.tile([0.985, 0.015], (60, 1))), 37, 5
+    )  # one or two in each
     assert seen["true"].mean() > 3
     assert seen["holds"].sum() >= 4
 

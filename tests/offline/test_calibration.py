@@ -148,7 +148,7 @@ def test_the_gain_of_a_policy_that_lengthens_episodes_is_not_biased():
     keeping = world.P.copy()
     keeping[:, 1] = np.append(world.P[:, 1, :-1] * 0.96 / 0.9, np.full((40, 1), 0.04), axis=1)
     family = calibration.tabular(
-        replace(world, P=keeping, R=world.R * 0 + 1, practice=world.practice * 0 + 0.5), 1000
+        replace(world, P=keeping, R=world.R * 0 + 1, behaviour=world.behaviour * 0 + 0.5), 1000
     )
     fits = [qr.fit(family.draw(seed), 0.95) for seed in range(20)]
     errors = [fitted.gain.mean - family.gain(fitted.policy) for fitted in fits]
