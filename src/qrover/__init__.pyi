@@ -32,7 +32,7 @@ from .envs.rollout import Transition as Transition
 from .envs.score import Score as Score
 from .logs.log import Log as Log
 from .mdp.model import MDP as MDP
-from .offline.model import estimate_model as estimate_model
+from .offline.empirical import estimate_model as estimate_model
 from .planning.evaluation import PolicyValues as PolicyValues
 from .planning.evaluation import discounted_return as discounted_return
 from .planning.evaluation import discounted_returns as discounted_returns

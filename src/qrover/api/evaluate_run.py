@@ -11,7 +11,7 @@ from qrover.api.problem import resolve
 from qrover.core.errors import InputError
 from qrover.core.serialization import JsonObject
 from qrover.logs.log import Log
-from qrover.logs.settings import Layout
+from qrover.logs.settings import LogSettings
 from qrover.mdp.model import MDP
 from qrover.storage.folder import read_record
 from qrover.storage.record import Record
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from qrover.offline.evaluation import LogScore
     from qrover.planning.evaluation import PolicyValues
 
-_LOG_KEYWORDS = frozenset([*Layout.names(), "terminal"])  # those of `Log.read`
+_LOG_KEYWORDS = frozenset([*LogSettings.names(), "terminal"])  # those of `Log.read`
 _CRITERION = ("discount", "horizon", "average")
 
 

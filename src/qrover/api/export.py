@@ -10,7 +10,7 @@ from qrover.api.results.fit import Fit
 from qrover.api.results.solution import Solution
 from qrover.core.errors import InputError, require
 from qrover.policies.base import Policy
-from qrover.policies.binned import BinnedPolicy
+from qrover.policies.fitted import BinnedPolicy
 from qrover.policies.table import TablePolicy
 from qrover.storage.commit import refuse_to_replace, save_file
 from qrover.storage.record import Record

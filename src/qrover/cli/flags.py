@@ -125,14 +125,14 @@ def claimed_out(arguments: argparse.Namespace) -> "contextlib.AbstractContextMan
 
 
 def add_log_flags(parser: argparse.ArgumentParser) -> None:
-    from qrover.logs.settings import Layout
+    from qrover.logs.settings import LogSettings
 
     terminal = {
         "action": "append",
         "metavar": "TEXT",
         "help": 'a state that ends an episode; repeat it for several, or say "dead-ends" or "none"',
     }
-    add_settings(parser, "reading a log (repeat a flag for several columns)", Layout, terminal=terminal)
+    add_settings(parser, "reading a log (repeat a flag for several columns)", LogSettings, terminal=terminal)
 
 
 def add_simulator_flags(parser: argparse.ArgumentParser) -> None:

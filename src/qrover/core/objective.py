@@ -3,13 +3,15 @@
 Every algorithm maximises. Costs are negated where they come in, and again where figures go out.
 """
 
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from qrover.core.arrays import Floats
 from qrover.core.errors import InputError
 from qrover.core.settings import setting
 
-Amount = TypeVar("Amount", float, Floats)
+if TYPE_CHECKING:
+    from qrover.core.arrays import Floats
+
+Amount = TypeVar("Amount", float, "Floats")
 
 SIMULATOR_DISCOUNT = 0.99
 

@@ -17,12 +17,11 @@ from qrover.core.serialization import as_text
 from qrover.exports.tracing import OnnxGraph
 from qrover.policies.base import Policy
 from qrover.policies.basis import FEATURES_KEY, Computed, Offered, Plain, offered_features
-from qrover.policies.boosted import BoostedPolicy, log_rarity
 from qrover.policies.linear import LinearPolicy
+from qrover.policies.measured import BoostedPolicy, SupportedPolicy, relative_logits
 from qrover.policies.neural import ActorPolicy, ContinuousPolicy, NetworkPolicy
 from qrover.policies.scoring import ScoringPolicy
 from qrover.policies.spaces import Box, Composite, Discrete, Space
-from qrover.policies.supported import SupportedPolicy
 from qrover.policies.tiles import Tiles
 from qrover.policies.trees import BLANK, Ensemble, Lookup
 from qrover.rl.exploration import greedy
@@ -192,7 +191,7 @@ def _trace_boosted(graph: OnnxGraph, policy: BoostedPolicy, masked: bool | None)
         return result
 
     mask = _mask_input(graph, len(policy.actions), masked)
-    rarity = log_rarity(outputs(behaviour.trees), groups.allowed(mask)).astype(np.float64)
+    rarity = relative_logits(outputs(behaviour.trees), groups.allowed(mask)).astype(np.float64)
     best: Traced = greedy(rarity, None)
     if policy.advantage:
         everything = functools.reduce(operator.and_, known).reshape(1)

@@ -2,12 +2,12 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from qrover.core.arrays import Flags, Indices
+from qrover.core.arrays import Flags, Floats, Indices
 from qrover.core.errors import InputError, require
 from qrover.core.labels import Labels
 from qrover.core.seeds import derive_seed, random_stream
@@ -16,7 +16,6 @@ from qrover.envs.evaluation import LARGEST_BATCH, batch_policy, policy_for
 from qrover.envs.inspection import translate
 from qrover.envs.rollout import BatchPolicy, Rollout, Transition
 from qrover.envs.simulator import Simulator
-from qrover.logs.log import Log
 from qrover.policies.adapter import FunctionPolicy
 from qrover.policies.features import Features, flattened
 from qrover.policies.spaces import Action, Observation, Space, Values, hashable
@@ -24,11 +23,31 @@ from qrover.rl.exploration import epsilon_greedy
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recording(Settings):
+class RecordingSettings(Settings):
     episodes: int = setting(100, "episodes to record", at_least=1, at_most=10**8)
     seed: int = setting(0, "fixes the episodes", at_least=0)
     epsilon: float = setting(0.0, "the chance of a random action", at_least=0, at_most=1)
     max_episode_steps: int | None = setting(None, "cut episodes at this length", at_least=1)
+
+
+class RecordedRows(NamedTuple):
+    """Each field is the one of that name in `Log`."""
+
+    name: str
+    states: Labels
+    actions: Labels
+    state: Indices
+    action: Indices
+    reward: Floats
+    next_state: Indices
+    terminated: Flags
+    episode_start: Indices
+    unit: Indices
+    cost: bool = False
+    propensity: Floats | None = None
+    features: Features | None = None
+    points: Floats = np.empty((0, 0))
+    observations: list[Observation] | None = None
 
 
 class Episode(NamedTuple):
@@ -39,8 +58,8 @@ class Episode(NamedTuple):
 
 
 def record(
-    given: object, problem: object, env_kwargs: Mapping[str, object] | None, settings: Recording
-) -> Log:
+    given: object, problem: object, env_kwargs: Mapping[str, object] | None, settings: RecordingSettings
+) -> RecordedRows:
     with Simulator(problem, env_kwargs, settings.max_episode_steps) as simulator:
         _check_actions(simulator.name, simulator.actions)
         rng, seed = random_stream(settings.seed, "recording"), derive_seed(settings.seed, "recording", 1)
@@ -53,14 +72,14 @@ def record(
         while left := settings.episodes - len(episodes):
             policy.reset()
             episodes += _play(simulator.evaluation_rollout(seed + len(episodes), min(left, largest)), act)
-    log = _as_log(simulator.name, episodes, simulator.observations)
-    if len(propensities) == len(log):
-        log = replace(log, propensity=np.array(propensities))
+    rows = _as_rows(simulator.name, episodes, simulator.observations)
+    if len(propensities) == len(rows.action):
+        rows = rows._replace(propensity=np.array(propensities))
     if (mdp := simulator.mdp) is None:
-        return log
-    states, actions = np.array(log.states), np.array(log.actions)  # its simulator numbers them
-    return replace(
-        log, states=Labels(mdp.states.take(states)), actions=Labels(mdp.actions.take(actions)), cost=mdp.cost
+        return rows
+    states, actions = np.array(rows.states), np.array(rows.actions)  # its simulator numbers them
+    return rows._replace(
+        states=Labels(mdp.states.take(states)), actions=Labels(mdp.actions.take(actions)), cost=mdp.cost
     )
 
 
@@ -110,7 +129,7 @@ def _play(rollout: Rollout, act: BatchPolicy) -> list[Episode]:
     ]
 
 
-def from_minari(dataset: Any) -> Log:
+def from_minari(dataset: Any) -> RecordedRows:
     minari = require("minari", "minari", "Reading a Minari data set")
     if isinstance(dataset, str):
         try:
@@ -131,7 +150,7 @@ def from_minari(dataset: Any) -> Log:
     ]
     if not episodes:
         raise InputError(f"{dataset.id} has no episodes.")
-    return _as_log(dataset.id, episodes, translate(dataset.observation_space, "observation"))
+    return _as_rows(dataset.id, episodes, translate(dataset.observation_space, "observation"))
 
 
 def _by_step(parts: Any) -> Iterator[Any]:
@@ -148,7 +167,7 @@ def _check_actions(name: str, actions: Space) -> None:
         )
 
 
-def _as_log(name: str, episodes: Sequence[Episode], space: Space) -> Log:
+def _as_rows(name: str, episodes: Sequence[Episode], space: Space) -> RecordedRows:
     observations = list(itertools.chain.from_iterable(each.observations for each in episodes))
     actions, action = _labelled([action for each in episodes for action in each.actions])
     sizes = np.array([len(each.actions) for each in episodes])
@@ -163,23 +182,23 @@ def _as_log(name: str, episodes: Sequence[Episode], space: Space) -> Log:
     reward = np.concatenate([each.rewards for each in episodes], dtype=float)
     if not np.isfinite(reward).all():
         raise InputError(f"{name} has a reward that is not a finite number.")
-    log = Log(
-        name,
-        states,
-        actions,
-        code[here],
-        action,
-        reward,
-        code[here + 1],
-        terminated,
-        episode_start,
-        np.arange(len(sizes)),
+    rows = RecordedRows(
+        name=name,
+        states=states,
+        actions=actions,
+        state=code[here],
+        action=action,
+        reward=reward,
+        next_state=code[here + 1],
+        terminated=terminated,
+        episode_start=episode_start,
+        unit=np.arange(len(sizes)),
     )
     if space.count:
-        return log
+        return rows
     width = len(list(flattened(observations[0])))
     features = Features(tuple(f"x{column}" for column in range(width)), (None,) * width)
-    return replace(log, features=features, points=features.points(observations), observations=observations)
+    return rows._replace(features=features, points=features.points(observations), observations=observations)
 
 
 def _labelled(values: Values) -> tuple[Labels, Indices]:

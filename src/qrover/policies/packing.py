@@ -7,12 +7,10 @@ import numpy as np
 from qrover.core.arrays import Array, Arrays
 from qrover.core.serialization import JsonObject
 from qrover.policies.base import Policy, StoredPolicy, UnsavedPolicy
-from qrover.policies.binned import BinnedPolicy
-from qrover.policies.boosted import BoostedPolicy
-from qrover.policies.fitted import FittedTable
+from qrover.policies.fitted import BinnedPolicy, FittedTable
 from qrover.policies.linear import LinearPolicy
+from qrover.policies.measured import BoostedPolicy, SupportedPolicy
 from qrover.policies.neural import ActorPolicy, ContinuousPolicy, QNetworkPolicy
-from qrover.policies.supported import SupportedPolicy
 from qrover.policies.table import CompoundActionPolicy, TablePolicy
 
 POLICIES: dict[str, type[Policy]] = {

@@ -10,7 +10,7 @@ from qrover.core.estimate import Estimate
 from qrover.core.labels import Labels
 from qrover.core.serialization import as_text
 from qrover.mdp.description import Drawing
-from qrover.policies.binned import BinnedPolicy
+from qrover.policies.fitted import BinnedPolicy
 from qrover.policies.table import TablePolicy
 from qrover.report.blocks import MOST_ROWS, Block, Column, Remarks, TableBlock
 from qrover.report.charts import Chart, IntervalChart, Series
