@@ -54,28 +54,22 @@ class Policy(ABC):
         """Start an episode. A policy with memory overrides this."""
 
     def to_stored(self) -> StoredPolicy:
-        """Code is never saved, so by default a run folder keeps only the name of the class."""
-        return StoredPolicy({"name": type(self).__name__}, {})
+        """Code is never saved, so by default a run folder keeps nothing of a policy."""
+        return StoredPolicy({}, {})
 
     @classmethod
     def from_stored(cls, stored: StoredPolicy) -> "Policy":
-        return UnsavedPolicy(stored.spec["name"])
+        return UnsavedPolicy()
 
 
 class UnsavedPolicy(Policy):
     """What a run folder gives back in place of a policy that was the user's own code."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-
     def batch(self, states: Values, mask: Mask = None) -> Values:
         raise InputError(
-            f"This run's policy was your own code ({self.name}), and code is never saved. "
+            "This run's policy was your own code, and code is never saved. "
             "Save your agent yourself, or have it give a qr.TablePolicy."
         )
-
-    def to_stored(self) -> StoredPolicy:
-        return StoredPolicy({"name": self.name}, {})
 
 
 def named_actions(actions: Labels, chosen: Indices) -> Values:
