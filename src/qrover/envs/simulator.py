@@ -67,24 +67,25 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
         self.mdp = problem if isinstance(problem, MDP) else None
         self.cost = bool(self.mdp and self.mdp.cost)
         self._problem: Any = problem
-        self._made = isinstance(problem, gym.Env | gym.vector.VectorEnv)
-        _check(problem, self.keywords)
+        self._made = isinstance(problem, gym.Env | gym.vector.VectorEnv)  # by the user
+        _check_kind(problem, self.keywords)
         self._cleanup = contextlib.ExitStack()
         self._vector_envs: dict[str, VectorEnv] = {}
-        self._unused, self.deadline = True, Deadline()
+        self._unused = True  # whether `env` is still free to become a part of a vector env
+        self.deadline = Deadline()
         self._workers: Crew | None = None
         self.randomisation: Randomisation | None = None
         self.name = self.id or getattr(problem, "__name__", "the simulator")
         if watch and (self.id or _takes_render_mode(problem)):
             self.keywords["render_mode"] = "human"
-        with contextlib.ExitStack() as unless_opened:
-            unless_opened.push(self)
+        with contextlib.ExitStack() as close_on_error:
+            close_on_error.push(self)
             self.env: Any = problem if self._made else self._make()
             self._inspect(max_episode_steps)
             self._watch(watch)
             if vary:
                 self._vary(vary)
-            unless_opened.pop_all()
+            close_on_error.pop_all()
 
     def _inspect(self, asked_limit: int | None) -> None:
         with inner_envs(self.env) as inside:
@@ -94,9 +95,9 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
             self.masking = Masking(self.observations, self.actions)
             check_env(self.name, self.env, inside)
             self.own_limit = time_limit_of(self.env, inside)
-            self.max_episode_steps = self._limit(asked_limit)
+            self.max_episode_steps = self._episode_limit(asked_limit)
             limit = self.max_episode_steps if asked_limit or self.own_limit else None
-            self.registered = reward_threshold(self.env, inside, limit, by_id=bool(self.id))
+            self.registered_threshold = reward_threshold(self.env, inside, limit, by_id=bool(self.id))
 
     def _watch(self, watch: bool | None) -> None:
         self.watched = watch is not False and self.env.render_mode == "human"
@@ -111,7 +112,7 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
     @property
     def threshold(self) -> float | None:
         """The registered one, if this is still the task that it was registered for."""
-        return None if self.registered.change else self.registered.value
+        return None if self.registered_threshold.change else self.registered_threshold.value
 
     def __enter__(self) -> Self:
         return self
@@ -130,7 +131,7 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
         many = not self.watched and self._copyable
         key = purpose if many else ""
         if key not in self._vector_envs or (many and self._vector_envs[key].num_envs < count):
-            self._vector_envs[key] = self._open(self._vector_envs.get(key), count if many else 1)
+            self._vector_envs[key] = self._new_vector_env(self._vector_envs.get(key), count if many else 1)
         return self._vector_envs[key]
 
     def training_rollout(
@@ -185,7 +186,7 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
             return False
         return bool(self.id or self.mdp) or self._make().unwrapped is not self.env.unwrapped
 
-    def _limit(self, asked: int | None) -> int:
+    def _episode_limit(self, asked: int | None) -> int:
         """An id is made again with a longer limit than its own. Any other simulator's can only be cut."""
         if not (asked and self.own_limit):
             return asked or self.own_limit or self.env.metadata.get("episode_cap", EPISODE_CAP)
@@ -194,7 +195,7 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
             self.env = self._make()
         return min(asked, self.own_limit)
 
-    def _open(self, narrower: VectorEnv | None, count: int) -> VectorEnv:
+    def _new_vector_env(self, narrower: VectorEnv | None, count: int) -> VectorEnv:
         if isinstance(self.env, gym.vector.VectorEnv):
             self._cleanup.enter_context(final_observations_kept(self.env))
             return GymnasiumVectorEnv(self.name, self.masking, self.env)
@@ -208,6 +209,7 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
         return SerialVectorEnv(self.name, self.masking, envs)
 
     def _make(self) -> Env:
+        """A new copy, which is closed with the simulator."""
         env = self._build()
         env = RandomisedEnv(env, self.randomisation, self._build) if self.randomisation else env
         self._cleanup.callback(env.close)
@@ -229,6 +231,7 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
         return env
 
     def _vary(self, vary: Mapping[str, object]) -> None:
+        """Check that the keywords can be varied and have an effect, and then vary them."""
         defaults = default_keywords(type(self.env.unwrapped), *[self._problem] * callable(self._problem))
         defaults |= getattr(spec_of(self.env), "kwargs", {}) | self.keywords
         randomisation, inner = Randomisation(vary, defaults), self.env.unwrapped
@@ -236,22 +239,24 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
             raise InputError(f"To vary {self.name}, give a function that makes one environment of it.")
         if randomisation.keywords and not self._copyable:
             raise InputError(f"To vary {randomisation.keywords[0]}, give an id or a function that takes it.")
-        off = [
+        switches = [
             name
             for name, value in defaults.items()
             if value is False and name not in {**self.keywords, **vary}
         ]
-        unseen = functools.partial(self._build, **{"render_mode": None} if self.watched and self.id else {})
+        build = functools.partial(self._build, **{"render_mode": None} if self.watched and self.id else {})
         for name in randomisation.keywords:
-            if switch := switch_for(name, randomisation.ranges[name], unseen, off):
+            if switch := switch_for(name, randomisation.ranges[name], build, switches):
                 warnings.warn(f"{name} does nothing without {switch}=True, so that is set.", stacklevel=5)
                 self.keywords[switch] = True
-            ends = (unseen(**{name: randomisation.ranges[name].at(share)}) for share in (0, 1))
+            ends = (build(**{name: randomisation.ranges[name].at(end)}) for end in (0, 1))
             if self.threshold is not None and not differ_in_dynamics(*ends):
-                self.registered = Threshold(self.registered.value, f"the varied keyword {name}")
-        self._adopt(randomisation)
+                self.registered_threshold = Threshold(
+                    self.registered_threshold.value, f"the varied keyword {name}"
+                )
+        self._randomise(randomisation)
 
-    def _adopt(self, randomisation: Randomisation) -> None:
+    def _randomise(self, randomisation: Randomisation) -> None:
         self.randomisation = randomisation
         if isinstance(inner := self.env.unwrapped, SyncVectorEnv):
             self._cleanup.enter_context(
@@ -269,7 +274,7 @@ def _reopen(
         problem = functools.partial(deepcopy, problem)
     simulator = Simulator(problem, keywords, cap)
     if randomisation:
-        simulator._adopt(randomisation)
+        simulator._randomise(randomisation)
     return simulator
 
 
@@ -279,7 +284,7 @@ def _takes_render_mode(problem: object) -> bool:
     return False
 
 
-def _check(problem: object, keywords: dict[str, object]) -> None:
+def _check_kind(problem: object, keywords: dict[str, object]) -> None:
     if isinstance(problem, gym.Env | gym.vector.VectorEnv | MDP):
         if keywords:
             raise InputError(

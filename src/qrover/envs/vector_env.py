@@ -168,9 +168,7 @@ def wrapped_inside(vector: SyncVectorEnv, wrap: Callable[[Env], Env]) -> Iterato
         vector.envs = envs
 
 
-def final_observations_kept(
-    vector: GymVector,
-) -> contextlib.AbstractContextManager[None]:
+def final_observations_kept(vector: GymVector) -> contextlib.AbstractContextManager[None]:
     """Gymnasium does not copy `final_obs`, so a simulator that reuses its buffer would write over it."""
     inner = vector.unwrapped
     if isinstance(inner, SyncVectorEnv) and inner.autoreset_mode is AutoresetMode.SAME_STEP:
@@ -187,7 +185,7 @@ def _mask_method(vector: GymVector) -> Callable[[], Sequence[Mask]] | None:
     return (lambda: call(MASK_METHOD)) if call and all(call("has_wrapper_attr", MASK_METHOD)) else None
 
 
-def _column(info: Any, key: str) -> Any:
+def _column(info: Info | list[Info], key: str) -> Any:
     return info.get(key, {}) if isinstance(info, dict) else [each.get(key) for each in info]
 
 
@@ -212,7 +210,9 @@ class GymnasiumVectorEnv(VectorEnv):
             warnings.filterwarnings("ignore", "EnvPool seeds")  # it keeps the seed that it was made with
             self._take_observations(*self.vector.reset(seed=seed), range(self.num_envs))
 
-    def _take_observations(self, observations: Observation, info: Any, indices: Iterable[int]) -> None:
+    def _take_observations(
+        self, observations: Observation, info: Info | list[Info], indices: Iterable[int]
+    ) -> None:
         """Take these envs' observations and masks from a batch."""
         shown = list(iterate(self._space, copy.deepcopy(observations)))
         masks = masks_in_batch(info, self.num_envs)

@@ -45,7 +45,7 @@ def onnx_model(policy: Policy, masked: bool | None) -> onnx.ModelProto:
     elif isinstance(policy, BoostedPolicy):
         outputs = _trace_boosted(graph, policy, masked)
     else:
-        raise InputError(f"A {type(policy).__name__} cannot be exported to ONNX.")
+        raise InputError(f"A policy of the kind {policy.kind!r} cannot be exported to ONNX.")
     return graph.model(outputs, repr(policy))
 
 

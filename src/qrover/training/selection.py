@@ -27,11 +27,13 @@ CONFIDENCE = 0.998
 FEWEST_TO_CONFIRM, MOST_TO_CONFIRM = 64, 2_000
 CONFIRMING_STEPS = 6_000  # short episodes fill these, to meet rarer failures too
 
-SCORING_SHARE = 0.15  # of the limit, on top of it; the rest of a quarter is for the film and for saving
+
+SCORING_SHARE = 0.15  # of the limit, on top of it; the video and saving take the rest of a quarter
 LEAST_SCORING_SECONDS = 0.5
 LEAST_TRAINING_SHARE = 0.5
 SCORED_EPISODES = 3  # the time of so many is kept free: it takes two to give an interval
-DOUBTFUL_SHARE = 0.5  # of the limit, kept free where it seems that no episode can fit: it may end early
+# Where it seems that no episode can fit, this share of the limit is kept free, in case one ends early.
+RESERVED_SHARE = 0.5
 SELECTION_EPISODES = 12  # with time for fewer, all of it goes to the score
 
 
@@ -59,7 +61,7 @@ class TimeBudget:
             return math.inf
         earliest = self.training_began + LEAST_TRAINING_SHARE * self.limit
         fits = earliest + self.episode_seconds < self._end
-        kept_free = SCORED_EPISODES * self.episode_seconds if fits else DOUBTFUL_SHARE * self.limit
+        kept_free = SCORED_EPISODES * self.episode_seconds if fits else RESERVED_SHARE * self.limit
         return max(earliest, min(self.called + self.limit, self._end - kept_free))
 
     def ends_of_selection_and_scoring(self) -> tuple[float, float]:
@@ -143,9 +145,8 @@ class PolicySelection:
         """The best of the shortlist and the latest policy, all on the same episodes."""
         if self.confirmed:
             return self.confirmed
-        finalists = {each.steps: each.policy for each in self.shortlist} | {
-            self.learner.steps: self.learner.policy()
-        }
+        finalists = {each.steps: each.policy for each in self.shortlist}
+        finalists[self.learner.steps] = self.learner.policy()
         count, results = 0, []
         for steps, policy in sorted(finalists.items(), reverse=True) if len(finalists) > 1 else ():
             if (episodes := self._play_final(policy, count)) is None:
@@ -155,9 +156,7 @@ class PolicySelection:
                 results.append(EvaluatedPolicy(float(episodes.returns.mean()), steps, policy))
         if len(results) > 1:
             return max(results, key=_rank)
-        if (
-            2 * self.last < self.learner.steps
-        ):  # time ran out, and most of training came after the evaluations
+        if 2 * self.last < self.learner.steps:  # time ran out, and most of training was never evaluated
             return EvaluatedPolicy(-math.inf, self.learner.steps, self.learner.policy())
         return self.best_so_far()
 
@@ -165,10 +164,8 @@ class PolicySelection:
         self, policy: Policy, purpose: str, count: int, steps: int | None = None
     ) -> Iterator[Episodes]:
         """The episodes so far, after each batch. At the deadline they stop, perhaps before any."""
-        steps, first = (
-            self.learner.steps if steps is None else steps,
-            1 if self.time_budget.is_tight else FIRST_BATCH,
-        )
+        steps = self.learner.steps if steps is None else steps
+        first = 1 if self.time_budget.is_tight else FIRST_BATCH
         with contextlib.suppress(OutOfTime):
             self.deadline.check()
             for episodes in self.learner.evaluate(policy, purpose, steps, count, first):
@@ -223,12 +220,9 @@ class PolicySelection:
     def restore(self, state: Arrays, complete: Callable[[Policy], Policy]) -> None:
         """A policy that was the user's own code could not be saved, and leaves the shortlist."""
         self.last, self.spent = int(state["last_evaluation"]), int(state["evaluation_steps"])
-        saved = (
-            EvaluatedPolicy(score, steps, complete(unpack_policy(unnest(str(place), state))))
-            for place, (score, steps) in enumerate(
-                zip(state["scores"].tolist(), state["steps"].tolist(), strict=True)
-            )
-        )
+        scores, steps = state["scores"].tolist(), state["steps"].tolist()
+        policies = [complete(unpack_policy(unnest(str(place), state))) for place in range(len(scores))]
+        saved = map(EvaluatedPolicy, scores, steps, policies)
         self.shortlist = [each for each in saved if not isinstance(each.policy, UnsavedPolicy)]
 
 

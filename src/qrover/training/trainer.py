@@ -178,14 +178,14 @@ class Trainer:
     def _first_info(self) -> TrainingInfo:
         learner, simulator = self.learner, self.learner.simulator
         unused = self.target is None and not (learner.keeps_latest_policy or self.settings.steps)
-        change = simulator.registered.change if unused else None
+        change = simulator.registered_threshold.change if unused else None
         return TrainingInfo(
             max_episode_steps=simulator.max_episode_steps,
             discount=learner.discount,
             on_model=simulator.mdp is not None,
             sampled=learner.sampled,
             needs_mask=learner.needs_masks,
-            unused_threshold=simulator.registered.value if change else None,
+            unused_threshold=simulator.registered_threshold.value if change else None,
             task_change=change,
         )
 

@@ -180,5 +180,5 @@ def _has_display() -> bool:
 
 
 def _clock() -> float:
-    """Seconds, in which waiting counts half, so that a busy machine still gets a whole film."""
+    """Seconds, in which waiting counts half, so that a busy machine still gets a whole video."""
     return (time.monotonic() + time.thread_time()) / 2
