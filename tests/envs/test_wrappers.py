@@ -48,7 +48,7 @@ class Shaped(gym.Wrapper):
 )
 def test_a_threshold_holds_only_for_its_own_rewards_and_time_limit(problem, keywords, change):
     simulator = Simulator(problem, **keywords)
-    assert (simulator.registered.change, simulator.threshold is None) == (change, bool(change))
+    assert (simulator.registered_threshold.change, simulator.threshold is None) == (change, bool(change))
 
 
 def test_a_run_says_why_it_had_no_target():
