@@ -10,7 +10,7 @@ from scipy import sparse
 
 import qrover as qr
 from benchmarks.harness import print_table, run_parts
-from qrover.planning.devices import sweeper_for
+from qrover.planning.solvers import sweeper_for
 
 DISCOUNT = 0.99
 
@@ -61,7 +61,7 @@ def sweep_row(states, actions, outcomes, reach):
     )
     plain = milliseconds(lambda: (reward + DISCOUNT * (matrix @ start)).reshape(-1, actions).max(axis=1))
     fused, own = milliseconds(lambda: maximum(matrix @ start, reward, best)), milliseconds(ours.sweep)
-    assert np.abs(ours.fetch().after - best.get()).max() < 1e-12
+    assert np.abs(ours.arrays().new_values - best.get()).max() < 1e-12
     shape = f"{states:,} × {actions} × {outcomes}"
     return shape, "local" if reach else "random", own, plain, plain / own, fused, fused / own
 

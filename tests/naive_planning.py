@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qrover.core.labels import Labels
-from qrover.mdp.assemble import Draft
+from qrover.mdp.assemble import RawModel
 from qrover.mdp.model import MDP
 
 
@@ -23,7 +23,7 @@ def build(table, terminal=None, start=None, cost=False):
     states = Labels(dict.fromkeys([*(state for state, _ in table), *terminal]))
     actions = Labels(dict.fromkeys(action for _, action in table))
     outcomes = [(state, p) for _, row in table.values() for state, p in row.items()]
-    draft = Draft(
+    draft = RawModel(
         states,
         actions,
         np.array([states.index(state) for state, _ in table]),

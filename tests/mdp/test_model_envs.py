@@ -7,7 +7,7 @@ from gymnasium.utils.env_checker import check_env
 from model_twin import optimal_values
 from qrover import problems
 from qrover.core.errors import InputError
-from qrover.mdp.gym_table import table_equals_step
+from qrover.mdp.env import table_equals_step
 from qrover.mdp.model import MDP
 
 

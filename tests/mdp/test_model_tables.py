@@ -8,7 +8,7 @@ import pytest
 from model_twin import dense, optimal_values
 from qrover import problems
 from qrover.core.errors import InputError
-from qrover.mdp import pairs
+from qrover.mdp import table as model_table
 from qrover.mdp.model import MDP
 
 MACHINE = Path(__file__).parents[2] / "examples" / "machine.csv"
@@ -154,9 +154,9 @@ def test_a_column_of_endings_is_ignored_where_that_is_harmless_or_asked_for(mode
 @pytest.mark.parametrize("span", [30, 10**12])
 @pytest.mark.parametrize("compiled_from", [0, 10**6])
 def test_lines_are_grouped_as_a_stable_sort_would(monkeypatch, span, compiled_from):
-    monkeypatch.setattr(pairs, "COMPILED_FROM", compiled_from)
+    monkeypatch.setattr(model_table, "COMPILED_FROM", compiled_from)
     key = np.random.default_rng(0).integers(1, span, 100).repeat(2)
-    grouped = pairs.by_pair(key)
+    grouped = model_table.group_lines(key)
     assert grouped.lines(np.arange(200)).tolist() == key.argsort(kind="stable").tolist()
     assert grouped.keys.repeat(np.diff(grouped.row_start)).tolist() == sorted(key)
 

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import naive_planning as naive
+from qrover.api.evaluate_policy import evaluate_policy
 from qrover.api.solve import solve
 from qrover.core.errors import NotConverged
-from qrover.planning import linear, methods
-from qrover.planning.evaluation import evaluate_policy
-from qrover.planning.steps import Unbounded
+from qrover.planning import accelerated, linear
+from qrover.planning.plan import Unbounded
 
 METHODS = ["auto", "value_iteration", "q_iteration", "policy_iteration", "modified_policy_iteration"]
 SLACK = 1e-10  # the naive arithmetic's own error
@@ -22,7 +22,7 @@ def path(request, monkeypatch):
     """Small models can be sent the way of large ones."""
     if request.param == "iterative":
         monkeypatch.setattr(linear, "DENSE_UP_TO", 0)
-        monkeypatch.setattr(methods, "DENSE_UP_TO", 0)
+        monkeypatch.setattr(accelerated, "DENSE_UP_TO", 0)
 
 
 def check(solution, model, optimum, discount, label):

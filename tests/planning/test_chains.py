@@ -9,8 +9,8 @@ from scipy import sparse
 import exact_planning as exact
 import naive_planning as naive
 import qrover as qr
-from qrover.planning import acyclic, gauss_seidel, methods
-from qrover.planning.components import Components
+from qrover.planning import accelerated, acyclic, iteration
+from qrover.planning.graph import StrongComponents
 
 
 def corridor(length, forward=1.0, room=None, shuffled=False):
@@ -49,7 +49,7 @@ def test_a_long_chain_loses_no_digits():
 
 
 def test_the_backward_pass_matches_exact_fractions(monkeypatch):
-    monkeypatch.setattr(acyclic, "BATCH", 2)
+    monkeypatch.setattr(acyclic, "PREFETCHED_STATES", 2)
     for seed in range(60):
         model = exact.random_model(seed, (0, -1.37, -0.61, -1e-9, -1e12))
         rank = np.random.default_rng(seed).permutation(len(model))
@@ -57,7 +57,7 @@ def test_the_backward_pass_matches_exact_fractions(monkeypatch):
             for row in rows:
                 row[:] = [(p, ahead if rank[ahead] > rank[state] else state, r) for p, ahead, r in row]
         dynamics = exact.build(model).dynamics
-        plan = acyclic.solve_acyclic(dynamics, Components(dynamics).finished)
+        plan = acyclic.solve_acyclic(dynamics, StrongComponents(dynamics).postorder)
         policy = [dynamics.action[row] if row >= 0 else None for row in plan.rows]
         for values in (exact.all_values(model, 1).max(axis=0), exact.value(model, policy, 1)):
             for found, right in zip(plan.values, values, strict=True):
@@ -83,10 +83,11 @@ def rooms(seed, size, count):
 @pytest.mark.parametrize("most_sweeps", [1, 200])
 @pytest.mark.parametrize(("size", "count"), [(1, 30), (4, 10), (120, 1)])
 def test_sweeps_in_place_reach_the_fixed_point(size, count, most_sweeps, monkeypatch):
-    monkeypatch.setattr(methods, "SWEPT_FROM", 0)
-    monkeypatch.setattr(methods, "STATES_A_SOLVE", 1)
-    monkeypatch.setattr(gauss_seidel, "MOST_SWEEPS", most_sweeps)
-    monkeypatch.setattr(gauss_seidel, "MOST_STEPS", 0)
+    monkeypatch.setattr(accelerated, "LARGE_FROM", 0)
+    monkeypatch.setattr(iteration, "LARGE_FROM", 0)
+    monkeypatch.setattr(accelerated, "STATES_FOR_A_SUBMODEL", 1)
+    monkeypatch.setattr(accelerated, "MAX_COMPONENT_SWEEPS", most_sweeps)
+    monkeypatch.setattr(accelerated, "MAX_COMPONENT_STEPS", 0)
     for seed in range(3):
         mdp = rooms(seed, size, count)
         model, solution = naive.dense(mdp), qr.solve(mdp, 1)
@@ -94,6 +95,6 @@ def test_sweeps_in_place_reach_the_fixed_point(size, count, most_sweeps, monkeyp
         assert naive.backup(model, earned, 1)[0] == pytest.approx(earned, abs=1e-8)
         assert solution.values == pytest.approx(earned, abs=solution.error_bound + 1e-10)
         assert solution.sweeps <= 3 or count == 1
-        swept = gauss_seidel.sweep_from_the_best(mdp.dynamics, 1.0, earned - 5, 1e-12)
+        swept = accelerated.gauss_seidel(mdp.dynamics, 1.0, earned - 5, 1e-12)
         assert (earned - 5 < swept).all()
         assert (swept <= earned + 1e-8).all()

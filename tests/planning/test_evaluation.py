@@ -7,7 +7,7 @@ import pytest
 import qrover as qr
 from naive_planning import build
 from qrover import problems
-from qrover.planning.evaluation import policy_values
+from qrover.planning.solvers import policy_values
 
 
 def corner_grid():

@@ -17,21 +17,21 @@ import numpy as np
 import naive_planning as naive
 from qrover import problems
 from qrover.planning import gpu
-from qrover.planning.solve import solve
-from qrover.planning.sweeps import Sweeper
+from qrover.api.solve import solve
+from qrover.planning.sweeper import Sweeper
 
-gpu.THREADS, gpu.LOADS, gpu.TILE, gpu.MOST_BLOCKS = 4, 2, 8, 2  # so that rows span tiles and blocks
+gpu.THREADS, gpu.LOADS, gpu.TILE, gpu.MAX_BLOCKS = 4, 2, 8, 2  # so that rows span tiles and blocks
 
 for mdp in (naive.random_model(3, states=13), problems.gridworld(), problems.inventory(capacity=4)):
     values = np.random.default_rng(0).normal(size=len(mdp.states))
     cpu, device = (kind(mdp.dynamics, 0.9, values) for kind in (Sweeper, gpu.GpuSweeper))
     for _ in range(2):
         cpu.sweep(), device.sweep()
-        for name in ("low", "high", "size", "changed", "noise"):
+        for name in ("min_change", "max_change", "magnitude", "changed_actions", "rounding"):
             assert getattr(cpu, name) == getattr(device, name), name
-        assert all(np.array_equal(a, b) for a, b in zip(cpu.fetch(), device.fetch()))
+        assert all(np.array_equal(a, b) for a, b in zip(cpu.arrays(), device.arrays()))
         cpu.advance(), device.advance()
-        assert cpu.follow() == device.follow()
+        assert cpu.evaluation_sweep() == device.evaluation_sweep()
 
 for mdp, settings in [
     (problems.forest(), dict(discount=0.9)),

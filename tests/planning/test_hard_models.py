@@ -12,7 +12,7 @@ import naive_planning as naive
 import qrover as qr
 from naive_planning import build
 from qrover import problems
-from qrover.planning import linear
+from qrover.planning import linear, policy_evaluation
 
 METHODS = ["auto", "value_iteration", "q_iteration", "policy_iteration", "modified_policy_iteration"]
 every_method = pytest.mark.parametrize("method", METHODS)
@@ -224,12 +224,14 @@ def test_the_average_of_a_periodic_chain_and_the_best_way_to_it(method):
 @pytest.mark.parametrize("factorised_up_to", [0, 10**6])
 def test_a_stalled_linear_solve_costs_only_time(factorised_up_to, monkeypatch):
     expected = qr.solve(maze(16), 0.99).values
-    monkeypatch.setattr(linear, "bicgstab", lambda multiply, r, accuracy: (0 * r, np.inf))
+    monkeypatch.setattr(
+        linear, "bicgstab", lambda multiply, r, accuracy: linear.IterativeSolution(0 * r, 50, converged=False)
+    )
     monkeypatch.setattr(linear, "FACTORISED_UP_TO", factorised_up_to)
     assert qr.solve(maze(16), 0.99).values == pytest.approx(expected, abs=2e-6)
 
 
 def test_single_precision_factors_still_reach_the_tolerance(monkeypatch):
     expected = qr.solve(maze(16), 0.999).values
-    monkeypatch.setattr(linear, "LEAN_FROM", 0)
+    monkeypatch.setattr(policy_evaluation, "SAVE_MEMORY_FROM", 0)
     assert qr.solve(maze(16), 0.999).values == pytest.approx(expected, abs=2e-6)

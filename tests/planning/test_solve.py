@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+import typing
 
 import numpy as np
 import pytest
@@ -10,8 +11,9 @@ import naive_planning as naive
 import qrover as qr
 from naive_planning import build
 from qrover import problems
-from qrover.planning import running
-from qrover.planning.driver import plan
+from qrover.planning import dispatch
+from qrover.planning.settings import SolverKeywords, SolveSettings
+from qrover.planning.solvers import plan
 
 
 def watched(method, mdp, discount, **keywords):
@@ -122,8 +124,8 @@ def test_a_grid_keeps_its_sweeps_for_the_report():
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({}, "give a discount"),
-        ({"horizon": 5}, "give a discount"),
+        ({}, "Give a discount"),
+        ({"horizon": 5}, "Give a discount"),
         ({"discount": 95}, "at most 1"),
         ({"discount": 0.9, "average": True}, "one criterion"),
         ({"discount": 0.9, "method": "value-iteration"}, "Did you mean 'value_iteration'"),
@@ -156,19 +158,37 @@ def test_a_warm_start_gives_the_same_plan(discount):
 @pytest.mark.parametrize("criterion", [{"discount": 0.95}, {"average": True}])
 def test_threads_chunks_and_compiling_change_no_digit(criterion, monkeypatch):
     mdp = naive.random_model(1, states=120)
-    monkeypatch.setattr(running, "INTERPRETED_STEPS", 10**18)
+    monkeypatch.setattr(dispatch, "compiled_if_large", lambda kernel, steps: kernel.py_func)
     whole = qr.solve(mdp, **criterion)
-    for name, value in {"INTERPRETED_STEPS": 0, "SHARED_FROM": 20, "CHUNK": 50, "cores": lambda: 3}.items():
-        monkeypatch.setattr(running, name, value)
+    monkeypatch.setattr(dispatch, "compiled_if_large", lambda kernel, steps: kernel)
+    for name, value in {"STEPS_FOR_A_THREAD": 20, "STEPS_IN_A_CHUNK": 50, "core_count": lambda: 3}.items():
+        monkeypatch.setattr(dispatch, name, value)
     split = qr.solve(mdp, **criterion)
     assert np.array_equal(whole.values, split.values)
     assert np.array_equal(whole.policy.chosen, split.policy.chosen)
 
 
+def test_the_steps_of_one_job_add_up_and_no_others_do(monkeypatch):
+    seen = []
+    monkeypatch.setattr(dispatch, "compiled_if_large", lambda kernel, steps: seen.append(steps) or kernel)
+    for _ in range(2):
+        with dispatch.one_job():
+            dispatch.run_kernel(int, 80)
+            dispatch.run_kernel(int, 80)
+    dispatch.run_kernel(int, 80)
+    assert seen == [100, 200, 100, 200, 80]
+
+
+def test_the_typed_keywords_are_the_settings():
+    declared = typing.get_type_hints(SolveSettings)
+    del declared["discount"], declared["method"]
+    assert typing.get_type_hints(SolverKeywords) == declared
+
+
 def test_ctrl_c_is_heard_between_chunks(monkeypatch):
-    monkeypatch.setattr(running, "SHARED_FROM", 1)
-    monkeypatch.setattr(running, "CHUNK", 1)
-    monkeypatch.setattr(running, "core_count", lambda: 1)
+    monkeypatch.setattr(dispatch, "STEPS_FOR_A_THREAD", 1)
+    monkeypatch.setattr(dispatch, "STEPS_IN_A_CHUNK", 1)
+    monkeypatch.setattr(dispatch, "core_count", lambda: 1)
     calls = []
 
     def interrupted(first, last, dynamics):
@@ -176,7 +196,7 @@ def test_ctrl_c_is_heard_between_chunks(monkeypatch):
         os.kill(os.getpid(), signal.SIGINT)
 
     with pytest.raises(KeyboardInterrupt):
-        running.over_states(interrupted, 10, problems.gridworld().dynamics)
+        dispatch.run_over_states(interrupted, 10, problems.gridworld().dynamics)
     assert calls == [0]
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from model_twin import optimal_values
 from qrover import problems
 from qrover.core.errors import InputError
-from qrover.problems.maps import parse_map
+from qrover.problems.grid import parse_map
 
 CLASSIC = [[".", ".", ".", 1], [".", "#", ".", -1], ["S", ".", ".", "."]]
 
@@ -120,7 +120,7 @@ def test_a_small_problem_loads_no_heavy_library_and_compiles_nothing():
 import sys
 from qrover import problems
 assert "numba" not in sys.modules
-from qrover.model import kernels
+from qrover.mdp import kernels
 problems.open_model("mars-rover"), problems.open_model("gridworld")
 assert not {"polars", "gymnasium", "scipy.sparse"} & set(sys.modules)
 assert not any(getattr(x, "signatures", None) for x in vars(kernels).values())

@@ -9,6 +9,7 @@ from gymnasium.utils.env_checker import check_env
 import naive_tetris
 import qrover as qr
 from qrover.cli.main import main
+from qrover.problems.tetris_engine import MAX_HEIGHT
 from qrover.problems.tetris_env import Tetris
 
 DECENT = np.array([-2.0, 1.2, -1.6, -2.8, 2.1, -1.9, -0.5, -8.6, 1.0])
@@ -148,3 +149,8 @@ def test_weights_carry_over_to_another_height_under_a_wrapper_too():
         for env in (qr.problems.tetris(6), gym.Wrapper(qr.problems.tetris(6)))
     )
     assert wrapped == plain
+
+
+def test_the_listed_problem_allows_every_height_that_the_engine_does():
+    (height,) = qr.problems.SIMULATORS["tetris"].parameters
+    assert height.bounds["at_most"] == MAX_HEIGHT

@@ -1,29 +1,42 @@
 """`solve`, and the textbook methods by name."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Unpack
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from qrover.api.results.solution import Solution
 from qrover.core.arrays import Arrays, Floats, Indices, nest
 from qrover.core.errors import InputError, NotConverged
-from qrover.core.labels import short_repr
+from qrover.core.labels import Label, short_repr
+from qrover.core.objective import signed
 from qrover.core.progress import Callback, Progress, progress_reporter
 from qrover.mdp.dynamics import Dynamics
 from qrover.mdp.model import MDP
-from qrover.planning.devices import sweeper_for
-from qrover.planning.driver import drive, shortfall, steps_for
-from qrover.planning.endless import with_fair_bets
-from qrover.planning.given import check_model, from_start, row_chances, signed, state_values
-from qrover.planning.settings import SolveSettings
-from qrover.planning.steps import Job, Plan, Step
-from qrover.planning.tolerance import default_tolerance
-from qrover.policies.table import TablePolicy, best_rows
+from qrover.planning.bellman import greedy_rows
+from qrover.planning.given import row_chances
+from qrover.planning.infinite_values import zero_fair_bets
+from qrover.planning.plan import Iterate, Plan, SolverOptions, default_tolerance
+from qrover.planning.settings import Method, SolverKeywords, SolveSettings
+from qrover.planning.solvers import run_solver, sweeper_for
+from qrover.policies.table import TablePolicy
 
-FILMED_ROWS = 10_000  # a model that can be drawn, with up to so many rows, keeps its sweeps for the report
-FILMED_SWEEPS = 60  # all of the first so many, and then ever fewer
+SNAPSHOT_ROWS = 10_000  # a model that can be drawn, with up to so many rows, keeps sweeps for the report
+SNAPSHOT_SWEEPS = 60  # it keeps all of the first so many, and then ever fewer
+
+GivenValues = ArrayLike | Mapping[Label, float]  # in the order of the states, or by state
+
+
+class MethodKeywords(SolverKeywords, total=False):
+    """What `solve` takes, apart from `discount` and `method`."""
+
+    initial_values: GivenValues | None
+    initial_policy: object
+    callback: Callback | None
+    progress: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,147 +54,182 @@ def solve(
     mdp: MDP,
     discount: float | None = None,
     *,
-    initial_values: Any = None,
-    initial_policy: Any = None,
+    method: Method = SolveSettings.method,
+    initial_values: GivenValues | None = None,
+    initial_policy: object = None,
     callback: Callback | None = None,
     progress: bool = False,
-    **settings: Any,
+    **keywords: Unpack[SolverKeywords],
 ) -> Solution:
     """Find the optimal policy, and values within `tolerance` of the optimum, or raise.
 
-    Give a `discount` from 0 to 1, a `discount` and a `horizon`, or `average=True`. The other keywords are
-    `method`, `tolerance`, `max_sweeps`, `evaluation_sweeps` and `device`. Sweeps start from `initial_values`,
-    which a horizon pays at its end, and policy iteration from `initial_policy`. `callback` sees each sweep.
+    Give a `discount` (the discount factor γ) from 0 to 1, a `discount` and a `horizon`, or `average=True`.
+    The other keywords are `tolerance`, `max_sweeps`, `evaluation_sweeps` and `device`. Sweeps start from
+    `initial_values`, which a horizon pays at its end, and policy iteration from `initial_policy`. `callback`
+    sees each sweep.
 
     Raises `NotConverged`, with the solution so far as `partial`, or `Unbounded`, which is one kind of it.
     """
-    chosen = SolveSettings.of({"discount": discount, **settings}, "solve")
-    job = _job(check_model(mdp, "solve"), chosen, initial_values, initial_policy)
-    if chosen.horizon:  # the solution works out later steps from the model
+    settings = SolveSettings.of({"discount": discount, "method": method, **keywords}, "solve")
+    check_model(mdp, "solve")
+    options = solver_options(mdp, settings)._replace(
+        initial_values=None if initial_values is None else read_values(mdp, initial_values, "initial_values"),
+        initial_rows=None if initial_policy is None else _initial_rows(mdp, settings, initial_policy),
+    )
+    if settings.horizon:  # the solution works out later steps from the model
         mdp.stop_sharing()
     with progress_reporter(callback, progress) as notify:
-        diary = _Diary(mdp, chosen, notify, detailed=callback is not None)
-        plan, sweeps = drive(
-            steps_for(dynamics_for(mdp, chosen), job, chosen.horizon, chosen.average),
-            chosen.max_sweeps,
-            diary,
+        history = _SweepHistory(mdp, settings, notify, detailed=callback is not None)
+        plan, sweeps, failure = run_solver(
+            dynamics_for(mdp, settings),
+            options,
+            horizon=settings.horizon,
+            average=settings.average,
+            max_sweeps=settings.max_sweeps,
+            on_sweep=history.record,
         )
-    arrays = _arrays(mdp, plan, job) | diary.film(sweeps, plan)
     solution = Solution(
-        _policy(mdp, plan),
-        plan.error_bound,
-        chosen,
-        sweeps,
-        from_start(mdp, signed(mdp, plan.values)),
-        diary.history(plan),
-        mdp.name,
-        mdp.drawing,
-        mdp.source,
-        arrays,
+        policy=_policy(mdp, plan),
+        error_bound=plan.error_bound,
+        settings=settings,
+        sweeps=sweeps,
+        mean=mdp.start_value(signed(plan.values, mdp.cost)),
+        history=history.columns(plan),
+        problem=mdp.name,
+        drawing=mdp.drawing,
+        source=mdp.source,
+        arrays=_criterion_arrays(mdp, plan, options) | history.snapshots(plan),
     )
-    if sweeps < (chosen.horizon or 0):
-        raise NotConverged(f"the horizon needs {chosen.horizon:,} sweeps. Raise max_sweeps.", solution)
-    if fault := shortfall(plan, job, sweeps, chosen.max_sweeps):
-        raise NotConverged(fault, solution)
+    if failure:
+        raise NotConverged(failure, solution)
     return solution
 
 
-def value_iteration(mdp: MDP, discount: float | None = None, **keywords: Any) -> Solution:
+def value_iteration(mdp: MDP, discount: float | None = None, **keywords: Unpack[MethodKeywords]) -> Solution:
     """`solve` by V(s) ← max over a of R(s, a) + γ E[V(s')], in all states at once, starting from 0."""
     return solve(mdp, discount, method="value_iteration", **keywords)
 
 
-def q_iteration(mdp: MDP, discount: float | None = None, **keywords: Any) -> Solution:
+def q_iteration(mdp: MDP, discount: float | None = None, **keywords: Unpack[MethodKeywords]) -> Solution:
     """`solve` by Q(s, a) ← R(s, a) + γ E[max over a' of Q(s', a')], starting from 0."""
     return solve(mdp, discount, method="q_iteration", **keywords)
 
 
-def policy_iteration(mdp: MDP, discount: float | None = None, **keywords: Any) -> Solution:
+def policy_iteration(mdp: MDP, discount: float | None = None, **keywords: Unpack[MethodKeywords]) -> Solution:
     """`solve` by exact evaluation and improvement, from each state's first action until none changes."""
     return solve(mdp, discount, method="policy_iteration", **keywords)
 
 
-def modified_policy_iteration(mdp: MDP, discount: float | None = None, **keywords: Any) -> Solution:
+def modified_policy_iteration(
+    mdp: MDP, discount: float | None = None, **keywords: Unpack[MethodKeywords]
+) -> Solution:
     """`solve` by following each sweep of value iteration with `evaluation_sweeps` of its greedy policy."""
     return solve(mdp, discount, method="modified_policy_iteration", **keywords)
 
 
+def check_model(mdp: object, caller: str) -> None:
+    if not isinstance(mdp, MDP):
+        raise InputError(
+            f"{caller} needs an MDP, not {short_repr(mdp)}. Build one with MDP.from_table, from_arrays, "
+            "from_pairs, from_function or from_env."
+        )
+    mdp.check_unchanged()
+
+
 def dynamics_for(mdp: MDP, settings: SolveSettings) -> Dynamics:
     undiscounted = settings.criterion == "undiscounted"
-    return with_fair_bets(mdp.dynamics, mdp.outcomes) if undiscounted else mdp.dynamics
+    return zero_fair_bets(mdp.dynamics, mdp.outcomes) if undiscounted else mdp.dynamics
 
 
-def job_for(mdp: MDP, settings: SolveSettings) -> Job:
-    return Job(
-        1.0 if settings.discount is None else settings.discount,
-        settings.tolerance or default_tolerance(mdp.dynamics),
-        settings.method,
-        settings.evaluation_sweeps if settings.method == "modified_policy_iteration" else 0,
+def solver_options(mdp: MDP, settings: SolveSettings) -> SolverOptions:
+    return SolverOptions(
+        discount=1.0 if settings.discount is None else settings.discount,
+        tolerance=settings.tolerance or default_tolerance(mdp.dynamics),
+        method=settings.method,
+        evaluation_sweeps=settings.evaluation_sweeps if settings.method == "modified_policy_iteration" else 0,
         sweeper=sweeper_for(settings.device),
-        name=lambda state: short_repr(mdp.states[state]),
+        state_name=lambda state: short_repr(mdp.states[state]),
         start=None if mdp.start is None else mdp.start > 0,
-        default=settings.tolerance is None,
-        relative=settings.tolerance is None,
+        relaxable=settings.tolerance is None,
+        refine_small_values=settings.tolerance is None,
     )
 
 
-def _job(mdp: MDP, settings: SolveSettings, initial_values: Any, initial_policy: Any) -> Job:
-    values = None if initial_values is None else state_values(mdp, initial_values, "initial_values")
-    rows: Indices | None = None
-    if initial_policy is not None:
-        if settings.method != "policy_iteration" or settings.horizon or settings.average:
-            raise InputError(
-                'initial_policy needs method="policy_iteration", with a discount and no horizon.'
+def read_values(mdp: MDP, values: GivenValues, name: str, finite: bool = True) -> Floats:
+    """A user's values, as ones to be maximised. A mapping may leave out the terminal states."""
+    try:
+        if isinstance(values, Mapping):
+            array = np.where(
+                mdp.dynamics.is_terminal(), signed(mdp.dynamics.terminal_value, mdp.cost), np.nan
             )
-        rows = best_rows(mdp.dynamics.state_start, row_chances(mdp, initial_policy))
-    return job_for(mdp, settings)._replace(values=values, rows=rows)
+            array[mdp.states.indices(list(values), "state")] = list(values.values())
+        else:
+            array = np.array(values, float)
+    except InputError:
+        raise
+    except (TypeError, ValueError):
+        raise InputError(f"{name} must be numbers, one for each state.") from None
+    if array.shape != (len(mdp.states),):
+        raise InputError(f"{name} has the shape {array.shape}, but the model has {len(mdp.states):,} states.")
+    if (wrong := ~np.isfinite(array) if finite else np.isnan(array)).any():
+        raise InputError(f"{name} has no finite value for state {short_repr(mdp.states[wrong.argmax()])}.")
+    return signed(array, mdp.cost)
+
+
+def table_policy(mdp: MDP, q: Floats, rows: Indices, values: Floats) -> TablePolicy:
+    state_start, action = mdp.dynamics.state_start, mdp.dynamics.action
+    return TablePolicy(mdp.states, mdp.actions, state_start, action, q, rows, value=values, cost=mdp.cost)
 
 
 def _policy(mdp: MDP, plan: Plan) -> TablePolicy:
-    layout = mdp.states, mdp.actions, mdp.dynamics.state_start, mdp.dynamics.action
-    return TablePolicy(*layout, plan.q, plan.rows, value=plan.values, cost=mdp.cost)
+    return table_policy(mdp, plan.q, plan.rows, plan.values)
 
 
-def _as_swept(plan: Plan) -> Plan:
-    return plan if plan.greedy is None else plan._replace(rows=plan.greedy)
+def _initial_rows(mdp: MDP, settings: SolveSettings, policy: object) -> Indices:
+    if settings.method != "policy_iteration" or settings.horizon or settings.average:
+        raise InputError('initial_policy needs method="policy_iteration", with a discount and no horizon.')
+    return greedy_rows(mdp.dynamics, row_chances(mdp, policy))
 
 
-def _arrays(mdp: MDP, plan: Plan, job: Job) -> Arrays:
+def _criterion_arrays(mdp: MDP, plan: Plan, options: SolverOptions) -> Arrays:
+    """What a solution keeps for the average or for a horizon."""
     if plan.stage_values is None or plan.stage_choices is None:
         return {} if plan.bias is None else {"bias": plan.bias}
     return {
         "stage_values": plan.stage_values,
         "stage_choices": plan.stage_choices,
-        "final_values": np.zeros(len(mdp.states)) if job.values is None else job.values,
+        "final_values": np.zeros(len(mdp.states))
+        if options.initial_values is None
+        else options.initial_values,
         **nest("model", mdp.dynamics._asdict()),  # smaller than the Q-values of every step
     }
 
 
-class _Diary:
-    """Notes each sweep, and tells whoever is watching."""
+class _SweepHistory:
+    """Records the figures of each sweep, keeps snapshots of some for the report, and reports progress."""
 
     def __init__(self, mdp: MDP, settings: SolveSettings, notify: Callback, detailed: bool) -> None:
         self._mdp, self._horizon, self._notify, self._detailed = mdp, settings.horizon, notify, detailed
-        self._figures: list[tuple[float, ...]] = []
-        self._frames: dict[int, Plan] = {}
-        filmed = mdp.drawing.animated and len(mdp.dynamics.reward) <= FILMED_ROWS and not settings.average
-        self._next_frame = 1 if filmed else math.inf
+        self._figures: list[tuple[float, float, int]] = []
+        self._snapshots: dict[int, Plan] = {}
+        animated = mdp.drawing.animated and mdp.dynamics.row_count <= SNAPSHOT_ROWS and not settings.average
+        self._next_snapshot = 1 if animated else math.inf
 
-    def __call__(self, number: int, step: Step) -> None:
-        self._figures.append(step[:3])
-        sweep = None
-        if number >= self._next_frame:
-            self._frames[number] = _as_swept(step.plan())
-            self._next_frame = number + 1 if number < FILMED_SWEEPS else number * 1.1
+    def record(self, number: int, iterate: Iterate) -> None:
+        bound, changed, sweep = iterate.error_bound, iterate.changed_actions, None
+        self._figures.append((bound, iterate.change, changed))
+        if number >= self._next_snapshot:
+            self._snapshots[number] = _with_greedy_rows(iterate.plan())
+            self._next_snapshot = number + 1 if number < SNAPSHOT_SWEEPS else number * 1.1
         if self._detailed:
-            policy = _policy(self._mdp, self._frames.get(number) or _as_swept(step.plan()))
-            sweep = Sweep(number, policy.state_values(), policy, step.changed_actions, step.error_bound)
-        figures = {"error_bound": step.error_bound, "changed_actions": step.changed_actions}
+            policy = _policy(self._mdp, self._snapshots.get(number) or _with_greedy_rows(iterate.plan()))
+            sweep = Sweep(number, policy.state_values(), policy, changed, bound)
+        figures = {"error_bound": bound, "changed_actions": changed}
         self._notify(Progress("solving", number, self._horizon, figures, sweep))
 
-    def history(self, plan: Plan) -> Arrays:
+    def columns(self, final: Plan) -> Arrays:
         bound, change, changed = np.array(self._figures).T.copy()
-        bound[-1] = plan.error_bound
+        bound[-1] = final.error_bound
         sweep = np.arange(1, len(bound) + 1)
         return {
             "sweep": sweep,
@@ -190,11 +238,18 @@ class _Diary:
             "changed_actions": changed.astype(int),
         }
 
-    def film(self, sweeps: int, plan: Plan) -> Arrays:
-        if not self._frames:
+    def snapshots(self, final: Plan) -> Arrays:
+        if not self._snapshots:
             return {}
-        frames = self._frames | {sweeps: plan}
-        columns = {
-            name: np.stack([getattr(x, name) for x in frames.values()]) for name in ("values", "q", "rows")
+        plans = self._snapshots | {len(self._figures): final}
+        arrays = {
+            "sweep": np.array(list(plans)),
+            "values": np.stack([plan.values for plan in plans.values()]),
+            "q": np.stack([plan.q for plan in plans.values()]),
+            "rows": np.stack([plan.rows for plan in plans.values()]),
         }
-        return nest("film", {"sweep": np.array(list(frames)), **columns})
+        return nest("film", arrays)
+
+
+def _with_greedy_rows(plan: Plan) -> Plan:
+    return plan if plan.greedy is None else plan._replace(rows=plan.greedy)

@@ -5,23 +5,25 @@ The kernels are imported on first use, so that naming `MDP` does not load Numba.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from qrover.core import concurrency
 from qrover.core.arrays import Array, Flags, Floats, Indices
 from qrover.core.errors import InputError
 from qrover.core.labels import Labels, short_repr
-from qrover.mdp.dynamics import Dynamics, Outcomes
+from qrover.core.objective import signed
+from qrover.mdp.dynamics import Dynamics, Outcomes, row_sums
 
-SUM_SLACK = 1e-6  # wide enough for single precision, and far too narrow for a lost outcome
+SUM_TOLERANCE = 1e-6  # wide enough for single precision, and far too narrow for a lost outcome
 ROUNDING = 2 * float(np.finfo(float).eps)  # what each term of an exact sum may be off by
 MAX_STATES = 2**31 - 1
 COMPILED_FROM = 2_000_000  # outcomes of a table; for fewer, compiling the check costs more than it saves
 
 
 @dataclass(frozen=True)
-class Draft:
+class RawModel:
     """A model as its source gave it: a row for each (state, action), with its outcomes. Not yet checked."""
 
     states: Labels
@@ -36,70 +38,69 @@ class Draft:
     terminated: Flags | None = None  # for each outcome
     terminal_value: Floats | None = None  # for each state
     cost: bool = False  # the rewards and terminal values above are costs
-    typed: bool = False  # from a table, which takes far longer to read than NumPy does to check it
-    # What the sum of some rows may be off by, and where some outcomes stand in the user's file.
-    slack: Callable[[Indices], Floats | float] = field(default=lambda rows: SUM_SLACK)
+    from_table: bool = False  # a table takes far longer to read than NumPy does to check it
+    # By how much some rows may miss a sum of 1, and where some outcomes are in the user's file.
+    sum_tolerance: Callable[[Indices], Floats | float] = field(default=lambda rows: SUM_TOLERANCE)
     place: Callable[[Indices], str] = field(default=lambda outcomes: "")
 
     def refuse(self, row: int, fault: str, outcome: int | None = None) -> InputError:
         """An error about a row, which takes the place of {} in `fault`."""
         outcomes = np.arange(*self.row_start[row : row + 2]) if outcome is None else np.array([outcome])
-        pair = f"state {short_repr(self.states[self.state[row]])}, action {short_repr(self.actions[self.action[row]])}"
+        state, action = self.states[self.state[row]], self.actions[self.action[row]]
+        pair = f"state {short_repr(state)}, action {short_repr(action)}"
         return InputError(self.place(outcomes) + fault.replace("{}", pair, 1))
 
     def row_of(self, outcome: int) -> int:
         return int(self.row_start.searchsorted(outcome, "right")) - 1
 
 
-def assemble(draft: Draft) -> tuple[Dynamics, Outcomes]:
-    """Check a draft and lay it out. Arrays that are right are shared, not changed."""
-    if not 0 < len(draft.states) <= MAX_STATES:
-        raise InputError(f"a model needs from 1 to {MAX_STATES:,} states, not {len(draft.states):,}.")
+def assemble(raw: RawModel) -> tuple[Dynamics, Outcomes]:
+    """Check a model and lay it out. Arrays that are right are shared, not changed."""
+    if not 0 < len(raw.states) <= MAX_STATES:
+        raise InputError(f"a model needs from 1 to {MAX_STATES:,} states, not {len(raw.states):,}.")
     from qrover.core import jit
     from qrover.mdp import kernels
 
-    draft = check_rows(draft)
-    state_start = np.empty(len(draft.states) + 1, np.int64)
-    index_rows = jit.compiled_if_large(kernels.index_rows, len(draft.state) + len(state_start))
-    if index_rows(draft.state, draft.action, state_start) >= 0:
-        draft = select_rows(draft, np.argsort(draft.state * len(draft.actions) + draft.action, kind="stable"))
-        if (row := index_rows(draft.state, draft.action, state_start)) >= 0:
-            raise draft.refuse(row, "{} is given twice. Give each pair one row, with all its outcomes.")
-    return _lay_out(draft, state_start)
+    raw = check_rows(raw)
+    state_start = np.empty(len(raw.states) + 1, np.int64)
+    index_rows = jit.compiled_if_large(kernels.index_rows, len(raw.state) + len(state_start))
+    if index_rows(raw.state, raw.action, state_start) >= 0:
+        raw = select_rows(raw, np.argsort(raw.state * len(raw.actions) + raw.action, kind="stable"))
+        if (row := index_rows(raw.state, raw.action, state_start)) >= 0:
+            raise raw.refuse(row, "{} is given twice. Give each pair one row, with all its outcomes.")
+    return _lay_out(raw, state_start)
 
 
-def check_rows(draft: Draft) -> Draft:
-    """The draft with finite rewards, and positive probabilities that sum to 1 in each row."""
-    draft = replace(
-        draft,
-        state=contiguous(draft.state, np.int64),
-        action=contiguous(draft.action, np.int32),
-        row_start=contiguous(draft.row_start, np.int64),
-        next_state=contiguous(draft.next_state, np.int32),
-        probability=contiguous(draft.probability, np.float64),
+def check_rows(raw: RawModel) -> RawModel:
+    """The model with finite rewards, and positive probabilities that sum to 1 in each row."""
+    raw = replace(
+        raw,
+        state=contiguous(raw.state, np.int64),
+        action=contiguous(raw.action, np.int32),
+        row_start=contiguous(raw.row_start, np.int64),
+        next_state=contiguous(raw.next_state, np.int32),
+        probability=contiguous(raw.probability, np.float64),
     )
-    if not _is_exact(draft):
-        draft = _made_exact(draft)
-    _check_rewards(draft)
-    return draft
+    if not _is_normalised(raw):
+        raw = _normalised(raw)
+    _check_rewards(raw)
+    return raw
 
 
-def contiguous(array: Any, dtype: type) -> Array:
+def contiguous(array: ArrayLike, dtype: type) -> Array:
     """An array of the one type that kernels are compiled for: a read-only one would be another."""
     return np.require(array, dtype, ["C", "A", "W", "E"])
 
 
-def select_rows(draft: Draft, rows: Indices) -> Draft:
-    """A draft with only these rows, in this order."""
+def select_rows(raw: RawModel, rows: Indices) -> RawModel:
+    """A model with only these rows, in this order."""
     from qrover.core import jit
     from qrover.mdp import kernels
 
-    begin = draft.row_start[rows].astype(np.int64)
-    row_start = np.concatenate([[0], np.cumsum(draft.row_start[rows + 1] - begin)])
+    begin = raw.row_start[rows].astype(np.int64)
+    row_start = np.concatenate([[0], np.cumsum(raw.row_start[rows + 1] - begin)])
 
-    def moved(values: Any) -> Any:
-        if values is None:
-            return None
+    def moved(values: Array) -> Array:
         out = np.empty(row_start[-1], values.dtype)
         jit.compiled_if_large(kernels.copy_rows, len(out) + len(rows))(values, begin, row_start, out)
         return out
@@ -108,32 +109,25 @@ def select_rows(draft: Draft, rows: Indices) -> Draft:
         row = row_start.searchsorted(outcomes, "right") - 1
         return outcomes - row_start[row] + begin[row]
 
-    slack, place = draft.slack, draft.place
+    sum_tolerance, place = raw.sum_tolerance, raw.place
     return replace(
-        draft,
-        state=draft.state[rows],
-        action=draft.action[rows],
-        row_reward=None if draft.row_reward is None else draft.row_reward[rows],
+        raw,
+        state=raw.state[rows],
+        action=raw.action[rows],
+        row_reward=None if raw.row_reward is None else raw.row_reward[rows],
         row_start=row_start,
-        slack=lambda some: slack(rows[some]),
+        sum_tolerance=lambda some: sum_tolerance(rows[some]),
         place=lambda outcomes: place(source(outcomes)),
-        **{
-            name: moved(getattr(draft, name))
-            for name in ("next_state", "probability", "reward", "terminated")
-        },
+        next_state=moved(raw.next_state),
+        probability=moved(raw.probability),
+        reward=None if raw.reward is None else moved(raw.reward),
+        terminated=None if raw.terminated is None else moved(raw.terminated),
     )
 
 
-def row_sums(row_start: Indices, values: Floats) -> Floats:
-    sums, filled = np.zeros(len(row_start) - 1), row_start[1:] > row_start[:-1]
-    if filled.any():
-        sums[filled] = np.add.reduceat(values, row_start[:-1][filled])
-    return sums
-
-
 def row_means(row_start: Indices, chance: Floats, values: Floats) -> Floats:
-    """Right to the last digits even where large values of both signs cancel. No row may be empty."""
-    from qrover.core import concurrency, jit
+    """The mean of each row, right to the last digits even where large values cancel. No row may be empty."""
+    from qrover.core import jit
     from qrover.mdp import kernels
 
     if not values.min() < 0 < values.max():
@@ -146,10 +140,9 @@ def row_means(row_start: Indices, chance: Floats, values: Floats) -> Floats:
         steps = int((row_start[rows + 1] - row_start[rows]).sum())
 
     def job(first: int, last: int) -> None:
+        exact_means = jit.compiled_if_large(kernels.exact_means, steps)
         with np.errstate(all="ignore"):
-            jit.compiled_if_large(kernels.exact_means, steps)(
-                rows[first:last], row_start, chance, values, mean
-            )
+            exact_means(rows[first:last], row_start, chance, values, mean)
 
     concurrency.map_ranges(job, len(rows), concurrency.threads_for(steps))
     return mean
@@ -160,101 +153,129 @@ def _kept_starts(row_start: Indices, kept: Flags) -> Indices:
     return row_start - np.flatnonzero(~kept).searchsorted(row_start)
 
 
-def _is_exact(draft: Draft) -> bool:
-    """A short cut past `_made_exact`, where there are outcomes enough to be worth compiling it."""
-    from qrover.core import concurrency, jit
+def _is_normalised(raw: RawModel) -> bool:
+    """A short cut past `_normalised`, where there are outcomes enough to be worth compiling it."""
+    from qrover.core import jit
     from qrover.mdp import kernels
 
-    if len(draft.probability) <= (COMPILED_FROM if draft.typed else jit.INTERPRETED_UP_TO):
+    if len(raw.probability) <= (COMPILED_FROM if raw.from_table else jit.INTERPRETED_UP_TO):
         return False
 
     def job(first: int, last: int) -> bool:
-        starts = draft.row_start[first : last + 1]
-        return kernels.rows_are_exact(
-            starts, draft.next_state, draft.probability, len(draft.states), ROUNDING
-        )
+        starts = raw.row_start[first : last + 1]
+        return kernels.rows_are_normalised(starts, raw.next_state, raw.probability, len(raw.states), ROUNDING)
 
-    return all(concurrency.map_ranges(job, len(draft.state), concurrency.threads_for(len(draft.probability))))
+    return all(concurrency.map_ranges(job, len(raw.state), concurrency.threads_for(len(raw.probability))))
 
 
-def _made_exact(draft: Draft) -> Draft:
+def _normalised(raw: RawModel) -> RawModel:
     """Refuse what is wrong; scale rounded rows to sum to 1; drop outcomes that cannot happen."""
-    _check_outcomes(draft)
-    totals, sizes = row_sums(draft.row_start, draft.probability), np.diff(draft.row_start)
-    probability = draft.probability
+    _check_outcomes(raw)
+    totals, sizes = row_sums(raw.row_start, raw.probability), np.diff(raw.row_start)
+    probability = raw.probability
     if len(off := np.flatnonzero(abs(totals - 1) > ROUNDING * sizes)):
-        if (wrong := (abs(totals[off] - 1) > draft.slack(off)) | (totals[off] == 0)).any():
+        if (wrong := (abs(totals[off] - 1) > raw.sum_tolerance(off)) | (totals[off] == 0)).any():
             row = int(off[wrong.argmax()])
             hint = "Is an outcome missing?" if totals[row] < 1 else "Is an outcome or the pair given twice?"
             hint = "Do percentages lack their % sign?" if abs(totals[row] - 100) <= 2 else hint
-            raise draft.refuse(row, f"the probabilities for {{}} add up to {totals[row]:.10g}, not 1. {hint}")
+            raise raw.refuse(row, f"the probabilities for {{}} add up to {totals[row]:.10g}, not 1. {hint}")
         probability = np.repeat(totals, sizes)
-        np.divide(draft.probability, probability, out=probability)
+        np.divide(raw.probability, probability, out=probability)
     if (kept := probability > 0).all():
-        return replace(draft, probability=probability)
-    place = draft.place
+        return replace(raw, probability=probability)
+    place = raw.place
     return replace(
-        draft,
-        row_start=_kept_starts(draft.row_start, kept),
-        next_state=draft.next_state[kept],
+        raw,
+        row_start=_kept_starts(raw.row_start, kept),
+        next_state=raw.next_state[kept],
         probability=probability[kept],
-        reward=None if draft.reward is None else draft.reward[kept],
-        terminated=None if draft.terminated is None else draft.terminated[kept],
+        reward=None if raw.reward is None else raw.reward[kept],
+        terminated=None if raw.terminated is None else raw.terminated[kept],
         place=lambda outcomes: place(np.flatnonzero(kept)[outcomes]),
     )
 
 
-def _check_outcomes(draft: Draft) -> None:
-    if not (sound := (draft.probability >= 0) & (draft.probability < np.inf)).all():
-        k = int(sound.argmin())
-        fault = "negative" if draft.probability[k] < 0 else "not a finite number"
-        text = f"a probability for {{}} is {fault}: {draft.probability[k]:g}. It must be from 0 to 1."
-        raise draft.refuse(draft.row_of(k), text, k)
-    if not (sound := (draft.next_state >= 0) & (draft.next_state < len(draft.states))).all():
-        k = int(sound.argmin())
-        text = f"{{}} leads to state {draft.next_state[k]}, but the last is {len(draft.states) - 1}."
-        raise draft.refuse(draft.row_of(k), text, k)
+def _check_outcomes(raw: RawModel) -> None:
+    if not (valid := (raw.probability >= 0) & (raw.probability < np.inf)).all():
+        k = int(valid.argmin())
+        fault = "negative" if raw.probability[k] < 0 else "not a finite number"
+        text = f"a probability for {{}} is {fault}: {raw.probability[k]:g}. It must be from 0 to 1."
+        raise raw.refuse(raw.row_of(k), text, k)
+    if not (valid := (raw.next_state >= 0) & (raw.next_state < len(raw.states))).all():
+        k = int(valid.argmin())
+        text = f"{{}} leads to state {raw.next_state[k]}, but the last is {len(raw.states) - 1}."
+        raise raw.refuse(raw.row_of(k), text, k)
 
 
-def _check_rewards(draft: Draft) -> None:
-    word = "cost" if draft.cost else "reward"
-    rewards = draft.reward if draft.row_reward is None else draft.row_reward
+def _check_rewards(raw: RawModel) -> None:
+    word = "cost" if raw.cost else "reward"
+    rewards = raw.reward if raw.row_reward is None else raw.row_reward
     assert rewards is not None
-    if not (sound := np.isfinite(rewards)).all():
-        k = int(sound.argmin())
+    if not (valid := np.isfinite(rewards)).all():
+        k = int(valid.argmin())
         text = f"the {word} for {{}} is {rewards[k]}. Give a finite number, or leave the action out."
-        raise draft.refuse(draft.row_of(k), text, k) if draft.row_reward is None else draft.refuse(k, text)
-    if draft.terminal_value is not None and not (sound := np.isfinite(draft.terminal_value)).all():
-        state = short_repr(draft.states[sound.argmin()])
+        raise raw.refuse(raw.row_of(k), text, k) if raw.row_reward is None else raw.refuse(k, text)
+    if raw.terminal_value is not None and not (valid := np.isfinite(raw.terminal_value)).all():
+        state = short_repr(raw.states[valid.argmin()])
         raise InputError(f"the {word} of the terminal state {state} must be a finite number.")
 
 
-def _lay_out(draft: Draft, state_start: Indices) -> tuple[Dynamics, Outcomes]:
-    def gains(values: Any) -> Floats:
-        return contiguous(0.0 - np.asarray(values, float) if draft.cost else values, np.float64)
+def _lay_out(raw: RawModel, state_start: Indices) -> tuple[Dynamics, Outcomes]:
+    def maximised(values: Floats | None) -> Floats:
+        return contiguous(signed(np.asarray(values, float), raw.cost), np.float64)
 
-    every = going_on = (draft.row_start, draft.next_state, draft.probability)
-    if draft.reward is None:
-        reward, each = gains(draft.row_reward), gains([])
+    row_start, next_state, probability = raw.row_start, raw.next_state, raw.probability
+    outcome_reward: Floats = np.empty(0)
+    if raw.reward is None:
+        reward = maximised(raw.row_reward)
     else:
-        reward, each = _expected(draft.row_start, draft.probability, gains(draft.reward))
+        reward, outcome_reward = _expected_rewards(row_start, probability, maximised(raw.reward))
+    outcomes = Outcomes(row_start, next_state, probability, outcome_reward, terminated=np.empty(0, bool))
     ending: Floats = np.zeros(len(reward))
-    terminated: Flags = np.empty(0, bool)
-    if draft.terminated is not None and draft.terminated.any():
-        terminated, kept = contiguous(draft.terminated, np.bool_), ~draft.terminated
-        going_on = (_kept_starts(draft.row_start, kept), draft.next_state[kept], draft.probability[kept])
-        ending = row_sums(draft.row_start, draft.probability * terminated)
-        ending[going_on[0][1:] == going_on[0][:-1]] = 1.0
-    worth = np.zeros(len(draft.states)) if draft.terminal_value is None else gains(draft.terminal_value)
-    dynamics = Dynamics(state_start, draft.action, reward, ending, *going_on, worth)
-    return dynamics, Outcomes(*every, each, terminated)
+    if raw.terminated is not None and raw.terminated.any():
+        outcomes, goes_on = (
+            outcomes._replace(terminated=contiguous(raw.terminated, np.bool_)),
+            ~raw.terminated,
+        )
+        ending = row_sums(row_start, probability * outcomes.terminated)
+        row_start, next_state, probability = (
+            _kept_starts(row_start, goes_on),
+            next_state[goes_on],
+            probability[goes_on],
+        )
+        ending[row_start[1:] == row_start[:-1]] = 1.0
+    dynamics = Dynamics(
+        state_start=state_start,
+        action=raw.action,
+        reward=reward,
+        ending=ending,
+        row_start=row_start,
+        next_state=next_state,
+        probability=probability,
+        terminal_value=np.zeros(len(raw.states))
+        if raw.terminal_value is None
+        else maximised(raw.terminal_value),
+    )
+    return dynamics, outcomes
 
 
-def _expected(row_start: Indices, probability: Floats, reward: Floats) -> tuple[Floats, Floats]:
+def _expected_rewards(row_start: Indices, probability: Floats, reward: Floats) -> tuple[Floats, Floats]:
     """The mean reward of each row, and the rewards of the outcomes unless each row pays just one."""
     first, differs = row_start[:-1], np.append(False, reward[1:] != reward[:-1])
     differs[first] = False
     if not differs.any():
         return reward[first], np.empty(0)
-    mean = row_means(row_start, probability, reward)
-    return np.where(np.logical_or.reduceat(differs, first), mean, reward[first]), reward  # a sure one stays
+    # A row that pays the same whatever follows keeps that reward, without the rounding of a mean.
+    is_random = np.logical_or.reduceat(differs, first)
+    return np.where(is_random, row_means(row_start, probability, reward), reward[first]), reward
+
+
+def real_array(values: object, name: str) -> Floats:
+    """An array of real numbers."""
+    try:
+        array = np.asarray(values)
+        if array.dtype.kind in "biufO":
+            return array.astype(np.float64, copy=False)
+    except (TypeError, ValueError):
+        pass
+    raise InputError(f"{name} must be a rectangular array of real numbers, not {short_repr(values)}.")

@@ -1,14 +1,19 @@
-"""The sparse layout of a model. Checked when the MDP is built, and trusted by every kernel."""
+"""The sparse layout of a model. It is checked when the MDP is built, and trusted by every kernel."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from qrover.core.arrays import Flags, Floats, Indices
+import numpy as np
+
+from qrover.core.arrays import Array, Flags, Floats, Indices
+from qrover.core.labels import Labels
 
 
 class Dynamics(NamedTuple):
-    """What a planner needs. A row is an allowed (state, action); a state with no rows is terminal.
+    """What a planner needs: P(s' | s, a) in compressed sparse rows, and the expected reward r(s, a).
 
-    Rewards are always to be maximised: a model of costs holds them negated.
+    A row is an allowed (state, action), and a state with no rows is terminal. A deterministic policy is one
+    row for each state, with -1 in the terminal ones. Rewards are always to be maximised, so a model of costs
+    holds them negated.
     """
 
     state_start: Indices  # int64, states + 1: the rows of a state, in rising order of action
@@ -20,6 +25,43 @@ class Dynamics(NamedTuple):
     probability: Floats  # float64, for each outcome: positive, and a row sums to 1 - ending
     terminal_value: Floats  # float64, for each state: what a terminal state is worth; 0 for the others
 
+    @property
+    def state_count(self) -> int:
+        return len(self.terminal_value)
+
+    @property
+    def row_count(self) -> int:
+        return len(self.reward)
+
+    @property
+    def size(self) -> int:
+        """The steps in one pass over the model: its states, rows and outcomes."""
+        return len(self.terminal_value) + len(self.reward) + len(self.next_state)
+
+    def is_terminal(self) -> Flags:
+        """For each state, whether it has no action."""
+        return self.state_start[1:] == self.state_start[:-1]
+
+    def can_terminate(self) -> bool:
+        """Whether any state or transition ends an episode."""
+        return bool(self.is_terminal().any() or self.ending.any())
+
+    def action_counts(self) -> Indices:
+        """The number of rows of each state."""
+        return self.state_start[1:] - self.state_start[:-1]
+
+    def for_rows(self, by_state: Array) -> Array:
+        """Each state's entry, once for each of its rows."""
+        return by_state.repeat(self.action_counts())
+
+    def row_states(self) -> Indices:
+        """The state that each row belongs to."""
+        return self.for_rows(np.arange(self.state_count, dtype=np.int32))
+
+    def first_rows(self) -> Indices:
+        """The policy that takes the first action in each state."""
+        return np.where(self.is_terminal(), -1, self.state_start[:-1])
+
 
 class Outcomes(NamedTuple):
     """What a sampler needs: every outcome of each row of the `Dynamics`, the ending ones too."""
@@ -29,3 +71,22 @@ class Outcomes(NamedTuple):
     probability: Floats  # float64: a row sums to 1
     reward: Floats  # float64: R(s, a, s'), or empty where the row's reward is paid whatever follows
     terminated: Flags  # the transition itself ends the episode, or empty where none does
+
+
+class LabelledModel(Protocol):
+    """The part of an `MDP` that the modules below it read."""
+
+    states: Labels
+    actions: Labels
+    dynamics: Dynamics
+    outcomes: Outcomes
+    start: Floats | None
+    cost: bool
+
+
+def row_sums(row_start: Indices, values: Floats) -> Floats:
+    """The sum over the outcomes of each row, which may have none."""
+    sums, filled = np.zeros(len(row_start) - 1), row_start[1:] > row_start[:-1]
+    if filled.any():
+        sums[filled] = np.add.reduceat(values, row_start[:-1][filled])
+    return sums

@@ -1,18 +1,32 @@
-"""A model as a Gymnasium environment."""
+"""To and from Gymnasium: a model as an environment, and the `P` table of an environment as a model."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any, Generic, TypeVar
 
 import gymnasium as gym
 import numpy as np
+from gymnasium import wrappers
+from gymnasium.envs.toy_text import CliffWalkingEnv, FrozenLakeEnv, TaxiEnv
 
 from qrover.core.arrays import Array
 from qrover.core.errors import InputError
+from qrover.core.labels import Label, short_repr
+from qrover.mdp.assemble import MAX_STATES, RawModel
+from qrover.mdp.description import ModelSource
+from qrover.mdp.dynamics import LabelledModel
+from qrover.mdp.functions import StateExplorer
 
-if TYPE_CHECKING:
-    from qrover.mdp.model import MDP
+Model = TypeVar("Model", bound=LabelledModel)
+
+# A table is not always the truth about `step`. In these, `step` draws from `P`, and `reset` from
+# `initial_state_distrib`.
+_TABLE_ENVS = (CliffWalkingEnv, FrozenLakeEnv, TaxiEnv)
+_ADDED_BY_MAKE = (wrappers.OrderEnforcing, wrappers.PassiveEnvChecker, wrappers.TimeLimit)
+_RECORDING = (wrappers.RecordEpisodeStatistics, wrappers.RecordVideo, wrappers.RenderCollection)
 
 
-class ModelEnv(gym.Env[int, int]):
+class ModelEnv(gym.Env[int, int], Generic[Model]):
     """Observations and actions are positions in `mdp.states` and `mdp.actions`. A cost is a negative reward.
 
     `info["action_mask"]` flags the allowed actions. Any other is carried out as the state's first allowed
@@ -21,16 +35,18 @@ class ModelEnv(gym.Env[int, int]):
     distribution, an episode starts in any state that is not terminal.
     """
 
-    def __init__(self, mdp: "MDP", max_steps: int | None = None) -> None:
+    def __init__(self, mdp: Model, max_steps: int | None = None) -> None:
         if max_steps is not None and not (isinstance(max_steps, int | np.integer) and max_steps >= 1):
             raise InputError(f"max_steps must be a whole number of at least 1, not {max_steps!r}.")
         self.mdp, self.max_steps = mdp, max_steps
         self._dynamics, self._outcomes = mdp.dynamics, mdp.outcomes
         self.observation_space: Any = gym.spaces.Discrete(len(mdp.states))
         self.action_space: Any = gym.spaces.Discrete(max(len(mdp.actions), 1))
-        live = np.diff(self._dynamics.state_start) > 0
-        self._final = ~live & (self._dynamics.terminal_value == 0)
-        self._start = np.cumsum((live if live.any() else ~live) if mdp.start is None else mdp.start)
+        acting = ~self._dynamics.is_terminal()
+        self._ends_at_once = ~acting & (self._dynamics.terminal_value == 0)
+        self._cumulative_start = np.cumsum(
+            (acting if acting.any() else ~acting) if mdp.start is None else mdp.start
+        )
         self._state: int | None = None
         self._steps = 0
 
@@ -42,7 +58,11 @@ class ModelEnv(gym.Env[int, int]):
         if options and "state" in options:
             self._state = self.mdp.states.index(options["state"], "state")
         else:
-            self._state = int(self._start.searchsorted(self.np_random.random() * self._start[-1], "right"))
+            self._state = int(
+                self._cumulative_start.searchsorted(
+                    self.np_random.random() * self._cumulative_start[-1], "right"
+                )
+            )
         self._steps = 0
         return self._state, {"action_mask": self.action_masks()}
 
@@ -80,5 +100,99 @@ class ModelEnv(gym.Env[int, int]):
         return (
             state,
             float(reward),
-            bool(self._final[state] or (len(outcomes.terminated) and outcomes.terminated[k])),
+            bool(self._ends_at_once[state] or (len(outcomes.terminated) and outcomes.terminated[k])),
         )
+
+
+def table_equals_step(env: object) -> bool:
+    """Whether sampling `MDP.from_env(env)` is known to be the same as running `env`, time limits aside."""
+    if not isinstance(env, gym.Env) or not isinstance(env.unwrapped, _TABLE_ENVS):
+        return False
+    return _outside_table(env, _ADDED_BY_MAKE) is None and not _overrides(env.unwrapped, "reset")
+
+
+def _overrides(env: object, method: str) -> bool:
+    """Whether a subclass, or the object itself, has its own version of a toy-text environment's method."""
+    original = next((getattr(base, method) for base in _TABLE_ENVS if isinstance(env, base)), None)
+    return original is not None and getattr(getattr(env, method), "__func__", None) is not original
+
+
+def _outside_table(env: gym.Env[Any, Any], harmless: tuple[type, ...]) -> str | None:
+    """What acts outside the table, if anything is known to."""
+    while isinstance(env, gym.Wrapper):
+        if type(env) not in harmless or {"step", "reset"} & vars(env).keys():
+            return f"the wrapper {type(env).__name__}"
+        env = env.env
+    if getattr(env, "fickle_passenger", False):
+        return "fickle_passenger"
+    return f"the step of {type(env).__name__}" if _overrides(env, "step") else None
+
+
+def check_table(env: object, trust_table: bool, options: Mapping[str, object]) -> gym.Env[Any, Any]:
+    """The environment, if its table may be taken for its model."""
+    if not isinstance(env, gym.Env) or options:
+        raise InputError(f"from_env takes an environment, or an id with its options, not {short_repr(env)}.")
+    if not isinstance(env.unwrapped, ModelEnv) and not hasattr(env.unwrapped, "P"):
+        raise InputError(
+            f"{name_of(env)} has no table P, so its model is not known. Use train to learn by trial."
+        )
+    if not trust_table and (cause := _outside_table(env, _ADDED_BY_MAKE + _RECORDING)):
+        raise InputError(
+            f"the table P of {name_of(env)} is not the whole truth: {cause} may act outside it. "
+            "Use train, or pass trust_table=True to take the table as it is."
+        )
+    return env
+
+
+def name_of(env: gym.Env[Any, Any]) -> str:
+    return env.spec.id if env.spec else type(env.unwrapped).__name__
+
+
+def start_of(env: gym.Env[Any, Any]) -> object:
+    core = env.unwrapped
+    return None if _overrides(core, "reset") else getattr(core, "initial_state_distrib", None)
+
+
+def source_of(name: str, options: Mapping[str, object]) -> ModelSource:
+    given = {keyword: _as_json(value) for keyword, value in options.items()}
+    return ModelSource("env", name, given, given)
+
+
+def make_env(name: str, options: Mapping[str, Any]) -> gym.Env[Any, Any]:
+    try:
+        return gym.make(name, **options)
+    except (gym.error.Error, TypeError, KeyError, ImportError) as error:
+        raise InputError(f"{name} cannot be made: {str(error).split(' was raised from')[0]}") from error
+
+
+def _as_json(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return [_as_json(each) for each in value]
+    return value if isinstance(value, str | int | float | None) else str(value)
+
+
+def _by_key(items: object) -> dict[Label, Any]:
+    """In rising order where the keys are numbers, so that a position is an observation."""
+    if not isinstance(items, Mapping):
+        if not isinstance(items, Iterable):
+            raise InputError("P[state][action] must list (probability, next_state, reward, terminated).")
+        return dict(enumerate(items))
+    if all(hasattr(key, "__index__") for key in items):
+        return {int(key): items[key] for key in sorted(items)}
+    return dict(items)
+
+
+def read_model(env: gym.Env[Any, Any]) -> RawModel:
+    """Termination belongs to the transition: a goal state keeps the rows that the table gives it."""
+    name = name_of(env)
+    table = {state: _by_key(row) for state, row in _by_key(env.unwrapped.get_wrapper_attr("P")).items()}
+    explorer = StateExplorer(table.get, lambda state, action: table[state][action], MAX_STATES, cost=False)
+    for action in _by_key({action: None for row in table.values() for action in row}):
+        explorer.action_codes[action] = len(explorer.action_codes)
+    raw = explorer.explore(table, terminal_value=None)
+    assert raw.terminated is not None
+    if (unlisted := (raw.next_state >= len(table)) & ~raw.terminated).any():
+        outcome = int(unlisted.argmax())
+        target = short_repr(raw.states[raw.next_state[outcome]])
+        raise raw.refuse(raw.row_of(outcome), f"in {name}, {{}} leads to {target}, which P lacks.")
+    return replace(raw, place=lambda outcomes: f"{name}: ")

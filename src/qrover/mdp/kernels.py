@@ -1,4 +1,4 @@
-"""The loops that check and arrange a model's rows."""
+"""The loops that check and arrange a model's rows. Unsigned indices spare a check for negative ones."""
 
 import numpy as np
 from numba.extending import register_jitable
@@ -9,22 +9,22 @@ from qrover.core.jit import kernel
 SPLITTER = 2.0**27 + 1
 
 
-@kernel(inline=True)
-def rows_are_exact(
+@kernel
+def rows_are_normalised(
     row_start: Indices, next_state: Indices, probability: Floats, states: int, rounding: float
 ) -> bool:
     """Whether all next states exist, and the probabilities of each row are positive and sum to 1."""
     for row in range(len(row_start) - 1):
-        total, sound = 0.0, True
-        for k in range(np.uint64(row_start[row]), np.uint64(row_start[row + 1])):  # unsigned: no wrapping
-            sound &= (probability[k] > 0) & (next_state[k] >= 0) & (next_state[k] < states)
+        total, valid = 0.0, True
+        for k in range(np.uint64(row_start[row]), np.uint64(row_start[row + 1])):
+            valid &= (probability[k] > 0) & (next_state[k] >= 0) & (next_state[k] < states)
             total += probability[k]
-        if not (sound and abs(total - 1) <= rounding * (row_start[row + 1] - row_start[row])):
+        if not (valid and abs(total - 1) <= rounding * (row_start[row + 1] - row_start[row])):
             return False
     return True
 
 
-@kernel(inline=True)
+@kernel
 def checksum(next_state: Indices, probability_bits: Indices) -> np.uint64:
     """A hash of each outcome with its place, summed. zlib's would take several times as long."""
     total, odd, half = np.uint64(0), np.uint64(0x9E3779B97F4A7C15), np.uint64(32)
@@ -35,7 +35,7 @@ def checksum(next_state: Indices, probability_bits: Indices) -> np.uint64:
     return total
 
 
-@kernel(inline=True)
+@kernel
 def index_rows(state: Indices, action: Indices, state_start: Indices) -> int:
     """Fill `state_start`. Gives the first row that does not come after the one before it, or -1."""
     filled = 0
@@ -50,9 +50,9 @@ def index_rows(state: Indices, action: Indices, state_start: Indices) -> int:
     return -1
 
 
-@kernel(inline=True)
+@kernel
 def exact_means(rows: Indices, row_start: Indices, chance: Floats, values: Floats, mean: Floats) -> None:
-    """Work out the `mean` of some rows in three times the precision (Ogita, Rump and Oishi)."""
+    """Work out the `mean` of some rows in three times the precision (Ogita, Rump and Oishi, 2005)."""
     for row in rows:
         total, small, smaller = 0.0, 0.0, 0.0
         for k in range(row_start[row], row_start[row + 1]):
@@ -75,26 +75,27 @@ def _two_sum(a: float, b: float) -> tuple[float, float]:
 
 @register_jitable
 def _two_product(a: float, b: float) -> tuple[float, float]:
-    """The rounded product and its error, by splitting each number into halves of 26 bits (Dekker)."""
+    """The rounded product and its error, from halves of 26 bits (Dekker, 1971)."""
     a_high, b_high = (SPLITTER * a) - (SPLITTER * a - a), (SPLITTER * b) - (SPLITTER * b - b)
     a_low, b_low = a - a_high, b - b_high
     return a * b, a_low * b_low - (((a * b - a_high * b_high) - a_low * b_high) - a_high * b_low)
 
 
-@kernel(inline=True)
+@kernel
 def copy_rows(values: Array, begin: Indices, row_start: Indices, out: Array) -> None:
     for row in range(len(begin)):
         for k in range(row_start[row + 1] - row_start[row]):
             out[row_start[row] + k] = values[begin[row] + k]
 
 
-@kernel(inline=True)
+@kernel
 def counting_sort(row: Indices, row_start: Indices, places: Indices) -> None:
     """Fill `row_start`, which is all 0, and the place of each item once they are in order of `row`."""
     for each in row:
         row_start[each + 1] += 1
+    # Each row's beginning is stored where its end will be, and moves up to that as the row is filled.
     total = 0
-    for each in range(1, len(row_start)):  # a row's beginning goes where its end will be, and moves up to it
+    for each in range(1, len(row_start)):
         row_start[each], total = total, total + row_start[each]
     for item in range(len(row)):
         places[item] = row_start[row[item] + 1]

@@ -1,98 +1,104 @@
-"""Drafts from arrays: dense or sparse, by state and action or by pair."""
+"""Models from arrays, dense or sparse: by state and action, or by pair."""
 
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from qrover.core import concurrency
 from qrover.core.arrays import Array, Flags, Floats, Indices
 from qrover.core.errors import InputError
 from qrover.core.labels import Labels, short_repr
-from qrover.mdp.assemble import MAX_STATES, Draft, select_rows
-from qrover.mdp.start import numbers
-from qrover.mdp.terminal import declared_terminal, refuse_dead_ends
+from qrover.mdp.assemble import MAX_STATES, RawModel, real_array, select_rows
+from qrover.mdp.dynamics import Dynamics, Outcomes
+from qrover.mdp.endpoints import declared_terminal, refuse_dead_ends
 
-Rows = tuple[Indices, Indices, Floats]  # row_start, next_state, probability
+SHARED_FROM = 25_000_000  # transitions, or 300 MB, from which a sparse P is not copied unless that is asked
+
+# P and R are typed `Any`: they may be nested lists, arrays, SciPy's sparse matrices, or lists of those.
 
 
-def pairs_draft(states: Any, actions: Any, P: Any, R: Any, terminal: Any, cost: bool) -> Draft:
-    P = P if is_sparse(P) else numbers(P, "P")
+def read_pairs(states: Any, actions: Any, P: Any, R: Any, terminal: object, cost: bool) -> RawModel:
+    P = P if is_sparse(P) else real_array(P, "P")
     if P.ndim != 2:
         raise InputError(
             f"P must have a row for each pair and a column for each state, not the shape {P.shape}."
         )
-    pairs, count = P.shape
-    state = _codes(states, "states", pairs, count)
-    action, labels = _actions(actions, pairs)
-    draft = Draft(Labels.of(count), labels, state, action, *_sparse_rows(P), cost=cost)
-    R = R if is_sparse(R) else numbers(R, "R")
+    pairs, state_count = P.shape
+    state = _state_positions(states, "states", pairs, state_count)
+    action, labels = _action_positions(actions, pairs)
+    raw = _with_transitions(Labels.of(state_count), labels, state, action, P, cost)
+    R = R if is_sparse(R) else real_array(R, "R")
     if R.shape == (pairs,) and not is_sparse(R):
-        draft = replace(draft, row_reward=R.copy())
+        raw = replace(raw, row_reward=R.copy())
     elif R.shape == P.shape:
-        draft = replace(draft, reward=_at_outcomes(R, draft))
+        raw = replace(raw, reward=_at_outcomes(R, raw))
     else:
         raise InputError(f"R must have the shape {(pairs,)}, or {P.shape} like P, not {R.shape}.")
-    return draft if terminal is None else with_terminal(draft, terminal)
+    return raw if terminal is None else _without_terminal_rows(raw, terminal)
 
 
-def check_dead_ends(draft: Draft, terminal: Any, state_start: Indices, next_state: Indices) -> None:
+def check_dead_ends(raw: RawModel, terminal: object, dynamics: Dynamics) -> None:
     """Run on the checked layout, whose next states are known to exist."""
-    if not (acts := state_start[1:] > state_start[:-1]).all():
-        refuse_dead_ends(draft.states, acts, declared_terminal(terminal, draft.states, acts), next_state)
+    if not (has_action := ~dynamics.is_terminal()).all():
+        declared = declared_terminal(terminal, raw.states, has_action)
+        refuse_dead_ends(raw.states, has_action, declared, dynamics.next_state)
 
 
-def with_terminal(draft: Draft, terminal: Any) -> Draft:
-    """The draft without the rows of the states declared terminal."""
-    acts = np.zeros(len(draft.states), bool)
-    acts[draft.state] = True
-    ends = declared_terminal(terminal, draft.states, acts)[draft.state]
-    return select_rows(draft, np.flatnonzero(~ends)) if ends.any() else draft
+def _without_terminal_rows(raw: RawModel, terminal: object) -> RawModel:
+    """The model without the rows of the states declared terminal."""
+    has_action = np.zeros(len(raw.states), bool)
+    has_action[raw.state] = True
+    ends = declared_terminal(terminal, raw.states, has_action)[raw.state]
+    return select_rows(raw, np.flatnonzero(~ends)) if ends.any() else raw
 
 
-def arrays_draft(P: Any, R: Any, layout: str | None, allowed: Any, terminal: Any, cost: bool) -> Draft:
-    P, count, width, layout = _stacked(P, layout)
-    row = np.arange(count * width)
-    state, action = divmod(row, width) if layout == "SAS" else divmod(row, count)[::-1]
-    draft = Draft(Labels.of(count), Labels.of(width), state, action, *_sparse_rows(P), cost=cost)
-    draft, state_reward = _with_rewards(draft, R, layout)
-    kept = _allowed(allowed, count, width)[state, action]
-    ruinous = np.zeros(len(kept), bool)
-    if draft.row_reward is not None and state_reward is None:
-        ruinous = kept & (draft.row_reward == (np.inf if cost else -np.inf))
-    kept &= ~ruinous
-    filled = np.diff(draft.row_start) > 0
-    acts = np.bincount(state[kept & filled], minlength=count) > 0
-    going_on = ~declared_terminal(terminal, draft.states, acts)[state]
+def read_arrays(
+    P: Any, R: Any, layout: str | None, allowed: object, terminal: object, cost: bool
+) -> RawModel:
+    P, state_count, action_count, layout = _as_matrix(P, layout)
+    row = np.arange(state_count * action_count)
+    state, action = divmod(row, action_count) if layout == "SAS" else divmod(row, state_count)[::-1]
+    raw = _with_transitions(Labels.of(state_count), Labels.of(action_count), state, action, P, cost)
+    raw, state_reward = _with_rewards(raw, R, layout)
+    kept = _allowed_pairs(allowed, state_count, action_count)[state, action]
+    infinitely_bad = np.zeros(len(kept), bool)
+    if raw.row_reward is not None and state_reward is None:
+        infinitely_bad = kept & (raw.row_reward == (np.inf if cost else -np.inf))
+    kept &= ~infinitely_bad
+    filled = np.diff(raw.row_start) > 0
+    has_action = np.bincount(state[kept & filled], minlength=state_count) > 0
+    going_on = ~declared_terminal(terminal, raw.states, has_action)[state]
     kept &= going_on
     if (empty := kept & ~filled).any():
-        raise draft.refuse(
+        raise raw.refuse(
             int(empty.argmax()),
             "the probabilities for {} add up to 0, not 1. To forbid the action, pass allowed=; "
             "if the state ends the episode, list it in terminal=.",
         )
-    _refuse_ruin(draft, kept, state[ruinous & going_on & ~acts[state]])
+    _refuse_hopeless_states(raw, kept, state[infinitely_bad & going_on & ~has_action[state]])
     if state_reward is not None:
-        draft = replace(
-            draft, terminal_value=np.where(np.bincount(state[kept], minlength=count), 0, state_reward)
+        raw = replace(
+            raw, terminal_value=np.where(np.bincount(state[kept], minlength=state_count), 0, state_reward)
         )
-    order = row if layout == "SAS" else row.reshape(width, count).T.ravel()
-    return draft if layout == "SAS" and kept.all() else select_rows(draft, order[kept[order]])
+    order = row if layout == "SAS" else row.reshape(action_count, state_count).T.ravel()
+    return raw if layout == "SAS" and kept.all() else select_rows(raw, order[kept[order]])
 
 
-def _refuse_ruin(draft: Draft, kept: Flags, ruined: Indices) -> None:
+def _refuse_hopeless_states(raw: RawModel, kept: Flags, hopeless: Indices) -> None:
     """A state whose every action is infinitely bad would pass for an ending, and so for a free way out."""
-    if not len(ruined):
+    if not len(hopeless):
         return
-    if (reached := np.isin(draft.next_state, ruined) & kept.repeat(np.diff(draft.row_start))).any():
-        outcome, worst = int(reached.argmax()), "cost of inf" if draft.cost else "reward of -inf"
-        raise draft.refuse(
-            draft.row_of(outcome),
-            f"{{}} leads to state {draft.next_state[outcome]}, where every action has a {worst}. Forbid the "
+    if (reached := np.isin(raw.next_state, hopeless) & kept.repeat(np.diff(raw.row_start))).any():
+        outcome, worst = int(reached.argmax()), "cost of inf" if raw.cost else "reward of -inf"
+        raise raw.refuse(
+            raw.row_of(outcome),
+            f"{{}} leads to state {raw.next_state[outcome]}, where every action has a {worst}. Forbid the "
             "actions that lead there or, if the state ends the episode, list it in terminal=.",
         )
 
 
-def is_sparse(matrix: Any) -> bool:
+def is_sparse(matrix: object) -> bool:
     return hasattr(matrix, "tocsr")  # asking SciPy would import it
 
 
@@ -112,7 +118,7 @@ def _stack(matrices: Any, name: str) -> Any:
     return sparse.vstack(blocks, format="csr")
 
 
-def _stacked(P: Any, layout: str | None) -> tuple[Any, int, int, str]:
+def _as_matrix(P: Any, layout: str | None) -> tuple[Any, int, int, str]:
     """P with its first two axes joined; the numbers of states and actions; the layout."""
     if layout not in (None, "SAS", "ASS"):
         raise InputError(
@@ -122,7 +128,7 @@ def _stacked(P: Any, layout: str | None) -> tuple[Any, int, int, str]:
         flat = _stack(P, "P")
         shape = (len(P), flat.shape[0] // len(P), flat.shape[1])
     else:
-        flat = P if is_sparse(P) else numbers(P, "P")
+        flat = P if is_sparse(P) else real_array(P, "P")
         shape = flat.shape
     if len(shape) != 3 or 0 in shape:
         raise InputError(
@@ -141,7 +147,24 @@ def _stacked(P: Any, layout: str | None) -> tuple[Any, int, int, str]:
     return flat.reshape((-1, shape[2])), shape[2], shape[layout == "SAS"], layout
 
 
-def _sparse_rows(P: Any) -> Rows:
+def _with_transitions(
+    states: Labels, actions: Labels, state: Indices, action: Indices, P: Any, cost: bool
+) -> RawModel:
+    """A model with a row for each row of P, and no rewards yet."""
+    row_start, next_state, probability = _sparse_rows(P)
+    return RawModel(
+        states=states,
+        actions=actions,
+        state=state,
+        action=action,
+        row_start=row_start,
+        next_state=next_state,
+        probability=probability,
+        cost=cost,
+    )
+
+
+def _sparse_rows(P: Any) -> tuple[Indices, Indices, Floats]:
     if not is_sparse(P):
         flat = np.flatnonzero(P != 0)
         starts = flat.searchsorted(np.arange(P.shape[0] + 1) * P.shape[1])
@@ -153,71 +176,80 @@ def _sparse_rows(P: Any) -> Rows:
     wide = P.indices.dtype.itemsize > 4 and size  # narrowing must not turn a wild index into a valid one
     if wide and int(P.indices[:size].view(np.uint64).max()) > MAX_STATES:
         raise InputError("P is not a valid sparse matrix: it has a column index beyond its shape.")
-    return starts.astype(np.int64), P.indices[:size], numbers(P.data[:size], "P")
+    return starts.astype(np.int64), P.indices[:size], real_array(P.data[:size], "P")
 
 
-def _with_rewards(draft: Draft, R: Any, layout: str) -> tuple[Draft, Floats | None]:
-    """The draft with its rewards, and those of the states where they are given as R(s)."""
-    count, width = len(draft.states), len(draft.actions)
-    full = (count, width, count) if layout == "SAS" else (width, count, count)
+def _with_rewards(raw: RawModel, R: Any, layout: str) -> tuple[RawModel, Floats | None]:
+    """The model with its rewards, and those of the states where they are given as R(s)."""
+    state_count, action_count = len(raw.states), len(raw.actions)
+    full = (
+        (state_count, action_count, state_count)
+        if layout == "SAS"
+        else (action_count, state_count, state_count)
+    )
     if _is_sparse_list(R):
         shape = (len(R), *np.shape(R[0]))
         R = _stack(R, "R")
     else:
-        R = R if is_sparse(R) and R.ndim == 3 else numbers(R.toarray() if is_sparse(R) else R, "R")
+        R = R if is_sparse(R) and R.ndim == 3 else real_array(R.toarray() if is_sparse(R) else R, "R")
         shape = R.shape
-    if shape == (count,):
-        return replace(draft, row_reward=R[draft.state]), R
-    if shape == (count, width) or (shape == (width, count) and layout == "ASS"):
+    if shape == (state_count,):
+        return replace(raw, row_reward=R[raw.state]), R
+    if shape == (state_count, action_count) or (shape == (action_count, state_count) and layout == "ASS"):
         return replace(
-            draft, row_reward=(R if shape == (count, width) else R.T)[draft.state, draft.action]
+            raw, row_reward=(R if shape == (state_count, action_count) else R.T)[raw.state, raw.action]
         ), None
     if shape == full:
-        return replace(draft, reward=_at_outcomes(R.reshape((-1, count)), draft)), None
+        return replace(raw, reward=_at_outcomes(R.reshape((-1, state_count)), raw)), None
     raise InputError(
-        f"R must have the shape {(count,)} for R(s), {(count, width)} for R(s, a) "
+        f"R must have the shape {(state_count,)} for R(s), {(state_count, action_count)} for R(s, a) "
         f"or {full} like P, not {shape}."
     )
 
 
-def _at_outcomes(R: Any, draft: Draft) -> Floats:
+def _at_outcomes(R: Any, raw: RawModel) -> Floats:
     """The entries of a matrix where P has its own."""
-    row = np.repeat(np.arange(len(draft.state)), np.diff(draft.row_start))
-    column = np.clip(draft.next_state, 0, len(draft.states) - 1)  # one out of range is refused later
-    return numbers((R.tocsr() if is_sparse(R) else R)[row, column], "R").ravel() if len(row) else np.empty(0)
+    row = np.repeat(np.arange(len(raw.state)), np.diff(raw.row_start))
+    column = np.clip(raw.next_state, 0, len(raw.states) - 1)  # one out of range is refused later
+    return (
+        real_array((R.tocsr() if is_sparse(R) else R)[row, column], "R").ravel() if len(row) else np.empty(0)
+    )
 
 
-def _allowed(allowed: Any, count: int, width: int) -> Flags:
+def _allowed_pairs(allowed: object, state_count: int, action_count: int) -> Flags:
     if allowed is None:
-        return np.ones((count, width), bool)
-    if (flags := numbers(allowed, "allowed")).shape != (count, width):
+        return np.ones((state_count, action_count), bool)
+    if (flags := real_array(allowed, "allowed")).shape != (state_count, action_count):
         raise InputError(
-            f"allowed must have the shape {(count, width)}, states by actions, not {flags.shape}."
+            f"allowed must have the shape {(state_count, action_count)}, states by actions, "
+            f"not {flags.shape}."
         )
     return flags != 0
 
 
-def _one_each(values: Any, name: str, pairs: int) -> None:
+def _check_one_for_each_pair(values: Any, name: str, pairs: int) -> None:
     if not hasattr(values, "__len__") or len(values) != pairs or getattr(values, "ndim", 1) != 1:
         raise InputError(f"{name} must have one item for each of the {pairs:,} rows of P.")
 
 
-def _codes(values: Any, name: str, pairs: int, count: int) -> Indices:
-    _one_each(values, name, pairs)
-    codes: Array = values if getattr(values, "dtype", None) in (np.int32, np.int64) else numbers(values, name)
+def _state_positions(values: Any, name: str, pairs: int, state_count: int) -> Indices:
+    _check_one_for_each_pair(values, name, pairs)
+    codes: Array = (
+        values if getattr(values, "dtype", None) in (np.int32, np.int64) else real_array(values, name)
+    )
     if pairs and not (
-        codes.min() >= 0 and codes.max() < count and (codes.dtype != float or (codes % 1 == 0).all())
+        codes.min() >= 0 and codes.max() < state_count and (codes.dtype != float or (codes % 1 == 0).all())
     ):
-        row = int(np.argmin((codes >= 0) & (codes < count) & (codes % 1 == 0)))
+        row = int(np.argmin((codes >= 0) & (codes < state_count) & (codes % 1 == 0)))
         raise InputError(
-            f"{name}[{row}] is {codes[row]:g}, but P has columns for the states 0 to {count - 1}."
+            f"{name}[{row}] is {codes[row]:g}, but P has columns for the states 0 to {state_count - 1}."
         )
     return np.asarray(codes, np.int64)
 
 
-def _actions(actions: Any, pairs: int) -> tuple[Indices, Labels]:
+def _action_positions(actions: Any, pairs: int) -> tuple[Indices, Labels]:
     """Small whole numbers stand for themselves. Anything else is a label."""
-    _one_each(actions, "actions", pairs)
+    _check_one_for_each_pair(actions, "actions", pairs)
     if not isinstance(actions, np.ndarray) and all(isinstance(x, int | np.integer) for x in actions):
         actions = np.array(actions, np.int64)
     if isinstance(actions, np.ndarray) and actions.dtype.kind in "iu":
@@ -232,3 +264,24 @@ def _actions(actions: Any, pairs: int) -> tuple[Indices, Labels]:
     except TypeError as error:
         raise InputError(f"actions must be hashable, such as numbers, text or tuples: {error}.") from error
     return labels.find_all(items), labels
+
+
+def copied_transitions(model: RawModel | Outcomes) -> tuple[Indices, Floats]:
+    """New arrays for `next_state` and `probability`, which keep a model apart from the user's sparse P."""
+    return model.next_state.astype(np.int32), model.probability.astype(np.float64)
+
+
+def with_own_transitions(raw: RawModel) -> RawModel:
+    next_state, probability = copied_transitions(raw)
+    return replace(raw, next_state=next_state, probability=probability)
+
+
+def checksum(outcomes: Outcomes) -> int:
+    """A number that changes with any next state or probability, to tell if a shared P has been edited."""
+    from qrover.mdp import kernels
+
+    def job(first: int, last: int) -> int:
+        bits = outcomes.probability[first:last].view(np.uint64)
+        return int(kernels.checksum(outcomes.next_state[first:last], bits))
+
+    return hash(tuple(concurrency.map_ranges(job, len(outcomes.probability), 16)))

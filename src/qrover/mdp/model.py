@@ -1,17 +1,20 @@
 """The MDP: states, actions, and what each action may lead to."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from qrover.core.arrays import Floats
 from qrover.core.errors import InputError
-from qrover.core.labels import Labels
-from qrover.mdp import matrices, sharing
-from qrover.mdp.assemble import Draft, assemble
+from qrover.core.labels import Label, Labels
+from qrover.mdp import matrices
+from qrover.mdp.assemble import RawModel, assemble
 from qrover.mdp.description import Drawing, ModelSource
 from qrover.mdp.dynamics import Dynamics, Outcomes
-from qrover.mdp.start import start_distribution
+from qrover.mdp.endpoints import start_distribution
+from qrover.mdp.functions import ActionFunction, OutcomeFunction, StateExplorer, start_chances
 
 if TYPE_CHECKING:
     import gymnasium as gym
@@ -37,25 +40,34 @@ class MDP:
     source: ModelSource | None = None  # None for a model that was made in Python
 
     def __init__(
-        self, draft: Draft, start: Any = None, name: str = "model", drawing: Drawing | None = None
+        self, raw: RawModel, start: object = None, name: str = "model", drawing: Drawing | None = None
     ) -> None:
-        self.dynamics, self.outcomes = assemble(draft)
-        self.states, self.actions, self.cost = draft.states, draft.actions, bool(draft.cost)
+        self.dynamics, self.outcomes = assemble(raw)
+        self.states, self.actions, self.cost = raw.states, raw.actions, bool(raw.cost)
         self.start = start_distribution(start, self.states)
         self.name, self.drawing = name, drawing or Drawing(state_columns=tuple(self.states.columns))
         self._checksum: int | None = None  # of the user's P, while the model shares its memory
 
     def check_unchanged(self) -> None:
         """Refuse to go on if the model shares the memory of a matrix that has been edited since."""
-        if self._checksum is not None and sharing.checksum(self.outcomes) != self._checksum:
+        if self._checksum is not None and matrices.checksum(self.outcomes) != self._checksum:
             raise InputError("P has changed since this model was built from it. Build it with copy=True.")
 
     def stop_sharing(self) -> None:
-        """For what goes on reading the model's arrays after a call has returned."""
+        """Copy any memory that is shared with P, for a caller that will go on reading it later."""
         if self._checksum is not None:
             self.check_unchanged()
-            own, self._checksum = sharing.copied(self.outcomes), None
-            self.dynamics, self.outcomes = self.dynamics._replace(**own), self.outcomes._replace(**own)
+            next_state, probability = matrices.copied_transitions(self.outcomes)
+            self.dynamics = self.dynamics._replace(next_state=next_state, probability=probability)
+            self.outcomes = self.outcomes._replace(next_state=next_state, probability=probability)
+            self._checksum = None
+
+    def start_value(self, values: Floats) -> float | None:
+        """The mean of some values under the start, if the model has one. Other states may be infinite."""
+        if self.start is None:
+            return None
+        with np.errstate(invalid="ignore"):
+            return float((self.start * values)[self.start > 0].sum())
 
     def __repr__(self) -> str:
         return (
@@ -66,13 +78,13 @@ class MDP:
     @classmethod
     def from_arrays(
         cls,
-        P: Any,
-        R: Any,
+        P: object,
+        R: object,
         layout: Literal["SAS", "ASS"] | None = None,
         *,
-        terminal: Any = None,
-        allowed: Any = None,
-        start: Any = None,
+        terminal: object = None,
+        allowed: ArrayLike | None = None,
+        start: object = None,
         cost: bool = False,
     ) -> "MDP":
         """From `P[state, action, next]` ("SAS") or `P[action, state, next]` ("ASS").
@@ -81,21 +93,19 @@ class MDP:
         A false `allowed[state, action]` forbids an action, as does an R(s, a) of -inf (inf with `cost`).
         The states in `terminal` have no actions.
         """
-        draft = matrices.arrays_draft(P, R, layout, allowed, terminal, cost)
-        return cls(
-            replace(draft, **sharing.copied(draft)) if matrices.is_sparse(P) else draft, start, "arrays"
-        )
+        raw = matrices.read_arrays(P, R, layout, allowed, terminal, cost)
+        return cls(matrices.with_own_transitions(raw) if matrices.is_sparse(P) else raw, start, "arrays")
 
     @classmethod
     def from_pairs(
         cls,
-        states: Any,
-        actions: Any,
-        P: Any,
-        R: Any,
+        states: ArrayLike,
+        actions: Collection[Label],
+        P: object,
+        R: object,
         *,
-        terminal: Any = None,
-        start: Any = None,
+        terminal: object = None,
+        start: object = None,
         cost: bool = False,
         copy: bool | None = None,
     ) -> "MDP":
@@ -104,20 +114,20 @@ class MDP:
         `R` may also be a matrix like `P`. A sparse `P` is copied, unless `copy` is False or it has 25 million
         entries or more. The model then shares its memory, and refuses to be used once `P` has changed.
         """
-        draft = matrices.pairs_draft(states, actions, P, R, terminal, cost)
-        copy = len(draft.probability) < sharing.SHARED_FROM if copy is None else copy
+        raw = matrices.read_pairs(states, actions, P, R, terminal, cost)
+        copy = len(raw.probability) < matrices.SHARED_FROM if copy is None else copy
         if copy and matrices.is_sparse(P):
-            draft = replace(draft, **sharing.copied(draft))
-        mdp = cls(draft, start, "pairs")
-        matrices.check_dead_ends(draft, terminal, mdp.dynamics.state_start, mdp.dynamics.next_state)
+            raw = matrices.with_own_transitions(raw)
+        mdp = cls(raw, start, "pairs")
+        matrices.check_dead_ends(raw, terminal, mdp.dynamics)
         if not copy:
-            mdp._checksum = sharing.checksum(mdp.outcomes)
+            mdp._checksum = matrices.checksum(mdp.outcomes)
         return mdp
 
     @classmethod
     def from_table(
         cls,
-        source: Any,
+        source: object,
         *,
         state: str | Sequence[str] | None = None,
         action: str | Sequence[str] | None = None,
@@ -126,8 +136,8 @@ class MDP:
         reward: str | None = None,
         cost: str | None = None,
         terminated: str | None = None,
-        terminal: Any = None,
-        start: Any = None,
+        terminal: object = None,
+        start: object = None,
         sheet: str | None = None,
         encoding: str | None = None,
         decimal: str | None = None,
@@ -138,24 +148,33 @@ class MDP:
         or "none". A next state without rows is refused unless it is declared or its row is `terminated`.
         """
         from qrover.mdp import table
+        from qrover.tables.sources import read_table
 
-        names = table.Columns(state, action, next_state, probability, reward, cost, terminated)
-        read = table.read(source, names, sheet=sheet, encoding=encoding, decimal=decimal)
+        names = table.ModelColumns(
+            state=state,
+            action=action,
+            next_state=next_state,
+            probability=probability,
+            reward=reward,
+            cost=cost,
+            terminated=terminated,
+        )
+        cells = read_table(source, names.every(), sheet=sheet, encoding=encoding, decimal=decimal)
         keywords = names._asdict() | {"terminal": terminal, "start": start}
         keywords |= {"sheet": sheet, "encoding": encoding, "decimal": decimal}
-        mdp = cls(table.table_draft(read, names, terminal, start), start, read.source)
-        mdp.source = table.source_of(source, read.source, keywords)
+        mdp = cls(table.read_model(cells, names, terminal, start), start, cells.source)
+        mdp.source = table.source_of(source, cells.source, keywords)
         return mdp
 
     @classmethod
     def from_function(
         cls,
-        actions: Callable[[Any], Iterable[Any] | None] | Iterable[Any],
-        outcomes: Callable[[Any, Any], Iterable[Sequence[Any]]],
-        start: Any = None,
+        actions: ActionFunction | Iterable[Label],
+        outcomes: OutcomeFunction,
+        start: object = None,
         *,
-        states: Iterable[Any] = (),
-        terminal_value: Callable[[Any], float] | None = None,
+        states: Iterable[Label] = (),
+        terminal_value: Callable[[Label], float] | None = None,
         cost: bool = False,
         max_states: int = MAX_FUNCTION_STATES,
     ) -> "MDP":
@@ -165,23 +184,31 @@ class MDP:
         `terminal_value(state)` or 0. `outcomes(state, action)` yields `(probability, next_state, reward)`,
         with a fourth item that is true if that step ends the episode.
         """
-        from qrover.mdp.explore import Explorer, start_chances
-
         chances, states = start_chances(start), list(states)
         if chances is None and not states:
             raise InputError("from_function needs somewhere to begin: give start, or a list of states.")
-        explorer = Explorer(actions, outcomes, max_states, cost)
-        return cls(explorer.draft([*states, *(chances or ())], terminal_value), chances, "function")
+        explorer = StateExplorer(actions, outcomes, max_states, cost)
+        return cls(explorer.explore([*states, *(chances or ())], terminal_value), chances, "function")
 
     @classmethod
-    def from_env(cls, env: Any, *, trust_table: bool = False, **options: Any) -> "MDP":
+    def from_env(
+        cls, env: "str | gym.Env[Any, Any]", *, trust_table: bool = False, **options: object
+    ) -> "MDP":
         """From the `P` table of a Gymnasium environment, or of an id made with `options`. No time limit.
 
         Refused where something is known to act outside the table, unless `trust_table`.
         """
-        from qrover.mdp.gym_table import env_model
+        from qrover.mdp import env as gym_tables
 
-        return env_model(cls, env, trust_table, options)
+        if isinstance(env, str):
+            with gym_tables.make_env(env, options) as made:
+                mdp = cls.from_env(made, trust_table=trust_table)
+            mdp.name, mdp.source = env, gym_tables.source_of(env, options)
+            return mdp
+        env = gym_tables.check_table(env, trust_table, options)
+        if isinstance(env.unwrapped, gym_tables.ModelEnv):
+            return env.unwrapped.mdp
+        return cls(gym_tables.read_model(env), gym_tables.start_of(env), gym_tables.name_of(env))
 
     def to_frame(self) -> "pl.DataFrame":
         """A row for each outcome. `from_table` makes of it a model with the same values."""

@@ -1,134 +1,150 @@
-"""The long-run average reward for each step, called the gain. It may differ from state to state.
+"""The long-run average reward for each step, called the gain, in a multichain model (Puterman, chapter 9).
 
-Once the best gain inside each loop is known, what remains is a problem at discount 1: which loop to settle
-in, where ending is worth 0.
+The gain may differ from state to state. Once the best gain inside each maximal end component is known, what
+remains is a problem at discount 1: which component to stay in, where terminating is worth 0 (Ashok,
+Chatterjee, Daca, Křetínský and Meggendorfer, 2017).
 """
 
 import functools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from qrover.core.arrays import Floats, Indices
+from qrover.core.arrays import Flags, Floats, Indices
 from qrover.mdp.dynamics import Dynamics
-from qrover.planning.gains import Settled, settle
-from qrover.planning.graph import Loops, find_loops, inverse, take_rows
-from qrover.planning.merging import Merged
-from qrover.planning.steps import Job, Plan, Step, Unbounded, finish
-from qrover.planning.sweeps import EPSILON, can_end, for_rows, is_terminal, look_ahead, of_rows, shaped
-from qrover.planning.tolerance import TOLERANCE, accepted, largest_value
-from qrover.planning.undiscounted import undiscounted_steps
+from qrover.planning.bellman import EPSILON, chosen_values, q_values, residual_mdp
+from qrover.planning.end_components import (
+    ComponentGains,
+    EndComponents,
+    Quotient,
+    component_gains,
+    maximal_end_components,
+)
+from qrover.planning.graph import inverse_permutation, policy_chain, take_rows
+from qrover.planning.plan import (
+    TOLERANCE,
+    Iterate,
+    Plan,
+    SolverOptions,
+    Unbounded,
+    final_plan,
+    largest_finite,
+)
+from qrover.planning.undiscounted import solve_undiscounted
 
 
-def average_steps(dynamics: Dynamics, job: Job) -> Iterator[Step]:
-    loops = find_loops(dynamics)
+class _GainOptimalPolicy(NamedTuple):
+    gain: Floats
+    bias: Floats
+    rows: Indices
+    error: float  # what choosing among the end components adds to the error of their gains
+
+
+def solve_average(dynamics: Dynamics, options: SolverOptions) -> Iterator[Iterate]:
+    components = maximal_end_components(dynamics)
     rows: Indices = np.array(-1)
-    for settled in settle(dynamics, loops, job):
-        changed, rows = int((settled.rows != rows).sum()), settled.rows
-        plan = functools.partial(_plan, dynamics, loops, settled, job)
-        bound = float(settled.error.max())
-        yield Step(bound, 2 * bound, changed, plan)
+    for gains in component_gains(dynamics, components, options):
+        changed, rows, bound = int((gains.rows != rows).sum()), gains.rows, float(gains.error.max())
+        yield Iterate(
+            bound, 2 * bound, changed, functools.partial(_plan, dynamics, components, gains, options)
+        )
 
 
-def _plan(dynamics: Dynamics, loops: Loops, settled: Settled, job: Job) -> Plan:
-    states = len(settled.gain)
-    unpaid = dynamics._replace(reward=np.zeros(len(dynamics.reward)), terminal_value=np.zeros(states))
-    gain, bias, rows, _ = settled
-    rise, bound = unpaid.reward, float(settled.error.max())
-    if len(loops.rows) < len(dynamics.reward) or is_terminal(dynamics).any():
-        settled = _with_ties(settled, job)
-        gain, rows, error = _choose_loops(unpaid, loops, settled, job)
-        rise = np.minimum(look_ahead(unpaid, 1.0, gain) - for_rows(dynamics, gain), 0.0)
-        stays = (rows >= 0) & (rows == settled.rows) & (gain <= settled.gain + _margin(gain, error))
-        # A loop that is far worse than its way out, such as a huge penalty, may be known only roughly.
-        bound = float(settled.error[~(settled.gain + settled.error < gain - error)].max(initial=0.0))
-        rows, bias, error = _best_way_there(dynamics, gain, rise, rows, stays, bias, error, job)
-        bound += error
-    advantage = shaped(dynamics, 1.0, bias)[0].reward
-    advantage -= for_rows(dynamics, of_rows(dynamics, advantage, rows))
-    q = for_rows(dynamics, gain) + rise + np.fmin(advantage, 0.0)
-    return Plan(
-        gain, rows, q, bound, bias - (0.0 if is_terminal(dynamics).any() else bias[np.isnan(bias).argmin()])
+def _plan(
+    dynamics: Dynamics, components: EndComponents, gains: ComponentGains, options: SolverOptions
+) -> Plan:
+    unpaid = dynamics._replace(
+        reward=np.zeros(dynamics.row_count), terminal_value=np.zeros(dynamics.state_count)
     )
+    policy, bound = _GainOptimalPolicy(gains.gain, gains.bias, gains.rows, 0.0), float(gains.error.max())
+    gain_change = unpaid.reward  # P g - g, which is below 0 for a row that gives up some gain
+    has_terminal = dynamics.is_terminal().any()
+    if len(components.rows) < dynamics.row_count or has_terminal:
+        gains = _equalise_ties(gains, options)
+        policy = _choose_components(unpaid, components, gains, options)
+        gain, rows = policy.gain, policy.rows
+        gain_change = np.minimum(q_values(unpaid, 1.0, gain) - dynamics.for_rows(gain), 0.0)
+        stays = (rows >= 0) & (rows == gains.rows) & (gain <= gains.gain + _tie_margin(gain, policy.error))
+        # A component that is far worse than its way out, as with a huge penalty, may be known only roughly.
+        bound = float(gains.error[~(gains.gain + gains.error < gain - policy.error)].max(initial=0.0))
+        policy = _maximise_bias(dynamics, policy, gain_change, stays, options)
+    advantage = residual_mdp(dynamics, 1.0, policy.bias)[0].reward
+    advantage -= dynamics.for_rows(chosen_values(dynamics, advantage, policy.rows))
+    q = dynamics.for_rows(policy.gain) + gain_change + np.fmin(advantage, 0.0)
+    origin = 0.0 if has_terminal else policy.bias[np.isnan(policy.bias).argmin()]
+    return Plan(policy.gain, policy.rows, q, bound + policy.error, bias=policy.bias - origin)
 
 
-def _with_ties(settled: Settled, job: Job) -> Settled:
-    """Make gains equal, to each other or to 0, where their errors overlap: noise must not choose the loop."""
-    gain, error = np.append(settled.gain, 0.0), np.append(settled.error, 0.0)
+def _equalise_ties(gains: ComponentGains, options: SolverOptions) -> ComponentGains:
+    """Make gains equal, to each other or to 0, where their errors overlap. Rounding must not decide."""
+    gain, error = np.append(gains.gain, 0.0), np.append(gains.error, 0.0)
     order = np.argsort(gain)
     apart = np.diff(gain[order]) > error[order][1:] + error[order][:-1]
-    tie = np.append(0, apart.cumsum())[inverse(order)]
+    tie = np.append(0, apart.cumsum())[inverse_permutation(order)]
     by_error = np.lexsort((error, tie))
     surest = by_error[tie[by_error].searchsorted(tie)]
     moved = np.abs(gain[surest] - gain)
-    affordable = error + moved <= accepted(job, np.abs(gain).max()) / 2
-    affordable &= moved <= 2 * error
-    return settled._replace(
+    affordable = (error + moved <= options.accepted_error(np.abs(gain).max()) / 2) & (moved <= 2 * error)
+    return gains._replace(
         gain=np.where(affordable, gain[surest], gain)[:-1], error=(error + moved * affordable)[:-1]
     )
 
 
-def _margin(gain: Floats, error: float) -> Floats:
-    """Within which gains count as equal. The error of a huge gain elsewhere must not make small ones tie."""
+def _tie_margin(gain: Floats, error: float) -> Floats:
+    """Gains this near count as equal. The error of a huge gain elsewhere must not make small ones tie."""
     return np.minimum(error, TOLERANCE * np.abs(gain))
 
 
-def _choose_loops(
-    unpaid: Dynamics, loops: Loops, settled: Settled, job: Job
-) -> tuple[Floats, Indices, float]:
-    """The best gain that each state can expect to settle for, a policy that does, and the error added."""
-    merged = Merged(unpaid, loops, stop=settled.gain)
-    choice = finish(
-        undiscounted_steps(merged.dynamics, job.inner(job.tolerance / 8)._replace(relative=job.relative))
+def _choose_components(
+    unpaid: Dynamics, components: EndComponents, gains: ComponentGains, options: SolverOptions
+) -> _GainOptimalPolicy:
+    """The best gain that each state can expect: the total of a model in which only stopping pays."""
+    quotient = Quotient(unpaid, components, stop_reward=gains.gain)
+    inner = options.for_subproblem(options.tolerance / 8)._replace(
+        refine_small_values=options.refine_small_values
     )
-    # However long it takes to settle, no policy does worse than the worst loop or better than the best.
-    gains = np.append(settled.gain[loops.member >= 0], [0.0] * can_end(unpaid))
-    choice = choice._replace(
-        values=choice.values.clip(gains.min(), gains.max()),
-        error_bound=min(choice.error_bound, np.ptp(gains)),
+    choice = final_plan(solve_undiscounted(quotient.dynamics, inner))
+    # However long the way, every policy's gain is between the worst component's and the best's.
+    possible = np.append(gains.gain[components.inside], [0.0] * unpaid.can_terminate())
+    gain, error = (
+        choice.values.clip(possible.min(), possible.max()),
+        min(choice.error_bound, np.ptp(possible)),
     )
-    # Of equally good loops, the one that a state is in will do.
-    own = settled.gain[merged.kept]
-    stops = (loops.member[merged.kept] >= 0) & (choice.values <= own + _margin(own, choice.error_bound))
-    rows = merged.lift(np.where(stops, merged.dynamics.state_start[1:] - 1, choice.rows))
-    return (
-        choice.values[merged.state],
-        np.where(stops[merged.state], settled.rows, rows),
-        3 * choice.error_bound,
-    )
+    # Of equally good components, the one that a state is in will do.
+    own_gain = gains.gain[quotient.original_state]
+    stops = components.inside[quotient.original_state] & (gain <= own_gain + _tie_margin(own_gain, error))
+    rows = quotient.lift(np.where(stops, quotient.dynamics.state_start[1:] - 1, choice.rows))
+    rows = np.where(stops[quotient.merged_state], gains.rows, rows)
+    return _GainOptimalPolicy(gain[quotient.merged_state], gains.bias, rows, 3 * error)
 
 
-def _best_way_there(
-    dynamics: Dynamics,
-    gain: Floats,
-    rise: Floats,
-    rows: Indices,
-    stays: np.ndarray,
-    bias: Floats,
-    error: float,
-    job: Job,
-) -> tuple[Indices, Floats, float]:
-    """Of the policies with the best gain, one that earns the most before it settles, with its bias and error.
+def _maximise_bias(
+    dynamics: Dynamics, policy: _GainOptimalPolicy, gain_change: Floats, stays: Flags, options: SolverOptions
+) -> _GainOptimalPolicy:
+    """Of the policies with the best gain, one that earns the most on its way to the states where it `stays`.
 
-    The average is blind to the first steps, but people are not.
+    The average is blind to the first steps, but people are not. This solves the second of the multichain
+    optimality equations, over the actions that satisfy the first (Puterman, section 9.1).
     """
-    keeps_gain = rise >= -for_rows(dynamics, _margin(gain, 2 * error + 8 * EPSILON * np.abs(gain).max()))
+    gain, rows = policy.gain, policy.rows
+    margin = _tie_margin(gain, 2 * policy.error + 8 * EPSILON * np.abs(gain).max())
+    keeps_gain = gain_change >= -dynamics.for_rows(margin)
     keeps_gain[rows[rows >= 0]] = True
-    usable = np.flatnonzero(keeps_gain & ~for_rows(dynamics, stays))
-    way = take_rows(dynamics._replace(reward=dynamics.reward - for_rows(dynamics, gain)), usable)
-    way = way._replace(terminal_value=np.where(stays, bias, dynamics.terminal_value))
+    usable = np.flatnonzero(keeps_gain & ~dynamics.for_rows(stays))
+    transient = take_rows(dynamics._replace(reward=dynamics.reward - dynamics.for_rows(gain)), usable)
+    transient = transient._replace(terminal_value=np.where(stays, policy.bias, dynamics.terminal_value))
     try:
-        best = finish(undiscounted_steps(way, job.inner(job.tolerance)))
+        best = final_plan(solve_undiscounted(transient, options.for_subproblem(options.tolerance)))
     except Unbounded:  # the gains are still too rough
-        return rows, bias, error
+        return policy
     if best.error_bound == np.inf:  # the way there takes too long for its total to be known
-        return rows, np.where(is_terminal(way), way.terminal_value, np.nan), error
-    taken = best.rows[best.rows >= 0]
-    chain = take_rows(way, taken)._replace(
-        reward=np.zeros(len(taken)), terminal_value=np.where(stays, gain, 0.0)
-    )
-    earned = finish(undiscounted_steps(chain, job.inner(job.tolerance / 8)))
+        return policy._replace(bias=np.where(transient.is_terminal(), transient.terminal_value, np.nan))
+    chain = policy_chain(transient, best.rows)
+    chain = chain._replace(reward=np.zeros(chain.row_count), terminal_value=np.where(stays, gain, 0.0))
+    earned = final_plan(solve_undiscounted(chain, options.for_subproblem(options.tolerance / 8)))
     loss = float((gain - earned.values).max()) + earned.error_bound
-    if not loss <= accepted(job, largest_value(gain)) / 4:
-        return rows, best.values, error
-    return np.where(stays, rows, np.append(usable, -1)[best.rows]), best.values, error + max(loss, 0.0)
+    if not loss <= options.accepted_error(largest_finite(gain)) / 4:
+        return policy._replace(bias=best.values)
+    rows = np.where(stays, rows, np.append(usable, -1)[best.rows])
+    return _GainOptimalPolicy(gain, best.values, rows, policy.error + max(loss, 0.0))

@@ -1,4 +1,4 @@
-"""Turning the policies and values that users give into a model's own rows."""
+"""Turning a policy that a user gives into a model's own rows."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,53 +9,9 @@ from qrover.core.arrays import Floats
 from qrover.core.errors import InputError
 from qrover.core.labels import Labels, short_repr
 from qrover.mdp.model import MDP
-from qrover.planning.graph import owners
-from qrover.planning.sweeps import is_terminal
 from qrover.policies.adapter import looked_up, normalised, not_a_policy, spread_out
 from qrover.policies.base import Policy
 from qrover.policies.table import TablePolicy
-
-
-def check_model(mdp: Any, caller: str) -> MDP:
-    if not isinstance(mdp, MDP):
-        raise InputError(
-            f"{caller} needs an MDP, not {short_repr(mdp)}. Build one with MDP.from_table, from_arrays, "
-            "from_pairs, from_function or from_env."
-        )
-    mdp.check_unchanged()
-    return mdp
-
-
-def signed(mdp: MDP, values: Any) -> Any:
-    """Costs as rewards, and back."""
-    return 0.0 - values if mdp.cost else values
-
-
-def from_start(mdp: MDP, values: Floats) -> float | None:
-    """The mean of the values under the model's start, if it has one. Other states may be infinite."""
-    if mdp.start is None:
-        return None
-    with np.errstate(invalid="ignore"):
-        return float((mdp.start * values)[mdp.start > 0].sum())
-
-
-def state_values(mdp: MDP, values: Any, name: str, finite: bool = True) -> Floats:
-    """Values to be maximised, from an array in the states' order, or a mapping (terminal ones optional)."""
-    try:
-        if isinstance(values, Mapping):
-            array = np.where(is_terminal(mdp.dynamics), signed(mdp, mdp.dynamics.terminal_value), np.nan)
-            array[mdp.states.indices(list(values), "state")] = list(values.values())
-        else:
-            array = np.array(values, float)
-    except InputError:
-        raise
-    except (TypeError, ValueError):
-        raise InputError(f"{name} must be numbers, one for each state.") from None
-    if array.shape != (len(mdp.states),):
-        raise InputError(f"{name} has the shape {array.shape}, but the model has {len(mdp.states):,} states.")
-    if (wrong := ~np.isfinite(array) if finite else np.isnan(array)).any():
-        raise InputError(f"{name} has no finite value for state {short_repr(mdp.states[wrong.argmax()])}.")
-    return signed(mdp, array)
 
 
 def row_chances(mdp: MDP, policy: Any) -> Floats:
@@ -97,7 +53,7 @@ def _asking(policy: Policy, mdp: MDP) -> Callable[[int], dict[Any, float]]:
 
 
 def _from_choices(mdp: MDP, choose: Callable[[int], Any]) -> Floats:
-    live = np.flatnonzero(~is_terminal(mdp.dynamics))
+    live = np.flatnonzero(~mdp.dynamics.is_terminal())
     states, actions, chances = spread_out(live, map(choose, live.tolist()), mdp.actions)
     return _place(mdp, states, mdp.actions.find_all(actions), chances, actions.__getitem__)
 
@@ -105,7 +61,7 @@ def _from_choices(mdp: MDP, choose: Callable[[int], Any]) -> Floats:
 def _from_matrix(mdp: MDP, matrix: Floats) -> Floats:
     if matrix.shape != (shape := (len(mdp.states), len(mdp.actions))):
         raise InputError(f"the policy's chances have the shape {matrix.shape}; the model needs {shape}.")
-    states, actions = np.nonzero((matrix != 0) & ~is_terminal(mdp.dynamics)[:, None])
+    states, actions = np.nonzero((matrix != 0) & ~mdp.dynamics.is_terminal()[:, None])
     return _place(
         mdp, states, actions, matrix[states, actions].astype(float), lambda i: mdp.actions[actions[i]]
     )
@@ -114,14 +70,14 @@ def _from_matrix(mdp: MDP, matrix: Floats) -> Floats:
 def _from_table(mdp: MDP, policy: TablePolicy) -> Floats:
     states, own, chances = policy.choices()
     states = mdp.states.find_all(policy.states)[states]
-    used = (states >= 0) & ~is_terminal(mdp.dynamics)[states]
+    used = (states >= 0) & ~mdp.dynamics.is_terminal()[states]
     actions = mdp.actions.find_all(policy.actions)[own := own[used]]
     return _place(mdp, states[used], actions, chances[used], lambda i: policy.actions[own[i]])
 
 
 def _place(mdp: MDP, states: Any, actions: Any, chances: Floats, label: Callable[[int], Any]) -> Floats:
     """Put each chance on its row, and check that the actions are allowed and the chances add up."""
-    dynamics, owner = mdp.dynamics, owners(mdp.dynamics)
+    dynamics, owner = mdp.dynamics, mdp.dynamics.row_states()
     pairs = np.append(owner * np.int64(len(mdp.actions)) + dynamics.action, -1)
     wanted = states * len(mdp.actions) + actions
     rows = pairs[:-1].searchsorted(wanted)
@@ -129,8 +85,8 @@ def _place(mdp: MDP, states: Any, actions: Any, chances: Floats, label: Callable
         state = states[at := int(wrong.argmax())]
         allowed = mdp.actions.take(dynamics.action[slice(*dynamics.state_start[state : state + 2])][:12])
         raise InputError(
-            f"the policy takes action {short_repr(label(at))} in state {short_repr(mdp.states[state])}, which allows "
-            f"{', '.join(map(short_repr, allowed))}."
+            f"the policy takes action {short_repr(label(at))} in state {short_repr(mdp.states[state])}, "
+            f"which allows {', '.join(map(short_repr, allowed))}."
         )
     return np.bincount(rows, normalised(states, chances, mdp.states.__getitem__), len(pairs))[:-1].astype(
         float

@@ -1,97 +1,110 @@
-"""The sweep on an NVIDIA GPU. The model and the values stay there until someone asks for them."""
+"""The sweeps on an NVIDIA GPU. The model and the values stay there until someone asks for them."""
 
-import importlib
 import math
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from qrover.core.arrays import Floats, Indices
+from qrover.core.arrays import Array, Floats, Indices
 from qrover.core.errors import QroverError
-from qrover.planning.sweeps import Backup, Sweeper, expected
+from qrover.planning.bellman import expected_value, first_row_reaching
+from qrover.planning.sweeper import SweepArrays, Sweeper, SweepStatistics
 
-cuda: Any = importlib.import_module("numba.cuda")  # its types are those of the compiler, not of the kernels
+if TYPE_CHECKING:
+    cuda: Any  # its annotations describe the compiler, and not what a kernel may do
+else:
+    from numba import cuda
 
 THREADS = 256  # in a block; a power of two
 LOADS = 5  # outcomes that each thread has in flight at once
 TILE = THREADS * LOADS
-MOST_BLOCKS = 2048  # for the kernels that report a figure from each block
-FIGURES = 4  # the greatest fall, the greatest rise, the largest value, and the number of changed actions
+MAX_BLOCKS = 2048  # for the kernels that report statistics from each block
+STATISTICS = 4  # the greatest fall, the greatest rise, the largest value, and the number of changed actions
 
-vars(np).setdefault("row_stack", np.vstack)  # numba-cuda 0.30 cannot compile without it; NumPy 2.5 drops it
-
-_expected = cuda.jit(device=True)(expected)
+_expected_value = cuda.jit(device=True)(expected_value)
+_first_row_reaching = cuda.jit(device=True)(first_row_reaching)
 
 
 class GpuSweeper(Sweeper):
-    patient = True
-    _fetched: Backup | None = None
+    """A `Sweeper` whose `_arrays` are on the device."""
 
-    def fetch(self) -> Backup:
-        if self._fetched is None:
-            self._fetched = Backup(*(array.copy_to_host() for array in self._on_device()))
-        return self._fetched._replace(q=self._fetched.q[: len(self.dynamics.reward)])
+    prefers_sweeps = True
+    _on_host: SweepArrays | None = None
+
+    def arrays(self) -> SweepArrays:
+        if self._on_host is None:
+            self._on_host = SweepArrays._make(map(_download, self._arrays))
+        return self._on_host._replace(q=self._on_host.q[: self.dynamics.row_count])
 
     def load(self, values: Floats | None = None, rows: Indices | None = None) -> None:
-        for array, given in ((self._before, values), (self._rows, rows)):
+        for array, given in ((self._arrays.values, values), (self._arrays.rows, rows)):
             if given is not None:
-                array.copy_to_device(np.ascontiguousarray(given, array.dtype))
-                self._fetched = None
+                _overwrite(array, given)
+                self._on_host = None
         self._all_zero = self._all_zero and values is None
 
     def advance(self) -> None:
         super().advance()
-        self._fetched = None
+        self._on_host = None
 
-    def _on_device(self) -> tuple[Any, ...]:
-        return self._before, self._after, self._q, self._rows
-
-    def _allocate(self) -> None:
-        model = self.dynamics
+    def _allocate(self) -> SweepArrays:
+        model, states = self.dynamics, self.state_count
         row_start = model.row_start.astype(np.int32) if len(model.next_state) < 2**31 else model.row_start
-        outcomes = row_start, model.next_state, model.probability, model.reward
-        needed = sum(array.nbytes for array in outcomes) + model.reward.nbytes + 40 * self.states
+        by_row = row_start, model.next_state, model.probability, model.reward
+        self._blocks = min(math.ceil(states / THREADS), MAX_BLOCKS)
         try:
-            self._outcomes = [_upload(array) for array in outcomes]
-            self._states = _upload(model.state_start), _upload(model.terminal_value)
-            self._before, self._after = _upload(np.zeros(self.states)), cuda.device_array(self.states)
-            self._q, self._rows = (
-                cuda.device_array(max(len(model.reward), 1)),
-                _upload(np.full(self.states, -1)),
+            self._by_row = [_upload(array) for array in by_row]
+            self._state_start, self._terminal_value = map(_upload, (model.state_start, model.terminal_value))
+            self._statistics = cuda.device_array((self._blocks, STATISTICS))
+            return SweepArrays(
+                values=_upload(np.zeros(states)),
+                new_values=cuda.device_array(states),
+                q=cuda.device_array(max(model.row_count, 1)),
+                rows=_upload(np.full(states, -1)),
             )
         except Exception as error:
             if "OUT_OF_MEMORY" not in str(error):
                 raise
+            needed = sum(array.nbytes for array in by_row) + model.reward.nbytes + 40 * states
             raise QroverError(
                 f"the GPU has no room for this model's {needed / 1e9:.1f} GB. Use the CPU."
             ) from error
-        self._blocks = min(math.ceil(self.states / THREADS), MOST_BLOCKS)
-        self._figures = cuda.device_array((self._blocks, FIGURES))
-        self.widest = int(np.diff(model.row_start).max(initial=0))
 
-    def _sweep(self, discount: float) -> tuple[float, float, float, int, int]:
-        if rows := len(self.dynamics.reward):
-            _launch(_q_values, math.ceil(rows / THREADS), *self._outcomes, discount, self._before, self._q)
-        _launch(_choose, self._blocks, *self._states, self.noise / 2, *self._on_device(), self._figures)
-        return *self._read_figures(), self.widest
+    def _sweep(self, discount: float, margin: float) -> SweepStatistics:
+        if rows := self.dynamics.row_count:
+            blocks = math.ceil(rows / THREADS)
+            _launch(_q_values, blocks, *self._by_row, discount, self._arrays.values, self._arrays.q)
+        by_state = self._state_start, self._terminal_value
+        _launch(_maximise, self._blocks, *by_state, margin, *self._arrays, self._statistics)
+        return self._read_statistics()
 
-    def _follow(self) -> tuple[float, float]:
-        arrays = self._before, self._after, self._rows, self._figures
-        _launch(_follow, self._blocks, *self._outcomes, self._states[1], self.discount, *arrays)
-        return self._read_figures()[:2]
+    def _evaluation_sweep(self) -> tuple[float, float]:
+        model = *self._by_row, self._terminal_value, self.discount
+        values, new_values, _, rows = self._arrays
+        _launch(_evaluation_sweep, self._blocks, *model, values, new_values, rows, self._statistics)
+        found = self._read_statistics()
+        return found.min_change, found.max_change
 
-    def _read_figures(self) -> tuple[float, float, float, int]:
-        fall, rise, largest, changed = self._figures.copy_to_host().T
-        self._fetched = None
-        return -float(fall.max()), float(rise.max()), float(largest.max()), int(changed.sum())
+    def _read_statistics(self) -> SweepStatistics:
+        fall, rise, size, changed = _download(self._statistics).T
+        self._on_host = None
+        return SweepStatistics(-float(fall.max()), float(rise.max()), float(size.max()), int(changed.sum()))
 
 
-def _upload(array: np.ndarray) -> Any:
+def _upload(array: Array) -> Array:
     return cuda.to_device(array if len(array) else np.zeros(1, array.dtype))
 
 
-def _launch(kernel: Any, blocks: int, *arguments: Any) -> None:
+def _overwrite(array: Any, values: Array) -> None:
+    array.copy_to_device(np.ascontiguousarray(values, array.dtype))
+
+
+def _download(array: Any) -> Array:
+    return array.copy_to_host()
+
+
+def _launch(kernel: Any, blocks: int, *arguments: object) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*Grid size")  # a small model cannot fill a GPU
         kernel[blocks, THREADS](*arguments)
@@ -107,7 +120,10 @@ def _q_values(
     values: Floats,
     q: Floats,
 ) -> None:
-    """A block reads its rows' outcomes side by side, which is twice as quick; then each thread adds a row."""
+    """Q = r + γ P V. A block reads its rows' outcomes side by side, and then each thread adds up one row.
+
+    That is twice as quick as if each thread read its own.
+    """
     terms = cuda.shared.array(TILE, np.float64)
     thread, first = cuda.threadIdx.x, cuda.blockIdx.x * THREADS
     last = min(first + THREADS, len(q))
@@ -120,8 +136,8 @@ def _q_values(
             k = np.uint64(min(tile + at, stop - 1))  # no branch, so that the loads overlap
             terms[at] = probability[k] * values[np.uint32(next_state[k])]
         cuda.syncthreads()
-        for own in range(np.int32(min(max(begin - tile, 0), TILE)), np.int32(max(min(end - tile, TILE), 0))):
-            total += terms[np.uint32(own)]
+        for slot in range(np.int32(min(max(begin - tile, 0), TILE)), np.int32(max(min(end - tile, TILE), 0))):
+            total += terms[np.uint32(slot)]
         cuda.syncthreads()
         tile += TILE
     if first + thread < last:
@@ -129,70 +145,73 @@ def _q_values(
 
 
 @cuda.jit
-def _choose(
+def _maximise(
     state_start: Indices,
     terminal_value: Floats,
     margin: float,
-    before: Floats,
-    after: Floats,
+    values: Floats,
+    new_values: Floats,
     q: Floats,
     rows: Indices,
-    figures: Floats,
+    statistics: Floats,
 ) -> None:
-    fall, rise, largest, changed = -math.inf, -math.inf, 0.0, 0.0
-    for state in range(cuda.grid(1), len(before), cuda.gridsize(1)):
-        top, bottom = state_start[state], state_start[state + 1]
-        best = -math.inf if top < bottom else terminal_value[state]
-        for row in range(top, bottom):
+    fall, rise, magnitude, changed = -math.inf, -math.inf, 0.0, 0.0
+    for state in range(cuda.grid(1), len(values), cuda.gridsize(1)):
+        begin, end = state_start[state], state_start[state + 1]
+        best = -math.inf if begin < end else terminal_value[state]
+        for row in range(begin, end):
             best = max(best, q[np.uint64(row)])
-        if top < bottom and (rows[state] < 0 or q[rows[state]] < best - margin):
-            while q[top] < best - margin:
-                top += 1
-            rows[state] = top
+        if begin < end and (rows[state] < 0 or q[rows[state]] < best - margin):
+            rows[state] = _first_row_reaching(q, begin, best - margin)
             changed += 1
-        after[state] = best
-        fall, rise = max(fall, before[state] - best), max(rise, best - before[state])
-        largest = max(largest, max(abs(best), abs(before[state])))
-    _report(fall, rise, largest, changed, figures)
+        new_values[state] = best
+        fall, rise = max(fall, values[state] - best), max(rise, best - values[state])
+        magnitude = max(magnitude, max(abs(best), abs(values[state])))
+    _reduce(fall, rise, magnitude, changed, statistics)
 
 
 @cuda.jit
-def _follow(
+def _evaluation_sweep(
     row_start: Indices,
     next_state: Indices,
     probability: Floats,
     reward: Floats,
     terminal_value: Floats,
     discount: float,
-    before: Floats,
-    after: Floats,
+    values: Floats,
+    new_values: Floats,
     rows: Indices,
-    figures: Floats,
+    statistics: Floats,
 ) -> None:
     fall, rise = -math.inf, -math.inf
-    for state in range(cuda.grid(1), len(before), cuda.gridsize(1)):
+    for state in range(cuda.grid(1), len(values), cuda.gridsize(1)):
         row, value = rows[state], terminal_value[state]
         if row >= 0:
-            ahead = _expected(row_start[row], row_start[row + 1], next_state, probability, before)
-            value = reward[row] + discount * ahead
-        after[state] = value
-        fall, rise = max(fall, before[state] - value), max(rise, value - before[state])
-    _report(fall, rise, 0.0, 0.0, figures)
+            next_value = _expected_value(row_start[row], row_start[row + 1], next_state, probability, values)
+            value = reward[row] + discount * next_value
+        new_values[state] = value
+        fall, rise = max(fall, values[state] - value), max(rise, value - values[state])
+    _reduce(fall, rise, 0.0, 0.0, statistics)
 
 
 @cuda.jit(device=True)
-def _report(fall: float, rise: float, largest: float, changed: float, figures: Floats) -> None:
-    """Combine the figures of a block's threads."""
-    own, thread = cuda.shared.array((FIGURES, THREADS), np.float64), cuda.threadIdx.x
-    own[0, thread], own[1, thread], own[2, thread], own[3, thread] = fall, rise, largest, changed
+def _reduce(fall: float, rise: float, magnitude: float, changed: float, statistics: Floats) -> None:
+    """Combine the statistics of a block's threads."""
+    shared, thread = cuda.shared.array((STATISTICS, THREADS), np.float64), cuda.threadIdx.x
+    shared[0, thread], shared[1, thread], shared[2, thread], shared[3, thread] = (
+        fall,
+        rise,
+        magnitude,
+        changed,
+    )
     half = THREADS // 2
     while half:
         cuda.syncthreads()
         if thread < half:
-            for figure in range(3):
-                own[figure, thread] = max(own[figure, thread], own[figure, thread + half])
-            own[3, thread] += own[3, thread + half]
+            for statistic in range(3):
+                shared[statistic, thread] = max(shared[statistic, thread], shared[statistic, thread + half])
+            shared[3, thread] += shared[3, thread + half]
         half //= 2
     if thread == 0:
-        for figure in range(FIGURES):
-            figures[cuda.blockIdx.x, figure] = own[figure, 0]
+        for statistic in range(STATISTICS):
+            statistics[cuda.blockIdx.x, statistic] = shared[statistic, 0]

@@ -1,225 +1,208 @@
-"""Solving (I - discount P) x = b for one policy's transitions P.
+"""Solving (I - γP) x = b, which evaluates a Markov chain: by elimination, or by BiCGSTAB.
 
-Nothing here is trusted: each solution is put through a sweep, and only the sweep gives a bound.
+This needs no compiler, and imports SciPy only when it is used.
 """
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from qrover.core.arrays import Floats, Indices
-from qrover.core.jit import kernel
-from qrover.mdp.dynamics import Dynamics
-from qrover.planning.graph import inverse, owners, search, take_rows
-from qrover.planning.krylov import bicgstab
-from qrover.planning.running import run
-from qrover.planning.sweeps import expected
+from qrover.core.arrays import Array, Flags, Floats, Indices
+
+if TYPE_CHECKING:
+    from scipy.sparse import csc_array, csr_array
+    from scipy.sparse.linalg import SuperLU
 
 DENSE_UP_TO = 99  # states; above this OpenBLAS starts threads, which crawl on a busy machine
 FACTORISED_UP_TO = 2_000_000  # transitions; the fill of a larger factorisation could exhaust memory
-LEAN_FROM = 10_000_000  # transitions
-MOST_STALLS = 2  # of BiCGSTAB, before it is no longer tried
-EASY = 10  # iterations; after a solve that took more, the next one weighs up its order
-CACHED_UP_TO = 50_000  # transitions, which stay in the cache however they are scattered
-SHORT = 6  # outcomes; scattered rows that are shorter waste most of each read from memory
-TRUSTED = 2  # times in a row that the guide must give the better order, before that is no longer checked
-PARTNERS = 6  # how far to look for a transition that leads straight back
+ITERATIONS_BEFORE_FACTORISING = 60
+DROP_TOLERANCE = 0.03  # of SuperLU's incomplete factorisation
+
+# BiCGSTAB usually projects on its first residual. One that lies in a few states, and moves along the chain,
+# would soon be orthogonal to that, so a random vector takes its place.
+_SHADOW_RESIDUAL = np.random.default_rng(0).random(10_007)
 
 
-class Factors(NamedTuple):
-    """An incomplete LU factorisation that changes only the diagonal, with the states in a new order.
+class SparseEntries(NamedTuple):
+    """A square matrix. Entries in the same place add up."""
 
-    Each row is divided by its pivot. Transitions to earlier states fill the arrays from the front, and
-    those to later states from the back.
-    """
-
-    earlier: Indices  # states + 1, rising
-    later: Indices  # states + 1, falling
+    value: Floats
+    row: Indices
     column: Indices
-    weight: Floats
-    pivot: Floats
-    excess: Floats  # 2 - diagonal / pivot
 
+    def to_dense(self, size: int) -> Floats:
+        sums: Array = np.bincount(self.row * size + self.column, self.value, size**2)
+        return sums.reshape(size, size)
 
-class LinearSolver:
-    """Dense elimination for a small model, and otherwise BiCGSTAB; where that stalls, a sparse LU."""
-
-    def __init__(self, dynamics: Dynamics, discount: float, direct: bool = False) -> None:
-        self.dynamics, self.discount = dynamics, discount
-        self._stalls, self.easy, self._misled = MOST_STALLS if direct else 0, False, False
-        self._guided = 0
-
-    def solve(self, rows: Indices, b: Floats, accuracy: float, guide: Floats) -> Floats:
-        """An x that misses b by about `accuracy` at most. `guide` rises the way that the policy goes."""
-        if len(rows) <= DENSE_UP_TO:
-            return self._dense(self.dynamics, rows, b)
-        outcomes = int(np.diff(_spans(self.dynamics, rows), axis=0).sum())
-        model = self.dynamics
-        if CACHED_UP_TO < outcomes < min(LEAN_FROM, SHORT * len(rows), len(model.next_state)):
-            model = take_rows(model, rows[rows >= 0])
-            rows = np.where(rows >= 0, model.state_start[:-1], -1)
-        if self._stalls < MOST_STALLS or outcomes > FACTORISED_UP_TO:
-            for order in self._orders(model, rows, guide, outcomes):
-                x, done = self._iterative(model, rows, order, b, accuracy, outcomes)
-                if done:
-                    return x
-                self._misled = True
-            if outcomes > FACTORISED_UP_TO:
-                return x
-        self._stalls += 1
-        return self._sparse(model, rows, b)
-
-    def _entries(self, model: Dynamics, rows: Indices) -> tuple[Floats, Indices, Indices]:
-        """Of I - discount P. The diagonal adds up the ways out, as 1 - p would lose a rare one."""
-        chain, states = take_rows(model, rows[rows >= 0]), np.arange(len(rows))
-        state = owners(chain).repeat(chain.row_start[1:] - chain.row_start[:-1])
-        weight, ending = self.discount * chain.probability * (state != chain.next_state), np.ones(len(rows))
-        ending[rows >= 0] = (1 - self.discount) + self.discount * chain.ending
-        diagonal = ending + np.bincount(state, weight, len(rows))
-        return np.append(-weight, diagonal), np.append(state, states), np.append(chain.next_state, states)
-
-    def _dense(self, model: Dynamics, rows: Indices, b: Floats) -> Floats:
-        weight, state, next_state = self._entries(model, rows)
-        matrix = np.bincount(state * len(b) + next_state, weight, len(b) ** 2).reshape(len(b), -1)
-        try:
-            return np.linalg.solve(matrix, b)
-        except np.linalg.LinAlgError:  # a chance of ending that is lost in rounding
-            return b
-
-    def _sparse(self, model: Dynamics, rows: Indices, b: Floats) -> Floats:
+    def to_sparse(self, size: int) -> "csc_array":
         from scipy import sparse
-        from scipy.sparse.linalg import splu
 
-        weight, state, next_state = self._entries(model, rows)
-        try:
-            return splu(sparse.csc_array((weight, (state, next_state)), (len(b), len(b)))).solve(b)
-        except RuntimeError:  # singular, as above
-            return b
+        return sparse.csc_array((self.value, (self.row, self.column)), (size, size))
 
-    def _iterative(
-        self, model: Dynamics, rows: Indices, order: Indices, b: Floats, accuracy: float, outcomes: int
-    ) -> tuple[Floats, bool]:
-        states, steps = len(b), len(b) + outcomes
-        index: Any = np.int32 if outcomes < 2**31 else np.int64
-        # Where memory matters and the system is well enough conditioned, the next solve makes up for this.
-        real = np.float32 if outcomes > LEAN_FROM and self.discount <= 0.9999 else np.float64
-        ends = np.zeros(states + 1, index), np.full(states + 1, outcomes, index)
-        factors = Factors(
-            *ends, np.empty(outcomes, np.int32), np.empty(outcomes, real), *np.empty((2, states))
-        )
-        run(_factorise, steps, model, self.discount, rows, order, inverse(order), factors)
+
+class IterativeSolution(NamedTuple):
+    x: Floats
+    iterations: int
+    converged: bool
+
+
+def solve_linear_system(
+    matrix: Callable[[], SparseEntries], b: Floats, attempts: Iterable[IterativeSolution], transitions: int
+) -> Floats:
+    """Solve a small system densely, and another by the first iterative attempt that converges, or by LU.
+
+    `matrix` and `attempts` are worked out only if they are needed. A system with too many `transitions` to
+    factorise gets its last attempt. Raises `LinAlgError` if elimination finds the matrix singular.
+    """
+    if len(b) <= DENSE_UP_TO:
+        return np.linalg.solve(matrix().to_dense(len(b)), b)
+    for attempt in attempts:
+        if attempt.converged:
+            return attempt.x
+    if transitions > FACTORISED_UP_TO:
+        return attempt.x
+    from scipy.sparse.linalg import splu
+
+    try:
+        return splu(matrix().to_sparse(len(b))).solve(b)
+    except RuntimeError as error:
+        raise np.linalg.LinAlgError(str(error)) from error
+
+
+def bicgstab(
+    multiply: Callable[[Floats, Floats], None], r: Floats, accuracy: float, max_iterations: float = math.inf
+) -> IterativeSolution:
+    """Solve A x = r by BiCGSTAB, in the symbols of van der Vorst (1992). This uses up `r`.
+
+    `multiply(x, out)` puts A x in `out`. `accuracy` is for the largest entry of the residual, which is what
+    the error bounds need. SciPy's version watches the Euclidean norm.
+    """
+    scale = _max_norm(r)
+    if not accuracy < scale < math.inf:
+        return IterativeSolution(r, 0, converged=True)
+    r /= scale  # so that no product overflows
+    x, p, v, t, scratch = np.zeros(len(r)), r.copy(), np.empty(len(r)), np.empty(len(r)), np.empty(len(r))
+    shadow = np.resize(_SHADOW_RESIDUAL, len(r))
+
+    def move(length: np.floating, direction: Floats, image: Floats) -> float:
+        np.add(x, np.multiply(direction, length, out=scratch), out=x)
+        np.subtract(r, np.multiply(image, length, out=scratch), out=r)
+        return _max_norm(r)
+
+    rho, goal, residual, next_halving = _dot(shadow, r), max(accuracy / scale, 1e-14), 1.0, 0.5
+    patience = 50 + math.isqrt(len(r)) // 2  # a residual must cross a grid before it shrinks
+    iteration, deadline = 0, patience
+    while goal < residual < 1e12 and iteration < min(deadline, max_iterations):
+        iteration += 1
+        multiply(p, v)
+        alpha = rho / _dot(shadow, v)
+        if (residual := move(alpha, p, v)) > goal:
+            multiply(r, t)
+            omega = _dot(t, r) / _dot(t, t)
+            residual = move(omega, r, t)
+            rho, previous_rho = _dot(shadow, r), rho
+            p -= np.multiply(v, omega, out=v)
+            p *= rho / previous_rho * alpha / omega
+            p += r
+        if residual < next_halving:
+            deadline, next_halving = iteration + patience, residual / 2
+    x *= scale
+    return IterativeSolution(x if residual < 1 else np.zeros(len(x)), iteration, converged=residual <= goal)
+
+
+def _max_norm(x: Floats) -> float:
+    return float(max(x.max(), -x.min()))
+
+
+def _dot(x: Floats, y: Floats) -> np.floating:
+    return np.einsum("i,i", x, y)  # BLAS would start threads, and sum in an order that depends on them
+
+
+@dataclass
+class Preconditioner:
+    """Shared by the similar chains of one model, so that what one solve finds out serves the next."""
+
+    factors: "SuperLU | None" = None  # an incomplete LU factorisation, once the plain iteration has stalled
+
+
+class MarkovChain(NamedTuple):
+    """A chain as a SciPy matrix. `accuracy` is the largest residual, as a share of the right-hand side."""
+
+    matrix: "csr_array"  # γP. An entry may be given in several parts
+    preconditioner: Preconditioner
+
+    def values(self, reward: Floats, guess: Floats | None = None, accuracy: float = 1e-12) -> Floats:
+        """v = r + γ P v, the Bellman equation of a policy."""
+        return self._solve(reward, guess, accuracy, transposed=False)
+
+    def occupancy(self, start: Floats, guess: Floats | None = None, accuracy: float = 1e-12) -> Floats:
+        """d = start + γ Pᵀ d, the expected discounted number of visits to each state."""
+        return np.maximum(self._solve(start, guess, accuracy, transposed=True), 0)
+
+    def _solve(self, b: Floats, guess: Floats | None, accuracy: float, transposed: bool) -> Floats:
+        attempts = self._attempts(b, np.zeros(len(b)) if guess is None else guess, accuracy, transposed)
+        return solve_linear_system(lambda: self._system(transposed), b, attempts, self.matrix.nnz)
+
+    def _system(self, transposed: bool) -> SparseEntries:
+        """I - γP, or its transpose."""
+        states = np.arange(self.matrix.shape[0])
+        row = np.append(states.repeat(np.diff(self.matrix.indptr)), states)
+        column = np.append(self.matrix.indices, states)
+        value = np.append(-self.matrix.data, np.ones(len(states)))
+        return SparseEntries(value, column, row) if transposed else SparseEntries(value, row, column)
+
+    def _attempts(
+        self, b: Floats, guess: Floats, accuracy: float, transposed: bool
+    ) -> Iterator[IterativeSolution]:
+        """BiCGSTAB with the preconditioner that an earlier chain left, if any, and then with a new one."""
+        matrix = self.matrix.T if transposed else self.matrix
+        can_factorise = self.matrix.nnz <= FACTORISED_UP_TO
+
+        def precondition(y: Floats) -> Floats:
+            factors = self.preconditioner.factors
+            return y if factors is None else factors.solve(y, "T" if transposed else "N")
 
         def multiply(y: Floats, out: Floats) -> None:
-            run(_multiply, steps, factors, y, spare, out)
+            x = precondition(y)
+            np.subtract(x, matrix @ x, out=out)
 
-        residual = b[order] / factors.pivot
-        spare = factors.pivot  # they have served
-        run(_forward, steps, factors, residual)
-        y, iterations = bicgstab(multiply, residual, accuracy / 2)
-        run(_backward, steps, factors, y, spare)
-        self.easy = iterations <= EASY
-        y[order] = spare
-        return y, iterations < math.inf
+        def attempt() -> IterativeSolution:
+            residual, goal = b - guess + matrix @ guess, accuracy * (_max_norm(b) or 1.0)
+            with np.errstate(all="ignore"):
+                limit = ITERATIONS_BEFORE_FACTORISING if can_factorise else math.inf
+                found = bicgstab(multiply, residual, goal, limit)
+            return found._replace(x=guess + precondition(found.x))
 
-    def _orders(self, model: Dynamics, rows: Indices, guide: Floats, outcomes: int) -> list[Indices]:
-        """Two orders of the states, the one that should make the better factors first.
+        yield attempt()
+        if can_factorise:
+            self.preconditioner.factors = self._incomplete_lu()
+            yield attempt()
 
-        In both, each strong component follows those that it leads to. Inside one, a falling guide suits a
-        policy that drifts towards a goal, and the order of a search suits one with few, long loops.
-        """
-        component, searched = search(*_spans(model, rows), model.next_state)
-        guided = np.argsort(-guide)
-        keys = inverse(searched)[component[guided]].astype(np.int64) << 32 | np.arange(len(guide))
-        orders = [guided[np.sort(keys) & 0xFFFFFFFF].astype(np.int32), searched]
-        if (self.easy or self._guided >= TRUSTED) and not self._misled:
-            return orders
-        chain, spare = (outcomes, model, rows), np.empty(len(guide))
-        by_guide, by_search = (run(_dropped, *chain, order, inverse(order), spare) for order in orders)
-        self._guided = self._guided + 1 if by_guide <= by_search else 0
-        return orders[::-1] if by_search < by_guide / 2 else orders
+    def _incomplete_lu(self) -> "SuperLU":
+        """Long, nearly deterministic paths stall the plain iteration, and have sparse incomplete factors."""
+        from scipy import sparse
+        from scipy.sparse.linalg import spilu
+
+        system = sparse.eye_array(self.matrix.shape[0], format="csc") - self.matrix.tocsc()
+        return spilu(system, DROP_TOLERANCE, permc_spec="NATURAL", diag_pivot_thresh=0, relax=1, panel_size=1)
 
 
-def _spans(dynamics: Dynamics, rows: Indices) -> tuple[Indices, Indices]:
-    """Where each state's outcomes begin and end."""
-    return np.where(rows >= 0, dynamics.row_start[rows], 0), dynamics.row_start[rows + 1]
+def recurrent_states(matrix: "csr_array") -> Flags:
+    """The states of a chain's closed classes, which nothing leads out of. A terminal state is in none.
 
+    This takes SciPy's strong components, because `graph.strong_components` would load the compiler.
+    """
+    from scipy.sparse import csgraph
 
-@kernel(inline=True)
-def _dropped(dynamics: Dynamics, rows: Indices, order: Indices, position: Indices, later: Floats) -> float:
-    """The fill that the factors leave out: the chance of a step to an earlier state, then a later one."""
-    total = 0.0
-    for i in range(len(order)):
-        row, chance = rows[order[i]], 0.0
-        for k in range(
-            np.uint64(dynamics.row_start[row] * (row >= 0)), np.uint64(dynamics.row_start[row + 1])
-        ):
-            j = position[np.uint32(dynamics.next_state[k])]
-            if j < i:
-                total += dynamics.probability[k] * later[np.uint32(j)]
-            elif j > i:
-                chance += dynamics.probability[k]
-        later[i] = chance
-    return total
-
-
-@kernel(inline=True)
-def _factorise(
-    dynamics: Dynamics,
-    discount: float,
-    rows: Indices,
-    order: Indices,
-    position: Indices,
-    factors: Factors,
-) -> None:
-    earlier, later, column, weight, pivot, excess = factors
-    for i in range(len(order)):
-        row, front, back, diagonal, returning = rows[order[i]], int(earlier[i]), int(later[i]), 1.0, 0.0
-        for k in range(
-            np.uint64(dynamics.row_start[row] * (row >= 0)), np.uint64(dynamics.row_start[row + 1])
-        ):
-            j, chance = position[dynamics.next_state[k]], discount * dynamics.probability[k]
-            if j == i:
-                diagonal -= chance
-            elif j > i:
-                back -= 1
-                column[back], weight[back] = j, chance
-            else:
-                column[front], weight[front] = j, chance
-                front += 1
-                if later[j] - later[j + 1] <= PARTNERS:
-                    for partner in range(later[j + 1], later[j]):
-                        returning += chance * weight[partner] if column[partner] == i else 0.0
-        earlier[i + 1], later[i + 1] = front, back
-        pivot[i] = diagonal - returning if diagonal - returning > 1e-15 else 1e-15
-        scale = 1 / pivot[i]
-        excess[i] = 2 - diagonal * scale
-        for k in range(earlier[i], front):
-            weight[k] *= scale
-        for k in range(back, later[i]):
-            weight[k] *= scale
-
-
-@kernel(inline=True)
-def _forward(factors: Factors, x: Floats) -> None:
-    earlier, _, column, weight, _, _ = factors
-    for i in range(len(x)):
-        x[i] += expected(earlier[i], earlier[i + 1], column, weight, x)
-
-
-@kernel(inline=True)
-def _backward(factors: Factors, y: Floats, x: Floats) -> None:
-    _, later, column, weight, _, _ = factors
-    for i in range(len(x) - 1, -1, -1):
-        x[i] = y[i] + expected(later[i + 1], later[i], column, weight, x)
-
-
-@kernel(inline=True)
-def _multiply(factors: Factors, y: Floats, spare: Floats, out: Floats) -> None:
-    """The preconditioned matrix times y, in one pass over the transitions (Eisenstat's trick)."""
-    _backward(factors, y, spare)
-    for i in range(len(y)):
-        out[i] = y[i] - factors.excess[i] * spare[i]
-    _forward(factors, out)
-    for i in range(len(y)):
-        out[i] += spare[i]
+    edges = matrix.copy()
+    edges.eliminate_zeros()
+    edges.sum_duplicates()
+    count, component = csgraph.connected_components(edges, connection="strong")
+    degree = np.diff(edges.indptr)
+    origin, transient = component.repeat(degree), np.zeros(count, bool)
+    transient[origin[origin != component[edges.indices]]] = True
+    transient[component[degree == 0]] = True
+    return ~transient[component]

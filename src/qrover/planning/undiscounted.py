@@ -1,10 +1,11 @@
-"""Discount 1, where a small residual proves nothing.
+"""Discount 1, the expected total reward, where a small Bellman residual proves nothing.
 
-Each loop that pays nothing is merged into one state, which may stop with 0, and the states with no finite
-value are set aside. In what is left, a policy that never ends loses without limit, or else goes round a loop
-whose amounts cancel.
+Each end component that pays nothing is merged into one state, which may stop with 0, and the states with no
+finite value are set aside. What is left is a stochastic shortest path problem (Bertsekas and Tsitsiklis,
+1991), in which an improper policy loses without limit, unless it stays among rewards that cancel.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -12,188 +13,281 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from qrover.core.arrays import Flags, Floats, Indices
+from qrover.core.errors import NotConverged
 from qrover.mdp.dynamics import Dynamics
-from qrover.planning import methods
 from qrover.planning.acyclic import solve_acyclic
-from qrover.planning.bracketing import bracket
-from qrover.planning.components import Components
-from qrover.planning.endless import FinitePart, find_endless, indefinite, paying_loops, refuse_at_start
-from qrover.planning.graph import find_loops, head_for, never_ending, take_rows
-from qrover.planning.linear import LinearSolver
-from qrover.planning.merging import Merged
-from qrover.planning.refinement import Proof, Refinement, prove
-from qrover.planning.steps import Job, Plan, Step, finish, step_of
-from qrover.planning.sweeps import EPSILON, Sweeper, for_rows, is_terminal, look_ahead, of_rows
-from qrover.planning.tolerance import accepted, largest_value, too_coarse
+from qrover.planning.bellman import EPSILON, chosen_values, q_values
+from qrover.planning.end_components import EndComponents, Quotient, maximal_end_components
+from qrover.planning.graph import (
+    StrongComponents,
+    cannot_terminate,
+    policy_chain,
+    reaching_policy,
+    stays_in_group,
+    take_rows,
+)
+from qrover.planning.infinite_values import (
+    FinitePart,
+    indefinite_values,
+    nonnegative_gains,
+    optimal_infinite_values,
+    refuse_infinite_start,
+)
+from qrover.planning.iteration import (
+    clipped_value_iteration,
+    modified_policy_iteration,
+    policy_iteration,
+    value_iteration,
+)
+from qrover.planning.plan import Iterate, Plan, SolverOptions, final_plan, largest_finite, needs_more_digits
+from qrover.planning.policy_evaluation import PolicyEvaluator
+from qrover.planning.refinement import Certificate, IterativeRefinement, certify
+from qrover.planning.sweeper import Sweeper
+
+# For `_bracket`, as shares of the tolerance: the cost of a step, and how near the values of states must be
+# for them to be aggregated.
+STEP_COST = 1e-5
+AGGREGATION_WIDTHS = 1e-4, 1e-3, 1e-5, 1e-2, 1e-6
 
 
-class _NoLimit(Exception):
-    """Staying in a loop whose amounts cancel may be best in these states."""
+class _IndefiniteTotal(Exception):
+    """Staying among rewards that cancel may be best in these states."""
 
     def __init__(self, states: Flags) -> None:
         self.states = states
 
 
-def undiscounted_steps(dynamics: Dynamics, job: Job, second_proof: bool = True) -> Iterator[Step]:
-    components = Components(dynamics)
-    if job.method == "auto" and components.acyclic and (found := _in_one_pass(dynamics, components, job)):
-        yield Step(found.error_bound, largest_value(found.values), 0, lambda: found)
+def solve_undiscounted(
+    dynamics: Dynamics, options: SolverOptions, may_bracket: bool = True
+) -> Iterator[Iterate]:
+    components = StrongComponents(dynamics)
+    if (
+        options.method == "auto"
+        and components.acyclic
+        and (plan := _in_one_pass(dynamics, components, options))
+    ):
+        yield Iterate(plan.error_bound, largest_finite(plan.values), 0, lambda: plan)
         return
-    merged = Merged(dynamics, find_loops(dynamics, dynamics.reward == 0))
-    model = merged.dynamics
-    components = components if len(merged.kept) == len(merged.state) else Components(model)
-    distance, rows = head_for(model)
-    loops = paying_loops(model, components.member, job)
-    endless = find_endless(model, loops, distance, rows)
+    quotient = Quotient(dynamics, maximal_end_components(dynamics, dynamics.reward == 0))
+    model = quotient.dynamics
+    if model.state_count < dynamics.state_count:
+        components = StrongComponents(model)
+    distance, proper_rows = reaching_policy(model)
+    gains = nonnegative_gains(model, components.representative, options)
+    infinite = optimal_infinite_values(model, gains, distance, proper_rows)
 
-    def fastest(job: Job) -> Iterator[Step]:
-        values = None if job.values is None else job.values[merged.kept]
-        start = None if job.start is None else np.bincount(merged.state, job.start) > 0
-        refinement = _AllowingForLoops(model, job._replace(start=start), components, loops.cancelling)
-        for step in refinement.solve(rows, values, -distance.astype(float) if values is None else None):
-            yield _through(functools.partial(_lifted, merged), step)
-        if second_proof and step.error_bound > job.tolerance and step.change < math.inf:
-            yield from _bracketed(merged, job, step)
+    def solve_and_certify(options: SolverOptions) -> Iterator[Iterate]:
+        values = None if options.initial_values is None else options.initial_values[quotient.original_state]
+        start = None if options.start is None else np.bincount(quotient.merged_state, options.start) > 0
+        heuristic = -distance.astype(float) if values is None else None
+        refinement = _CancellingRefinement(model, options._replace(start=start), components, gains.cancelling)
+        for iterate in refinement.solve(proper_rows, values, heuristic):
+            yield _map_plan(functools.partial(_lift, quotient), iterate)
+        if may_bracket and iterate.error_bound > options.tolerance and iterate.change < math.inf:
+            yield from _bracketed(quotient, options, iterate)
 
-    if not endless.values.any():
+    if not infinite.values.any():
         try:
-            if job.method == "auto":
-                yield from fastest(job)
+            if options.method == "auto":
+                yield from solve_and_certify(options)
             else:
-                optimum = finish(fastest(job._replace(tolerance=job.tolerance / 8, values=None)))
-                yield from _textbook(merged, job, rows, optimum)
+                finer = options._replace(tolerance=options.tolerance / 8, initial_values=None)
+                yield from _textbook(quotient, options, proper_rows, final_plan(solve_and_certify(finer)))
             return
-        except _NoLimit as loop:
-            endless = indefinite(model, loop.states, rows)
-    refuse_at_start(merged, endless, job)
-    part = FinitePart(dynamics, endless.values[merged.state], merged.lift(endless.rows))
-    job = job if job.rows is None else job._replace(rows=part.restrict(job.rows))
-    for step in undiscounted_steps(part.dynamics, job, second_proof):
-        yield _through(part.lift, step)
+        except _IndefiniteTotal as indefinite:
+            infinite = indefinite_values(model, indefinite.states, proper_rows)
+    refuse_infinite_start(quotient, infinite, options)
+    part = FinitePart(dynamics, infinite.values[quotient.merged_state], quotient.lift(infinite.rows))
+    if options.initial_rows is not None:
+        options = options._replace(initial_rows=part.restrict(options.initial_rows))
+    for iterate in solve_undiscounted(part.dynamics, options, may_bracket):
+        yield _map_plan(part.lift, iterate)
 
 
-def _in_one_pass(dynamics: Dynamics, components: Components, job: Job) -> Plan | None:
-    """None if the general way must explain an endless value, or might prove more."""
-    found = solve_acyclic(dynamics, components.finished)
-    if found is None or not np.isfinite(found.values if job.start is None else found.values[job.start]).all():
+def _in_one_pass(dynamics: Dynamics, components: StrongComponents, options: SolverOptions) -> Plan | None:
+    """None if the general method must explain an infinite value, or might prove a smaller bound."""
+    plan, start = solve_acyclic(dynamics, components.postorder), options.start
+    if plan is None or not np.isfinite(plan.values if start is None else plan.values[start]).all():
         return None
-    good = found.error_bound <= job.tolerance or found.error_bound <= 1e-13 * largest_value(found.values)
-    return found if good else None
+    good = plan.error_bound <= options.tolerance or plan.error_bound <= 1e-13 * largest_finite(plan.values)
+    return plan if good else None
 
 
-def _through(lift: Callable[[Plan], Plan], step: Step) -> Step:
-    return step._replace(plan=lambda: lift(step.plan()))
+def _map_plan(lift: Callable[[Plan], Plan], iterate: Iterate) -> Iterate:
+    return iterate._replace(plan=lambda: lift(iterate.plan()))
 
 
-def _lifted(merged: Merged, plan: Plan) -> Plan:
-    if merged.dynamics is merged.source:
+def _lift(quotient: Quotient, plan: Plan) -> Plan:
+    """A plan for the quotient, as one for the original model."""
+    if quotient.dynamics is quotient.original:
         return plan
-    values = plan.values[merged.state]
-    return Plan(values, merged.lift(plan.rows), look_ahead(merged.source, 1.0, values), plan.error_bound)
+    values = plan.values[quotient.merged_state]
+    return Plan(values, quotient.lift(plan.rows), q_values(quotient.original, 1.0, values), plan.error_bound)
 
 
-def _bracketed(merged: Merged, job: Job, last: Step) -> Iterator[Step]:
-    tolerance = accepted(job, largest_value(last.plan().values))
-    inner = job.inner(tolerance / 8)._replace(direct=last.error_bound == math.inf)
+class _CancellingRefinement(IterativeRefinement):
+    """Refinement where the rewards of an end component cancel to within rounding, which counts as exactly.
 
-    def solve(model: Dynamics) -> Plan:
-        return finish(undiscounted_steps(model, inner, second_proof=False))
-
-    found = bracket(merged.dynamics, tolerance, solve) if last.error_bound > tolerance else None
-    if found and found.error_bound < last.error_bound:
-        found = found._replace(q=look_ahead(merged.dynamics, 1.0, found.values))
-        yield Step(found.error_bound, last.change, 0, functools.partial(_lifted, merged, found))
-
-
-class _AllowingForLoops(Refinement):
-    """The same where the amounts round a loop cancel to within their rounding, which is taken as exactly.
-
-    A policy that stays in such a loop has gained, at any time, its first state's value less its last one's.
-    If no value there is negative, staying is never better than the best way to end.
+    Every advantage is 0 in such a component, so the rewards telescope: a policy that stays has earned, at any
+    time, its first state's value less its last one's. If no value there is negative, staying is never better
+    than the best way to terminate, and the component can be merged before the values are certified.
     """
 
-    def __init__(self, dynamics: Dynamics, job: Job, components: Components, cancelling: Indices) -> None:
-        super().__init__(dynamics, job, components)
-        self._cancelling = cancelling >= 0
+    def __init__(
+        self,
+        dynamics: Dynamics,
+        options: SolverOptions,
+        components: StrongComponents,
+        cancelling_rows: Indices,
+    ) -> None:
+        super().__init__(dynamics, options, components)
+        self._cancelling = cancelling_rows >= 0
         if self._cancelling.any():
-            chain = take_rows(dynamics, cancelling[self._cancelling])
-            member, rows = find_loops(chain)
-            amounts = np.bincount(member[member >= 0], np.abs(chain.reward[rows]))
-            self.least_target = 64 * EPSILON * float(amounts.max())
+            chain = policy_chain(dynamics, cancelling_rows)
+            component, rows = maximal_end_components(chain)
+            absolute_sums = np.bincount(component[component >= 0], np.abs(chain.reward[rows]))
+            self.least_residual = 64 * EPSILON * float(absolute_sums.max())
 
-    def prove(self, rows: Indices, share: float) -> Proof:
-        if not self.least_target:
-            return super().prove(rows, share)
-        model, values, job = self.remainder, self.values, self.job
-        residual = float(np.abs(of_rows(model, model.reward, rows)).max())
-        if residual > self.least_target:
-            return Proof(rows, math.inf, math.inf)
-        even = np.abs(model.reward) <= 4 * self.least_target
-        loops = find_loops(model, even & for_rows(model, self._cancelling))
-        below = np.where(loops.member >= 0, -values, 0.0)
-        if (doubtful := below > max(job.tolerance / 4, 4 * self.least_target)).any():
-            raise _NoLimit(doubtful)
-        inner, noise = (
-            Merged(model._replace(reward=x), loops, stop=None) for x in (model.reward, self.noise)
+    def certify(self, rows: Indices, bonus_share: float) -> Certificate:
+        if not self.least_residual:
+            return super().certify(rows, bonus_share)
+        model, rounding, values, options = (
+            self.residual_model,
+            self.reward_rounding,
+            self.values,
+            self.options,
         )
-        ending = head_for(inner.dynamics)[1]
-        above = prove(inner.dynamics, noise.dynamics.reward, ending, values[inner.kept], job, share)
-        rows = inner.lift(above.rows)
-        # The walks inside the loops count towards what the policy earns.
-        chain = take_rows(model, taken := rows[rows >= 0])
-        earned = prove(chain, self.noise[taken], np.where(rows >= 0, chain.state_start[:-1], -1), values, job)
-        return Proof(rows, max(above.error_bound + max(below.max(), 0.0), earned.error_bound), above.steps)
+        if float(np.abs(chosen_values(model, model.reward, rows)).max()) > self.least_residual:
+            return Certificate(rows)
+        no_advantage = np.abs(model.reward) <= 4 * self.least_residual
+        components = maximal_end_components(model, no_advantage & model.for_rows(self._cancelling))
+        below_zero = np.where(components.inside, -values, 0.0)
+        if (indefinite := below_zero > max(options.tolerance / 4, 4 * self.least_residual)).any():
+            raise _IndefiniteTotal(indefinite)
+        quotient = Quotient(model, components, stop_reward=None)
+        merged, merged_values = quotient.dynamics, values[quotient.original_state]
+        merged_rounding = Quotient(
+            model._replace(reward=rounding), components, stop_reward=None
+        ).dynamics.reward
+        upper = certify(
+            merged, merged_rounding, reaching_policy(merged)[1], merged_values, options, bonus_share
+        )
+        # The walks inside the components count towards what the policy earns, so it is certified by itself.
+        rows = quotient.lift(upper.rows)
+        chain = policy_chain(model, rows)
+        lower = certify(chain, rounding[rows[rows >= 0]], chain.first_rows(), values, options)
+        bound = max(upper.error_bound + max(below_zero.max(), 0.0), lower.error_bound)
+        return Certificate(rows, bound, upper.expected_steps)
 
 
-def _textbook(merged: Merged, job: Job, ending: Indices, optimum: Plan) -> Iterator[Step]:
-    """The named method, with each sweep's bound measured against the proven optimum."""
-    on_source = job.method != "policy_iteration" and not job.evaluation_sweeps
-    if on_source:
-        sweeper = job.sweeper(merged.source, 1.0, job.values)
-        sweeps = _held_down(sweeper, merged, optimum)
+def _bracketed(quotient: Quotient, options: SolverOptions, last: Iterate) -> Iterator[Iterate]:
+    """The iterate that `_bracket` finds, if it is needed and has a smaller bound than the last."""
+    tolerance = options.accepted_error(largest_finite(last.plan().values))
+    if not last.error_bound > tolerance:
+        return
+    inner = options.for_subproblem(tolerance / 8)._replace(direct=last.error_bound == math.inf)
+    plan = _bracket(quotient.dynamics, tolerance, inner)
+    if plan and plan.error_bound < last.error_bound:
+        plan = plan._replace(q=q_values(quotient.dynamics, 1.0, plan.values))
+        yield Iterate(plan.error_bound, last.change, 0, functools.partial(_lift, quotient, plan))
+
+
+def _bracket(model: Dynamics, tolerance: float, options: SolverOptions) -> Plan | None:
+    """A second proof, for models in which a near-optimal policy can take ages to terminate.
+
+    On a large frozen lake, one that only keeps clear of the holes loses next to nothing in 10^20 steps, so a
+    bound that grows with the steps says nothing. Instead, the optimum is at least the value of the best
+    policy under a tiny step cost, and at most that of a model that moves freely between similar states.
+    """
+
+    def solve(model: Dynamics) -> Plan:
+        return final_plan(solve_undiscounted(model, options, may_bracket=False))
+
+    try:
+        rows = solve(model._replace(reward=model.reward - STEP_COST * tolerance)).rows
+        lower = solve(policy_chain(model, rows))
+    except NotConverged:
+        return None
+    bound = math.inf
+    for width in AGGREGATION_WIDTHS if lower.error_bound <= tolerance else ():
+        with contextlib.suppress(NotConverged):
+            relaxed = _aggregate(model, level=np.round(lower.values / (width * tolerance)))
+            upper = solve(relaxed.dynamics)
+            above = float((upper.values[relaxed.merged_state] - lower.values).max()) + upper.error_bound
+            bound = min(bound, max(above * (1 + 2 * EPSILON), lower.error_bound))
+        if bound <= tolerance / 2:
+            break
+    return lower._replace(rows=rows, error_bound=bound)
+
+
+def _aggregate(model: Dynamics, level: Floats) -> Quotient:
+    """The model in which the states of a level are one, with all their actions. No value can fall."""
+    group, acting = np.arange(len(level)), np.flatnonzero(~model.is_terminal())
+    _, first, inverse = np.unique(level[acting], return_index=True, return_inverse=True)
+    group[acting] = acting[first[inverse]]
+    unpaid = np.flatnonzero((model.ending == 0) & (model.reward <= 0))
+    useless = unpaid[stays_in_group(take_rows(model, unpaid), group)]
+    return Quotient(model, EndComponents(group, useless), stop_reward=None)
+
+
+def _textbook(
+    quotient: Quotient, options: SolverOptions, proper_rows: Indices, optimum: Plan
+) -> Iterator[Iterate]:
+    """The named method, with each sweep's bound measured against the certified optimum."""
+    by_policies = options.method == "policy_iteration"
+    on_quotient = by_policies or options.evaluation_sweeps > 0
+    if on_quotient:
+        sweeper = options.sweeper(quotient.dynamics, 1.0)
+        sweeps = _from_a_proper_policy(sweeper, quotient, options, proper_rows)
     else:
-        sweeper = job.sweeper(merged.dynamics, 1.0)
-        sweeps = _from_an_ending_policy(sweeper, merged, job, ending)
+        sweeper = options.sweeper(quotient.original, 1.0, options.initial_values)
+        sweeps = _value_iteration_below(sweeper, optimum)
 
     def plan(values: Floats, bound: float) -> Plan:
-        _, _, q, rows = sweeper.fetch()
-        own = Plan(values.copy(), rows.copy(), q.copy(), bound)
-        own = own if on_source else _lifted(merged, own._replace(values=values[merged.kept]))
-        # A greedy policy may loop for ever; the proven one earns these values.
-        return own._replace(rows=optimum.rows, greedy=own.rows) if bound < math.inf else own
+        swept = Plan(values.copy(), sweeper.arrays().rows.copy(), sweeper.arrays().q.copy(), bound)
+        if on_quotient:
+            swept = _lift(quotient, swept._replace(values=values[quotient.original_state]))
+        # A greedy policy may be improper, whereas the certified one earns these values.
+        return swept._replace(rows=optimum.rows, greedy=swept.rows) if bound < math.inf else swept
 
     for _ in sweeps:
-        values = sweeper.fetch().before if job.method == "policy_iteration" else sweeper.fetch().after
-        values = values if on_source else values[merged.state]
-        miss = float(np.abs(values - optimum.values).max())
-        bound = (miss + optimum.error_bound) * (1 + 2 * EPSILON)
-        yield step_of(sweeper, bound, functools.partial(plan, values, bound))
-        if job.method != "policy_iteration" and miss <= job.tolerance / 4:
+        values = sweeper.arrays().values if by_policies else sweeper.arrays().new_values
+        values = values[quotient.merged_state] if on_quotient else values
+        error = float(np.abs(values - optimum.values).max())
+        bound = (error + optimum.error_bound) * (1 + 2 * EPSILON)
+        yield Iterate.of_sweep(sweeper, bound, functools.partial(plan, values, bound))
+        if not by_policies and error <= options.tolerance / 4:
             break
-    # The sweeps stall where they are lost in rounding, or in a loop that loses next to nothing.
+    # The sweeps stall where they are lost in rounding, or in a cycle that loses next to nothing.
     if optimum.error_bound < math.inf and (
-        bound > job.tolerance or (job.relative and too_coarse(merged.source, job, optimum, miss))
+        bound > options.tolerance
+        or (options.refine_small_values and needs_more_digits(quotient.original, options, optimum, error))
     ):
-        yield Step(optimum.error_bound, miss, 0, lambda: optimum)
+        yield Iterate(optimum.error_bound, error, 0, lambda: optimum)
 
 
-def _held_down(sweeper: Sweeper, merged: Merged, optimum: Plan) -> Iterator[None]:
-    """Value iteration. A loop that costs nothing would keep too high a value for ever, so it gets none."""
+def _value_iteration_below(sweeper: Sweeper, optimum: Plan) -> Iterator[None]:
+    """Value iteration, clipped to the optimum in the end components that optimal actions form.
+
+    At discount 1 the Bellman equation has other solutions there, above the optimum (Puterman, chapter 7).
+    """
     slack = 4 * optimum.error_bound + 64 * EPSILON * float(np.abs(optimum.values).max())
-    free = optimum.q >= for_rows(merged.source, optimum.values) - slack
-    looping = find_loops(merged.source, free).member >= 0
-    ceiling = np.where(looping, optimum.values + optimum.error_bound, np.inf)
-    return methods.value_iteration(sweeper, 0.0, ceiling=ceiling if looping.any() else None)
+    optimal = optimum.q >= sweeper.dynamics.for_rows(optimum.values) - slack
+    if not (clipped := maximal_end_components(sweeper.dynamics, optimal).inside).any():
+        return value_iteration(sweeper, target=0.0)
+    ceiling = np.where(clipped, optimum.values + optimum.error_bound, np.inf)
+    return clipped_value_iteration(sweeper, target=0.0, ceiling=ceiling)
 
 
-def _from_an_ending_policy(sweeper: Sweeper, merged: Merged, job: Job, ending: Indices) -> Iterator[None]:
-    """Both kinds of policy iteration need one to start from: the given policy, mended where it never ends."""
-    model = merged.dynamics
-    rows = np.where(is_terminal(model), -1, model.state_start[:-1])
-    if job.rows is not None and model is merged.source:
-        rows = job.rows
-    rows = np.where(never_ending(model, rows), ending, rows)
-    if job.method == "policy_iteration":
-        return methods.policy_iteration(sweeper, rows)
-    methods.evaluate(sweeper, LinearSolver(model, 1.0), rows)
-    return methods.value_iteration(sweeper, 0.0, job.evaluation_sweeps)
+def _from_a_proper_policy(
+    sweeper: Sweeper, quotient: Quotient, options: SolverOptions, proper_rows: Indices
+) -> Iterator[None]:
+    """Both kinds of policy iteration need one: the given policy, mended where it is improper."""
+    model, rows = quotient.dynamics, options.initial_rows
+    if rows is None or model is not quotient.original:
+        rows = model.first_rows()
+    rows = np.where(cannot_terminate(model, rows), proper_rows, rows)
+    if options.method == "policy_iteration":
+        return policy_iteration(sweeper, rows)
+    PolicyEvaluator(model, 1.0).evaluate(sweeper, rows)
+    return modified_policy_iteration(sweeper, target=0.0, evaluation_sweeps=options.evaluation_sweeps)

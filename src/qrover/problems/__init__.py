@@ -1,11 +1,10 @@
 """Built-in problems. Each is a function of its parameters that gives an `MDP`, or a simulator."""
 
-from qrover.problems.classics import crawler, forest, gambler, mars_rover, river_swim
+from qrover.problems.classics import crawler, forest, gambler, mars_rover, river_swim, tetris
 from qrover.problems.grid import gridworld
-from qrover.problems.opening import builtin_name, open_model
+from qrover.problems.loader import builtin_name, open_model
 from qrover.problems.operations import car_rental, inventory, machine_replacement
 from qrover.problems.registry import PROBLEMS, SIMULATORS
-from qrover.problems.tetris_rules import tetris
 
 __all__ = [
     "PROBLEMS",

@@ -1,15 +1,19 @@
-"""Small problems from the textbooks."""
+"""Problems from the textbooks."""
 
 import math
 from collections.abc import Iterator
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from qrover.core.errors import InputError
 from qrover.mdp.model import MDP
 from qrover.problems.drawings import CrawlerDrawing
-from qrover.problems.registry import about, builtin, chance
+from qrover.problems.registry import about, builtin, builtin_simulator, chance
+
+if TYPE_CHECKING:
+    from qrover.problems.tetris_env import Tetris
 
 Outcome = tuple[float, int, float]
+BODY_WIDTH, BODY_HEIGHT, ARM_LENGTH, HAND_LENGTH = 80, 40, 60, 40  # of the crawler
 ARM_ANGLES = [math.radians(-30 + 60 * notch / 8) for notch in range(9)]
 HAND_ANGLES = [math.radians(-150 + 150 * notch / 12) for notch in range(13)]
 CRAWLER_MOVES = {"arm-up": (1, 0), "arm-down": (-1, 0), "hand-up": (0, 1), "hand-down": (0, -1)}
@@ -129,9 +133,9 @@ def crawler() -> MDP:
     )
     mdp.drawing = CrawlerDrawing(
         state_columns=("arm", "hand"),
-        body=[80, 40],
-        arm=60,
-        hand=40,
+        body=[BODY_WIDTH, BODY_HEIGHT],
+        arm=ARM_LENGTH,
+        hand=HAND_LENGTH,
         arm_angles=list(ARM_ANGLES),
         hand_angles=list(HAND_ANGLES),
         start=list(start),
@@ -143,10 +147,12 @@ def crawler() -> MDP:
 def _tip(state: tuple[int, int]) -> tuple[float, float]:
     """Where the arm ends, seen from the body's rear bottom corner."""
     arm, hand = ARM_ANGLES[state[0]], HAND_ANGLES[state[1]]
-    return 80 + 60 * math.cos(arm) + 40 * math.cos(hand), 40 + 60 * math.sin(arm) + 40 * math.sin(hand)
+    x = BODY_WIDTH + ARM_LENGTH * math.cos(arm) + HAND_LENGTH * math.cos(hand)
+    return x, BODY_HEIGHT + ARM_LENGTH * math.sin(arm) + HAND_LENGTH * math.sin(hand)
 
 
 def _distance_gained(old: tuple[int, int], new: tuple[int, int]) -> float:
+    """How far a move drags the body. The tip grips only while it is below the ground, where y < 0."""
     (x0, y0), (x1, y1) = _tip(old), _tip(new)
     if y0 >= 0 and y1 >= 0:
         return 0.0
@@ -154,3 +160,13 @@ def _distance_gained(old: tuple[int, int], new: tuple[int, int]) -> float:
         return math.hypot(x0, y0) - math.hypot(x1, y1)
     crossing = x0 - y0 * (x1 - x0) / (y1 - y0)
     return crossing - math.hypot(x1, y1) if y1 < 0 else math.hypot(x0, y0) - crossing
+
+
+@builtin_simulator
+def tetris(
+    height: Annotated[int, about("rows of the board", at_least=4, at_most=20)] = 10,
+) -> "Tetris":
+    """Clear as many lines as you can; a simulator, far too large for a table."""
+    from qrover.problems.tetris_env import Tetris
+
+    return Tetris(height)

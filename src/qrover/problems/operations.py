@@ -8,7 +8,7 @@ import numpy as np
 
 from qrover.core.arrays import Floats
 from qrover.core.labels import Labels
-from qrover.mdp.assemble import Draft
+from qrover.mdp.assemble import RawModel
 from qrover.mdp.description import Drawing
 from qrover.mdp.model import MDP
 from qrover.problems.registry import about, builtin, chance, check_scale
@@ -43,20 +43,20 @@ def car_rental(
     first, second, move = (axis.ravel() for axis in np.mgrid[:size, :size, -most : most + 1])
     feasible = (move <= first) & (-move <= second)
     first, second, move = first[feasible], second[feasible], move[feasible]
-    here, there = np.minimum(first - move, cars), np.minimum(second + move, cars)
-    days_here, rented_here = _rental_day(cars, first_requests, first_returns)
-    days_there, rented_there = _rental_day(cars, second_requests, second_returns)
-    draft = Draft(
-        Labels((a, b) for a in range(size) for b in range(size)),
-        Labels(range(-most, most + 1)),
-        first * size + second,
-        move + most,
-        np.arange(len(move) + 1) * size**2,
-        np.tile(np.arange(size**2, dtype=np.int32), len(move)),
-        (days_here[here, :, None] * days_there[there, None, :]).ravel(),
-        row_reward=rent * (rented_here[here] + rented_there[there]) - move_cost * abs(move),
+    at_first, at_second = np.minimum(first - move, cars), np.minimum(second + move, cars)
+    night_first, rented_first = _rental_day(cars, first_requests, first_returns)
+    night_second, rented_second = _rental_day(cars, second_requests, second_returns)
+    raw = RawModel(
+        states=Labels((a, b) for a in range(size) for b in range(size)),
+        actions=Labels(range(-most, most + 1)),
+        state=first * size + second,
+        action=move + most,
+        row_start=np.arange(len(move) + 1) * size**2,
+        next_state=np.tile(np.arange(size**2, dtype=np.int32), len(move)),
+        probability=(night_first[at_first, :, None] * night_second[at_second, None, :]).ravel(),
+        row_reward=rent * (rented_first[at_first] + rented_second[at_second]) - move_cost * abs(move),
     )
-    return MDP(draft, (cars // 2, cars // 2), drawing=Drawing(state_columns=("first", "second")))
+    return MDP(raw, (cars // 2, cars // 2), drawing=Drawing(state_columns=("first", "second")))
 
 
 def _rental_day(cars: int, requests: float, returns: float) -> tuple[Floats, Floats]:
@@ -94,18 +94,18 @@ def inventory(
     probability[row_start[1:] - 1] = chances[::-1].cumsum()[::-1][sizes - 1]
     sales = np.add.reduceat(probability * sold, row_start[:-1])
     cost = order_cost * (order > 0) + unit_cost * order + holding_cost * (level - sales)
-    draft = Draft(
-        Labels.of(capacity + 1),
-        Labels.of(most + 1),
-        stock,
-        order,
-        row_start,
-        np.repeat(level, sizes) - sold,
-        probability,
+    raw = RawModel(
+        states=Labels.of(capacity + 1),
+        actions=Labels.of(most + 1),
+        state=stock,
+        action=order,
+        row_start=row_start,
+        next_state=np.repeat(level, sizes) - sold,
+        probability=probability,
         row_reward=cost + shortage_cost * (demand - sales),
         cost=True,
     )
-    return MDP(draft, 0, drawing=Drawing(state_columns=("stock",)))
+    return MDP(raw, 0, drawing=Drawing(state_columns=("stock",)))
 
 
 @builtin

@@ -8,11 +8,10 @@ from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple, ParamSpec, TypeVar
 
 from qrover.core.errors import InputError, did_you_mean
+from qrover.core.serialization import JsonObject
 from qrover.core.settings import SettingSpec
 from qrover.mdp.description import ModelSource
-
-if typing.TYPE_CHECKING:
-    from qrover.mdp.model import MDP
+from qrover.mdp.model import MDP
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -44,30 +43,30 @@ def check_scale(transitions: int) -> None:
         raise InputError(f"that makes {transitions:,} transitions; a built-in may have {MAX_TRANSITIONS:,}.")
 
 
-def builtin(function: Callable[P, "MDP"]) -> Callable[P, "MDP"]:
+def builtin(function: Callable[P, MDP]) -> Callable[P, MDP]:
     """List a problem under its dashed name, check its arguments, and record them in the model."""
 
-    def record(mdp: "MDP", name: str, values: dict[str, Any]) -> None:
+    def record(mdp: MDP, name: str, values: JsonObject) -> None:
         mdp.name = name
         given = {x.name: values[x.name] for x in PROBLEMS[name].parameters if values[x.name] != x.default}
         mdp.source = ModelSource("builtin", name, values, given)
 
-    return _listed(PROBLEMS, function, record)
+    return _register(PROBLEMS, function, record)
 
 
 def builtin_simulator(function: Callable[P, T]) -> Callable[P, T]:
     """List a problem that is too large for a model, and check its arguments."""
-    return _listed(SIMULATORS, function, lambda env, name, values: None)
+    return _register(SIMULATORS, function, lambda env, name, values: None)
 
 
-def _listed(
-    listing: dict[str, Problem], function: Callable[P, T], record: Callable[[T, str, dict[str, Any]], None]
+def _register(
+    listing: dict[str, Problem], function: Callable[P, T], record: Callable[[T, str, JsonObject], None]
 ) -> Callable[P, T]:
     name, signature = function.__name__.replace("_", "-"), inspect.signature(function)
     declared = {each.name: _declare(each) for each in signature.parameters.values()}
 
     @functools.wraps(function)
-    def build(*args: Any, **keywords: Any) -> T:
+    def build(*args: P.args, **keywords: P.kwargs) -> T:
         for unknown in keywords.keys() - declared.keys():
             hint = did_you_mean(unknown, declared) if declared else "It has none."
             raise InputError(f"{name} has no parameter {unknown!r}. {hint}")
@@ -86,4 +85,13 @@ def _listed(
 def _declare(parameter: inspect.Parameter) -> SettingSpec:
     assert typing.get_origin(parameter.annotation) is Annotated
     kind, (help, bounds) = typing.get_args(parameter.annotation)
-    return SettingSpec(parameter.name, parameter.default, help, bounds, kind, (), many=False, optional=False)
+    return SettingSpec(
+        name=parameter.name,
+        default=parameter.default,
+        help=help,
+        bounds=bounds,
+        type=kind,
+        choices=(),
+        many=False,
+        optional=False,
+    )

@@ -10,12 +10,12 @@ from qrover.core.arrays import Array, Floats, Indices
 from qrover.core.errors import InputError
 from qrover.policies.base import Policy
 from qrover.problems import tetris_engine as engine
+from qrover.problems.tetris_engine import ACTIONS, FEATURES, MAX_HEIGHT, PIECES, WIDTH
 from qrover.problems.tetris_film import TetrisCamera
-from qrover.problems.tetris_rules import ACTIONS, FEATURES, PIECES, TALLEST, WIDTH
 
 Observation = dict[str, Any]
 
-DEALT_AT_ONCE = 2048
+PIECES_AT_ONCE = 2048
 CELL_PIXELS = 16
 COLOURS = np.array([[24, 26, 34], [96, 165, 250]], np.uint8)  # empty and filled
 
@@ -33,8 +33,8 @@ class Tetris(gym.Env[Observation, int]):
     feature_names = FEATURES
 
     def __init__(self, height: int = 10, render_mode: str | None = None) -> None:
-        if not (isinstance(height, int | np.integer) and 4 <= height <= TALLEST):
-            raise InputError(f"height must be a whole number from 4 to {TALLEST}, not {height!r}.")
+        if not (isinstance(height, int | np.integer) and 4 <= height <= MAX_HEIGHT):
+            raise InputError(f"height must be a whole number from 4 to {MAX_HEIGHT}, not {height!r}.")
         self.height, self.render_mode = int(height), render_mode
         self.action_space = spaces.Discrete(ACTIONS)  # type: ignore[assignment]
         self.observation_space = spaces.Dict(
@@ -45,18 +45,18 @@ class Tetris(gym.Env[Observation, int]):
         )
         self._board = engine.new_board(self.height)
         self._rows = np.arange(self.height)[::-1, None]
-        self._coming: list[int] = []
+        self._pieces: list[int] = []  # those to come, with the current one last
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Observation, dict[str, Any]]:
         super().reset(seed=seed)
-        self._board, self._coming = engine.new_board(self.height), []
+        self._board, self._pieces = engine.new_board(self.height), []
         return self._next_piece()
 
     def step(self, action: int) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
         lines = engine.place(self._board, *self._placement(action))
-        self._coming.pop()
+        self._pieces.pop()
         observation, info = self._next_piece()
         return observation, float(max(lines, 0)), lines < 0, False, info
 
@@ -64,7 +64,7 @@ class Tetris(gym.Env[Observation, int]):
         """The cells that an action would fill, each as a row counted from the floor and a column."""
         piece, rotation, column = self._placement(action)
         board, shape = self._board, engine.SHAPES[piece, rotation]
-        row = engine.drop(board.facts, board.columns, shape, shape["width"], engine.LEFT + column)
+        row = engine.landing_row(board.lookup, board.columns, shape, shape["width"], engine.LEFT + column)
         return [(row + y, column + x) for x in range(4) for y in range(4) if shape["cells"][x] >> y & 1]
 
     def own_camera(self, policy: Policy, seed: int) -> TetrisCamera:
@@ -79,8 +79,8 @@ class Tetris(gym.Env[Observation, int]):
         if np.shape(weights) != (len(FEATURES),) or not np.isfinite(weights).all():
             raise InputError(f"Tetris takes {len(FEATURES)} finite weights, one for each feature.")
         board, rng, rewards = engine.new_board(self.height), np.random.default_rng(seed), []
-        for done in range(0, max_steps, DEALT_AT_ONCE):
-            pieces = _deal(rng)[: max_steps - done]
+        for done in range(0, max_steps, PIECES_AT_ONCE):
+            pieces = _draw_pieces(rng)[: max_steps - done]
             lines = np.zeros(len(pieces), np.uint8)
             fitted = engine.play(board, np.array(weights, float), pieces, lines)
             rewards.append(lines[: fitted + 1])
@@ -95,11 +95,11 @@ class Tetris(gym.Env[Observation, int]):
         return COLOURS[cells].repeat(CELL_PIXELS, 0).repeat(CELL_PIXELS, 1) if self.render_mode else None
 
     def _placement(self, action: int) -> tuple[int, int, int]:
-        if not self._coming:
+        if not self._pieces:
             raise gym.error.ResetNeeded("call reset before step.")
         if not (hasattr(action, "__index__") and 0 <= action < ACTIONS):
             raise InputError(f"an action is a whole number from 0 to {ACTIONS - 1}, not {action!r}.")
-        piece = self._coming[-1]
+        piece = self._pieces[-1]
         widths = engine.SHAPES[piece]["width"].tolist()
         rotation = int(action) // WIDTH % (len(widths) - widths.count(0))
         return piece, rotation, min(int(action) % WIDTH, WIDTH - widths[rotation])
@@ -109,17 +109,17 @@ class Tetris(gym.Env[Observation, int]):
         return (self._board.columns[engine.LEFT : engine.RIGHT] >> self._rows & 1).astype(np.int8)
 
     def _next_piece(self) -> tuple[Observation, dict[str, Any]]:
-        self._coming = self._coming or _deal(self.np_random)[::-1].tolist()
-        board, piece = self._board, self._coming[-1]
-        engine.describe(board, piece)
+        self._pieces = self._pieces or _draw_pieces(self.np_random)[::-1].tolist()
+        board, piece = self._board, self._pieces[-1]
+        engine.compute_features(board, piece)
         mask = (board.fits if board.fits.any() else ~board.fits).astype(np.int8)
         observation = {"board": self._cells(), "piece": np.int64(piece), "action_mask": mask}
         observation["action_features"] = (board.features * board.fits).T.astype(np.float32, order="C")
         return observation, {"action_mask": mask.copy()}
 
 
-def _deal(rng: np.random.Generator) -> Indices:
-    return rng.integers(len(PIECES), size=DEALT_AT_ONCE)
+def _draw_pieces(rng: np.random.Generator) -> Indices:
+    return rng.integers(len(PIECES), size=PIECES_AT_ONCE)
 
 
 gym.register("qrover/Tetris-v0", f"{__name__}:Tetris")

@@ -1,8 +1,11 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from scipy import sparse
 
-from qrover.offline.chains import Chain, Preconditioner, trapped
+from qrover.planning.linear import MarkovChain, Preconditioner, recurrent_states
 
 
 @pytest.mark.parametrize(
@@ -14,12 +17,19 @@ def test_values_and_occupancies_match_a_dense_solve(states, reach):
     target = (origin + rng.integers(-reach, reach + 1, len(origin))) % states
     matrix = sparse.csr_array((np.full(len(origin), 0.99999 / 6), target, np.arange(states + 1) * 6))
     system, reward, start = np.eye(states) - matrix.toarray(), rng.random(states), np.eye(states)[0]
-    assert Chain(matrix, shared := Preconditioner()).values(reward) == pytest.approx(
+    assert MarkovChain(matrix, shared := Preconditioner()).values(reward) == pytest.approx(
         np.linalg.solve(system, reward), rel=1e-6
     )
-    assert Chain(matrix, shared).occupancy(start) == pytest.approx(np.linalg.solve(system.T, start), abs=1e-4)
+    assert MarkovChain(matrix, shared).occupancy(start) == pytest.approx(
+        np.linalg.solve(system.T, start), abs=1e-4
+    )
 
 
 def test_only_a_loop_with_no_way_out_is_a_trap():
     moves = np.array([[0.5, 0.25, 0, 0.25], [0, 0, 1, 0], [0, 1, 0, 0], [0, 0, 0, 0]])
-    assert trapped(sparse.csr_array(moves)).tolist() == [False, True, True, False]
+    assert recurrent_states(sparse.csr_array(moves)).tolist() == [False, True, True, False]
+
+
+def test_a_chain_loads_no_compiler():
+    code = "import sys, qrover.planning.linear; print('numba' in sys.modules, 'scipy' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False False\n"

@@ -1,0 +1,136 @@
+"""The exact value of a given policy, the policy that given values imply, and discounted returns."""
+
+from collections.abc import Iterable
+from typing import Literal, SupportsFloat, Unpack
+
+import numpy as np
+
+from qrover.api.results.solution import PolicyValues, Solution
+from qrover.api.solve import GivenValues, check_model, dynamics_for, read_values, solver_options, table_policy
+from qrover.core.arrays import Flags, Floats
+from qrover.core.errors import InputError, NotConverged, did_you_mean
+from qrover.core.labels import short_repr
+from qrover.core.objective import signed
+from qrover.core.progress import Callback, Progress, progress_reporter
+from qrover.mdp.dynamics import Dynamics
+from qrover.mdp.model import MDP
+from qrover.planning.discounted import evaluate_over_horizon
+from qrover.planning.dispatch import one_job
+from qrover.planning.given import row_chances
+from qrover.planning.graph import can_reach, nearest_goal
+from qrover.planning.infinite_values import split_off_infinite
+from qrover.planning.plan import Iterate
+from qrover.planning.policy_evaluation import induced_chain
+from qrover.planning.settings import SolverKeywords, SolveSettings
+from qrover.planning.solvers import improve_policy, run_solver
+from qrover.policies.table import TablePolicy
+
+# A policy's chain has one action in each state, so solving it evaluates the policy.
+_SOLVER_METHODS = {"auto": "auto", "linear": "policy_iteration", "iteration": "value_iteration"}
+
+
+def evaluate_policy(
+    mdp: MDP,
+    policy: object,
+    discount: float | None = None,
+    *,
+    method: Literal["auto", "linear", "iteration"] = "auto",
+    callback: Callback | None = None,
+    progress: bool = False,
+    **keywords: Unpack[SolverKeywords],
+) -> PolicyValues:
+    """The value of a policy in every state of a model, under any criterion that `solve` has.
+
+    The policy is a `Policy`, a `Solution`, or a mapping or function from a state to an action or to chances
+    by action. `method` may be "linear" for a linear solve, or "iteration" for the textbook's iterative policy
+    evaluation, each sweep of which `callback` sees.
+    """
+    if method not in _SOLVER_METHODS:
+        raise InputError(f"method cannot be {method!r}. {did_you_mean(method, _SOLVER_METHODS)}")
+    settings = SolveSettings.of(
+        {"discount": discount, "method": _SOLVER_METHODS[method], **keywords}, "evaluate"
+    )
+    check_model(mdp, "evaluate")
+    options, horizon = solver_options(mdp, settings), settings.horizon
+    if isinstance(policy, Solution):
+        if policy.settings.horizon and horizon:
+            return _evaluate_by_step(mdp, policy, horizon, options.discount)
+        policy = policy.policy
+    chain, unknown = _policy_chain(mdp, dynamics_for(mdp, settings), policy)
+    not_finite: Floats = np.where(unknown, np.nan, 0.0)
+    if settings.criterion == "undiscounted":
+        chain, infinite = split_off_infinite(chain, options)
+        not_finite += infinite
+
+    def report(number: int, iterate: Iterate) -> None:
+        current = _result(mdp, iterate.plan().values + not_finite, iterate.error_bound) if callback else None
+        notify(Progress("evaluating", number, horizon, {"error_bound": iterate.error_bound}, current))
+
+    with progress_reporter(callback, progress) as notify:
+        limit = max(horizon or 0, settings.max_sweeps)
+        plan, _, failure = run_solver(
+            chain, options, horizon=horizon, average=settings.average, max_sweeps=limit, on_sweep=report
+        )
+    result = _result(mdp, plan.values + not_finite, plan.error_bound)
+    if failure:
+        raise NotConverged(failure, result)
+    return result
+
+
+def _policy_chain(mdp: MDP, dynamics: Dynamics, policy: object) -> tuple[Dynamics, Flags]:
+    """The policy's chain, and the states whose value it leaves open by having no action somewhere ahead."""
+    chain = induced_chain(dynamics, row_chances(mdp, policy))
+    if not (missing := chain.is_terminal() & ~dynamics.is_terminal()).any():
+        return chain, missing
+    unknown = can_reach(chain, missing)
+    if mdp.start is None or mdp.start[unknown].any():
+        first = int((missing if mdp.start is None else unknown & (mdp.start > 0)).argmax())
+        state = short_repr(mdp.states[nearest_goal(chain, first, missing)])
+        raise InputError(f"the policy has no action for state {state}. Give it one.")
+    return chain, unknown
+
+
+def _evaluate_by_step(mdp: MDP, solution: Solution, horizon: int, discount: float) -> PolicyValues:
+    if horizon != solution.settings.horizon:
+        raise InputError(f"the solution is for a horizon of {solution.settings.horizon:,}, not {horizon:,}.")
+    policies = map(solution.policy_at, reversed(range(horizon)))
+    with one_job():
+        chains = (_policy_chain(mdp, mdp.dynamics, policy)[0] for policy in policies)
+        return _result(mdp, *evaluate_over_horizon(chains, discount))
+
+
+def _result(mdp: MDP, values: Floats, error_bound: float) -> PolicyValues:
+    values = signed(values, mdp.cost)
+    return PolicyValues(mdp.states, values, mdp.start_value(values), error_bound)
+
+
+def greedy_policy(mdp: MDP, values: GivenValues, discount: float) -> TablePolicy:
+    """The policy that looks one step ahead to these values. Of equal actions it takes the first.
+
+    At discount 1, where that one would never end, it takes an equal one that does.
+    """
+    discount = _checked_discount(discount)
+    check_model(mdp, "greedy_policy")
+    greedy = improve_policy(mdp.dynamics, discount, read_values(mdp, values, "values", finite=False))
+    return table_policy(mdp, greedy.q, greedy.rows, greedy.values)
+
+
+def discounted_returns(rewards: Iterable[SupportsFloat], discount: float) -> Floats:
+    """The return from each step on: G_t = r_t + γ G_(t+1)."""
+    discount = _checked_discount(discount)
+    try:
+        returns = [float(reward) for reward in rewards]
+    except (TypeError, ValueError):
+        raise InputError(f"rewards must be a sequence of numbers, not {short_repr(rewards)}.") from None
+    for step in reversed(range(len(returns) - 1)):
+        returns[step] += discount * returns[step + 1]
+    return np.array(returns)
+
+
+def discounted_return(rewards: Iterable[SupportsFloat], discount: float) -> float:
+    """G = r₀ + γ r₁ + γ² r₂ + ..."""
+    return float(discounted_returns(rewards, discount)[:1].sum())
+
+
+def _checked_discount(discount: float) -> float:
+    return SolveSettings(discount=discount).discount or 0.0
