@@ -225,7 +225,9 @@ def test_the_average_of_a_periodic_chain_and_the_best_way_to_it(method):
 def test_a_stalled_linear_solve_costs_only_time(factorised_up_to, monkeypatch):
     expected = qr.solve(maze(16), 0.99).values
     monkeypatch.setattr(
-        linear, "bicgstab", lambda multiply, r, accuracy: linear.IterativeSolution(0 * r, 50, converged=False)
+        linear,
+        "bicgstab",
+        lambda multiply, r, accuracy, move: linear.IterativeSolution(0 * r, 50, converged=False),
     )
     monkeypatch.setattr(linear, "FACTORISED_UP_TO", factorised_up_to)
     assert qr.solve(maze(16), 0.99).values == pytest.approx(expected, abs=2e-6)

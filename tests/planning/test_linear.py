@@ -9,8 +9,8 @@ from qrover.planning.linear import MarkovChain, Preconditioner, recurrent_states
 
 
 @pytest.mark.parametrize(
-    ("states", "reach"), [(50, 50), (400, 400), (900, 1)]
-)  # dense, iterative, factorised
+    ("states", "reach"), [(50, 50), (110, 110), (400, 400), (900, 1)]
+)  # dense, sparse LU, iterative, preconditioned
 def test_values_and_occupancies_match_a_dense_solve(states, reach):
     rng = np.random.default_rng(0)
     origin = np.arange(states).repeat(6)

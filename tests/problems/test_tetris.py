@@ -53,7 +53,7 @@ def with_board(*rows, piece):
     env = Tetris(4)
     env.reset(seed=0)
     env._board.columns[2:12] = (1 << np.arange(4)) @ (np.array([list(row) for row in rows[::-1]]) == "#")
-    env._coming[-1] = "IOTSZJL".index(piece)
+    env._pieces[-1] = "IOTSZJL".index(piece)
     return env, env._next_piece()[0]
 
 

@@ -268,7 +268,16 @@ def _action_positions(actions: Any, pairs: int) -> tuple[Indices, Labels]:
 
 def copied_transitions(model: RawModel | Outcomes) -> tuple[Indices, Floats]:
     """New arrays for `next_state` and `probability`, which keep a model apart from the user's sparse P."""
-    return model.next_state.astype(np.int32), model.probability.astype(np.float64)
+    count = len(model.probability)
+    next_state, probability = np.empty(count, np.int32), np.empty(count)
+
+    def copy(first: int, last: int) -> None:
+        next_state[first:last] = model.next_state[first:last]
+        probability[first:last] = model.probability[first:last]
+
+    # The copy can take half as long as solving the model, so every core takes a part.
+    concurrency.map_ranges(copy, count, concurrency.threads_for(count))
+    return next_state, probability
 
 
 def with_own_transitions(raw: RawModel) -> RawModel:

@@ -12,9 +12,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from qrover.core.arrays import Flags, Floats, Indices
-from qrover.core.jit import borrowed, kernel
+from qrover.core.jit import kernel
 from qrover.mdp.dynamics import Dynamics
-from qrover.planning.bellman import EPSILON, ONE, borrowed_dynamics, span, without_self_loop
+from qrover.planning.bellman import EPSILON, ONE, span, without_self_loop
 from qrover.planning.dispatch import run_kernel
 from qrover.planning.graph import (
     StrongComponents,
@@ -280,7 +280,7 @@ def _gauss_seidel(
     end: Indices,
 ) -> tuple[int, float]:
     """Solve ranges of `order` until one is too slow. Gives how many it solved, and the last change."""
-    dynamics, values, change = borrowed_dynamics(dynamics), borrowed(values), 0.0
+    change = 0.0
     for index in range(len(begin)):
         sweeps, steps, full = 0, 0, True
         while True:

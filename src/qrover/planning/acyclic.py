@@ -10,13 +10,12 @@ import numpy as np
 from numba.extending import register_jitable
 
 from qrover.core.arrays import Floats, Indices
-from qrover.core.jit import borrowed, kernel
+from qrover.core.jit import kernel
 from qrover.mdp.dynamics import Dynamics
 from qrover.planning.bellman import (
     EPSILON,
     ONE,
     advantage,
-    borrowed_dynamics,
     expected_value,
     span,
     without_self_loop,
@@ -58,8 +57,6 @@ def _backward_pass(
     leaving: Floats,
 ) -> float:
     """The optimum and what `rows` earn are within `error` of `values + correction`. Gives the largest."""
-    dynamics, values = borrowed_dynamics(dynamics), borrowed(values)
-    correction, error = borrowed(correction), borrowed(error)
     row_start, next_state, probability = dynamics.row_start, dynamics.next_state, dynamics.probability
     bound, largest_miss, magnitude = 0.0, 0.0, 0.0
     for place in range(len(order)):

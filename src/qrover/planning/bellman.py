@@ -7,7 +7,7 @@ import numpy as np
 from numba.extending import register_jitable
 
 from qrover.core.arrays import Floats, Indices
-from qrover.core.jit import borrowed, kernel
+from qrover.core.jit import kernel
 from qrover.mdp.dynamics import Dynamics
 from qrover.planning.dispatch import run_over_states
 
@@ -104,21 +104,6 @@ def span(start: Indices, item: Index) -> tuple[np.uint64, np.uint64]:
     return np.uint64(start[np.uint64(item)]), np.uint64(start[np.uint64(item) + ONE])
 
 
-@register_jitable(forceinline=True)
-def borrowed_dynamics(dynamics: Dynamics) -> Dynamics:
-    """The same model without reference counts, for a kernel that passes it on in a loop."""
-    return Dynamics(
-        state_start=borrowed(dynamics.state_start),
-        action=borrowed(dynamics.action),
-        reward=borrowed(dynamics.reward),
-        ending=borrowed(dynamics.ending),
-        row_start=borrowed(dynamics.row_start),
-        next_state=borrowed(dynamics.next_state),
-        probability=borrowed(dynamics.probability),
-        terminal_value=borrowed(dynamics.terminal_value),
-    )
-
-
 def q_values(dynamics: Dynamics, discount: float, values: Floats) -> Floats:
     """Q = r + γ P V, for every row."""
     q, values = np.empty(dynamics.row_count), np.require(values, np.float64, ["C", "W"])
@@ -161,7 +146,6 @@ def residual_mdp(dynamics: Dynamics, discount: float, values: Floats) -> tuple[D
 def _fill_q_values(
     first: int, last: int, dynamics: Dynamics, discount: float, values: Floats, q: Floats
 ) -> None:
-    dynamics, values = borrowed_dynamics(dynamics), borrowed(values)
     for row in range(np.uint64(dynamics.state_start[first]), np.uint64(dynamics.state_start[last])):
         q[row] = q_value(dynamics, row, discount, values)
 
@@ -170,7 +154,7 @@ def _fill_q_values(
 def _fill_greedy_rows(
     first: int, last: int, dynamics: Dynamics, q: Floats, margins: Floats, rows: Indices
 ) -> None:
-    state_start, q = borrowed(dynamics.state_start), borrowed(q)
+    state_start = dynamics.state_start
     for state in range(np.uint64(first), np.uint64(last)):
         begin, end = span(state_start, state)
         best = -np.inf
@@ -183,7 +167,6 @@ def _fill_greedy_rows(
 def _fill_advantages(
     first: int, last: int, dynamics: Dynamics, discount: float, values: Floats, out: Floats, rounding: Floats
 ) -> None:
-    dynamics, values = borrowed_dynamics(dynamics), borrowed(values)
     for state in range(first, last):
         for row in range(dynamics.state_start[state], dynamics.state_start[state + 1]):
             out[row], rounding[row] = advantage(dynamics, row, values[state], discount, values)

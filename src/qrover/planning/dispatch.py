@@ -27,9 +27,12 @@ _job_steps: ContextVar[int | None] = ContextVar("job_steps", default=None)
 
 
 @contextlib.contextmanager
-def one_job() -> Iterator[None]:
-    """Count the calls in this block as one job, so that many sweeps of a small model get compiled too."""
-    token = _job_steps.set(0)
+def one_job(expected_steps: int = 0) -> Iterator[None]:
+    """Count the calls in a block or a function as one job, so that many small ones get compiled too."""
+    if _job_steps.get() is not None:  # it is part of a larger job
+        yield
+        return
+    token = _job_steps.set(expected_steps)
     try:
         yield
     finally:

@@ -11,6 +11,7 @@ import numpy as np
 from qrover.core.arrays import Flags, Floats, Indices
 from qrover.mdp.dynamics import Dynamics, Outcomes, row_sums
 from qrover.planning.bellman import EPSILON, q_values
+from qrover.planning.dispatch import one_job
 from qrover.planning.end_components import EndComponents, Quotient, gain_signs, maximal_end_components
 from qrover.planning.graph import (
     attractor,
@@ -48,6 +49,7 @@ class InfiniteValues(NamedTuple):
     causes: tuple[tuple[Flags, str], ...]  # the states that are to blame, each kind with its message
 
 
+@one_job()
 def zero_fair_bets(model: Dynamics, outcomes: Outcomes) -> Dynamics:
     """The model in which an end component pays 0 if the outcomes of each step cancel to within rounding.
 
@@ -155,6 +157,7 @@ class FinitePart:
         return plan._replace(values=values, rows=lifted(plan.rows), q=q, greedy=greedy)
 
 
+@one_job()
 def split_off_infinite(chain: Dynamics, options: SolverOptions) -> tuple[Dynamics, Floats | float]:
     """A Markov chain without the states that have no finite total, and what to add to its values."""
     if can_reach(chain).all():

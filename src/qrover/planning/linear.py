@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 DENSE_UP_TO = 99  # states; above this OpenBLAS starts threads, which crawl on a busy machine
 FACTORISED_UP_TO = 2_000_000  # transitions; the fill of a larger factorisation could exhaust memory
+ALWAYS_FACTORISED_UP_TO = 120  # states of a `MarkovChain`, for which that is quicker than iterating in Python
 ITERATIONS_BEFORE_FACTORISING = 60
 DROP_TOLERANCE = 0.03  # of SuperLU's incomplete factorisation
 
@@ -72,26 +73,31 @@ def solve_linear_system(
         raise np.linalg.LinAlgError(str(error)) from error
 
 
+def _move(x: Floats, r: Floats, length: float, direction: Floats, image: Floats) -> float:
+    """Move x along a direction, and its residual r against A times that direction. Gives the norm of r."""
+    x += length * direction
+    r -= length * image
+    return _max_norm(r)
+
+
 def bicgstab(
-    multiply: Callable[[Floats, Floats], None], r: Floats, accuracy: float, max_iterations: float = math.inf
+    multiply: Callable[[Floats, Floats], None],
+    r: Floats,
+    accuracy: float,
+    max_iterations: float = math.inf,
+    move: Callable[[Floats, Floats, float, Floats, Floats], float] = _move,
 ) -> IterativeSolution:
     """Solve A x = r by BiCGSTAB, in the symbols of van der Vorst (1992). This uses up `r`.
 
     `multiply(x, out)` puts A x in `out`. `accuracy` is for the largest entry of the residual, which is what
-    the error bounds need. SciPy's version watches the Euclidean norm.
+    the error bounds need. SciPy's version watches the Euclidean norm. `move` may be a compiled `_move`.
     """
     scale = _max_norm(r)
     if not accuracy < scale < math.inf:
         return IterativeSolution(r, 0, converged=True)
     r /= scale  # so that no product overflows
-    x, p, v, t, scratch = np.zeros(len(r)), r.copy(), np.empty(len(r)), np.empty(len(r)), np.empty(len(r))
+    x, p, v, t = np.zeros(len(r)), r.copy(), np.empty(len(r)), np.empty(len(r))
     shadow = np.resize(_SHADOW_RESIDUAL, len(r))
-
-    def move(length: np.floating, direction: Floats, image: Floats) -> float:
-        np.add(x, np.multiply(direction, length, out=scratch), out=x)
-        np.subtract(r, np.multiply(image, length, out=scratch), out=r)
-        return _max_norm(r)
-
     rho, goal, residual, next_halving = _dot(shadow, r), max(accuracy / scale, 1e-14), 1.0, 0.5
     patience = 50 + math.isqrt(len(r)) // 2  # a residual must cross a grid before it shrinks
     iteration, deadline = 0, patience
@@ -99,10 +105,10 @@ def bicgstab(
         iteration += 1
         multiply(p, v)
         alpha = rho / _dot(shadow, v)
-        if (residual := move(alpha, p, v)) > goal:
+        if (residual := move(x, r, alpha, p, v)) > goal:
             multiply(r, t)
             omega = _dot(t, r) / _dot(t, t)
-            residual = move(omega, r, t)
+            residual = move(x, r, omega, r, t)
             rho, previous_rho = _dot(shadow, r), rho
             p -= np.multiply(v, omega, out=v)
             p *= rho / previous_rho * alpha / omega
@@ -117,7 +123,7 @@ def _max_norm(x: Floats) -> float:
     return float(max(x.max(), -x.min()))
 
 
-def _dot(x: Floats, y: Floats) -> np.floating:
+def _dot(x: Floats, y: Floats) -> np.float64:
     return np.einsum("i,i", x, y)  # BLAS would start threads, and sum in an order that depends on them
 
 
@@ -125,11 +131,15 @@ def _dot(x: Floats, y: Floats) -> np.floating:
 class Preconditioner:
     """Shared by the similar chains of one model, so that what one solve finds out serves the next."""
 
-    factors: "SuperLU | None" = None  # an incomplete LU factorisation, once the plain iteration has stalled
+    needed: bool = False  # whether the plain iteration has stalled
+    factors: "SuperLU | None" = None  # an incomplete LU factorisation of an earlier chain
 
 
 class MarkovChain(NamedTuple):
-    """A chain as a SciPy matrix. `accuracy` is the largest residual, as a share of the right-hand side."""
+    """A chain as a SciPy matrix.
+
+    No residual of a solve is above `accuracy` times the root mean square of the rewards or of the start.
+    """
 
     matrix: "csr_array"  # γP. An entry may be given in several parts
     preconditioner: Preconditioner
@@ -159,26 +169,31 @@ class MarkovChain(NamedTuple):
     ) -> Iterator[IterativeSolution]:
         """BiCGSTAB with the preconditioner that an earlier chain left, if any, and then with a new one."""
         matrix = self.matrix.T if transposed else self.matrix
-        can_factorise = self.matrix.nnz <= FACTORISED_UP_TO
+        shared, can_factorise = self.preconditioner, self.matrix.nnz <= FACTORISED_UP_TO
+        if can_factorise and len(b) <= ALWAYS_FACTORISED_UP_TO:
+            return
+
+        scale = _max_norm(b) or 1.0
+        goal = accuracy * scale * (math.sqrt(np.mean((b / scale) ** 2)) or 1.0)
 
         def precondition(y: Floats) -> Floats:
-            factors = self.preconditioner.factors
-            return y if factors is None else factors.solve(y, "T" if transposed else "N")
+            return y if shared.factors is None else shared.factors.solve(y, "T" if transposed else "N")
 
         def multiply(y: Floats, out: Floats) -> None:
             x = precondition(y)
             np.subtract(x, matrix @ x, out=out)
 
         def attempt() -> IterativeSolution:
-            residual, goal = b - guess + matrix @ guess, accuracy * (_max_norm(b) or 1.0)
+            residual = b - guess + matrix @ guess
             with np.errstate(all="ignore"):
                 limit = ITERATIONS_BEFORE_FACTORISING if can_factorise else math.inf
                 found = bicgstab(multiply, residual, goal, limit)
             return found._replace(x=guess + precondition(found.x))
 
-        yield attempt()
+        if not (can_factorise and shared.needed and shared.factors is None):
+            yield attempt()
         if can_factorise:
-            self.preconditioner.factors = self._incomplete_lu()
+            shared.needed, shared.factors = True, self._incomplete_lu()
             yield attempt()
 
     def _incomplete_lu(self) -> "SuperLU":

@@ -35,6 +35,7 @@ class SolverResult(NamedTuple):
     failure: str | None  # why the plan is not good enough, if it is not
 
 
+@one_job()
 def run_solver(
     dynamics: Dynamics,
     options: SolverOptions,
@@ -45,7 +46,7 @@ def run_solver(
     on_sweep: Callable[[int, Iterate], None] | None = None,
 ) -> SolverResult:
     """Run the solver for a criterion to its end, or for `max_sweeps`."""
-    with one_job(), np.errstate(all="ignore"):  # an overflow shows as an infinite bound
+    with np.errstate(all="ignore"):  # an overflow shows as an infinite bound
         for sweeps, iterate in enumerate(_solver(dynamics, options, horizon, average), 1):
             if on_sweep:
                 on_sweep(sweeps, iterate)
@@ -114,6 +115,7 @@ def plan(
     return result.plan
 
 
+@one_job()
 def policy_values(
     dynamics: Dynamics, chances: Floats, discount: float, values: Floats | None = None
 ) -> Floats:
@@ -133,6 +135,7 @@ class GreedyStep(NamedTuple):
     values: Floats  # the best Q-value in each state
 
 
+@one_job()
 def improve_policy(dynamics: Dynamics, discount: float, values: Floats) -> GreedyStep:
     """The greedy policy for these values. Of actions that only rounding tells apart, it takes the first.
 

@@ -6,12 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from qrover.core.arrays import Floats, Indices
-from qrover.core.jit import borrowed, kernel
+from qrover.core.jit import kernel
 from qrover.mdp.dynamics import Dynamics
 from qrover.planning.bellman import (
     EPSILON,
     bellman_backup,
-    borrowed_dynamics,
     expected_value,
     first_row_reaching,
     span,
@@ -188,7 +187,6 @@ def _sweep(
     rows: Indices,
 ) -> tuple[float, float, float, int]:
     """Back up a range of states. Gives the fields of `SweepStatistics` for it."""
-    dynamics, values, q = borrowed_dynamics(dynamics), borrowed(values), borrowed(q)
     low, high, magnitude, changed = np.inf, -np.inf, 0.0, 0
     for state in range(np.uint64(first), np.uint64(last)):
         new_values[state] = best = bellman_backup(dynamics, state, discount, values, q)
@@ -214,12 +212,11 @@ def _evaluation_sweep(
     packed: _PackedPolicy,
 ) -> tuple[float, float]:
     """Pack the rows that have changed, and back up some states under them. Gives the range of change."""
-    next_state, probability = borrowed(packed.next_state), borrowed(packed.probability)
-    values, row_start = borrowed(values), borrowed(dynamics.row_start)
+    next_state, probability = packed.next_state, packed.probability
     for state in range(np.uint64(first), np.uint64(last)):
         row = rows[state]
         if row != packed.rows[state]:
-            begin, end = span(row_start, row)
+            begin, end = span(dynamics.row_start, row)
             slot = np.uint64(packed.begin[state])
             packed.rows[state], packed.reward[state] = row, dynamics.reward[row]
             packed.end[state] = slot + (end - begin)

@@ -136,7 +136,7 @@ def new_board(height: int) -> Board:
 
 @register_jitable(forceinline=True)
 def _borrowed_board(board: Board) -> Board:
-    """The same board without reference counts, which would take a quarter of the time of a game."""
+    """The same board without reference counts, which would take a third of the time of a game."""
     return Board(
         height=board.height,
         lookup=borrowed(board.lookup),

@@ -94,10 +94,13 @@ class Solution(Result):
         if not self._differs_at(step):
             return self.policy
         from qrover.planning.bellman import q_values
+        from qrover.planning.dispatch import one_job
 
         first, values = self.policy, self.arrays["stage_values"]
         next_values = values[step + 1] if step + 1 < len(values) else self.arrays["final_values"]
-        q = q_values(Dynamics(**unnest("model", self.arrays)), self.settings.discount or 0.0, next_values)
+        model = Dynamics(**unnest("model", self.arrays))
+        with one_job(expected_steps=len(values) * model.size):  # whoever asks for one step often asks for all
+            q = q_values(model, self.settings.discount or 0.0, next_values)
         chosen = np.where(first.chosen >= 0, first.state_start[:-1] + self.arrays["stage_choices"][step], -1)
         return TablePolicy(
             first.states,
