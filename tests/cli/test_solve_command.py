@@ -45,7 +45,7 @@ def test_a_long_table_is_cut_short(capsys):
 @pytest.mark.parametrize(
     ("words", "status", "message"),
     [
-        ("forest", 2, "give a discount"),
+        ("forest", 2, "Give a discount"),
         ("forrest --average", 2, "Did you mean 'forest'"),
         ("forest --discount 1", 1, "state 0 is unbounded"),
         ("forest --discount 0.9 --method value_iteration --max-sweeps 2", 1, "after 2 sweeps"),
@@ -67,7 +67,7 @@ def test_an_earlier_run_is_kept(capsys, tmp_path):
 def test_a_tiny_model_needs_no_compiling_and_no_jax():
     code = (
         "import sys; from qrover.cli.main import main; main('solve mars-rover --discount 0.5'.split());"
-        "from qrover.planning.sweeps import _sweep; print(_sweep.signatures, 'jax' in sys.modules)"
+        "from qrover.planning.sweeper import _sweep; print(_sweep.signatures, 'jax' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith("[] False\n")
 

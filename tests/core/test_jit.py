@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import numba
@@ -53,11 +54,13 @@ def test_a_kernel_runs_where_no_cache_can_be_written(monkeypatch):
     assert ratio(-1.0, 0.0) == -np.inf
 
 
-def test_a_small_job_is_not_compiled():
+def test_a_kernel_is_compiled_only_once_its_calls_add_up(monkeypatch):
+    monkeypatch.setattr(jit, "_steps_asked", Counter())
     double = jit.kernel(lambda x: 2 * x)
     assert jit.compiled_if_large(double, 10)(4) == 8
     assert not double.signatures
-    assert jit.compiled_if_large(double, 10**6) is double
+    asked = [jit.compiled_if_large(double, jit.INTERPRETED_UP_TO // 2) for _ in range(2)]
+    assert asked == [double.py_func, double]
 
 
 def test_a_borrowed_array_is_the_same_memory():

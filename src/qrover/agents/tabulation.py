@@ -26,7 +26,7 @@ def tabulate(
     the states unless `state_values` gives those.
     """
     start, action = mdp.dynamics.state_start, mdp.dynamics.action
-    sizes = np.diff(start)
+    sizes = mdp.dynamics.action_counts()
     acting, by_block = np.flatnonzero(sizes), []
     blocks = np.array_split(acting, len(acting) // STATES_A_BLOCK + 1)
     for block in blocks:
@@ -41,7 +41,7 @@ def tabulate(
     value = mdp.dynamics.terminal_value.copy()
     value[acting] = np.concatenate(list(map(state_values, blocks))) if state_values else q[chosen[acting]]
     if stochastic:
-        state = np.arange(len(sizes)).repeat(sizes)
+        state = mdp.dynamics.row_states()
         weights = np.exp(by_row - by_row[chosen[state]])
         chances = weights / np.bincount(state, weights)[state]
     return TablePolicy(

@@ -18,8 +18,8 @@ from qrover.mdp.model import MDP
 from qrover.policies.adapter import policy_of
 
 if TYPE_CHECKING:
+    from qrover.api.results.solution import PolicyValues
     from qrover.offline.evaluation import LogScore
-    from qrover.planning.evaluation import PolicyValues
 
 VARIED_EPISODES, WATCHED_EPISODES = 300, 5
 
@@ -69,7 +69,7 @@ def evaluate(
         return evaluate_on_log(policy_of(policy), problem, callback=callback, progress=progress, **given)
     problem, env_kwargs = resolve(problem, env_kwargs)
     if isinstance(problem, MDP) and episodes is None and not (vary or given.get("watch")):
-        from qrover.planning.evaluation import evaluate_policy
+        from qrover.api.evaluate_policy import evaluate_policy
 
         for name in ("seed", "watch"):  # no episode is played
             given.pop(name, None)

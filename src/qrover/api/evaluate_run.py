@@ -18,9 +18,9 @@ from qrover.storage.record import Record
 from qrover.tables import TABLE_KEYWORDS
 
 if TYPE_CHECKING:
+    from qrover.api.results.solution import PolicyValues
     from qrover.envs.score import Score
     from qrover.offline.evaluation import LogScore
-    from qrover.planning.evaluation import PolicyValues
 
 _LOG_KEYWORDS = frozenset([*LogSettings.names(), "terminal"])  # those of `Log.read`
 _CRITERION = ("discount", "horizon", "average")

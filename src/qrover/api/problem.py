@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from qrover.core.errors import InputError
-from qrover.problems.opening import builtin_name, open_model
+from qrover.problems.loader import builtin_name, open_model
 from qrover.problems.registry import SIMULATORS
 
 # A name or a path, an MDP, a Gymnasium env or vector, a function that makes one, or a JAX simulator. That

@@ -15,8 +15,8 @@ from qrover.offline.settings import OffPolicySettings
 from qrover.planning.settings import SolveSettings
 
 if TYPE_CHECKING:
+    from qrover.api.results.solution import PolicyValues
     from qrover.offline.evaluation import LogScore
-    from qrover.planning.evaluation import PolicyValues
 
 EXAMPLES = [
     "qrover evaluate runs/lander LunarLander-v3 --episodes 100",

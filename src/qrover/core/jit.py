@@ -4,6 +4,7 @@ import functools
 import hashlib
 import inspect
 import re
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, cast, overload
@@ -17,9 +18,10 @@ from qrover.core.arrays import Array
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# Python runs a loop of this length in less time than Numba takes to load it, let alone compile it.
-INTERPRETED_UP_TO = 20_000
+# Python runs so many steps of a loop in less time than Numba takes to start, let alone to compile it.
+INTERPRETED_UP_TO = 40_000
 _PACKAGE = Path(__file__).parents[1]
+_steps_asked: Counter[object] = Counter()  # of each kernel that may be interpreted
 
 
 @overload
@@ -44,8 +46,14 @@ def kernel(function: Callable[..., object] | None = None, /, *, inline: bool = F
 
 
 def compiled_if_large(function: Callable[P, T], steps: int) -> Callable[P, T]:
-    """The kernel, or its plain Python where a job of so few steps is not worth compiling."""
-    return getattr(function, "py_func", function) if steps <= INTERPRETED_UP_TO else function
+    """The kernel for a call of so many steps, or its plain Python until it is worth starting Numba for.
+
+    This is tiered compilation: a kernel is compiled once its calls add up to enough, or another has been,
+    since Numba has then started. Both forms round alike, so the choice never changes a result.
+    """
+    _steps_asked[function] += steps
+    hot = max([*_steps_asked.values()]) > INTERPRETED_UP_TO
+    return function if hot else getattr(function, "py_func", function)
 
 
 def specialised(function: Callable[P, T], *like: object) -> Callable[P, T]:

@@ -205,7 +205,7 @@ def _model_named_by(policy: Policy, simulator: Simulator) -> MDP | None:
 
 def _in_positions(act: BatchPolicy, mdp: MDP, masked: bool) -> BatchPolicy:
     """A model's simulator numbers its states and actions, and takes any action in a terminal state."""
-    has_actions = np.diff(mdp.dynamics.state_start) > 0
+    has_actions = ~mdp.dynamics.is_terminal()
 
     def choose(states: list[int], masks: Flags | None) -> list[int]:
         actions, asked = np.zeros(len(states), int), has_actions[states]

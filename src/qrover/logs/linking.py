@@ -12,7 +12,7 @@ from qrover.core.labels import MOST_SUGGESTED_FROM, Label, Labels, short_repr
 from qrover.logs.ordering import RowOrder
 from qrover.logs.settings import LogSettings
 from qrover.logs.states import StateColumns
-from qrover.mdp.terminal import declared_terminal, refuse_dead_ends, terminal_rule
+from qrover.mdp.endpoints import declared_terminal, refuse_dead_ends, terminal_rule
 from qrover.tables.codes import ranks
 from qrover.tables.table import Table
 

@@ -16,11 +16,11 @@ from qrover.core.arrays import Array, Flags, Floats, Indices
 from qrover.core.labels import Labels
 from qrover.core.objective import signed
 from qrover.logs.log import Log, check_log
-from qrover.mdp.assemble import Draft
+from qrover.mdp.assemble import RawModel
 from qrover.mdp.empirical import TransitionCounts, censoring_weights, safe_divide
 from qrover.mdp.model import MDP
-from qrover.offline.chains import Chain, Preconditioner, trapped
 from qrover.offline.cross_fitting import FEWEST_CLUSTERS
+from qrover.planning.linear import MarkovChain, Preconditioner, recurrent_states
 from qrover.tables.codes import ranks
 
 # A pair lacks overlap if enough rows show it to fall short of this fraction, by some standard errors.
@@ -188,18 +188,18 @@ class EmpiricalModel:
     def _remove_traps(self, average: float) -> None:
         """A cycle in which a record is cut off looks endless. One that pays nothing is worth 0."""
         counts = self.counts
-        if (traps := np.flatnonzero(trapped(self.chain(self.behaviour).matrix)[counts.logged])).size:
+        if (traps := np.flatnonzero(recurrent_states(self.chain(self.behaviour).matrix)[counts.logged])).size:
             self.known[traps] = False
             self.boundary_values[traps] = average * (counts.by_state(abs(self.reward))[traps] > 0)
 
-    def chain(self, policy: Floats, probability: Floats | None = None) -> Chain:
+    def chain(self, policy: Floats, probability: Floats | None = None) -> MarkovChain:
         """γ P(s' | s) under a policy. The `probability` of each outcome defaults to the model's."""
         counts = self.counts
         weight = self.discount * policy * self.known[counts.pair_state]
         data = (self.transition.data if probability is None else probability) * counts.for_outcomes(weight)
         first = np.pad(counts.pair_start[counts.state_start], (0, counts.size - counts.states), "edge")
         matrix = sparse.csr_array((data, counts.next_state, first), (counts.size, counts.size))
-        return Chain(matrix, self.preconditioner)
+        return MarkovChain(matrix, self.preconditioner)
 
     def q(self, values: Floats) -> Floats:
         """Q(s, a) = R(s, a) + γ Σ P(s' | s, a) V(s')."""
@@ -238,7 +238,7 @@ class EmpiricalModel:
 
     def made_proper(self, policy: Floats) -> Floats:
         """At discount 1, the policy with a little of the behaviour policy wherever it would never end."""
-        if self.discount < 1 or not (traps := trapped(self.chain(policy).matrix)).any():
+        if self.discount < 1 or not (traps := recurrent_states(self.chain(policy).matrix)).any():
             return policy
         counts = self.counts
         mixing = (traps[counts.logged] / (1 + counts.by_state(policy * self.visits)))[counts.pair_state]
@@ -307,7 +307,7 @@ class _LoggedOutcomes:
         frame = pl.DataFrame(state | action | {f"next_{name}": x for name, x in next_state.items()} | figures)
         return frame.filter(self.terminated | (self.next_state >= 0))
 
-    def draft(self) -> tuple[Draft, Flags]:
+    def draft(self) -> tuple[RawModel, Flags]:
         """Also tells which of the log's states the model has."""
         log = self.log
         has_rows = np.bincount(self.state, minlength=len(log.states)) > 0
@@ -324,7 +324,7 @@ class _LoggedOutcomes:
         kept = has_rows | (np.bincount(next_state, minlength=len(log.states)) > 0)
         position = np.cumsum(kept) - 1
         first = np.flatnonzero(np.diff(self.pair[used], prepend=-1))
-        draft = Draft(
+        draft = RawModel(
             states=log.states if kept.all() else Labels(log.states.take(np.flatnonzero(kept))),
             actions=log.actions,
             state=position[self.state[used[first]]],

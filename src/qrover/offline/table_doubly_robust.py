@@ -17,11 +17,11 @@ import numpy as np
 
 from qrover.core.arrays import Floats, Indices
 from qrover.mdp.empirical import safe_divide
-from qrover.offline.chains import Chain
 from qrover.offline.checks import Residuals, refuse_confounders
 from qrover.offline.cross_fitting import Folds, Tick, map_folds
 from qrover.offline.empirical import EmpiricalModel
 from qrover.offline.intervals import ClusteredEstimate, Range, pseudo_row_effect, residual_range, tail_losses
+from qrover.planning.linear import MarkovChain
 
 THREADED_FROM = 50_000  # outcomes
 ACCURACY = 1e-6  # of the folds' values and occupancies
@@ -169,7 +169,7 @@ class TableDoublyRobust:
         ]
         mean_policy = model.made_proper(np.mean(policies, axis=0))
 
-        def chain(count: Floats) -> Chain:
+        def chain(count: Floats) -> MarkovChain:
             return model.chain(
                 mean_policy, count * counts.for_outcomes(safe_divide(1.0, counts.by_pair(count)))
             )

@@ -21,7 +21,7 @@ from qrover.logs.log import Log
 from qrover.offline.checks import checked_discount
 from qrover.offline.empirical import EmpiricalModel, LogCounts
 from qrover.offline.settings import FitSettings
-from qrover.planning.driver import plan
+from qrover.planning.solvers import plan
 from qrover.policies.table import best_rows
 
 FEWEST_PASSES, MOST_PASSES = 5, 20_000

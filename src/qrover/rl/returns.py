@@ -14,6 +14,14 @@ def discounted_sum(rewards: Floats, discount: float) -> float:
     return float((rewards if discount == 1 else rewards * discount ** np.arange(len(rewards))).sum())
 
 
+def returns_to_go(rewards: Sequence[float], discount: float) -> Floats:
+    """The return from each step on: Gₜ = rₜ + γ Gₜ₊₁."""
+    returns = list(rewards)
+    for t in reversed(range(len(returns) - 1)):
+        returns[t] += discount * returns[t + 1]
+    return np.array(returns)
+
+
 def n_step_return(
     rewards: Sequence[Tensor], discounts: Sequence[Tensor], continues: Sequence[Tensor], xp: ModuleType = np
 ) -> tuple[Tensor, Tensor, Tensor]:

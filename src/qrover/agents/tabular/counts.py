@@ -8,8 +8,8 @@ from qrover.agents.tabular.table import ENDED
 from qrover.core.arrays import Array, Arrays, Flags, Floats, Indices
 from qrover.core.errors import NotConverged
 from qrover.mdp.dynamics import Dynamics
-from qrover.planning.driver import plan
-from qrover.planning.steps import Plan, Unbounded
+from qrover.planning.plan import Plan, Unbounded
+from qrover.planning.solvers import plan
 
 ALMOST_ONE = 0.999  # stands in for discount 1 while the counts show no way to end
 UNKNOWN_WORTH = 100.0  # in spans of value, so that a frontier draws the learner from far away

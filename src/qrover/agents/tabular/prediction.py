@@ -21,9 +21,10 @@ from qrover.core.seeds import derive_seed, random_stream
 from qrover.core.settings import SeedSettings, setting
 from qrover.envs.evaluation import batch_policy
 from qrover.envs.simulator import Simulator
-from qrover.planning.evaluation import chain_of, policy_values
 from qrover.planning.given import row_chances
 from qrover.planning.graph import distances
+from qrover.planning.policy_evaluation import induced_chain
+from qrover.planning.solvers import policy_values
 from qrover.planning.sweeps import is_terminal
 from qrover.policies.table import TablePolicy
 
@@ -120,7 +121,7 @@ def _batches(
 
 
 def _check_complete(source: Sampled, chances: Floats) -> None:
-    mdp, chain = source.mdp, chain_of(source.mdp.dynamics, chances)
+    mdp, chain = source.mdp, induced_chain(source.mdp.dynamics, chances)
     missing = is_terminal(chain) & ~is_terminal(mdp.dynamics)
     if missing.any() and (distances(chain, missing)[0][source.world.starts] >= 0).any():
         state = short_repr(mdp.states[missing.argmax()])

@@ -28,7 +28,7 @@ from qrover.core.seeds import derive_seed, random_stream
 from qrover.envs.evaluation import KEPT_STARTS, Episodes
 from qrover.envs.masks import MASK_METHOD
 from qrover.envs.simulator import Simulator
-from qrover.mdp.gym_table import table_equals_step
+from qrover.mdp.env import table_equals_step
 from qrover.mdp.model import MDP
 from qrover.policies.spaces import Discrete
 from qrover.policies.table import CompoundActionPolicy, TablePolicy

@@ -17,7 +17,7 @@ from qrover.core.arrays import Array, Arrays, Flags, Floats, Indices, nest, unne
 from qrover.core.errors import InputError
 from qrover.core.jit import specialised
 from qrover.core.seeds import derive_seed
-from qrover.planning.steps import Plan
+from qrover.planning.plan import Plan
 from qrover.policies.table import best_rows
 
 MEMORY = 2**19  # transitions

@@ -10,11 +10,10 @@ from qrover.agents.tabular.sources import Sampled, sure_chances
 from qrover.core.arrays import Floats
 from qrover.core.errors import NotConverged
 from qrover.mdp.dynamics import Dynamics
-from qrover.planning.driver import plan
-from qrover.planning.evaluation import policy_values
 from qrover.planning.graph import owners
+from qrover.planning.plan import Plan
 from qrover.planning.running import size
-from qrover.planning.steps import Plan
+from qrover.planning.solvers import plan, policy_values
 from qrover.policies.table import TablePolicy
 
 ALWAYS_SOLVED = 3_000_000  # the size of a model that is quick to solve, however short the run
