@@ -152,9 +152,9 @@ def exploration() -> None:
         regrets = [run.history["regret"][-1] for run in runs]
         return f"{np.mean(regrets):,.0f} ({max(regrets):,.0f})"
 
-    ways: list[dict[str, Any]] = [{"method": "model_based"}, {"method": "q_learning", "epsilon": 0.1}]
+    methods: list[dict[str, Any]] = [{"method": "model_based"}, {"method": "q_learning", "epsilon": 0.1}]
     rows = (
-        [n, f"{steps:,}", *(regret(n, steps, **x) for x in ways)]
+        [n, f"{steps:,}", *(regret(n, steps, **x) for x in methods)]
         for n, steps in [(6, 100_000), (20, 1_000_000)]
     )
     print_table(["RiverSwim's length", "Steps", "`model_based`", "`q_learning`, ε = 0.1"], rows)

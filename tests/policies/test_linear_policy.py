@@ -7,10 +7,9 @@ import pytest
 
 import qrover as qr
 from probes import one_choice
-from qrover.policies.basis import Computed, Offered, Plain
+from qrover.policies.linear import HASHED_TILES, FunctionBasis, ObservationBasis, OfferedBasis, TileCoding
 from qrover.policies.packing import pack_policy, unpack_policy
 from qrover.policies.spaces import Box, Composite, Discrete
-from qrover.policies.tiles import HASHED_TILES, Tiles
 
 TWO, THREE = Discrete((2,), (0,)), Discrete((3,), (5,))
 PLANE = Box((2,), (-1.0,), (1.0,))
@@ -24,7 +23,7 @@ def tiles_at(basis, *states):
 
 
 def test_two_points_share_the_tilings_in_which_they_lie_in_one_cell():
-    basis = Tiles(PLANE, TWO, 8, 4, [-1, -1], [1, 1])
+    basis = TileCoding(PLANE, TWO, 8, 4, [-1, -1], [1, 1])
     points = np.random.default_rng(0).uniform(-1, 1, (40, 2)).astype(np.float32)
 
     def cells(point):
@@ -38,34 +37,34 @@ def test_two_points_share_the_tilings_in_which_they_lie_in_one_cell():
 
 
 def test_a_point_out_of_range_counts_as_at_the_edge():
-    basis = Tiles(PLANE, TWO, 8, 4, [-1, -1], [1, 1])
+    basis = TileCoding(PLANE, TWO, 8, 4, [-1, -1], [1, 1])
     far, edge = tiles_at(basis, [50, -50], [1, -1])
     assert far.tolist() == edge.tolist()
 
 
 def test_actions_and_discrete_values_share_no_tiles():
-    basis = Tiles(Composite((THREE, PLANE, TWO)), TWO, 4, 2, [-1, -1], [1, 1])
+    basis = TileCoding(Composite((THREE, PLANE, TWO)), TWO, 4, 2, [-1, -1], [1, 1])
     index = basis.active([(a, [1, 1], b) for a in (5, 6, 7) for b in (0, 1)], None).indices
     assert len(np.unique(index)) == 6 * 2 * 4
     assert index.max() < basis.size
 
 
 def test_many_measurements_are_hashed_and_seldom_collide():
-    basis = Tiles(Box((30,), (0.0,), (1.0,)), TWO, 16, 3, [0] * 30, [1] * 30)
+    basis = TileCoding(Box((30,), (0.0,), (1.0,)), TWO, 16, 3, [0] * 30, [1] * 30)
     index = tiles_at(basis, *np.random.default_rng(0).random((100, 30)))
     assert basis.size == 2 * HASHED_TILES
     assert len(np.unique(index)) > 0.97 * index.size
 
 
 def test_plain_features_give_each_action_its_own_weights_and_constant():
-    policy = qr.LinearPolicy(Plain(PLANE, THREE), [1, 0, 0, 0, 1, 0, 0, 0, 0.25])
+    policy = qr.LinearPolicy(ObservationBasis(PLANE, THREE), [1, 0, 0, 0, 1, 0, 0, 0, 0.25])
     assert policy.q_values([0.5, -1]).tolist() == [0.5, -1, 0.25]
     assert policy.batch([[0.5, -1], [0, 1], [0, 0]]).tolist() == [5, 6, 7]
     assert policy.probabilities([0.5, -1], mask=[0, 1, 1]) == {5: 0, 6: 0, 7: 1}
 
 
 def test_the_observations_own_mask_holds_without_being_passed():
-    policy = qr.LinearPolicy(Offered(OFFER, THREE, []), [1, -1])
+    policy = qr.LinearPolicy(OfferedBasis(OFFER, THREE, []), [1, -1])
     state = {"action_features": [[9, 0], [2, 1], [3, 0]], "action_mask": [0, 1, 1]}
     assert (policy(state), policy(state, mask=[1, 1, 0])) == (7, 6)
     with pytest.raises(qr.InputError, match="allows no action"):
@@ -77,9 +76,9 @@ def test_the_observations_own_mask_holds_without_being_passed():
 @pytest.mark.parametrize(
     ("basis", "state"),
     [
-        (Plain(PLANE, THREE), [0.1, 0.2]),
-        (Tiles(PLANE, THREE, 4, 3, [-1, -1], [1, 1]), [0.1, 0.2]),
-        (Offered(OFFER, THREE, ["a", "b"]), {"action_features": np.arange(6).reshape(3, 2)}),
+        (ObservationBasis(PLANE, THREE), [0.1, 0.2]),
+        (TileCoding(PLANE, THREE, 4, 3, [-1, -1], [1, 1]), [0.1, 0.2]),
+        (OfferedBasis(OFFER, THREE, ["a", "b"]), {"action_features": np.arange(6).reshape(3, 2)}),
     ],
 )
 def test_a_stored_policy_acts_the_same(basis, state):
@@ -91,7 +90,7 @@ def test_a_stored_policy_asks_for_its_feature_function():
     def margin(state, action):
         return [state[0] * action, 1]
 
-    basis = Computed(PLANE, THREE, "margin", [2], True, margin)
+    basis = FunctionBasis(PLANE, THREE, "margin", [2], True, margin)
     loaded = unpack_policy(pack_policy(qr.LinearPolicy(basis, [2, 1])))
     with pytest.raises(qr.InputError, match=r"policy\.with_features\(margin\)"):
         loaded([1, 0])

@@ -2,17 +2,16 @@
 
 import threading
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
-from qrover.agents.bandits.posterior import choose
-from qrover.agents.bandits.rules import ARM, record, rule_of
-from qrover.agents.bandits.settings import Live
+from qrover.agents.bandits.rules import ARM, choose_arm, rule_of, update_arm
+from qrover.agents.bandits.settings import LiveBanditSettings
 from qrover.api.results.base import Result
 from qrover.core.arrays import nest, unnest
 from qrover.core.errors import InputError
-from qrover.core.labels import Labels, distinct_labels
+from qrover.core.labels import Label, Labels, distinct_labels
 from qrover.core.seeds import random_stream, restore_stream, stream_state
 from qrover.core.settings import finite_number
 from qrover.storage.record import BanditInfo, Record
@@ -28,7 +27,7 @@ _LOCK = threading.Lock()  # kernels release the GIL; one lock for all keeps a ba
 class Choice(NamedTuple):
     """Log the `probability` as the propensity, and the log can later evaluate any other policy."""
 
-    arm: Any
+    arm: Label
     probability: float
 
 
@@ -40,44 +39,44 @@ class Bandit(Result):
     yet are allowed for. `save` keeps all that it has learned.
     """
 
-    def __init__(self, arms: Iterable[Any] | int, method: str = "thompson", **settings: Any) -> None:
+    def __init__(self, arms: Iterable[Label] | int, method: str = "thompson", **settings: object) -> None:
         self.arms = distinct_labels(arms, "arms")
-        self.settings = Live.of({"method": method, **settings}, "Bandit")
+        self.settings = LiveBanditSettings.of({"method": method, **settings}, "Bandit")
         self._rule, self._arms = rule_of(self.settings.method, self.settings), np.zeros(len(self.arms), ARM)
         self._waiting: set[int] = set()  # the arms that have been chosen, and have had no reward yet
-        # Not default_rng(seed): the user's own generator of that seed would then pay by the lots that chose.
+        # Not default_rng(seed), or rewards that the user draws with that seed would follow the choices.
         seed = self.settings.seed
         self._rng = np.random.default_rng() if seed is None else random_stream(seed, "bandit")
 
     def choose(self) -> Choice:
         with _LOCK:
-            index, chance = self._draw(self._rng.random())
+            index, probability = self._choose(self._rng.random())
             self._arms["pending"][index] += 1
             if not self._arms["pulls"][index]:
                 self._waiting.add(index)
-        return Choice(self.arms[index], chance)
+        return Choice(self.arms[index], probability)
 
-    def _draw(self, lot: float) -> tuple[int, float]:
-        """Set every arm's chance, and draw one.
+    def _choose(self, draw: float) -> tuple[int, float]:
+        """Set every arm's probability, and choose one with a uniform `draw`.
 
         Nothing is known of an arm that waits for its first reward, so it gets an even share of the choices,
         unless another arm is as promising. The method shares the rest among the other arms.
         """
         arms, rule = self._arms, self._rule
         if not self._waiting:
-            return choose(arms, rule, lot)
+            return choose_arm(arms, rule, draw)
         known = np.delete(np.arange(len(arms)), list(self._waiting))
         others = arms[known]
         behind = (np.where(others["pulls"], others["mean"], rule.untried) >= rule.untried).any()
-        arms["chance"] = share = (rule.epsilon if behind else 1.0) / len(arms)
+        arms["probability"] = share = (rule.epsilon if behind else 1.0) / len(arms)
         if len(others):
-            choose(others, rule, lot)
-            arms["chance"][known] = others["chance"] * (1 - share * len(self._waiting))
-        totals = arms["chance"].cumsum()
-        index = int(totals.searchsorted(lot * totals[-1], side="right"))
-        return index, float(arms["chance"][index])
+            choose_arm(others, rule, draw)
+            arms["probability"][known] = others["probability"] * (1 - share * len(self._waiting))
+        totals = arms["probability"].cumsum()
+        index = int(totals.searchsorted(draw * totals[-1], side="right"))
+        return index, float(arms["probability"][index])
 
-    def update(self, arm: Any, reward: float) -> None:
+    def update(self, arm: Label, reward: float) -> None:
         """`arm` is its name, or the `Choice`."""
         index = self.arms.index(arm.arm if isinstance(arm, Choice) else arm, "arm")
         reward = finite_number(reward, "reward")
@@ -90,14 +89,14 @@ class Bandit(Result):
                 f"A reward of {reward:g} is too large to average. Give rewards in a larger unit."
             )
         with _LOCK:
-            record(self._arms, index, reward)
+            update_arm(self._arms, index, reward)
             self._waiting.discard(index)
 
-    def probabilities(self) -> dict[Any, float]:
+    def probabilities(self) -> dict[Label, float]:
         """The chance that `choose` gives each arm now."""
         with _LOCK:
-            self._draw(0.0)
-            return dict(zip(self.arms, self._arms["chance"].tolist(), strict=True))
+            self._choose(0.0)
+            return dict(zip(self.arms, self._arms["probability"].tolist(), strict=True))
 
     @property
     def pulls(self) -> int:
@@ -107,11 +106,11 @@ class Bandit(Result):
         """A row for each arm: its `pulls`, its `mean` reward (null if untried) and its `probability` now."""
         import polars as pl
 
-        pulls, chances = self._arms["pulls"].astype(int), list(self.probabilities().values())
+        pulls, probabilities = self._arms["pulls"].astype(int), list(self.probabilities().values())
         columns = {
             "pulls": pulls,
             "mean": np.where(pulls, self._arms["mean"], np.nan),
-            "probability": chances,
+            "probability": probabilities,
         }
         return pl.DataFrame({**self.arms.to_columns("arm"), **columns}, nan_to_null=True)
 
@@ -138,7 +137,7 @@ class Bandit(Result):
             **record.settings,
         )
         for name in _LEARNED:
-            bandit._arms[name] = record.arrays.get(name, 0) if name == "pending" else record.arrays[name]
+            bandit._arms[name] = record.arrays[name]
         waiting = (bandit._arms["pending"] > 0) & (bandit._arms["pulls"] == 0)
         bandit._waiting = set(np.flatnonzero(waiting).tolist())
         if bandit.settings.seed is not None:  # or each process that loads it would make the same choices

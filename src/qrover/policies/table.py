@@ -1,15 +1,17 @@
 """A policy that looks its states up in a table."""
 
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from qrover.core.arrays import Array, Flags, Floats, Indices, nest, unnest
 from qrover.core.errors import InputError
-from qrover.core.labels import Labels, short_repr
+from qrover.core.labels import Label, Labels, short_repr
+from qrover.core.objective import signed
+from qrover.core.serialization import JsonObject
 from qrover.policies.base import Policy, StoredPolicy, checked_mask, named_actions
-from qrover.policies.spaces import Space, space_from_json
+from qrover.policies.spaces import Mask, Space, Values, space_from_json
 
 if TYPE_CHECKING:
     import polars as pl
@@ -42,8 +44,8 @@ class TablePolicy(Policy):
 
     def __init__(
         self,
-        states: Iterable[Any] | int,
-        actions: Iterable[Any] | int,
+        states: Iterable[Label] | int,
+        actions: Iterable[Label] | int,
         state_start: Indices,
         action: Indices,
         q: Floats,
@@ -63,8 +65,8 @@ class TablePolicy(Policy):
     @classmethod
     def from_dense(
         cls,
-        states: Iterable[Any] | int,
-        actions: Iterable[Any] | int,
+        states: Iterable[Label] | int,
+        actions: Iterable[Label] | int,
         q: Floats,
         allowed: Flags | None = None,
         *,
@@ -81,7 +83,7 @@ class TablePolicy(Policy):
     def __repr__(self) -> str:
         return f"<TablePolicy: {len(self.states):,} states, {len(self.actions):,} actions>"
 
-    def __call__(self, state: Any, mask: Any = None) -> Any:
+    def __call__(self, state: Label, mask: Mask = None) -> Label:
         if mask is not None:
             return self.actions[self.action[self._best(self._one(state), self._mask(mask, ()))[0]]]
         index = self.states.index(state, "state")
@@ -89,32 +91,30 @@ class TablePolicy(Policy):
             raise self._no_action(index)
         return self.actions[self.action[row]]
 
-    def batch(self, states: Sequence[Any] | Array, mask: Any = None) -> Sequence[Any] | Array:
+    def batch(self, states: Values, mask: Mask = None) -> Values:
         """The best action in each state: an array where the actions are integers, and otherwise a list."""
         indices = self.states.indices(states, "state")
         return self._named(self._best(indices, self._mask(mask, (len(indices),))))
 
-    def probabilities(self, state: Any, mask: Any = None) -> dict[Any, float]:
+    def probabilities(self, state: Label, mask: Mask = None) -> dict[Label, float]:
         """The chance of each action that the state allows. What a mask forbids has none."""
         rows, _, chances = self._chances(self._one(state), self._mask(mask, ()))
         return dict(zip(self.actions.take(self.action[rows]), chances.tolist(), strict=True))
 
-    def q_values(self, state: Any) -> Array:
+    def q_values(self, state: Label) -> Array:
         """The value of each action. One that is not allowed is worth -inf, or costs inf."""
         index = self.states.index(state, "state")
         rows = slice(self.state_start[index], self.state_start[index + 1])
         values = np.full(len(self.actions), -np.inf)
         values[self.action[rows]] = self.q[rows]
-        return self._signed(values)
+        return signed(values, self.cost)
 
-    def sample(
-        self, states: Sequence[Any] | Array, rng: np.random.Generator, mask: Any = None
-    ) -> Sequence[Any] | Array:
+    def sample(self, states: Values, rng: np.random.Generator, mask: Mask = None) -> Values:
         if self.probability is None:
             return self.batch(states, mask)
         indices = self.states.indices(states, "state")
         rows, starts, chances = self._chances(indices, self._mask(mask, (len(indices),)))
-        # Of clocks that ring at random at these rates, each is the first with its own chance.
+        # The Gumbel-max trick: argmax(p / E), with exponential noise E, is a draw from p.
         return self._named(rows[best_rows(starts, chances / rng.exponential(size=len(rows)))])
 
     def choices(self) -> tuple[Indices, Indices, Floats]:
@@ -126,14 +126,14 @@ class TablePolicy(Policy):
     def state_values(self) -> Floats:
         """What the table expects from each state, in the order of `states`. A cost is shown as a cost."""
         if self.value is not None:
-            return self._signed(self.value)
+            return signed(self.value, self.cost)
         values, live = np.zeros(len(self.states)), self.chosen >= 0
         if self.probability is None:
             values[live] = self.q[self.chosen[live]]
         elif live.any():
             shares = self.probability * np.where(self.probability > 0, self.q, 0)
             values[live] = np.add.reduceat(shares, self.state_start[:-1][live])
-        return self._signed(values)
+        return signed(values, self.cost)
 
     def to_frame(self) -> "pl.DataFrame":
         """A row for each state: `state` (or its own columns), `action` (null if terminal) and `value`."""
@@ -146,7 +146,7 @@ class TablePolicy(Policy):
         return pl.DataFrame({**states, **actions, "value": self.state_values()})
 
     def to_stored(self) -> StoredPolicy:
-        spec: dict[str, Any] = {"cost": self.cost}
+        spec: JsonObject = {"cost": self.cost}
         arrays = {name: getattr(self, name) for name in _ARRAYS if getattr(self, name) is not None}
         for name, labels in (("states", self.states), ("actions", self.actions)):
             spec[name], stored = labels.to_stored()
@@ -162,16 +162,13 @@ class TablePolicy(Policy):
             raise InputError("the saved policy is damaged: its arrays do not fit its states.")
         return cls(states, actions, cost=spec["cost"], **own)
 
-    def _one(self, state: Any) -> Indices:
+    def _one(self, state: Label) -> Indices:
         return np.array([self.states.index(state, "state")])
 
-    def _signed(self, values: Floats) -> Floats:
-        return 0.0 - values if self.cost else values  # -values would show a cost of -0.0
-
-    def _named(self, rows: Indices) -> Sequence[Any] | Array:
+    def _named(self, rows: Indices) -> Values:
         return named_actions(self.actions, self.action[rows])
 
-    def _mask(self, mask: Any, leading: tuple[int, ...]) -> Flags | None:
+    def _mask(self, mask: Mask, leading: tuple[int, ...]) -> Flags | None:
         return checked_mask(mask, self.actions, leading)
 
     def _no_action(self, index: int) -> InputError:
@@ -180,7 +177,7 @@ class TablePolicy(Policy):
         )
 
     def _rows(self, indices: Indices) -> tuple[Indices, Indices, Indices]:
-        """The rows of some states, end to end; where each state's begin; and whose each row is."""
+        """The rows of some states, end to end; where each state's begin; and each row's state among them."""
         sizes = self.state_start[indices + 1] - self.state_start[indices]
         starts, owner = np.concatenate([[0], sizes.cumsum()]), np.repeat(np.arange(len(indices)), sizes)
         return np.arange(len(owner)) + (self.state_start[indices] - starts[:-1])[owner], starts, owner
@@ -190,21 +187,23 @@ class TablePolicy(Policy):
         best = self.chosen[indices]
         if len(best) and best.min() < 0:
             raise self._no_action(int(indices[best.argmin()]))
-        if mask is None or not len(barred := np.flatnonzero(~mask[np.arange(len(best)), self.action[best]])):
+        if mask is None or not len(
+            overruled := np.flatnonzero(~mask[np.arange(len(best)), self.action[best]])
+        ):
             return best
-        rows, _, owner = self._rows(indices[barred])
-        left = mask[barred[owner], self.action[rows]]
-        rows, sizes = rows[left], np.bincount(owner[left], minlength=len(barred))
+        rows, _, owner = self._rows(indices[overruled])
+        left = mask[overruled[owner], self.action[rows]]
+        rows, sizes = rows[left], np.bincount(owner[left], minlength=len(overruled))
         if not sizes.all():
-            state = self.states[indices[barred[sizes.argmin()]]]
+            state = self.states[indices[overruled[sizes.argmin()]]]
             raise InputError(
                 f"the mask forbids every action that the policy has in state {short_repr(state)}."
             )
         starts = np.concatenate([[0], sizes.cumsum()])
-        best[barred] = rows[best_rows(starts, self.q[rows])]
+        best[overruled] = rows[best_rows(starts, self.q[rows])]
         if self.probability is not None:
             likeliest = rows[best_rows(starts, self.probability[rows])]
-            best[barred] = np.where(self.probability[likeliest] > 0, likeliest, best[barred])
+            best[overruled] = np.where(self.probability[likeliest] > 0, likeliest, best[overruled])
         return best
 
     def _chances(self, indices: Indices, mask: Flags | None) -> tuple[Indices, Indices, Floats]:
@@ -227,14 +226,14 @@ class CompoundActionPolicy(TablePolicy):
     kind = "compound_table"
     space: Space
 
-    def __call__(self, state: Any, mask: Any = None) -> Any:
+    def __call__(self, state: Label, mask: Mask = None) -> Label:
         return self.batch([state], None if mask is None else [mask])[0]
 
-    def _named(self, rows: Indices) -> Sequence[Any]:
+    def _named(self, rows: Indices) -> Values:
         digits = np.transpose(np.unravel_index(self.action[rows], self.space.sizes))
         return [self.space.from_digits(each) for each in digits.tolist()]
 
-    def _mask(self, mask: Any, leading: tuple[int, ...]) -> Flags | None:
+    def _mask(self, mask: Mask, leading: tuple[int, ...]) -> Flags | None:
         if mask is not None:
             mask = [self.space.flags(each) for each in mask] if leading else self.space.flags(mask)
         return super()._mask(mask, leading)

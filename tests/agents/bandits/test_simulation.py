@@ -5,8 +5,8 @@ import pytest
 
 import qrover as qr
 from qrover.agents.bandits import simulation
-from qrover.agents.bandits.simulation import simulate
-from qrover.agents.bandits.theory import kl_ucb_index, lai_robbins
+from qrover.agents.bandits.rules import kl_ucb_index, lai_robbins
+from qrover.api.simulate import simulate
 from qrover.cli.main import main
 
 
@@ -44,7 +44,7 @@ def test_random_pulls_have_the_binomial_regret_and_interval():
 
 def test_threads_do_not_change_the_result(monkeypatch):
     def run(threads):
-        monkeypatch.setattr(simulation, "cores", lambda: threads)
+        monkeypatch.setattr(simulation, "core_count", lambda: threads)
         return simulate([0.4, 0.5], method="thompson", runs=700, seed=5).history
 
     assert run(1).equals(run(3))

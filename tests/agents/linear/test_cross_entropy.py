@@ -5,7 +5,7 @@ from gymnasium import spaces
 
 import qrover as qr
 from probes import Probe, fork, seen
-from qrover.agents.linear.search import Gaussian, advantages, elite_shares
+from qrover.agents.linear.cross_entropy import Gaussian, elite_shares, relative_returns
 
 WORTH = np.array([1.0, -2.0, 0.5])
 
@@ -64,10 +64,10 @@ def test_ties_divide_the_last_places_of_the_elite():
     )
 
 
-def test_an_advantage_is_against_those_with_the_same_luck():
+def test_a_return_is_judged_against_those_with_the_same_luck():
     group = np.array([0, 1, 0, 1, 0])
-    assert advantages(np.array([1.0, 100, 2, 104, 6]), group).tolist() == [-2, -2, -1, 2, 3]
-    assert not advantages(np.full(5, 0.1), group).any()
+    assert relative_returns(np.array([1.0, 100, 2, 104, 6]), group).tolist() == [-2, -2, -1, 2, 3]
+    assert not relative_returns(np.full(5, 0.1), group).any()
 
 
 def test_the_gaussian_moves_to_the_elite_and_stays_wide_along_the_way():
@@ -88,13 +88,13 @@ def test_it_finds_what_features_are_worth_through_noise_in_any_units(units):
     assert cosine(searched(lambda: Offers(units), steps=4_000) * units, WORTH) > 0.99
 
 
-def test_lanes_one_env_and_whole_episodes_give_one_result():
+def test_many_envs_one_env_and_whole_episodes_give_one_result():
     env = WholeOffers()
     weights = [searched(each, steps=1_003) for each in (Offers, Offers(), env)]
     assert weights[0].any()
     assert weights[0] == pytest.approx(weights[1])
     assert weights[0] == pytest.approx(weights[2])
-    assert env.steps_taken < 500  # only the survey
+    assert env.steps_taken < 500  # only the random play
 
 
 def test_whole_episodes_are_not_used_where_the_game_may_have_been_changed():
@@ -113,7 +113,7 @@ def test_whole_episodes_are_not_used_where_the_game_may_have_been_changed():
 def test_the_number_of_cores_changes_nothing(monkeypatch):
     results = []
     for cores in (1, 3):
-        monkeypatch.setattr("qrover.envs.evaluation.cores", lambda cores=cores: cores)
+        monkeypatch.setattr("qrover.envs.evaluation.core_count", lambda cores=cores: cores)
         results.append(searched(qr.problems.tetris(5), steps=10_000).tolist())
     assert results[0] == results[1]
 

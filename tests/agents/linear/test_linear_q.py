@@ -4,7 +4,7 @@ import pytest
 
 import qrover as qr
 from probes import Probe, fork, one_choice, seen, self_loop
-from qrover.agents.linear.q_learning import Stretch, Usage, learn
+from qrover.agents.linear.q_learning import FeatureScales, FeatureTrajectories, q_lambda_update
 
 
 def train(env, **settings):
@@ -12,14 +12,21 @@ def train(env, **settings):
 
 
 def test_the_lambda_return_stops_at_an_exploratory_action():
-    weights, usage = np.zeros(3), Usage(np.zeros(3), np.zeros(3), np.zeros(1))
+    weights = np.zeros(3)
 
     def column(*values):
         return np.array(values)[:, None].copy()
 
-    index, onward, live = np.arange(3).reshape(3, 1, 1), column(True, False, False), column(True, True, True)
-    stretch = Stretch(index, np.ones((3, 1, 1)), column(1.0, 2, 4), column(10.0, 20, 40), onward, live)
-    learn(weights, usage, stretch, 0.5, 0.25, 1.0)
+    batch = FeatureTrajectories(
+        indices=np.arange(3).reshape(3, 1, 1),
+        value=np.ones((3, 1, 1)),
+        reward=column(1.0, 2, 4),
+        next_q=column(10.0, 20, 40),
+        terminated=column(False, False, False),
+        continues=column(True, False, False),
+        valid=column(True, True, True),
+    )
+    q_lambda_update(weights, FeatureScales.zeros(3), batch, 0.5, 0.25, 1.0)
     assert weights.tolist() == [1 + 0.5 * (0.75 * 10 + 0.25 * 12), 2 + 0.5 * 20, 4 + 0.5 * 40]
 
 

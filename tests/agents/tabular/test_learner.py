@@ -179,7 +179,7 @@ def test_a_grid_is_filmed_from_nothing_to_the_result():
     assert not film[0].any()
     assert np.array_equal(film[-1], run.policy.q)
     assert (np.diff(run.arrays["film/steps"]) > 0).all()
-    assert "grid" in run.details
+    assert run.to_record().drawing.animated
 
 
 @pytest.mark.parametrize(

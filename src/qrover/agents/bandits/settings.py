@@ -1,4 +1,4 @@
-"""The settings of bandits."""
+"""The settings of bandits. They are apart from the algorithms, whose modules load Numba."""
 
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -6,12 +6,13 @@ from typing import Literal, get_args
 from qrover.core.errors import InputError
 from qrover.core.settings import SeedSettings, Settings, setting
 
-Method = Literal["thompson", "kl_ucb", "ucb1", "epsilon_greedy", "greedy"]
-METHODS: tuple[Method, ...] = get_args(Method)
+BanditMethod = Literal["thompson", "kl_ucb", "ucb1", "epsilon_greedy", "greedy"]
+METHODS: tuple[BanditMethod, ...] = get_args(BanditMethod)
+CURVES = ("regret", "best", "reward")  # that a simulation gives for each method
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pulling(Settings):
+class BanditSettings(Settings):
     rewards: Literal["bernoulli", "gaussian"] | None = setting(
         None, "bernoulli for rewards from 0 to 1, gaussian for any (default: gaussian if there is noise)"
     )
@@ -33,14 +34,14 @@ class Pulling(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Live(Pulling):
-    method: Method = setting("thompson", "how to choose")  # noqa: RUF009 (it makes a field)
+class LiveBanditSettings(BanditSettings):
+    method: BanditMethod = setting("thompson", "how to choose")  # noqa: RUF009 (it makes a field)
     seed: int | None = setting(None, "fixes the choices (default: they differ each time)", at_least=0)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Simulating(Pulling, SeedSettings):
-    method: tuple[Method, ...] = setting(METHODS, "the methods to compare")
+class SimulationSettings(BanditSettings, SeedSettings):
+    method: tuple[BanditMethod, ...] = setting(METHODS, "the methods to compare")
     testbed: int | None = setting(
         None,
         "instead of arms: this many Gaussian ones, with means drawn anew for each run",

@@ -1,33 +1,93 @@
-"""Search over a linear policy's weights: each policy of a generation plays one episode."""
+"""The cross-entropy method (Rubinstein, 1999; for policies, Szita and Lőrincz, 2006).
 
-import functools
+Each generation draws a linear policy's weights from a Gaussian, w ~ N(μ, Σ), plays one episode with each
+draw, and fits μ and Σ to the elite: the draws with the highest returns.
+"""
+
+import contextlib
 import math
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from qrover.agents.linear.features import plain
-from qrover.agents.linear.learner import LinearLearner
-from qrover.agents.linear.search import Gaussian, advantages, elite_shares
-from qrover.agents.linear.settings import CrossEntropySettings
-from qrover.core.arrays import Arrays, Flags, Floats
+from qrover.agents.linear.learner import LinearLearner, observation_basis
+from qrover.core.arrays import Arrays, Floats, Indices
 from qrover.core.concurrency import uninterrupted
+from qrover.core.objective import discount_setting
 from qrover.core.seeds import derive_seed, random_stream
+from qrover.core.settings import Settings, setting
 from qrover.envs.evaluation import compiled_rollout, play_compiled
+from qrover.envs.rollout import OutOfTime, Rollout
 from qrover.envs.simulator import Simulator
-from qrover.envs.vector_env import VectorEnv
-from qrover.policies.base import Policy
-from qrover.policies.basis import Basis
-from qrover.rl.returns import discounted_sum
+from qrover.policies.linear import Basis, FeatureFunction
+from qrover.policies.spaces import Action
 
 MOST_WEIGHTS = 1_000
 LARGEST_GENERATION = 4_096
-RIVALS = 8  # policies that play the same episode, so that its luck can be taken out
-LANES = 32
+GROUP_SIZE = 8  # candidates that play on the same seed: common random numbers take out much of the luck
+MOST_ENVS = 32
 NEGLIGIBLE = 1e-4  # the weight of a discounted reward
-COMPILED_STEPS_A_CALL = 500_000
+COMPILED_STEPS_AN_ADVANCE = 500_000
 BUDGET, COMPILED_BUDGET = 1_000_000, 60_000_000
+RIDGE = 0.1  # on the features' correlations, so that no direction starts with a huge variance
+# A covariance that narrows faster stops some runs short of the top, as noisy returns give a weak pull.
+FASTEST_COVARIANCE_RATE = 0.3
+
+
+@dataclass(frozen=True, kw_only=True)
+class CrossEntropySettings(Settings):
+    discount: float = discount_setting(1.0)
+    population: int = setting(64, "policies tried in the first generation", at_least=4, at_most=4096)
+    growth: float = setting(
+        0.1, "the share by which each generation is larger than the last", at_least=0, at_most=1
+    )
+    elite: float = setting(0.125, "the share of a generation that the next is drawn around", above=0, below=1)
+
+
+class Gaussian(NamedTuple):
+    mean: Floats
+    root: Floats  # the covariance is root @ root.T
+
+    @classmethod
+    def around_zero(cls, moments: Floats) -> Self:
+        """Wide in each direction in inverse proportion to the features' own second `moments`.
+
+        The search then does not depend on the features' units, and hardly on their offsets.
+        """
+        scale = np.sqrt(np.diag(moments))
+        scale = np.where(scale > 0, scale, np.median(scale[scale > 0]) if scale.any() else 1.0)
+        correlation = moments / np.outer(scale, scale)
+        np.fill_diagonal(correlation, 1 + RIDGE)
+        return cls(np.zeros(len(scale)), np.linalg.cholesky(np.linalg.inv(correlation)) / scale[:, None])
+
+    def points(self, noise: Floats) -> Floats:
+        return self.mean + noise @ self.root.T
+
+    def refitted(self, noise: Floats, shares: Floats) -> Self:
+        """Fitted to the points of some `noise`, weighted by `shares`, which sum to 1.
+
+        As in the rank-μ update of CMA-ES, the covariance is taken about the old mean and blended with the old
+        one. That keeps it wide along a slope, and stops a small elite from shrinking it by chance.
+        """
+        size, elite = len(self.mean), 1 / (shares @ shares)
+        rate = FASTEST_COVARIANCE_RATE * elite / (elite + size * (size + 1) / 4 + 1)
+        covariance = (1 - rate) * np.eye(size) + rate * (noise.T * shares) @ noise
+        return type(self)(self.points(shares @ noise), self.root @ np.linalg.cholesky(covariance))
+
+
+def relative_returns(returns: Floats, group: Indices) -> Floats:
+    """Each return less the mean of its group, which played on one seed. Equal returns give exactly 0."""
+    excess = returns - returns[group]  # the first of group g is candidate g
+    return excess - (np.bincount(group, excess) / np.bincount(group))[group]
+
+
+def elite_shares(fitness: Floats, elite: float) -> Floats:
+    """Equal shares for the best part of a generation. Points that tie for its last places divide them."""
+    places = max(1, round(elite * len(fitness)))
+    threshold = np.sort(fitness)[-places]
+    above, tied = fitness > threshold, fitness == threshold
+    return (above + tied * (places - above.sum()) / tied.sum()) / places
 
 
 class CrossEntropy(LinearLearner):
@@ -41,141 +101,140 @@ class CrossEntropy(LinearLearner):
         settings: CrossEntropySettings,
         seed: int,
         steps: int | None,
-        features: Callable[..., Any] | None = None,
+        features: FeatureFunction | None = None,
     ) -> None:
-        self.settings, self.discount = settings, settings.discount
-        super().__init__(simulator, seed, features)
+        super().__init__(simulator, settings.discount, seed, features)
         self._check_size("cross_entropy", MOST_WEIGHTS)
-        self.game = compiled_rollout(simulator, self.basis)
-        self.max_steps = COMPILED_BUDGET if self.game else BUDGET
-        self._last_mean = math.inf
-        self._length = float(simulator.max_episode_steps)  # of the latest episodes
-        self._begin(0, Gaussian.around_zero(self._moments()))
+        self.settings, self.compiled = settings, compiled_rollout(simulator, self.basis)
+        self.max_steps = COMPILED_BUDGET if self.compiled else BUDGET
+        self.episodes, self._recent_returns = 0, list[float]()
+        self._last_mean, self._converged = math.inf, False
+        self._long_episode = float(simulator.max_episode_steps)  # twice the mean length, once that is known
+        self._start_generation(0, Gaussian.around_zero(self._feature_moments()))
+        # Compiled episodes show no masks, and an export has to know of them.
+        self.needs_masks = simulator.masking.policy_needs_masks(self.random_play.seen[0][1])
 
     def _default_basis(self) -> Basis:
-        return plain(self.survey)
+        return observation_basis(self.random_play)
 
-    def _moments(self) -> Floats:
+    def _feature_moments(self) -> Floats:
         """Of the differences between the features of a state's actions: nothing else sways a choice.
 
         A feature is sized by the states in which it differs, so one that random play seldom meets does not
         look tiny.
         """
-        moments, occasions = np.zeros((self.basis.size, self.basis.size)), np.zeros(self.basis.size)
-        for observation, mask in self.survey.seen:
+        moments, counts = np.zeros((self.basis.size, self.basis.size)), np.zeros(self.basis.size)
+        for observation, mask in self.random_play.seen:
             rows = self._active([observation], None if mask is None else mask[None]).dense(self.basis.size)
             rows -= rows[0].copy()  # a feature that is the same for all actions leaves no rounding error
             rows -= rows.mean(0)
             moments += rows.T @ rows / len(rows)
-            occasions += rows.any(0)
-        return moments / np.sqrt(np.outer(occasions, occasions).clip(1))
+            counts += rows.any(0)
+        return moments / np.sqrt(np.outer(counts, counts).clip(1))
 
-    def _begin(self, generation: int, gaussian: Gaussian) -> None:
+    def _start_generation(self, generation: int, gaussian: Gaussian) -> None:
         """A generation follows from the seed and its number, so a checkpoint needs only its returns."""
-        settings = self.settings
         self.generation, self.gaussian, self.weights = generation, gaussian, gaussian.mean
-        growth = min(generation * math.log1p(settings.growth), math.log(LARGEST_GENERATION))
-        count = min(round(settings.population * math.exp(growth)), LARGEST_GENERATION)
-        self.noise = random_stream(self.seed, "generation", generation).standard_normal(
-            (count, self.basis.size)
-        )
+        growth = min(generation * math.log1p(self.settings.growth), math.log(LARGEST_GENERATION))
+        count = min(round(self.settings.population * math.exp(growth)), LARGEST_GENERATION)
+        rng = random_stream(self.seed, "generation", generation)
+        self.noise = rng.standard_normal((count, self.basis.size))
         self.candidates = gaussian.points(self.noise)
-        self.group = np.arange(count) % max(count // RIVALS, 1)
+        self.group = np.arange(count) % max(count // GROUP_SIZE, 1)
         self.returns = np.zeros(0)
 
     def advance(self, until: int) -> None:
         """An episode that step `until` cuts short is dropped, and played again if the run goes on."""
-        first, left = len(self.returns), until - self.steps
         seed = derive_seed(self.seed, "episodes", self.generation)
-        play = self._play_compiled if self.game else self._play_lanes
-        returns, discounted, steps = play(first, seed, left)
+        play = self._play_compiled if self.compiled else self._play_stepped
+        returns, discounted, steps = play(len(self.returns), seed, until - self.steps)
         with uninterrupted():
             self.steps += steps
             self.episodes += len(returns)
-            self._recent += returns.tolist()
+            self._recent_returns += returns.tolist()
             self.returns = np.append(self.returns, discounted)
             if len(self.returns) == len(self.candidates):
-                self._select()
+                self._refit()
 
-    def _select(self) -> None:
-        merit = advantages(self.returns, self.group)
-        # Where all policies do alike, they may all succeed, or all fail to find a rare reward.
-        self.settled = bool(not merit.any() and self.weights.any() and self.returns.mean() > self._last_mean)
-        self._last_mean = self.returns.mean()
-        gaussian = self.gaussian
-        if merit.any():
-            gaussian = gaussian.refitted(self.noise, elite_shares(merit, self.settings.elite))
-        self._begin(self.generation + 1, gaussian)
-
-    def _play_compiled(self, first: int, seed: int, left: int) -> tuple[Floats, Floats, int]:
-        assert self.game is not None
-        batch = slice(first, first + max(RIVALS, int(min(left, COMPILED_STEPS_A_CALL) / self._length)))
-        weights, seeds = list(self.candidates[batch]), (seed + self.group[batch]).tolist()
-        returns, discounted, lengths, _ = play_compiled(
-            self.simulator, self.game, weights, seeds, self.discount
+    def _refit(self) -> None:
+        fitness, gaussian, mean = (
+            relative_returns(self.returns, self.group),
+            self.gaussian,
+            self.returns.mean(),
         )
-        self._length = 2 * lengths.mean()
-        within = lengths.cumsum() <= left
-        return returns[within], discounted[within], min(left, int(lengths.sum()))
+        # Where all candidates do alike, they may all succeed, or all fail to find a rare reward.
+        self._converged = bool(not fitness.any() and self.weights.any() and mean > self._last_mean)
+        self._last_mean = mean
+        if fitness.any():
+            gaussian = gaussian.refitted(self.noise, elite_shares(fitness, self.settings.elite))
+        self._start_generation(self.generation + 1, gaussian)
 
-    def _play_lanes(self, first: int, seed: int, left: int) -> tuple[Floats, Floats, int]:
-        """One wave, of policies whose episodes have successive seeds."""
-        group = self.group
-        width = int(min(LANES, group.max() + 1 - group[first], len(group) - first))
-        lanes = self.simulator.lanes("training", width)
-        width = min(width, lanes.count)
-        lanes.reset(seed + int(group[first]), width)
-        rewards: list[list[float]] = [[] for _ in range(width)]
-        playing, steps = list(range(width)), 0
-        while playing and steps < left and not self.simulator.deadline.passed:
-            moving = playing[: left - steps]
-            for lane, step in enumerate(lanes.step(self._actions(lanes, moving, first), restart=False)):
-                if step is not None:
-                    rewards[lane].append(step.reward)
-                    if step.ended or len(rewards[lane]) >= self._horizon:
-                        playing.remove(lane)
-                elif lane in lanes.broken:
-                    rewards[lane].clear()
+    def _play_compiled(self, first: int, seed: int, most: int) -> tuple[Floats, Floats, int]:
+        """The returns and discounted returns of candidates from `first` on, and the steps, at most `most`."""
+        assert self.compiled is not None
+        count = max(GROUP_SIZE, int(min(most, COMPILED_STEPS_AN_ADVANCE) / self._long_episode))
+        weights, seeds = list(self.candidates[first:][:count]), (seed + self.group[first:][:count]).tolist()
+        played = play_compiled(self.simulator, self.compiled, weights, seeds, self.discount)
+        self._long_episode = 2 * played.lengths.mean()
+        within = played.lengths.cumsum() <= most
+        return played.returns[within], played.discounted[within], min(most, int(played.lengths.sum()))
+
+    def _play_stepped(self, first: int, seed: int, most: int) -> tuple[Floats, Floats, int]:
+        """The same, for candidates whose episodes have successive seeds. Env i plays `first + i`."""
+        group, simulator, steps = self.group, self.simulator, 0
+        count = int(min(MOST_ENVS, group.max() + 1 - group[first], len(group) - first))
+        envs, candidates = simulator.vector_env("training", count), self.candidates[first:]
+        rollout = Rollout(
+            envs, simulator.deadline, autoreset=False, max_length=self._horizon, discount=self.discount
+        )
+        rollout.reset(seed + int(group[first]), count)
+
+        def act(moving: list[int]) -> list[Action]:
+            nonlocal steps
             steps += len(moving)
-        whole = [np.array(each) for each in rewards[: playing[0] if playing else width]]
-        discounted = [discounted_sum(each, self.discount) for each in whole]
-        return np.array([each.sum() for each in whole]), np.array(discounted), steps
+            masks = envs.stack([envs.masks[env] for env in moving])
+            active = self._active([envs.observations[env] for env in moving], masks)
+            chosen = active.scores(candidates.take(moving, axis=0)).argmax(-1)
+            return [simulator.actions.values[action] for action in chosen.tolist()]
 
-    def _actions(self, lanes: VectorEnv, moving: list[int], first: int) -> list[Any]:
-        """Lane i plays candidate `first + i`."""
-        masks = lanes.stack([lanes.masks[lane] for lane in moving])
-        active = self._active([lanes.observations[lane] for lane in moving], masks)
-        chosen = active.scores(self.candidates[first:].take(moving, axis=0)).argmax(-1)
-        actions: list[Any] = [None] * (moving[-1] + 1)
-        for lane, action in zip(moving, chosen.tolist(), strict=True):
-            actions[lane] = self.simulator.actions.values[action]
-        return actions
+        with contextlib.suppress(OutOfTime):
+            for _ in rollout.run(act, most):
+                pass
+        whole = min(rollout.running, default=count)
+        return (
+            np.array(rollout.returns[:whole]),
+            np.array(rollout.discounted_returns[:whole]),
+            min(most, steps),
+        )
 
-    @functools.cached_property
+    @property
     def _horizon(self) -> float:
         """Steps after which an episode is cut, or its rewards are too far off to matter."""
-        fading = (
-            math.log(NEGLIGIBLE) / math.log(max(self.discount, NEGLIGIBLE)) if self.discount < 1 else math.inf
-        )
+        if self.discount == 1:
+            return self.simulator.max_episode_steps
+        fading = math.log(NEGLIGIBLE) / math.log(max(self.discount, NEGLIGIBLE))
         return min(fading, self.simulator.max_episode_steps)
 
-    def predicted(self, policy: Policy, observation: Any, mask: Flags | None) -> float:
-        return math.nan
+    @property
+    def converged(self) -> bool:
+        return self._converged
 
-    def figures(self) -> dict[str, float]:
-        return super().figures() | {"generation": self.generation}
-
-    def exhibits(self) -> tuple[dict[str, Any], Arrays]:
-        """Compiled episodes show no masks, and an export has to know of them."""
-        details, arrays = super().exhibits()
-        return details | {"masked": self.simulator.masking.apart(self.survey.seen[0][1])}, arrays
+    def metrics(self) -> dict[str, float]:
+        recent, self._recent_returns = self._recent_returns, []
+        mean = float(np.mean(recent)) if recent else math.nan
+        return {"episodes": self.episodes, "return": mean, "generation": self.generation}
 
     def state(self) -> Arrays:
-        own = {"counts": np.array([self.generation, self.episodes]), "last_mean": np.array(self._last_mean)}
-        return super().state() | own | {"root": self.gaussian.root, "returns": self.returns}
+        return super().state() | {
+            "generation": np.array(self.generation),
+            "episodes": np.array(self.episodes),
+            "last_mean": np.array(self._last_mean),
+            "root": self.gaussian.root,
+            "returns": self.returns,
+        }
 
     def restore(self, state: Arrays) -> None:
         super().restore(state)
-        generation, self.episodes = state["counts"].tolist()
-        self._begin(generation, Gaussian(self.weights, state["root"]))
-        self.returns, self._last_mean = state["returns"], float(state["last_mean"])
+        self._start_generation(state["generation"].item(), Gaussian(self.weights, state["root"]))
+        self.returns, self.episodes = state["returns"], state["episodes"].item()
+        self._last_mean = state["last_mean"].item()

@@ -1,24 +1,159 @@
-"""What the linear learners share."""
+"""What the linear learners share: choosing the features for a simulator, and the policy of some weights."""
 
-import math
+import copy
+import functools
 from abc import abstractmethod
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
-from qrover.agents.linear import features as choices
-from qrover.core.arrays import Arrays, Flags, Floats, nest, unnest
+from qrover.agents.tabulation import tabulate
+from qrover.core.arrays import Arrays, Flags, Floats, Indices, nest, unnest
 from qrover.core.errors import InputError
+from qrover.core.objective import SIMULATOR_DISCOUNT, discount_setting, signed
+from qrover.core.seeds import derive_seed, random_stream
+from qrover.core.settings import Settings, setting
+from qrover.envs.rollout import Deadline, Rollout
 from qrover.envs.simulator import Simulator
 from qrover.policies.base import Policy
-from qrover.policies.basis import Active, Basis, Computed, offered_features
-from qrover.policies.linear import LinearPolicy
+from qrover.policies.linear import (
+    ActiveFeatures,
+    Basis,
+    FeatureFunction,
+    FunctionBasis,
+    LinearPolicy,
+    ModelLabels,
+    ObservationBasis,
+    OfferedBasis,
+    TileCoding,
+    measurements,
+    numbers_from,
+    offered_features,
+    takes_action,
+)
 from qrover.policies.packing import pack_policy, unpack_policy
-from qrover.policies.table import TablePolicy, best_rows
+from qrover.policies.spaces import Action, Box, Observation
+from qrover.rl.exploration import greedy
 from qrover.training.learner import Learner
 
-STATES_A_BLOCK = 256
+RANDOM_STEPS = 500
+TILINGS = 16
+MOST_TILED = 32  # measurements
+# In standard deviations of a measurement:
+NO_BOUND = 1_000.0  # simulators often declare a huge bound where they mean none
+FAR_FROM_ZERO = 2.0
+TILED_RANGE = 3.0  # on each side of the mean, where a measurement has no bound
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinearQSettings(Settings):
+    """These are not in `q_learning.py`, because that loads Numba and `--help` must not."""
+
+    discount: float = discount_setting(SIMULATOR_DISCOUNT)
+    learning_rate: float = setting(
+        0.3, "α: the share of each error that is corrected, at first", above=0, at_most=1
+    )
+    trace_decay: float = setting(0.9, "λ: how far back a reward reaches at once", at_least=0, at_most=1)
+    epsilon: float = setting(1.0, "the chance of a random action, at first", at_least=0, at_most=1)
+    epsilon_end: float = setting(0.05, "the chance of a random action, in the end", at_least=0, at_most=1)
+    epsilon_steps: int = setting(5_000, "steps over which epsilon falls in a straight line", at_least=1)
+    envs: int = setting(8, "copies of the simulator to step in turn", at_least=1, at_most=4096)
+    tilings: int | None = setting(
+        None, "shifted grids in tile coding (default: 16)", at_least=1, at_most=1024
+    )
+    tiles: int | None = setting(
+        None,
+        "tiles across each measurement (default: 8 for one or two measurements, fewer for more)",
+        at_least=1,
+        at_most=10_000,
+    )
+
+
+class RandomPlay:
+    """What a simulator shows under a uniformly random policy. No step is taken until one is needed."""
+
+    def __init__(self, simulator: Simulator, seed: int) -> None:
+        self.simulator, self.seed = simulator, seed
+
+    @functools.cached_property
+    def first(self) -> tuple[Observation, Flags | None]:
+        return self._play(0)[0]
+
+    @functools.cached_property
+    def seen(self) -> list[tuple[Observation, Flags | None]]:
+        """Observations, each with its mask."""
+        return self._play(RANDOM_STEPS - 1)
+
+    @functools.cached_property
+    def encoded(self) -> Floats:
+        return self.simulator.observations.encode([observation for observation, _ in self.seen]).astype(float)
+
+    def _play(self, steps: int) -> list[tuple[Observation, Flags | None]]:
+        """It has no deadline, because no learner can be made without it."""
+        envs, rng = self.simulator.vector_env("training", 1), random_stream(self.seed, "survey actions")
+        rollout, actions = Rollout(envs, Deadline(), autoreset=True), self.simulator.actions.values
+        rollout.reset(derive_seed(self.seed, "survey"), 1)
+
+        def act(moving: list[int]) -> list[Action]:
+            return [actions[greedy(rng.random(len(actions)), envs.masks[0])]]
+
+        def shown() -> tuple[Observation, Flags | None]:
+            return copy.deepcopy((envs.observations[0], envs.masks[0]))
+
+        return [shown(), *(shown() for _ in rollout.run(act, steps))]
+
+
+def function_basis(function: FeatureFunction, play: RandomPlay) -> FunctionBasis:
+    """The function is tried on a first state, to learn the shape of what it gives."""
+    simulator, by_action = play.simulator, takes_action(function)
+    name = getattr(function, "__name__", "features").replace("<lambda>", "features")
+    if (mdp := simulator.mdp) is None:
+        state, mask = play.first
+        action = simulator.actions.values[0 if mask is None else int(mask.argmax())]
+    else:  # its first allowed pair, since an episode may start in a terminal state
+        state = mdp.states[int(np.diff(mdp.dynamics.state_start).astype(bool).argmax())]
+        action = mdp.actions[mdp.dynamics.action[0]]
+    count = simulator.actions.count
+    shape = numbers_from(name, function(state, action) if by_action else function(state)).shape
+    if not shape[-1] or shape[:-1] not in ((), () if by_action else (count,)):
+        rows = "" if by_action else f", or a row of them for each of the {count} actions"
+        raise InputError(f"{name} must return a list of numbers{rows}, not an array of shape {shape}.")
+    spaces = simulator.observations, simulator.actions
+    model = mdp and ModelLabels(mdp.states, mdp.actions, np.diff(mdp.dynamics.state_start) == 0)
+    return FunctionBasis(
+        *spaces, name=name, shape=list(shape), by_action=by_action, function=function, model=model
+    )
+
+
+def observation_basis(play: RandomPlay) -> ObservationBasis:
+    """A measurement that keeps far from 0 is taken from its mean, or it would look like the constant."""
+    observations, mean = play.simulator.observations, play.encoded.mean(0)
+    origin = mean * (measurements(observations) & (np.abs(mean) > FAR_FROM_ZERO * play.encoded.std(0)))
+    return ObservationBasis(observations, play.simulator.actions, origin.tolist())
+
+
+def tile_coding(play: RandomPlay, tilings: int | None, tiles: int | None) -> TileCoding:
+    """Tiles span each measurement's declared range or, lacking one, what random play reaches."""
+    observations, actions = play.simulator.observations, play.simulator.actions
+    boxes = [leaf for leaf in observations.leaves if isinstance(leaf, Box)]
+    if not boxes:
+        return TileCoding(observations, actions, tilings=1, tiles=1, low=[], high=[])
+    if (count := sum(box.width for box in boxes)) > MOST_TILED:
+        raise InputError(
+            f"Tile coding takes at most {MOST_TILED} measurements, and {play.simulator.name} has "
+            f"{count:,}. Give linear_q a feature function (features=), or use dqn or ppo."
+        )
+    low, high = np.hstack([box.bounds for box in boxes])
+    rows = play.encoded[:, measurements(observations)]
+    mean, deviation = rows.mean(0), np.where(np.ptp(rows, axis=0) > 0, rows.std(0), np.inf)
+    reach = TILED_RANGE * np.where(np.isfinite(deviation), deviation, 1.0)
+    low = np.where(mean - low < NO_BOUND * deviation, low, mean - reach)
+    high = np.where(high - mean < NO_BOUND * deviation, high, mean + reach)
+    high = np.where(high > low, high, low + 1)
+    tiles = tiles or (8 if count <= 2 else 5 if count <= 4 else 3)
+    return TileCoding(
+        observations, actions, tilings=tilings or TILINGS, tiles=tiles, low=low.tolist(), high=high.tolist()
+    )
 
 
 class LinearLearner(Learner):
@@ -27,20 +162,21 @@ class LinearLearner(Learner):
     weights: Floats
     scores_are_values = True  # or else they only rank the actions
 
-    def __init__(self, simulator: Simulator, seed: int, features: Callable[..., Any] | None) -> None:
-        self.simulator, self.seed = simulator, seed
-        self.survey = choices.Survey(simulator, seed)
-        self.episodes = 0
-        self._recent: list[float] = []  # returns, since the last row of the history
+    def __init__(
+        self, simulator: Simulator, discount: float, seed: int, features: FeatureFunction | None
+    ) -> None:
+        super().__init__(simulator, discount, seed)
+        self.random_play = RandomPlay(simulator, seed)
         self.basis: Basis
         if features is not None:
-            self.basis = choices.computed(features, self.survey)
+            self.basis = function_basis(features, self.random_play)
         elif offered_features(simulator.observations):
-            self.basis = choices.offered(simulator)
+            names = getattr(simulator.env.unwrapped, "feature_names", ())
+            self.basis = OfferedBasis(simulator.observations, simulator.actions, list(map(str, names)))
         else:
             self.basis = self._default_basis()
         # A model's policy is a table, so only the latest can be shown beside its weights.
-        self.converges = simulator.mdp is not None
+        self.keeps_latest_policy = simulator.mdp is not None
 
     @abstractmethod
     def _default_basis(self) -> Basis: ...
@@ -52,41 +188,30 @@ class LinearLearner(Learner):
                 f"{self.basis.size:,}. Give it fewer features (features=), or use dqn or ppo."
             )
 
-    def _active(self, states: list[Any], mask: Flags | None) -> Active:
+    def _active(self, states: list[Observation], mask: Flags | None) -> ActiveFeatures:
         try:
             return self.basis.active(states, mask)
         except InputError as error:
-            if isinstance(self.basis, Computed):
+            if isinstance(self.basis, FunctionBasis):
                 raise
             raise InputError(f"{self.simulator.name} gave a bad observation. {error}") from None
 
     def _baseline(self) -> Floats | None:
+        """As `LinearPolicy` takes it."""
         return None
 
     def policy(self) -> Policy:
         linear = LinearPolicy(self.basis, self.weights, self._baseline())
         if (mdp := self.simulator.mdp) is None:
             return linear
-        start, action = mdp.dynamics.state_start, mdp.dynamics.action
-        live, q = np.flatnonzero(np.diff(start)), []
-        for block in np.array_split(live, len(live) // STATES_A_BLOCK + 1):
-            allowed = np.zeros((len(block), len(mdp.actions)), bool)
-            owner = np.repeat(np.arange(len(block)), start[block + 1] - start[block])
-            allowed[owner, action[start[block[0]] : start[block[-1] + 1]]] = True
-            q.append(linear.values(self._active(block.tolist(), allowed))[allowed])
-        scores = np.hstack(q)
-        chosen = best_rows(start, scores)
-        scores = scores if self.scores_are_values else np.full_like(scores, np.nan)
-        value = np.where(chosen >= 0, scores[chosen], mdp.dynamics.terminal_value)
-        return TablePolicy(mdp.states, mdp.actions, start, action, scores, chosen, value=value, cost=mdp.cost)
 
-    def figures(self) -> dict[str, float]:
-        recent, self._recent = self._recent, []
-        mean = self.sign * float(np.mean(recent)) if recent else math.nan
-        return {"episodes": self.episodes, "return": mean}
+        def scores(states: Indices, allowed: Flags) -> Floats:
+            return linear.values(self._active(states.tolist(), allowed))
 
-    def exhibits(self) -> tuple[dict[str, Any], Arrays]:
-        return {}, {"weights": self.sign * self.weights} if self.simulator.mdp else {}
+        return tabulate(mdp, scores, are_q_values=self.scores_are_values)
+
+    def artifacts(self) -> Arrays:
+        return {"weights": signed(self.weights.copy(), self.simulator.cost)} if self.simulator.mdp else {}
 
     def state(self) -> Arrays:
         return nest("policy", pack_policy(LinearPolicy(self.basis, self.weights)))
@@ -97,5 +222,7 @@ class LinearLearner(Learner):
         if (saved.basis.kind, saved.basis.size) != (self.basis.kind, self.basis.size):
             raise InputError("the features have changed since the run began")
         self.weights = saved.weights
-        if not isinstance(saved.basis, Computed):  # the ranges of tiles were measured, and may not repeat
+        if not isinstance(
+            saved.basis, FunctionBasis
+        ):  # the ranges of tiles were measured, and may not repeat
             self.basis = saved.basis

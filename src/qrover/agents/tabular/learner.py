@@ -1,168 +1,351 @@
-"""A table method as the training loop sees it."""
+"""A tabular method as the trainer sees it, with its test of convergence and its exact metrics."""
 
+import contextlib
+import functools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from qrover.agents.tabular.film import Film
-from qrover.agents.tabular.settings import QLearning, TableSettings
-from qrover.agents.tabular.settling import Settling
-from qrover.agents.tabular.sources import Sampled, Source, known_model
-from qrover.agents.tabular.stepping import Stepped
-from qrover.agents.tabular.student import Knowledge, student_for
-from qrover.agents.tabular.truth import Truth
-from qrover.core.arrays import Arrays, nest, unnest
+from qrover.agents.tabular.agent import make_agent
+from qrover.agents.tabular.exploration import EPSILON, epsilon_at
+from qrover.agents.tabular.sampling import SampledExperience, known_model, row_probabilities
+from qrover.agents.tabular.settings import TableSettings
+from qrover.agents.tabular.stepping import SteppedExperience, labels_of, state_labels
+from qrover.agents.tabular.table import QEstimates
+from qrover.core.arrays import Arrays, Flags, Floats, Indices, nest, unnest
 from qrover.core.concurrency import uninterrupted
-from qrover.core.errors import QroverError
+from qrover.core.errors import NotConverged, QroverError
+from qrover.core.jit import compiled_if_large
 from qrover.envs.evaluation import Episodes
 from qrover.envs.simulator import Simulator
+from qrover.mdp.dynamics import Dynamics
+from qrover.mdp.model import MDP
+from qrover.planning.driver import plan
+from qrover.planning.evaluation import policy_values
+from qrover.planning.graph import owners
+from qrover.planning.running import size
+from qrover.planning.steps import Plan
 from qrover.policies.base import Policy
-from qrover.policies.table import TablePolicy
+from qrover.policies.spaces import Discrete, Observation
+from qrover.policies.table import CompoundActionPolicy, TablePolicy
 from qrover.training.history import FEWEST_STEPS_A_ROW
-from qrover.training.learner import Learner
+from qrover.training.learner import Learner, greedy_value
 
 UNCACHED_ROWS = 100_000  # beyond these, a step waits on memory and takes ten times as long
 # These ask for a textbook's rule, whose start at 0 or at a given value is meant in the rewards as they are.
-_TEXTBOOK_SETTINGS = ("learning_rate", "learning_rate_power", "initial_value")
+_TEXTBOOK_SETTINGS = {"learning_rate", "learning_rate_power", "initial_value"}
+
+CHECK_GROWTH = 1.5  # of the steps, from one check of convergence to the next
+MOST_LOSS, MOST_NEW_ROWS = 0.004, 0.001
+PASSES_TO_CONVERGE = 2
+
+ALWAYS_SOLVED = 3_000_000  # the size of a model that is quick to solve, however short the run
+STEPS_A_SIZE = 100  # for a larger one, the steps that must pass for each unit of its size
+
+MOST_SNAPSHOT_ROWS = 2_500
+FEWEST_STEPS_A_SNAPSHOT, SNAPSHOT_GROWTH = 10, 1.15
 
 
-class Pace(NamedTuple):
+class TableSchedule(NamedTuple):
     """In steps. A sampled step is hundreds of times cheaper than a simulator's."""
 
-    least_chunk: int
-    chunk: int
-    first_look: int  # at whether learning has settled
-    first_trial: int
+    least_chunk: int  # of one call of `advance`
+    most_chunk: int
+    first_check: int  # of convergence
+    first_evaluation: int
     budget: int
-    most_drift: float  # of the Q-values between two looks, as a share, for them to have settled
+    most_drift: float  # the relative change of the Q-values between two checks that counts as converged
 
 
-SAMPLED, STEPPED = (
-    Pace(FEWEST_STEPS_A_ROW, 2_000_000, 800_000, 2_000, 100_000_000, 0.015),
-    Pace(20, 5_000, 40_000, 20_000, 10_000_000, 0.035),
+SAMPLED = TableSchedule(
+    least_chunk=FEWEST_STEPS_A_ROW,
+    most_chunk=2_000_000,
+    first_check=800_000,
+    first_evaluation=2_000,
+    budget=100_000_000,
+    most_drift=0.015,
+)
+STEPPED = TableSchedule(
+    least_chunk=20,
+    most_chunk=5_000,
+    first_check=40_000,
+    first_evaluation=20_000,
+    budget=10_000_000,
+    most_drift=0.035,
 )
 
 
 class TableLearner(Learner):
-    converges = True
+    """`steps` is the length of the run, if the user fixed it."""
+
+    keeps_latest_policy = True
 
     def __init__(self, simulator: Simulator, settings: TableSettings, seed: int, steps: int | None) -> None:
-        self.simulator, self.settings, self._asked = simulator, settings, steps or 0
-        self.discount = settings.discount_for(model=simulator.mdp is not None)
-        mdp, centre = known_model(simulator), not {*_TEXTBOOK_SETTINGS} & {*settings.changed()}
-        self.source: Source = (
-            Sampled(simulator, mdp, self.discount, seed, centre)
-            if mdp
-            else Stepped(simulator, self.discount, seed, centre)
+        discount = settings.discount_for(model=simulator.mdp is not None)
+        super().__init__(simulator, discount, seed)
+        self.settings, self._fixed_steps = settings, steps or 0
+        self._states = state_labels(simulator)
+        self._actions = simulator.mdp.actions if simulator.mdp else labels_of(simulator.actions, "action")
+        mdp, centre = known_model(simulator), _TEXTBOOK_SETTINGS.isdisjoint(settings.changed())
+        self.experience: SampledExperience | SteppedExperience
+        if mdp:
+            self.experience = SampledExperience(simulator, mdp, discount, seed, centre)
+        else:
+            self.experience = SteppedExperience(simulator, self._states, discount, seed, centre)
+        self.exact = ExactMetrics(self.experience) if isinstance(self.experience, SampledExperience) else None
+        self.sampled, self.schedule = mdp is not None, SAMPLED if mdp else STEPPED
+        self._rows = len(self.experience.action)
+        self.max_steps = max(self.schedule.budget, self.schedule.budget // 2_000_000 * self._rows)
+        self.snapshots = QSnapshots(simulator.mdp)
+        self._start_agent()
+
+    def _start_agent(self) -> None:
+        """A run starts anew whenever the reward offset changes."""
+        state_start, schedule, self._agent_start = self.experience.state_start, self.schedule, self.steps
+        self.agent = make_agent(
+            state_start, self.settings, self.discount, self.seed, self._fixed_steps, self.simulator.cost
         )
-        self.exact, self.pace = None, STEPPED
-        if isinstance(self.source, Sampled):
-            self.exact, self.pace = Truth(self.source), SAMPLED
-        self._rows = len(self.source.action)
-        self.max_steps = max(self.pace.budget, self.pace.budget // 2_000_000 * self._rows)
-        self._start_student()
-        self.film = Film(simulator.mdp)
-        self._tallied = 0, 0.0
-
-    def _start_student(self) -> None:
-        source, asked, self._forgotten = self.source, self._asked or None, self.steps
-        self.student = student_for(
-            source.state_start, self.settings, self.discount, source.seed, asked, self.sign
+        if (masks := self.experience.known_masks()) is not None:
+            self.agent.set_mask(0, masks)
+        self.convergence = ConvergenceCheck(
+            state_start, self.steps + schedule.first_check, schedule.most_drift
         )
-        source.forget()
-        if (allowed := source.allowed()) is not None:
-            self.student.allow(0, allowed)
-        self.settling = Settling(source.state_start, self.steps + self.pace.first_look, self.pace.most_drift)
-        self._known: tuple[int, Knowledge] | None = None
+        self._cached: QEstimates | None = None
 
     @property
-    def settled(self) -> bool:  # type: ignore[override]
-        return self.settling.settled
+    def converged(self) -> bool:
+        return self.convergence.passes >= PASSES_TO_CONVERGE
 
     @property
-    def trial_steps(self) -> int:  # type: ignore[override]
-        """Trials only draw the curve, so they are kept to a small share of the time."""
-        growth = self.steps // 3 if self.exact else 2 * self.steps
-        return max(self.pace.first_trial, growth, self._asked // 32, 8 * self._rows * (self._rows > 10_000))
-
-    @property
-    def episodes(self) -> int:
-        return int(self.source.walk["episodes"][0])
+    def evaluation_interval(self) -> float:
+        """Evaluations only draw the curve, so they are kept to a small share of the time."""
+        growth = self.steps // 3 if self.sampled else 2 * self.steps
+        for_size = 8 * self._rows if self._rows > 10_000 else 0
+        return max(self.schedule.first_evaluation, growth, self._fixed_steps // 32, for_size)
 
     def advance(self, until: int) -> None:
-        student, replays = self.student, getattr(self.settings, "planning_steps", 0)
-        if self.steps >= self.film.due:
-            self.film.shoot(self.policy(), self.steps, self.episodes)
-        chunk = max(self.pace.least_chunk, self.steps // 20, self._rows // 4)
-        chunk = max(chunk, self._asked // 500) if self.exact else chunk
-        chunk = min(chunk, self.pace.chunk, SAMPLED.chunk // (1 + replays + 9 * (self._rows > UNCACHED_ROWS)))
-        look = math.inf if self._asked else max(self.settling.due, self.steps + 1)
-        until = int(min(until, self.steps + chunk, self.film.due, self._forgotten + student.due, look))
+        agent, experience = self.agent, self.experience
+        if self.steps >= self.snapshots.due:
+            self.snapshots.add(self.policy(), self.steps, experience.episodes)
+        check = math.inf if self._fixed_steps else max(self.convergence.due, self.steps + 1)
+        replan = self._agent_start + agent.replan_due
+        until = int(min(until, self.steps + self._chunk(), self.snapshots.due, replan, check))
         try:
-            self.source.teach(student, until - self.steps)
+            experience.train(agent, until - self.steps)
         finally:
             with uninterrupted():
-                self.steps = self._forgotten + student.steps
-                student.review()
-                if self.source.centring.update():
-                    self._start_student()
-        if self.steps >= look and student is self.student:
-            horizon = min(1 / max(1 - self.discount, 1e-12), self.steps / max(self.episodes, 1))
-            self.settling.look(self._knowledge(), student.visits, self.steps, horizon)
+                self.steps, self._cached = self._agent_start + agent.steps, None
+                agent.replan()
+                if isinstance(experience, SteppedExperience) and experience.update_offset():
+                    self._start_agent()
+        if self.steps >= check and agent is self.agent:
+            horizon = min(1 / max(1 - self.discount, 1e-12), self.steps / max(experience.episodes, 1))
+            self.convergence.check(self._estimates(), agent.visits, self.steps, horizon)
 
-    def policy(self) -> TablePolicy:
-        return self.source.policy(self._knowledge())
+    def _chunk(self) -> int:
+        """The steps of one advance. They grow with the run, up to what takes about 0.1 s."""
+        chunk = max(self.schedule.least_chunk, self.steps // 20, self._rows // 4)
+        chunk = max(chunk, self._fixed_steps // 500) if self.sampled else chunk
+        step_cost = 1 + self.agent.table.parameters.planning_steps + 9 * (self._rows > UNCACHED_ROWS)
+        return min(chunk, self.schedule.most_chunk, SAMPLED.most_chunk // step_cost)
 
-    def _knowledge(self) -> Knowledge:
-        if self._known is None or self._known[0] != self.steps:
-            knowledge = self.student.knowledge()
-            if not (knowledge.q < np.inf).all():
+    def _estimates(self) -> QEstimates:
+        if self._cached is None:
+            estimates = self.agent.estimates()
+            if not (estimates.q < np.inf).all():
                 raise QroverError(
                     "The values are too large for 64-bit numbers. Give rewards in a larger unit."
                 )
-            self._known = self.steps, knowledge
-        return self._known[1]
+            self._cached = estimates
+        return self._cached
+
+    def policy(self) -> TablePolicy:
+        experience, (q, chosen) = self.experience, self._estimates()
+        if offset := experience.offset.value:
+            q = q + (offset * experience.steps_left()).repeat(np.diff(experience.state_start))
+        layout = self._states, self._actions, experience.state_start, experience.action
+        if mdp := self.simulator.mdp:
+            value = np.where(chosen >= 0, q[chosen], mdp.dynamics.terminal_value)
+            return TablePolicy(*layout, q, chosen, value=value, cost=mdp.cost)
+        if isinstance(space := self.simulator.actions, Discrete) and not space.shape:
+            return TablePolicy(*layout, q, chosen)
+        policy = CompoundActionPolicy(*layout, q, chosen)
+        policy.space = space
+        return policy
 
     def play(self, policy: Policy, seed: int, count: int, first: int) -> Iterator[Episodes]:
         assert isinstance(policy, TablePolicy)
-        return self.source.play(policy, seed, count, first)
+        return self.experience.play(policy, seed, count, first)
 
-    def figures(self) -> dict[str, float]:
-        (episodes, returns), self._tallied = self._tallied, self._tally()
-        ended, total = self._tallied[0] - episodes, self._tallied[1] - returns
-        figures = {"episodes": self.episodes, "return": self.sign * total / ended if ended else math.nan}
-        if isinstance(self.settings, QLearning) and self.settings.way == "epsilon":
-            figures["epsilon"] = float(self.student.table.control["epsilon"][0])
-        if self.exact and self.exact.affordable(self.steps):
-            figures |= self.exact.regret(self.student.visits)
-        return figures
+    def predicted_value(self, policy: Policy, observation: Observation, mask: Flags | None) -> float:
+        return greedy_value(self.simulator, policy, observation, mask)
 
-    def _tally(self) -> tuple[int, float]:
-        return self.episodes, float(self.source.walk["returns"][0])
+    def metrics(self) -> dict[str, float]:
+        metrics, parameters = self.experience.metrics(), self.agent.table.parameters
+        if parameters.exploration == EPSILON:
+            metrics["epsilon"] = compiled_if_large(epsilon_at, 1)(parameters, self.agent.steps)
+        if self.exact and self.exact.is_affordable(self.steps):
+            metrics |= self.exact.regret(self.agent.visits)
+        return metrics
 
-    def truth(self, policy: Policy) -> dict[str, float]:
+    def exact_metrics(self, policy: Policy) -> dict[str, float]:
         assert isinstance(policy, TablePolicy)
-        known = self.exact and self.exact.affordable(self.steps)
-        return self.exact.figures(policy, self.student.visits) if self.exact and known else {}
+        if self.exact and self.exact.is_affordable(self.steps):
+            return self.exact.of_policy(policy, self.agent.visits)
+        return {}
 
-    def exhibits(self) -> tuple[dict[str, Any], Arrays]:
-        details = {"discount": self.discount, "sampled": self.exact is not None}
-        details["model"] = self.simulator.mdp is not None
-        film = self.film.arrays((self.policy(), self.steps, self.episodes))
-        return details, nest("film", film)
+    def artifacts(self) -> Arrays:
+        return nest("film", self.snapshots.ending_with(self.policy(), self.steps, self.experience.episodes))
 
     def state(self) -> Arrays:
-        parts = nest("student", self.student.state()) | nest("settling", self.settling.state())
-        parts |= nest("centring", self.source.centring.state()) | {"forgotten": np.array(self._forgotten)}
-        return parts | nest("film", self.film.arrays()) | {"walk": self.source.walk.view(np.uint8)}
+        return (
+            nest("agent", self.agent.state())
+            | nest("experience", self.experience.state())
+            | nest("convergence", self.convergence.state())
+            | nest("film", self.snapshots.state())
+            | {"agent_start": np.array(self._agent_start)}
+        )
 
     def restore(self, state: Arrays) -> None:
-        self.student.restore(unnest("student", state))
-        self.source.centring.restore(unnest("centring", state))
-        self._forgotten = int(state.get("forgotten", 0))
-        self.settling.restore(unnest("settling", state))
-        self.film.restore(unnest("film", state))
-        self.source.walk.view(np.uint8)[:] = state["walk"]
-        self._tallied = self._tally()
+        self.agent.restore(unnest("agent", state))
+        self.experience.restore(unnest("experience", state))
+        self.convergence.restore(unnest("convergence", state))
+        self.snapshots.restore(unnest("film", state))
+        self._agent_start, self._cached = state["agent_start"].item(), None
+
+
+class ConvergenceCheck:
+    """Tells, from the agent's own estimates, when more steps would change nothing that matters.
+
+    A check passes if, since the last one, hardly any new row was tried, the Q-values hardly moved, and the
+    earlier policy now seems hardly worse. All three are relative, so the unit of reward does not matter.
+    """
+
+    def __init__(self, state_start: Indices, first_check: int, most_drift: float) -> None:
+        self.state_start, self.due, self.most_drift = state_start, first_check, most_drift
+        self.passes = self.tried = 0  # checks that have passed in succession, and rows that have been tried
+        self.earlier: QEstimates | None = None
+
+    def check(self, now: QEstimates, visits: Floats, steps: int, horizon: float) -> None:
+        """`horizon` is the number of steps over which a mistake is repeated."""
+        tried, passed = int(np.count_nonzero(visits)), False
+        if self.earlier and tried - self.tried <= MOST_NEW_ROWS * tried:
+            drift, loss = self._drift_and_loss(self.earlier, now, visits)
+            passed = drift <= self.most_drift and horizon * loss <= MOST_LOSS
+        self.passes = self.passes + 1 if passed else 0
+        self.earlier, self.tried, self.due = now, tried, int(steps * CHECK_GROWTH)
+
+    def _drift_and_loss(self, earlier: QEstimates, now: QEstimates, visits: Floats) -> tuple[float, float]:
+        """The drift is NaN while no reward has been seen, and so no check passes."""
+        rows = np.flatnonzero((visits > 0) & np.isfinite(earlier.q))
+        state, weight = self.state_start.searchsorted(rows, "right") - 1, visits[rows]
+        value = now.q[now.chosen[state]]
+        lost = (weight * (value - now.q[earlier.chosen[state]])).sum()
+        moved = (weight * np.abs(now.q[rows] - earlier.q[rows])).sum()
+        with np.errstate(all="ignore"):
+            drift = moved / (weight * np.abs(now.q[rows])).sum()
+            return float(drift), float(lost and lost / (weight * np.abs(value)).sum())  # the best may be 0
+
+    def state(self) -> Arrays:
+        counts = {"due": np.array(self.due), "passes": np.array(self.passes), "tried": np.array(self.tried)}
+        return counts | (self.earlier._asdict() if self.earlier else {})
+
+    def restore(self, state: Arrays) -> None:
+        self.due, self.passes, self.tried = (state[name].item() for name in ("due", "passes", "tried"))
+        self.earlier = QEstimates(state["q"], state["chosen"]) if "q" in state else None
+
+
+def always_solved(model: Dynamics) -> bool:
+    """Whether a table's history has exact metrics on this model, however short the run."""
+    return size(model) <= ALWAYS_SOLVED
+
+
+class ExactMetrics:
+    """What a known model says of the learning, for the history. The agent never sees it."""
+
+    def __init__(self, experience: SampledExperience) -> None:
+        self.dynamics, self.discount = experience.mdp.dynamics, experience.discount
+        self.starts, self.start_cumulative = experience.model.starts, experience.model.start_cumulative
+
+    def is_affordable(self, steps: int) -> bool:
+        return always_solved(self.dynamics) or steps >= STEPS_A_SIZE * size(self.dynamics)
+
+    @functools.cached_property
+    def _optimum(self) -> Plan | None:
+        """None where values have no bound, at discount 1."""
+        try:
+            return plan(self.dynamics, self.discount)
+        except NotConverged:
+            return None
+
+    @functools.cached_property
+    def _action_gaps(self) -> Floats | None:
+        if (best := self._optimum) is None:
+            return None
+        gaps = best.values[owners(self.dynamics)] - best.q
+        return np.where(gaps > 2 * best.error_bound, gaps, 0.0)
+
+    def regret(self, visits: Floats) -> dict[str, float]:
+        """The sum over all steps of V*(s) − Q*(s, a): what the actions taken gave away."""
+        return {} if self._action_gaps is None else {"regret": float((visits * self._action_gaps).sum())}
+
+    def of_policy(self, policy: TablePolicy, visits: Floats) -> dict[str, float]:
+        """The policy's value from the start, the optimum, and the largest error among the tried Q-values."""
+        if (best := self._optimum) is None:
+            return {}
+        errors = np.abs(policy.q - best.q)[visits > 0]
+        metrics = {"optimal_value": self._from_start(best.values), "q_error": float(errors.max(initial=0))}
+        with contextlib.suppress(NotConverged):
+            values = policy_values(
+                self.dynamics, row_probabilities(policy), self.discount, best.values.copy()
+            )
+            metrics["value"] = self._from_start(values)
+        return metrics
+
+    def _from_start(self, values: Floats) -> float:
+        with np.errstate(invalid="ignore"):
+            return float((np.diff(self.start_cumulative) * values[self.starts]).sum())
+
+
+class QSnapshots:
+    """The Q-values at ever longer intervals, where a report can animate them.
+
+    The arrays are named as a solver's snapshots are, with `steps` and `episodes` too.
+    """
+
+    def __init__(self, mdp: MDP | None) -> None:
+        animated = mdp and mdp.drawing.animated and len(mdp.dynamics.action) <= MOST_SNAPSHOT_ROWS
+        self._enabled, self._frames = bool(animated), list[Arrays]()
+
+    @property
+    def due(self) -> float:
+        if not self._frames:
+            return 0 if self._enabled else math.inf
+        steps = int(self._frames[-1]["steps"])
+        return max(steps + FEWEST_STEPS_A_SNAPSHOT, int(steps * SNAPSHOT_GROWTH))
+
+    def add(self, policy: TablePolicy, steps: int, episodes: int) -> None:
+        self._frames.append(_frame(policy, steps, episodes))
+
+    def ending_with(self, policy: TablePolicy, steps: int, episodes: int) -> Arrays:
+        """All snapshots, and one of the final policy, which a resumed run will not keep."""
+        is_later = self._frames and steps > self._frames[-1]["steps"]
+        return _stacked([*self._frames, _frame(policy, steps, episodes)] if is_later else self._frames)
+
+    def state(self) -> Arrays:
+        return _stacked(self._frames)
+
+    def restore(self, state: Arrays) -> None:
+        self._frames = [dict(zip(state, frame, strict=True)) for frame in zip(*state.values(), strict=True)]
+
+
+def _frame(policy: TablePolicy, steps: int, episodes: int) -> Arrays:
+    assert policy.value is not None
+    counts = {"sweep": np.array(steps), "steps": np.array(steps), "episodes": np.array(episodes)}
+    return counts | {"values": policy.value, "q": policy.q, "rows": policy.chosen}
+
+
+def _stacked(frames: list[Arrays]) -> Arrays:
+    return {name: np.stack([frame[name] for frame in frames]) for name in (frames[0] if frames else ())}

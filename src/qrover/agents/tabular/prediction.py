@@ -1,167 +1,178 @@
-"""The values of a fixed policy, from episodes in a simulator."""
+"""Prediction: the state values of a fixed policy, from its transitions in a simulator or a log.
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+Sections are those of Sutton and Barto (2018).
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from qrover.agents.tabular.counts import Counts, in_units, unit_of
-from qrover.agents.tabular.recorded import TD, Direct, Trace, Transitions
-from qrover.agents.tabular.settings import Prediction
-from qrover.agents.tabular.sources import Sampled, known_model
-from qrover.agents.tabular.spaces import Positions, labels_of
-from qrover.agents.tabular.table import ENDED, TRANSITION
-from qrover.api.results.state_values import StateValues
-from qrover.core.arrays import Floats, Indices
-from qrover.core.errors import InputError
-from qrover.core.labels import Labels, short_repr
-from qrover.core.progress import Callback, Progress
-from qrover.core.seeds import derive_seed, random_stream
-from qrover.core.settings import SeedSettings, setting
-from qrover.envs.evaluation import batch_policy
-from qrover.envs.simulator import Simulator
-from qrover.planning.evaluation import chain_of, policy_values
-from qrover.planning.given import row_chances
-from qrover.planning.graph import distances
-from qrover.planning.sweeps import is_terminal
-from qrover.policies.table import TablePolicy
+from qrover.agents.tabular.model_based import TransitionCounter
+from qrover.agents.tabular.settings import PredictionSettings, RateSchedule
+from qrover.agents.tabular.table import (
+    TransitionBatch,
+    estimated_values,
+    new_entries,
+    step_size,
+    update_entry,
+)
+from qrover.core.arrays import Array, Floats, Indices
+from qrover.core.jit import borrowed, kernel
+from qrover.planning.evaluation import policy_values
+from qrover.rl.temporal_difference import td_target
 
-if TYPE_CHECKING:
-    import polars as pl
-
-SAMPLED_STEPS, STEPPED_STEPS = 2_000_000, 200_000
-STEPS_A_BATCH = 5_000
-MOST_TRACED = 10_000_000
+FAINTEST_TRACE = 1e-9
 
 
-@dataclass(frozen=True, kw_only=True)
-class Watching(Prediction, SeedSettings):
-    episodes: int | None = setting(
-        None, "episodes to play (default: those of 2,000,000 sampled steps, or 200,000 others)", at_least=1
-    )
-    max_episode_steps: int | None = setting(
-        None,
-        "cut episodes at this length (default: the simulator's limit, or 10,000)",
-        at_least=1,
-        at_most=10**8,
-    )
+class MonteCarloPrediction:
+    """V(s) is the mean of the returns that followed s, at every visit or at the first. Section 5.1.
 
+    The return of an episode that was cut off is unknown, so a visit counts only if the rewards that are
+    missing weigh at most `most_missing` (1 takes a cut-off for an ending).
+    """
 
-class Counted:
-    """The values in the counted model of the policy's own chain."""
+    def __init__(
+        self, states: int, discount: float, first_visit: bool = False, most_missing: float = 1e-3
+    ) -> None:
+        self.discount, self.first_visit, self.most_missing = float(discount), first_visit, most_missing
+        self.totals, self.visits = np.zeros(states), np.zeros(states, np.int64)
 
-    def __init__(self, states: int, discount: float) -> None:
-        self.states, self.discount, self.counts = states, discount, Counts()
-
-    def learn(self, transitions: Transitions) -> None:
-        rows = np.empty(len(transitions.state), TRANSITION)
-        rows["row"], rows["reward"], rows["next_state"] = transitions[:3]
-        self.counts.add(rows, self.states)
-
-    @property
-    def visits(self) -> Indices:
-        return self.counts.sums[0].astype(np.int64)
+    def learn(self, batch: TransitionBatch) -> None:
+        """Add whole episodes."""
+        returns, missing = np.empty((2, len(batch.state)))
+        _fill_returns(batch, self.discount, returns, missing)
+        counted = missing <= self.most_missing
+        if self.first_visit:
+            episode = batch.done.cumsum() - batch.done
+            firsts = np.unique(episode * len(self.totals) + batch.state, return_index=True)[1]
+            counted &= np.bincount(firsts, minlength=len(counted)) > 0
+        self.totals += np.bincount(batch.state[counted], returns[counted], len(self.totals))
+        self.visits += np.bincount(batch.state[counted], minlength=len(self.totals))
 
     @property
     def values(self) -> Floats:
-        chain = self.counts.model(np.arange(self.states + 1), self.visits > 0, 0.0)
-        unit = unit_of(chain)
-        return unit * policy_values(in_units(chain, unit), np.ones(len(chain.reward)), self.discount)
+        """NaN where no visit counted."""
+        return self.totals / np.where(self.visits, self.visits, np.nan)
 
 
-def predict(simulator: Simulator, policy: Any, settings: Watching, notify: Callback) -> StateValues:
-    mdp, discount = simulator.mdp, settings.discount_for(model=simulator.mdp is not None)
-    states = mdp.states if mdp else labels_of(simulator.observations, "state")
-    estimator, traced, episodes = _estimator(settings, len(states), discount), [], 0
-    for batch in _batches(simulator, policy, states, settings, discount):
-        if isinstance(estimator, TD) and settings.trace:
-            traced.append((batch, estimator.learn(batch, trace=True)))
-            if estimator.visits.sum() > MOST_TRACED:
-                raise InputError(f"A trace holds at most {MOST_TRACED:,} steps. Ask for fewer episodes.")
+@kernel
+def _fill_returns(batch: TransitionBatch, discount: float, returns: Floats, missing: Floats) -> None:
+    """Gₜ = rₜ + γ Gₜ₊₁, and the weight that the rewards after a cut-off would have had in it."""
+    later, weight = 0.0, 1.0
+    for t in range(len(returns) - 1, -1, -1):
+        if batch.done[t] or batch.terminated[t]:
+            later, weight = 0.0, 0.0 if batch.terminated[t] else 1.0
+        later, weight = batch.reward[t] + discount * later, discount * weight
+        returns[t], missing[t] = later, weight
+
+
+class TDUpdates(NamedTuple):
+    """The working of TD, for each transition."""
+
+    target: Floats
+    error: Floats
+    value: Floats  # of its state, after the update
+
+
+class TDPrediction:
+    """V(s) ← V(s) + α δ z(s), where δ = r + γ V(s') − V(s). Values start at 0. Sutton (1988).
+
+    It is TD(0) or, with `trace_decay`, TD(λ) with replacing eligibility traces z (Singh and Sutton, 1996).
+    """
+
+    def __init__(self, states: int, discount: float, rate: RateSchedule, trace_decay: float = 0.0) -> None:
+        self.discount, self.rate, self.decay = float(discount), rate, float(discount * trace_decay)
+        self.entries = new_entries(states)
+
+    def learn(self, batch: TransitionBatch, trace: bool = False) -> TDUpdates:
+        """One pass, in order. The working is empty unless `trace` asks for it."""
+        updates = TDUpdates._make(np.empty((3, len(batch.state) if trace else 0)))
+        traces, eligible = np.zeros(len(self.entries)), np.empty(len(self.entries), np.int32)
+        _td_lambda(self.entries, batch, self.discount, self.rate, self.decay, traces, eligible, updates)
+        return updates
+
+    @property
+    def values(self) -> Floats:
+        return estimated_values(self.entries, self.rate)
+
+    @property
+    def visits(self) -> Indices:
+        return self.entries["visits"].astype(np.int64)
+
+
+@kernel
+def _td_lambda(
+    entries: Array,
+    batch: TransitionBatch,
+    discount: float,
+    rate: RateSchedule,
+    decay: float,
+    traces: Floats,
+    eligible: Indices,
+    updates: TDUpdates,
+) -> None:
+    """The first `count` of `eligible` are the states that have a trace, which includes their step size."""
+    entries, traces, eligible, count = borrowed(entries), borrowed(traces), borrowed(eligible), 0
+    for t in range(len(batch.state)):
+        state, terminated = batch.state[t], batch.terminated[t]
+        entry, next_value = entries[state], 0.0 if terminated else entries[batch.next_state[t]]["q"]
+        target = td_target(batch.reward[t], next_value, discount, terminated)
+        error, size = target - entry["q"], step_size(rate, entry["updates"])
+        entry["visits"] += 1
+        update_entry(entry, target, rate)
+        if decay:
+            if not traces[state]:
+                eligible[count], count = state, count + 1
+            traces[state] = size
+            kept = 0.0 if terminated or batch.done[t] else decay
+            count = _update_eligible(entries, traces, eligible, count, state, error, kept)
+        if len(updates.target):
+            updates.target[t], updates.error[t], updates.value[t] = target, error, entry["q"]
+
+
+@kernel(inline=True)
+def _update_eligible(
+    entries: Array, traces: Floats, eligible: Indices, count: int, current: int, error: float, decay: float
+) -> int:
+    """Share a TD error among the earlier states, and decay the traces. Gives how many are left."""
+    left = 0
+    for place in range(count):
+        state = eligible[place]
+        if state != current:
+            entries[state]["q"] += traces[state] * error
+        traces[state] *= decay
+        if traces[state] < FAINTEST_TRACE:
+            traces[state] = 0
         else:
-            estimator.learn(batch)
-        episodes += int(batch.ended.sum())
-        notify(Progress("estimating", episodes, settings.episodes))
-    values, sign = np.where(estimator.visits > 0, estimator.values, np.nan), simulator.sign
-    if mdp:
-        values = np.where(np.diff(mdp.dynamics.state_start) == 0, mdp.dynamics.terminal_value, values)
-    trace = _trace_frame(states, traced, sign) if traced else None
-    return StateValues(states, sign * values + 0.0, estimator.visits, settings.method, discount, trace)
+            eligible[left], left = state, left + 1
+    return left
 
 
-def _estimator(settings: Prediction, states: int, discount: float) -> Direct | TD | Counted:
+class CertaintyEquivalencePrediction:
+    """The exact values of the empirical Markov chain that the policy follows. Section 6.3."""
+
+    def __init__(self, states: int, discount: float) -> None:
+        self.states, self.discount, self.counter = states, discount, TransitionCounter()
+
+    def learn(self, batch: TransitionBatch) -> None:
+        """The next state of a transition that terminated must be TERMINATED."""
+        self.counter.add(batch.state, batch.reward, batch.next_state, self.states)
+
+    @property
+    def visits(self) -> Indices:
+        return self.counter.visits.astype(np.int64)
+
+    @property
+    def values(self) -> Floats:
+        chain = self.counter.counts().dynamics(np.arange(self.states + 1), self.visits > 0)
+        return policy_values(chain, np.ones(len(chain.reward)), self.discount)
+
+
+def make_estimator(
+    settings: PredictionSettings, states: int, discount: float
+) -> MonteCarloPrediction | TDPrediction | CertaintyEquivalencePrediction:
+    if settings.method == "direct":
+        return MonteCarloPrediction(states, discount, settings.first_visit)
     if settings.method == "td":
-        return TD(states, discount, settings.rate(discount), settings.trace_decay)
-    return (
-        Counted(states, discount)
-        if settings.method == "model"
-        else Direct(states, discount, settings.first_visit)
-    )
-
-
-def _batches(
-    simulator: Simulator, policy: Any, states: Labels, settings: Watching, discount: float
-) -> Iterator[Transitions]:
-    """Whole episodes. A function of a simulator's observations is asked at each step: it may be random."""
-    if not (mdp := simulator.mdp or (isinstance(policy, TablePolicy) and known_model(simulator))):
-        yield from _stepped(simulator, policy, Positions(states), settings)
-        return
-    source, chances = Sampled(simulator, mdp, discount, settings.seed), row_chances(mdp, policy)
-    allowed = source.allowed()
-    if allowed is not None and chances[~allowed].any():  # the mask would overrule the policy
-        yield from _stepped(simulator, policy, Positions(states), settings)
-        return
-    _check_complete(source, chances)
-    for steps, ended in source.record(chances, settings.episodes, SAMPLED_STEPS):
-        yield Transitions.of(
-            steps["state"], steps["reward"], steps["next_state"], steps["next_state"] == ENDED, ended
-        )
-
-
-def _check_complete(source: Sampled, chances: Floats) -> None:
-    mdp, chain = source.mdp, chain_of(source.mdp.dynamics, chances)
-    missing = is_terminal(chain) & ~is_terminal(mdp.dynamics)
-    if missing.any() and (distances(chain, missing)[0][source.world.starts] >= 0).any():
-        state = short_repr(mdp.states[missing.argmax()])
-        raise InputError(
-            f"the policy has no action in some states that it reaches. Give it one, as for {state}."
-        )
-
-
-def _stepped(
-    simulator: Simulator, policy: Any, positions: Positions, settings: Watching
-) -> Iterator[Transitions]:
-    act, lanes = (
-        batch_policy(policy, simulator, random_stream(settings.seed, "policy")),
-        simulator.lanes("evaluation", 1),
-    )
-    rows: list[tuple[int, float, int, bool, bool]] = []
-    episodes, steps, seed = 0, 0, derive_seed(settings.seed, "prediction")
-    while True:
-        lanes.reset(seed + episodes, 1)
-        state, ended, last = positions.of(lanes.observations[0]), False, steps + simulator.max_episode_steps
-        while not ended:
-            step = lanes.step(act(lanes.observations[:1], lanes.stack(lanes.masks[:1])), restart=False)[0]
-            assert step is not None
-            reached = ENDED if step.terminated else positions.of(step.observation)
-            ended = step.ended or steps + 1 == last  # a vector's episodes are not cut for us
-            rows.append((state, step.reward, reached, step.terminated, ended))
-            state, steps = reached, steps + 1
-        episodes += 1
-        done = episodes == settings.episodes if settings.episodes else steps >= STEPPED_STEPS
-        if done or len(rows) >= STEPS_A_BATCH:
-            yield Transitions.of(*map(np.array, zip(*rows, strict=True)))
-            rows = []
-        if done:
-            return
-
-
-def _trace_frame(states: Labels, traced: list[tuple[Transitions, Trace]], sign: float) -> "pl.DataFrame":
-    import polars as pl
-
-    columns = zip(*((batch.state, batch.reward, *trace) for batch, trace in traced), strict=True)
-    state, *figures = map(np.concatenate, columns)
-    names = ["reward" if sign > 0 else "cost", *Trace._fields]
-    working = {name: sign * figure for name, figure in zip(names, figures, strict=True)}
-    return pl.DataFrame({**states.to_columns("state", state, taken=names), **working})
+        return TDPrediction(states, discount, settings.rate(discount), settings.trace_decay)
+    return CertaintyEquivalencePrediction(states, discount)

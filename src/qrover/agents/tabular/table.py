@@ -1,297 +1,276 @@
-"""A learner's arrays, and the two things that it does with them: choose an action, and learn from the result.
+"""The Q-table that every tabular method keeps, and the update of one of its entries.
 
-Compiled sampling, stepped simulators and the agent all call these kernels.
+A row is a (state, action). Compiled kernels read and write the table, whose arrays are records so that all
+that is known of a row comes from memory in one fetch.
 """
 
 import math
-from typing import Any, NamedTuple
+from abc import ABC, abstractmethod
+from typing import NamedTuple, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from qrover.agents.tabular.rates import Rate
-from qrover.agents.tabular.rules import best_value, move_towards, td_target
-from qrover.core.arrays import Array, Floats, Indices
-from qrover.core.jit import kernel
+from qrover.agents.tabular.settings import DEFAULT_POWER, RateSchedule
+from qrover.core.arrays import Array, Arrays, Flags, Floats, Indices, nest, unnest
+from qrover.core.errors import InputError
+from qrover.core.jit import borrowed, kernel
+from qrover.core.seeds import derive_seed
+from qrover.policies.table import best_rows
+from qrover.rl.temporal_difference import td_update
 
-Q_LEARNING, SARSA, EXPECTED_SARSA, DOUBLE_Q, PLANNED = range(5)  # how values are learned
-GREEDY, EPSILON, SOFTMAX, BONUS, NOVELTY, OPTIMISM, RANDOM = range(7)  # how actions are chosen
+TERMINATED = -1  # the next state of a transition that terminated
+NO_ROW = -1
+MEMORY = 2**19  # transitions
+RECENCY = 4.0  # the n-th Q-value has a weight of about n ** (RECENCY - 1) in the iterate average
 
-GREEDY_SHARE, RANDOM_SHARE = 0.4, 0.2  # of the spells of exploration by novelty
-LONGEST_SPELL = 10_000
-NOVELTY_DISCOUNT, NOVELTY_RATE = 0.99, 0.3
-LEAK = 0.3
-FOLLOWING = 0.3  # the rate at which a plan's Q-values follow those of the next states
-SHORTEST_DELAY = 10.0
-
-_WHOLE = ("rule", "exploration", "planning_steps", "steps", "endings", "promised", "spell", "way")
-_REAL = ("discount", "first_rate", "power", "delay", "horizon", "temperature", "bonus", "known_from")
-_EPSILON = ("epsilon", "epsilon_end", "epsilon_factor", "epsilon_slope")
-CONTROL = np.dtype(
-    [("random", "u8")]
-    + [(name, "i8") for name in _WHOLE]
-    + [(name, "f8") for name in _REAL + _EPSILON]
-    + [(name, "?") for name in ("averaged", "leaking")],
+ENTRY = np.dtype(
+    [
+        ("q", "f8"),
+        ("average", "f8"),  # the iterate average of q
+        ("updates", "f8"),  # that its learning rate has counted
+        ("visits", "f8"),
+        ("novelty", "f4"),  # how little tried it is, or what it leads to
+        ("allowed", "?"),  # by the mask that its state last came with
+        ("ever_allowed", "?"),  # by any mask that its state came with
+        ("has_effect", "?"),  # it has been seen to pay something, or to lead to another state
+    ],
     align=True,
 )
+# What the latest optimistic plan says of a row.
+PLAN_ENTRY = np.dtype([("q", "f8"), ("state_value", "f8"), ("min_visits", "f8")])
 TRANSITION = np.dtype([("row", "i8"), ("next_state", "i8"), ("reward", "f8")])
-ENDED = -1  # the next state of a transition that terminated
+VARIABLES = np.dtype(
+    [
+        ("random", "u8"),  # the state of the random number generator
+        ("steps", "i8"),
+        ("terminations", "i8"),
+        ("next_row", "i8"),  # the one that SARSA's last target used, and that must now be taken
+        ("mode", "i8"),  # of exploration by novelty
+        ("mode_steps", "i8"),  # that are left in that mode
+        ("rate_delay", "f8"),  # the learning rate's delay, which shortens where episodes are short
+        ("leaking", "?"),  # a step that pays nothing and changes nothing has been seen
+    ],
+    align=True,
+)
 
 
-class Table(NamedTuple):
+class TableParameters(NamedTuple):
+    """The settings, as kernels take them. Each keeps to its type, or they would be compiled again."""
+
+    discount: float
+    exploration: int
+    epsilon_start: float = 0.0
+    epsilon_end: float = 0.0
+    epsilon_steps: float = 1.0
+    exponential_decay: bool = False
+    temperature: float = 0.0
+    bonus: float = 0.0
+    min_visits: int = 1  # under a bonus or optimism, rows with fewer visits are taken first
+    rate: RateSchedule = RateSchedule()
+    planning_steps: int = 0
+
+
+class QTable(NamedTuple):
+    """An array is empty where the method has no use for it."""
+
     state_start: Indices  # int64, states + 1: the rows of a state, one for each of its actions
-    entries: Array  # for each row
-    twins: Array  # double Q-learning's second table; otherwise empty
-    memory: Array  # a ring of the latest 2**n transitions, for methods that plan; otherwise empty
-    planned: Floats  # under optimism, the value of each state in the latest plan; otherwise empty
-    control: Array  # one record: the settings, and all else that changes from step to step
+    entries: Array  # an ENTRY for each row
+    second: Array  # double Q-learning's second ENTRY for each row
+    plan: Array  # under optimism, a PLAN_ENTRY for each row
+    memory: Array  # a ring of the latest TRANSITIONs, for Dyna and the model-based methods
+    scores: Floats  # working space, with room for the actions of any state
+    variables: Array  # one record of VARIABLES
+    parameters: TableParameters
+
+
+class TransitionBatch(NamedTuple):
+    """Recorded transitions, in order of time, one episode after another. Make them with `of`."""
+
+    state: Indices
+    reward: Floats
+    next_state: Indices  # not read where `terminated`
+    terminated: Flags
+    done: Flags  # the last of its episode, whether terminated or truncated
+
+    @classmethod
+    def of(
+        cls,
+        state: ArrayLike,
+        reward: ArrayLike,
+        next_state: ArrayLike,
+        terminated: ArrayLike,
+        done: ArrayLike,
+    ) -> Self:
+        """With the one set of types that the kernels are compiled for."""
+        columns = (state, reward, next_state, terminated, done)
+        types = (np.int32, float, np.int32, bool, bool)
+        return cls._make(np.require(x, kind, ["C", "W"]) for x, kind in zip(columns, types, strict=True))
+
+
+def new_entries(count: int, value: float = 0.0) -> Array:
+    blank = np.zeros(1, ENTRY)
+    blank["q"], blank["average"], blank["novelty"], blank["allowed"] = value, value, 1, True
+    return np.tile(blank.view(np.int64), count).view(ENTRY)  # far quicker than copying field by field
+
+
+def estimated_values(entries: Array, rate: RateSchedule) -> Floats:
+    return entries["average" if rate.averaged else "q"].copy()
+
+
+def named_fields(records: Array) -> Arrays:
+    """A copy of each field, for a checkpoint."""
+    return {name: records[name].copy() for name in records.dtype.names or ()}
+
+
+def restore_fields(records: Array, fields: Arrays) -> None:
+    """Fill the first records with what `named_fields` gave."""
+    for name in records.dtype.names or ():
+        records[name][: len(fields[name])] = fields[name]
 
 
 @kernel(inline=True)
-def natural(index: int) -> int:
-    """An index that the compiler can tell is not negative, so that it adds no code to count from the end."""
+def borrowed_table(table: QTable) -> QTable:
+    """The same table, without reference counts. An outer kernel starts with this."""
+    return QTable(
+        state_start=borrowed(table.state_start),
+        entries=borrowed(table.entries),
+        second=borrowed(table.second),
+        plan=borrowed(table.plan),
+        memory=borrowed(table.memory),
+        scores=borrowed(table.scores),
+        variables=borrowed(table.variables),
+        parameters=table.parameters,
+    )
+
+
+@kernel(inline=True)
+def nonnegative(index: int) -> int:
+    """The same index, which the compiler can now tell does not count from the end."""
     return index & (2**62 - 1)
 
 
 @kernel(inline=True)
-def uniform(stream: Any) -> float:
-    """SplitMix64 on a record's `random`. Passing a NumPy generator in would cost more than a step."""
-    stream["random"] += np.uint64(0x9E3779B97F4A7C15)
-    bits = stream["random"]
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return float(np.int64(bits >> np.uint64(11))) * 2.0**-53
+def rows_of(state_start: Indices, state: int) -> tuple[int, int]:
+    """The first row of a state, and one past its last. TERMINATED has none."""
+    if state < 0:
+        return 0, 0
+    return nonnegative(state_start[state]), nonnegative(state_start[state + 1])
 
 
 @kernel(inline=True)
-def rows_of(table: Table, state: int) -> tuple[int, int]:
-    """The first, and one past the last."""
-    return natural(table.state_start[natural(state)]), table.state_start[natural(state + 1)]
+def is_self_loop(state_start: Indices, row: int, next_state: int) -> bool:
+    first, last = rows_of(state_start, next_state)
+    return first <= row < last
 
 
 @kernel(inline=True)
-def choose(table: Table, state: int) -> int:
-    """The row to take. SARSA takes the one that its last update counted on."""
-    control, (first, last) = table.control[0], rows_of(table, state)
-    promised, control["promised"] = control["promised"], -1
-    if first <= promised < last and not table.entries[promised]["barred"]:
-        return promised
-    way = _way(control)
-    if way == RANDOM:
-        while True:
-            row = first + int(uniform(control) * (last - first))
-            if not table.entries[row]["barred"]:
-                return row
-    # The usual ways each get a loop with no branch in it. Bare constants would each be compiled anew.
-    if way == NOVELTY:
-        best, highest, tied = _top(table, first, last, np.int64(NOVELTY))
-    elif way == GREEDY and not len(table.twins):
-        best, highest, tied = _top(table, first, last, np.int64(GREEDY))
-    else:
-        best, highest, tied = _top(table, first, last, way)
-    if tied:
-        ties = 1
-        for row in range(best + 1, last):
-            if not table.entries[row]["barred"] and _score(table, row, way) == highest:
-                ties += 1
-                best = row if uniform(control) * ties < 1 else best
-    return best
+def step_size(rate: RateSchedule, updates: float) -> float:
+    """α, for an entry that has had so many updates."""
+    if rate.power == 0:
+        return rate.first
+    base = rate.delay / (rate.delay + updates)
+    if rate.power == DEFAULT_POWER:  # a general power would take as long as the rest of the step
+        return rate.first * math.sqrt(base * math.sqrt(base))
+    return rate.first * base**rate.power
 
 
 @kernel(inline=True)
-def _top(table: Table, first: int, last: int, way: Any) -> tuple[int, float, bool]:
-    """The first row with the highest score, that score, and whether another has it too."""
-    best, highest, tied = first, -math.inf, False
-    for row in range(first, last):
-        score = -math.inf if table.entries[row]["barred"] else _score(table, row, way)
-        tied = (score == highest) | (tied & (score < highest))
-        best += (row - best) * (score > highest)  # as arithmetic, since a branch here is mispredicted
-        highest = max(highest, score)
-    return best, highest, tied
+def update_entry(entry: np.void, target: float, rate: RateSchedule) -> None:
+    """The TD update and, under the default rate, iterate averaging (Polyak and Juditsky, 1992)."""
+    before, updates = entry["q"], entry["updates"]
+    entry["q"] = td_update(before, target, step_size(rate, updates))
+    if rate.averaged:
+        entry["average"] += (entry["q"] - entry["average"]) * (RECENCY / (RECENCY + updates))
+        if updates == 0 and target == before:  # no reward has propagated here yet, so save the high rate
+            return
+    entry["updates"] = updates + 1
 
 
-@kernel(inline=True)
-def _way(control: Any) -> int:
-    """How to choose at this step.
+class QEstimates(NamedTuple):
+    q: Floats  # for each row; -inf where no mask has allowed it
+    chosen: Indices  # the row of each state, or -1 where it has none; a tried one where any has been
 
-    Novelty mixes spells of seeking it, of greed and of chance. Lengths of every order of magnitude get an
-    equal share of the time, so it both strays one step from the best path and travels far from it.
+
+class TabularAgent(ABC):
+    """A table, and the work on it that Python does between steps. The kernels of `agent.py` take the steps.
+
+    Whoever calls those must call `replan` by step `replan_due`, and before `estimates` or `state`.
     """
-    if control["exploration"] == EPSILON:
-        return RANDOM if uniform(control) < control["epsilon"] else GREEDY
-    if control["exploration"] != NOVELTY:
-        return control["exploration"]
-    if control["spell"] <= 0:
-        lot = uniform(control)
-        control["way"] = GREEDY if lot < GREEDY_SHARE else RANDOM if lot > 1 - RANDOM_SHARE else NOVELTY
-        control["spell"] = int(1 / (uniform(control) + 1 / LONGEST_SPELL))
-    control["spell"] -= 1
-    return control["way"]
 
+    td_rule: int | None = None  # None for a model-based method
+    replan_due: float = math.inf
+    initial_value = 0.0
 
-@kernel(inline=True)
-def _score(table: Table, row: int, way: int) -> float:
-    entry, control = table.entries[row], table.control[0]
-    q = (entry["q"] + table.twins[row]["q"]) / 2 if len(table.twins) else entry["q"]
-    if way == GREEDY:
-        return q
-    if way == NOVELTY:
-        return entry["novelty"]
-    if way == SOFTMAX:  # with Gumbel noise, each action comes top with its softmax chance
-        return q / control["temperature"] - math.log(-math.log(uniform(control)))
-    if entry["visits"] < control["known_from"] or (way == OPTIMISM and entry["visits"] < entry["age"]):
-        return 1e300 / (1 + entry["visits"])
-    return q if way == OPTIMISM else q + control["bonus"] / math.sqrt(entry["visits"])
-
-
-@kernel(inline=True)
-def learn(table: Table, rule: int | None, row: int, reward: float, next_state: int) -> None:
-    """Learn from one real transition. `next_state` is ENDED if it terminated; a time limit is no ending.
-
-    A method that plans has no `rule`, and so does not wait for the rules to be compiled.
-    """
-    control = table.control[0]
-    table.entries[row]["visits"] += 1
-    if not table.entries[row]["moves"]:
-        table.entries[row]["moves"] = reward != 0 or not _stays(table, row, next_state)
-    if control["exploration"] == NOVELTY:
-        _wear_novelty(table, row, next_state)
-    if len(table.memory):
-        slot = table.memory[control["steps"] & (len(table.memory) - 1)]
-        slot["row"], slot["next_state"], slot["reward"] = row, next_state, reward
-    control["steps"] += 1
-    if rule is not None:
-        _follow_rule(table, rule, row, reward, next_state)
-    elif control["exploration"] == OPTIMISM:
-        _test_hope(table, row, reward, next_state)
-
-
-@kernel(inline=True)
-def _test_hope(table: Table, row: int, reward: float, next_state: int) -> None:
-    """Keep a plan up to date until the next, or a learner would dither among actions of outdated value.
-
-    `mean` takes the step into the plan's own average, which wears its hope away. `q` adds how far the
-    values of the next states have moved since the plan, and follows that quickly.
-    """
-    entry, planned, moved = table.entries[row], 0.0, 0.0
-    if next_state != ENDED:
-        first, last = rows_of(table, next_state)
-        planned = table.planned[next_state]
-        moved = best_value(table.entries, first, last) - planned
-    discount, change = table.control[0]["discount"], entry["q"] - entry["mean"]
-    entry["mean"] += (reward + discount * planned - entry["mean"]) / entry["visits"]
-    entry["q"] = entry["mean"] + change + FOLLOWING * (discount * moved - change)
-
-
-@kernel(inline=True)
-def _follow_rule(table: Table, rule: int, row: int, reward: float, next_state: int) -> None:
-    control = table.control[0]
-    if control["epsilon"] != control["epsilon_end"]:
-        above = (control["epsilon"] - control["epsilon_end"]) * control["epsilon_factor"]
-        control["epsilon"] = control["epsilon_end"] + max(above - control["epsilon_slope"], 0.0)
-    if next_state == ENDED and control["averaged"]:  # in short episodes, values have less far to travel
-        control["endings"] += 1
-        control["delay"] = min(
-            control["horizon"], max(control["steps"] / control["endings"] / 2, SHORTEST_DELAY)
+    def __init__(self, state_start: Indices, parameters: TableParameters, seed: int, memory: int) -> None:
+        variables = np.zeros(1, VARIABLES)
+        variables["random"], variables["next_row"] = derive_seed(seed, "table") << 32, NO_ROW
+        variables["rate_delay"] = parameters.rate.delay
+        self.table = QTable(
+            state_start=state_start,
+            entries=new_entries(int(state_start[-1]), self.initial_value),
+            second=new_entries(0),
+            plan=np.zeros(0, PLAN_ENTRY),
+            memory=np.zeros(memory, TRANSITION),
+            scores=np.zeros(np.diff(state_start).max()),
+            variables=variables,
+            parameters=parameters,
         )
-    for replay in range(control["planning_steps"] + 1):
-        if replay:  # Dyna: a remembered transition is a draw from the counted model
-            past = table.memory[int(uniform(control) * min(control["steps"], len(table.memory)))]
-            row, reward, next_state = past["row"], past["reward"], past["next_state"]
-        _update(table, rule, natural(row), reward, next_state)
 
+    @property
+    def steps(self) -> int:
+        return int(self.table.variables["steps"][0])
 
-@kernel(inline=True)
-def _wear_novelty(table: Table, row: int, next_state: int) -> None:
-    """A row is as novel as it is untried, or as the rows that it leads to. Rewards play no part."""
-    entry, ahead = table.entries[row], 0.0
-    if next_state != ENDED:
-        first, last = rows_of(table, next_state)
-        for other in range(first, last):
-            ahead = max(ahead, 0.0 if table.entries[other]["barred"] else table.entries[other]["novelty"])
-    target = max(1 / (1 + entry["visits"]), NOVELTY_DISCOUNT * ahead)
-    entry["novelty"] += NOVELTY_RATE * (target - entry["novelty"])
+    @property
+    def visits(self) -> Floats:
+        return self.table.entries["visits"]
 
+    def set_mask(self, first: int, mask: Flags) -> None:
+        """Note which of the rows from `first` on are allowed."""
+        entries = self.table.entries[first : first + len(mask)]
+        entries["allowed"] = mask
+        entries["ever_allowed"] |= mask
 
-@kernel(inline=True)
-def _update(table: Table, rule: int, row: int, reward: float, next_state: int) -> None:
-    control, own, other = table.control[0], table.entries, table.twins
-    if rule == DOUBLE_Q and uniform(control) < 0.5:
-        own, other = other, own
-    ahead = 0.0
-    if next_state != ENDED:
-        first, last = rows_of(table, next_state)
-        if rule == Q_LEARNING and control["averaged"]:
-            ahead = _steady_value(own, first, last)
-        elif rule == Q_LEARNING:
-            ahead = best_value(own, first, last)
-        elif rule == DOUBLE_Q:
-            ahead = other[_best_row(table, own, first, last)]["q"]
-        elif rule == EXPECTED_SARSA and control["exploration"] <= SOFTMAX:
-            ahead = _expected_value(table, first, last)
-        else:
-            control["promised"] = choose(table, next_state)
-            ahead = own[control["promised"]]["q"]
-        if control["discount"] == 1 and reward == 0 and ahead > 0:
-            ahead *= _free_discount(table, row, next_state, own[row]["age"])
-    rate = Rate(control["first_rate"], control["power"], control["delay"], control["averaged"])
-    move_towards(own[row], td_target(reward, ahead, control["discount"], next_state == ENDED), rate)
+    def grow(self, state_start: Indices) -> None:
+        """Add states at the end. They have no more actions than the others."""
+        table, added = self.table, int(state_start[-1]) - len(self.table.entries)
 
+        def extended(records: Array, more: Array) -> Array:
+            return np.append(records, more).astype(records.dtype) if len(records) else records
 
-@kernel(inline=True)
-def _stays(table: Table, row: int, next_state: int) -> bool:
-    return next_state != ENDED and table.state_start[next_state] <= row < table.state_start[next_state + 1]
+        self.table = table._replace(
+            state_start=state_start,
+            entries=extended(table.entries, new_entries(added, self.initial_value)),
+            second=extended(table.second, new_entries(added, self.initial_value)),
+            plan=extended(table.plan, np.zeros(added, PLAN_ENTRY)),
+        )
 
+    def replan(self) -> None:  # noqa: B027
+        """Do what is too slow to do at every step."""
 
-@kernel(inline=True)
-def _free_discount(table: Table, row: int, next_state: int, age: float) -> float:
-    """At discount 1, a loop that costs nothing would keep any overestimate, and look as good as finishing.
+    def estimates(self) -> QEstimates:
+        """The Q-values and the greedy policy as they stand. Asking changes nothing."""
+        entries, (q, preference) = self.table.entries, self._q_and_preference()
+        q[~entries["allowed"] & ~entries["ever_allowed"]] = -np.inf
+        untried = np.where(np.isneginf(q), -np.inf, -np.finfo(float).max)
+        return QEstimates(
+            q, best_rows(self.table.state_start, np.where(self.visits > 0, preference, untried))
+        )
 
-    So standing still is worth nothing and, once it has been seen, the default rate discounts other free
-    steps by an amount that vanishes as the noise does.
-    """
-    control = table.control[0]
-    control["leaking"] |= control["averaged"] and _stays(table, row, next_state)
-    if not table.entries[row]["moves"]:
-        return 0.0
-    return 1 - LEAK / math.sqrt(control["delay"] + age) if control["leaking"] else 1.0
+    @abstractmethod
+    def _q_and_preference(self) -> tuple[Floats, Floats]:
+        """For each row, its Q-value, and the score by which the policy chooses."""
 
+    def state(self) -> Arrays:
+        table = self.table
+        return (
+            {"state_start": table.state_start}
+            | nest("entries", named_fields(table.entries))
+            | nest("variables", named_fields(table.variables))
+        )
 
-@kernel(inline=True)
-def _steady_value(entries: Array, first: int, last: int) -> float:
-    """The Q-value of the row with the best mean. The highest of many noisy Q-values would be too high."""
-    best, highest = first, -math.inf
-    for row in range(first, last):
-        mean = -math.inf if entries[row]["barred"] else entries[row]["mean"]
-        best += (row - best) * (mean > highest)
-        highest = max(highest, mean)
-    return entries[natural(best)]["q"]
-
-
-@kernel(inline=True)
-def _best_row(table: Table, values: Array, first: int, last: int) -> int:
-    best, highest = first, -math.inf
-    for row in range(first, last):
-        if not table.entries[row]["barred"] and values[row]["q"] > highest:
-            best, highest = row, values[row]["q"]
-    return best
-
-
-@kernel(inline=True)
-def _expected_value(table: Table, first: int, last: int) -> float:
-    """The mean Q-value under ε-greedy or softmax."""
-    control, best = table.control[0], best_value(table.entries, first, last)
-    soft, total, weights = control["exploration"] == SOFTMAX, 0.0, 0.0
-    for row in range(first, last):
-        if not table.entries[row]["barred"]:
-            q = table.entries[row]["q"]
-            weight = math.exp((q - best) / control["temperature"]) if soft else 1.0
-            total, weights = total + weight * q, weights + weight
-    return total / weights if soft else best + control["epsilon"] * (total / weights - best)
-
-
-@kernel(inline=True)
-def react(table: Table, rule: int | None, row: int, reward: float, next_state: int, state: int) -> int:
-    """`learn`, unless `row` is -1, and then `choose` in `state`, unless that is ENDED."""
-    if row >= 0:
-        learn(table, rule, row, reward, next_state)
-    return -1 if state == ENDED else choose(table, state)
+    def restore(self, state: Arrays) -> None:
+        if not np.array_equal(state["state_start"], self.table.state_start):
+            raise InputError("the problem's states or actions have changed since the run began")
+        restore_fields(self.table.entries, unnest("entries", state))
+        restore_fields(self.table.variables, unnest("variables", state))

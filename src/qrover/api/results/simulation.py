@@ -1,18 +1,17 @@
 """The result of simulating bandits."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
-from qrover.agents.bandits.settings import Simulating
+from qrover.agents.bandits.settings import CURVES, SimulationSettings
 from qrover.api.results.base import Result
 from qrover.core.arrays import Arrays
 from qrover.core.estimate import Estimate
+from qrover.core.serialization import JsonObject
 from qrover.storage.record import BanditInfo, Invocation, Record
 
 if TYPE_CHECKING:
     import polars as pl
-
-CURVES = ("regret", "best", "reward")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -20,10 +19,10 @@ class Simulation(Result):
     """For each method, means over runs with their intervals.
 
     `regret` is what the pulls gave away against the best arm, by the arms' true means. `best` is the share
-    of pulls on a best arm and `reward` their true mean, both over the last stretch of the `history`.
+    of pulls on a best arm and `reward` their true mean, both since the row before in the `history`.
     """
 
-    settings: Simulating
+    settings: SimulationSettings
     arms: dict[str, float]  # their means, by name; empty for the testbed
     best_mean: float  # of the best arm, over the runs
     lai_robbins: float | None
@@ -57,7 +56,7 @@ class Simulation(Result):
 
     def to_record(self) -> Record:
         settings, figures = self.settings, {curve: self._last(curve) for curve in CURVES}
-        result: dict[str, Any] = {"best_mean": self.best_mean, "lai_robbins": self.lai_robbins}
+        result: JsonObject = {"best_mean": self.best_mean, "lai_robbins": self.lai_robbins}
         result["methods"] = {
             x: {curve: figures[curve][x].as_dict() for curve in CURVES} for x in settings.method
         }
@@ -75,9 +74,12 @@ class Simulation(Result):
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
-        figures = record.result["best_mean"], record.result["lai_robbins"]
         return cls(
-            Simulating(**record.settings), (record.bandit or BanditInfo()).means, *figures, record.history
+            settings=SimulationSettings(**record.settings),
+            arms=(record.bandit or BanditInfo()).means,
+            best_mean=record.result["best_mean"],
+            lai_robbins=record.result["lai_robbins"],
+            columns=record.history,
         )
 
     def _answer(self, problem: str) -> str:

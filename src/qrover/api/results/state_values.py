@@ -1,13 +1,13 @@
 """The result of `estimate_values`."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from qrover.core.arrays import Floats, Indices
 from qrover.core.errors import InputError
-from qrover.core.labels import Labels, short_repr
+from qrover.core.labels import Label, Labels, short_repr
 
 if TYPE_CHECKING:
     import polars as pl
@@ -22,9 +22,9 @@ class StateValues:
     visits: Indices
     method: str
     discount: float
-    trace: "pl.DataFrame | None" = None  # the working of TD, row by row
+    trace: "pl.DataFrame | None" = None  # each transition's TD target and error
 
-    def value(self, state: Any) -> float:
+    def value(self, state: Label) -> float:
         value = float(self.values[self.states.index(state, "state")])
         if np.isnan(value):
             cut_off = " in an episode that went on long enough" * (self.method == "direct")

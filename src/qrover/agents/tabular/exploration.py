@@ -1,0 +1,111 @@
+"""The behaviour policy of a table: ε-greedy, softmax, a count bonus, optimism, or exploration by novelty."""
+
+import math
+
+import numpy as np
+from numba.extending import register_jitable
+
+from qrover.agents.tabular.table import NO_ROW, QTable, TableParameters, rows_of
+from qrover.core.arrays import Array, Floats
+from qrover.core.jit import kernel
+from qrover.rl.exploration import exponential_schedule, linear_schedule
+from qrover.rl.temporal_difference import epsilon_greedy, max_q, random_action, random_argmax, uniform
+
+GREEDY, EPSILON, SOFTMAX, BONUS, NOVELTY, OPTIMISM, RANDOM = range(7)  # checkpoints hold these numbers
+STRATEGIES = {"novelty": NOVELTY, "epsilon": EPSILON, "softmax": SOFTMAX, "bonus": BONUS}
+
+GREEDY_SHARE, RANDOM_SHARE = 0.4, 0.2  # of the modes of exploration by novelty
+LONGEST_MODE = 10_000  # steps
+NOVELTY_DISCOUNT, NOVELTY_RATE = 0.99, 0.3
+DECAY_LEFT = 0.01  # the share of an exponential decay that is left after `epsilon_steps`
+ABOVE_ANY_VALUE = 1e300
+
+register_jitable(linear_schedule)
+register_jitable(exponential_schedule)
+
+
+@kernel(inline=True)
+def epsilon_at(parameters: TableParameters, step: int) -> float:
+    start, end, duration = parameters.epsilon_start, parameters.epsilon_end, parameters.epsilon_steps
+    if start == end:
+        return end
+    if parameters.exponential_decay:
+        return float(exponential_schedule(start, end, -math.log(DECAY_LEFT) / duration, step, np))
+    return float(linear_schedule(start, end, duration, step, np))
+
+
+@kernel(inline=True)
+def select_row(table: QTable, state: int) -> int:
+    """The row to take in a state. SARSA takes the one that its last target used."""
+    variables, strategy = table.variables[0], table.parameters.exploration
+    first, last = rows_of(table.state_start, state)
+    committed, variables["next_row"] = variables["next_row"], NO_ROW
+    if first <= committed < last and table.entries[committed]["allowed"]:
+        return committed
+    entries = table.entries[first:last]
+    allowed = entries["allowed"]
+    if strategy == NOVELTY:
+        strategy = _novelty_mode(variables)
+        if strategy == RANDOM:
+            return first + random_action(allowed, variables)
+        if strategy == NOVELTY:
+            return first + random_argmax(entries["novelty"], allowed, variables)
+    q = _mean_of_both_tables(table, first, last) if len(table.second) else entries["q"]
+    if strategy == EPSILON:
+        return first + epsilon_greedy(q, allowed, epsilon_at(table.parameters, variables["steps"]), variables)
+    if strategy != GREEDY:
+        q = _exploring_scores(table, first, q)
+    return first + random_argmax(q, allowed, variables)
+
+
+@kernel(inline=True)
+def _mean_of_both_tables(table: QTable, first: int, last: int) -> Floats:
+    for row in range(first, last):
+        table.scores[row - first] = (table.entries[row]["q"] + table.second[row]["q"]) / 2
+    return table.scores[: last - first]
+
+
+@kernel(inline=True)
+def _exploring_scores(table: QTable, first: int, q: Floats) -> Floats:
+    """Scores whose highest gives the action under softmax, a count bonus or optimism.
+
+    Softmax uses the Gumbel-max trick: argmax(Q / τ + Gumbel noise) is a draw from softmax(Q / τ). The bonus
+    is β / √N(s, a), as in MBIE-EB (Strehl and Littman, 2008). Optimism is already in the Q-values.
+    """
+    parameters = table.parameters
+    for action in range(len(q)):
+        entry, score = table.entries[first + action], q[action]
+        visits, optimistic = entry["visits"], parameters.exploration == OPTIMISM
+        if not entry["allowed"]:
+            continue
+        if parameters.exploration == SOFTMAX:
+            score = score / parameters.temperature - math.log(-math.log(uniform(table.variables[0])))
+        elif visits < parameters.min_visits or (optimistic and visits < table.plan[first]["min_visits"]):
+            score = ABOVE_ANY_VALUE / (1 + visits)
+        elif not optimistic:
+            score += parameters.bonus / math.sqrt(visits)
+        table.scores[action] = score
+    return table.scores[: len(q)]
+
+
+@kernel(inline=True)
+def _novelty_mode(variables: np.void) -> int:
+    """Exploration by novelty, which is our own, switches among seeking novelty, greed and random actions.
+
+    A mode lasts n steps or more with probability about 1 / n. Durations of every order of magnitude then get
+    an equal share of the time, so the agent both strays one step from the best path and travels far from it.
+    """
+    if variables["mode_steps"] <= 0:
+        draw = uniform(variables)
+        variables["mode"] = GREEDY if draw < GREEDY_SHARE else RANDOM if draw > 1 - RANDOM_SHARE else NOVELTY
+        variables["mode_steps"] = int(1 / (uniform(variables) + 1 / LONGEST_MODE))
+    variables["mode_steps"] -= 1
+    return variables["mode"]
+
+
+@kernel(inline=True)
+def update_novelty(entry: np.void, next_entries: Array) -> None:
+    """A row is as novel as it is untried, or as the rows that it leads to. Rewards play no part."""
+    next_novelty = max_q(next_entries["novelty"], next_entries["allowed"])
+    target = max(1 / (1 + entry["visits"]), NOVELTY_DISCOUNT * next_novelty)
+    entry["novelty"] += NOVELTY_RATE * (target - entry["novelty"])
