@@ -119,7 +119,7 @@ def function_basis(function: FeatureFunction, play: RandomPlay) -> FunctionBasis
         rows = "" if by_action else f", or a row of them for each of the {count} actions"
         raise InputError(f"{name} must return a list of numbers{rows}, not an array of shape {shape}.")
     spaces = simulator.observations, simulator.actions
-    model = mdp and ModelLabels(mdp.states, mdp.actions, np.diff(mdp.dynamics.state_start) == 0)
+    model = ModelLabels(mdp.states, mdp.actions, np.diff(mdp.dynamics.state_start) == 0) if mdp else None
     return FunctionBasis(
         *spaces, name=name, shape=list(shape), by_action=by_action, function=function, model=model
     )

@@ -19,6 +19,7 @@ from qrover.agents.tabular.table import (
     named_fields,
     nonnegative,
     restore_fields,
+    rows_of,
 )
 from qrover.core.arrays import Array, Arrays, Flags, Floats, Indices
 from qrover.core.errors import InputError
@@ -239,16 +240,23 @@ class SampledExperience:
 @kernel
 def _train(
     model: SamplingModel, table: QTable, td_rule: int | None, episode_state: Array, steps: int
-) -> None:
-    """Act and learn for some steps. Some start must not be terminal."""
+) -> float:
+    """Act and learn for some steps. Some start must not be terminal.
+
+    In a large model each step waits on memory. It is a quarter quicker if what comes next is read early, so
+    that the waits overlap. The sum of those reads is returned only so that the compiler keeps them.
+    """
     model, table, episode = _borrowed_model(model), borrowed_table(table), episode_state[0]
-    state = episode["state"]
+    state, read_early = episode["state"], 0.0
     for _ in range(steps):
         while state == TERMINATED or model.state_start[state] == model.state_start[state + 1]:
             state = model.starts[_draw(model.start_cumulative, 0, len(model.starts), episode)]
         row = nonnegative(select_row(table, state))
-        outcome = _draw(model.cumulative, model.row_start[row], model.row_start[row + 1], episode)
+        first = nonnegative(model.row_start[row])
+        read_early += model.next_state[first] + model.reward[first]
+        outcome = _draw(model.cumulative, first, model.row_start[row + 1], episode)
         next_state = int(np.int64(model.next_state[outcome]))
+        read_early += model.row_start[rows_of(model.state_start, next_state)[0]]
         learn(table, td_rule, row, model.reward[outcome], next_state)
         episode["return"] += model.undiscounted_reward[outcome]
         episode["length"] += 1
@@ -260,6 +268,7 @@ def _train(
             episode["return_sum"] += episode["return"]
             state, episode["return"], episode["length"], episode["self_loops"] = TERMINATED, 0.0, 0, 0
     episode["state"] = state
+    return read_early
 
 
 @kernel(inline=True)

@@ -2,27 +2,28 @@
 
 import contextlib
 import math
-import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from qrover.agents.reward_offset import RewardOffset
-from qrover.agents.tabular.agent import step_function
+from qrover.agents.tabular.agent import StepFunction, step_function
 from qrover.agents.tabular.table import NO_ROW, TERMINATED, TabularAgent, TransitionBatch
 from qrover.core.arrays import Arrays, Flags, Floats
 from qrover.core.labels import Labels
 from qrover.core.seeds import derive_seed, random_stream
-from qrover.envs.evaluation import Episodes, batch_policy, play_episodes
+from qrover.envs.evaluation import KEPT_STARTS, Episodes, EpisodesCutShort, batch_policy, play_episodes
+from qrover.envs.inspection import Info
 from qrover.envs.masks import MASK_METHOD, mask_reader
 from qrover.envs.simulator import Simulator
 from qrover.envs.vector_env import SerialVectorEnv, checked_reward, simulator_error
 from qrover.policies.base import Policy
 from qrover.policies.scoring import MASK_KEYS
-from qrover.policies.spaces import Composite, Discrete, Mask, Observation, Space, Values, hashable
+from qrover.policies.spaces import Composite, Discrete, Observation, Space, hashable
 from qrover.policies.table import TablePolicy
 
-STEPS_A_DEADLINE_CHECK = 8
+STEPS_A_YIELD = 2_000  # of an evaluation
 RECORDED_STEPS, STEPS_A_BATCH = 200_000, 5_000
 
 
@@ -64,6 +65,74 @@ class StateIndex(dict[Observation, int]):
             return self[hashable(observation)]
 
 
+class SingleEnvLoop:
+    """Steps one env, which has just been reset, for a table: in training, and in evaluation.
+
+    It is the one exception to `Rollout.run`, with which a run on a small simulator takes twice as long.
+    """
+
+    def __init__(
+        self,
+        simulator: Simulator,
+        envs: SerialVectorEnv,
+        index: StateIndex,
+        set_mask: Callable[[int, Flags], None],
+        update_and_act: StepFunction,
+    ) -> None:
+        self.envs, self.index, self.set_mask, self.update_and_act = envs, index, set_mask, update_and_act
+        self.env, self.actions, self.deadline = envs.envs[0], simulator.actions.values, simulator.deadline
+        self._read_mask, self._has_mask_method = mask_reader(self.env), self.env.has_wrapper_attr(MASK_METHOD)
+        self._masks: dict[int, bytes] = {}  # the latest of each state, as the simulator gave it
+        state = index.of(envs.observations[0])
+        if (mask := envs.masks[0]) is not None:
+            set_mask(state * len(mask), mask)
+        self._begin(state)
+
+    def restart(self) -> None:
+        observation, info = self.env.reset()
+        self._note_mask(state := self.index.of(observation), info, observation, False)
+        self._begin(state)
+
+    def _begin(self, state: int) -> None:
+        self.total, self.length, self.terminated, self.done = 0.0, 0, False, False
+        self.row = self.update_and_act(NO_ROW, 0.0, TERMINATED, state)
+
+    def run(self, steps: int, centred: Callable[[float, int, int], float] | None = None) -> int:
+        """Go on for `steps`, or until the episode ends or the deadline passes. Gives the steps taken.
+
+        `centred` gives the reward to learn from, for a reward, its row and the steps that came before.
+        """
+        step, actions, width, state_of = self.env.step, self.actions, len(self.actions), self.index.of
+        row, total, length, update_and_act = self.row, self.total, self.length, self.update_and_act
+        timed, has_method, (key, other_key) = self.deadline.at < math.inf, self._has_mask_method, MASK_KEYS
+        last, terminated, done = length + steps, False, False
+        while length < last and not done and not (timed and self.deadline.passed):
+            observation, reward, terminated, truncated, info = step(actions[row % width])
+            reward, done = checked_reward(reward), terminated or truncated
+            total += reward
+            reached = TERMINATED if terminated else state_of(observation)
+            if (has_method or key in info or other_key in info) and not terminated:
+                self._note_mask(reached, info, observation, truncated)
+            learned = centred(reward, row, length) if centred else reward
+            row = update_and_act(row, learned, reached, TERMINATED if done else reached)
+            length += 1
+        taken, self.terminated, self.done = length - self.length, bool(terminated), bool(done)
+        self.row, self.total, self.length = row, total, length
+        return taken
+
+    def _note_mask(self, state: int, info: Info, observation: Observation, done: bool) -> None:
+        """A mask is checked and passed on only if it is not the one that its state last came with."""
+        if (mask := self._read_mask(info)) is None:
+            return
+        key = mask.tobytes() if isinstance(mask, np.ndarray) else repr(mask).encode()
+        if self._masks.get(state) == key:
+            return
+        flags = self.envs.flags(0, mask, observation, done)
+        if flags is not None and flags is not self.envs.masks[0]:  # or it was empty, at a time limit
+            self.set_mask(state * len(flags), flags)
+            self._masks[state] = key
+
+
 class SteppedExperience:
     """The table has a row for every observation and action, in that order.
 
@@ -79,8 +148,9 @@ class SteppedExperience:
         self.action = np.tile(np.arange(self.width, dtype=np.int32), len(states))
         self.offset = RewardOffset(discount, centre)
         self.rollout = simulator.training_rollout(simulator.workers or 1, self.offset.reached)
-        self._rows: list[int] = []  # that each env takes next; empty if episodes are to start anew
-        self._masks: dict[int, bytes] = {}  # the latest of each state, as the simulator gave it
+        self._started = False  # whether the episodes under way are the present agent's
+        self._single: SingleEnvLoop | None = None
+        self._rows: list[int] = []  # that each of several envs takes next
         # For the offset: the latest rewards; and the latest states, each with the steps that came before it.
         self._rewards: list[float] = []
         self._visited: list[tuple[int, int]] = []
@@ -98,26 +168,25 @@ class SteppedExperience:
         return (flags | ~flags.any(1, keepdims=True)).ravel()
 
     def train(self, agent: TabularAgent, steps: int) -> None:
-        rollout, envs, self._update_and_act = self.rollout, self.rollout.envs, step_function(agent)
-        if rollout.needs_reset or not self._rows:
-            rollout.reset(derive_seed(self.seed, "training", agent.steps))
-            with self._blaming_the_simulator():
-                self._rows = [self._select_row(agent, env) for env in range(envs.num_envs)]
-        if not isinstance(envs, SerialVectorEnv) or os.environ.get("SLOW"):
+        if self.rollout.needs_reset or not self._started:
+            self._start(agent)
+        if self._single:
+            self._train_on_single_env(self._single, steps)
+        else:
             self._train_on_rollout(agent, agent.steps + steps)
-            return
-        chunk = max(steps, 1) if rollout.deadline.at == math.inf else STEPS_A_DEADLINE_CHECK
-        for left in range(steps, 0, -chunk):
-            with self._blaming_the_simulator():
-                self._train_on_one_env(agent, min(left, chunk), envs)
-            rollout.deadline.check()
 
-    @contextlib.contextmanager
-    def _blaming_the_simulator(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            raise simulator_error(self.simulator.name, error) from error
+    def _start(self, agent: TabularAgent) -> None:
+        """Begin an episode in each env."""
+        envs, self._update_and_act = self.rollout.envs, step_function(agent)
+        self.rollout.reset(derive_seed(self.seed, "training", agent.steps))
+        with _blaming(self.simulator):
+            if isinstance(envs, SerialVectorEnv):
+                self._single = SingleEnvLoop(
+                    self.simulator, envs, self.index, agent.set_mask, self._update_and_act
+                )
+            else:
+                self._rows = [self._select_row(agent, env) for env in range(envs.num_envs)]
+        self._started = True
 
     def _train_on_rollout(self, agent: TabularAgent, until: int) -> None:
         """Transitions past step `until`, of which there is less than one round, are not learned."""
@@ -153,49 +222,16 @@ class SteppedExperience:
             agent.set_mask(state * self.width, mask)
         return state
 
-    def _train_on_one_env(self, agent: TabularAgent, steps: int, envs: SerialVectorEnv) -> None:
-        """The same without `Rollout.run`, which takes half as long as a step of a small simulator."""
-        rollout, env, width, actions = self.rollout, envs.envs[0], self.width, self.simulator.actions.values
-        state_of, read_mask, update_and_act = self.index.of, mask_reader(env), self._update_and_act
-        always_masked, (key, other_key) = env.has_wrapper_attr(MASK_METHOD), MASK_KEYS
-        row, total, length, centring = (
-            self._rows[0],
-            rollout.returns[0],
-            rollout.lengths[0],
-            self.offset.may_apply,
-        )
-        for _ in range(steps):
-            observation, reward, terminated, truncated, info = env.step(actions[row % width])
-            reward = checked_reward(reward)
-            total += reward
-            reward = self._centred(reward, row, length) if centring else reward
-            length += 1
-            state = reached = TERMINATED if terminated else state_of(observation)
-            if (always_masked or key in info or other_key in info) and not terminated:
-                self._note_mask(agent, state, read_mask(info), observation, truncated)
-            if terminated or truncated:
-                update_and_act(row, reward, reached, TERMINATED)
-                rollout.returns[0], rollout.lengths[0] = total, length
-                rollout.end_episode(0, bool(terminated))
-                observation, info = env.reset()
-                row, total, length, state = NO_ROW, 0.0, 0, state_of(observation)
-                self._note_mask(agent, state, read_mask(info), observation, False)
-            row = update_and_act(row, reward, reached, state)
-        self._rows[0], rollout.returns[0], rollout.lengths[0] = row, total, length
-
-    def _note_mask(
-        self, agent: TabularAgent, state: int, mask: Mask, observation: Observation, done: bool
-    ) -> None:
-        """A mask is checked and passed on only if it is not the one that its state last came with."""
-        if mask is None:
-            return
-        key = mask.tobytes() if isinstance(mask, np.ndarray) else repr(mask).encode()
-        if self._masks.get(state) == key:
-            return
-        flags = self.rollout.envs.flags(0, mask, observation, done)
-        if flags is not None and flags is not self.rollout.envs.masks[0]:  # or it was empty, at a time limit
-            agent.set_mask(state * self.width, flags)
-            self._masks[state] = key
+    def _train_on_single_env(self, loop: SingleEnvLoop, steps: int) -> None:
+        """The rollout takes no step here, but still keeps count of the episodes."""
+        rollout, centred = self.rollout, self._centred if self.offset.may_apply else None
+        with _blaming(self.simulator):
+            while steps and not rollout.deadline.passed:
+                steps -= loop.run(steps, centred)
+                rollout.returns[0], rollout.lengths[0] = loop.total, loop.length
+                if loop.done:
+                    rollout.end_episode(0, loop.terminated)
+                    loop.restart()
 
     def _centred(self, reward: float, row: int, steps_before: int) -> float:
         if self.offset.sampling:
@@ -206,11 +242,11 @@ class SteppedExperience:
 
     def update_offset(self) -> bool:
         """Whether the offset has changed, and with it every value. The next steps are then a new agent's."""
-        self.offset.reached(max(self.rollout.lengths) if self._rows else 0)
+        self.offset.reached(max(self.rollout.lengths) if self._started else 0)
         changed = bool(self.offset.update(np.array(self._rewards, float)))
         visited, self._rewards, self._visited = self._visited, [], []
         if changed:
-            self._rows, self._masks, (self._visits, self._steps_left_sum) = [], {}, np.zeros((2, 0))
+            self._started, (self._visits, self._steps_left_sum) = False, np.zeros((2, 0))
         elif visited and self.offset.ending < np.inf:
             if not len(self._visits):
                 self._visits, self._steps_left_sum = np.zeros((2, len(self.index.labels)))
@@ -240,26 +276,81 @@ class SteppedExperience:
 
     def play(self, policy: TablePolicy, seed: int, count: int, first: int) -> Iterator[Episodes]:
         """As `play_episodes`, for a policy with this table's rows."""
-        lookup = _GreedyLookup(policy, self.index, self.simulator.actions.values)
-        return play_episodes(self.simulator, lookup, seed, count, self.discount, first)
+        envs = self.simulator.vector_env("evaluation", 1)
+        if not isinstance(envs, SerialVectorEnv):
+            yield from play_episodes(self.simulator, policy, seed, count, self.discount, first)
+            return
+        envs.reset(seed, 1)  # to seed every episode would take longer than to play a short one
+        actor, played, starts, steps = _GreedyActor(policy, self.discount), [], [], 0
+        with _blaming(self.simulator):
+            loop = SingleEnvLoop(self.simulator, envs, self.index, actor.set_mask, actor.step)
+        for number in range(count):
+            with _blaming(self.simulator):
+                if number:
+                    loop.restart()
+                if number < KEPT_STARTS:
+                    state = loop.row // self.width
+                    starts.append((self.index.labels[state], actor.masks.get(state)))
+                steps += loop.run(sys.maxsize)
+            played.append((loop.total, actor.discounted, loop.length, loop.terminated, float(actor.digest)))
+            if not loop.done:
+                if number:
+                    yield self._as_episodes(played[:-1], starts)
+                raise EpisodesCutShort(
+                    self._as_episodes(played[-1:], starts)._replace(capped=np.ones(1, bool))
+                )
+            if number + 1 in (first, count) or steps >= STEPS_A_YIELD:
+                yield self._as_episodes(played, starts)
+                steps = -len(played) // 4  # so that copying them all stays a small share of the time
+
+    def _as_episodes(
+        self,
+        played: list[tuple[float, float, int, bool, float]],
+        starts: list[tuple[Observation, Flags | None]],
+    ) -> Episodes:
+        returns, discounted, lengths, terminated, digests = map(np.array, zip(*played, strict=True))
+        capped = self.simulator.capped(lengths, terminated)
+        return Episodes(
+            returns=returns,
+            discounted=discounted,
+            lengths=lengths,
+            capped=capped,
+            digests=digests,
+            starts=starts,
+        )
 
 
-class _GreedyLookup(Policy):
-    """A table's policy without NumPy, whose calls take longer than a step of a small simulator."""
+class _GreedyActor:
+    """A fixed policy in the place of an agent. It notes the episode's discounted return, and its states."""
 
-    def __init__(self, policy: TablePolicy, index: StateIndex, actions: Values) -> None:
-        self._index, self._actions = index, actions
-        self._q, self._chosen = policy.q.reshape(-1, len(actions)), policy.action[policy.chosen].tolist()
+    def __init__(self, policy: TablePolicy, discount: float) -> None:
+        self.policy, self.discount, self.rows = policy, discount, policy.chosen.tolist()
+        self.masks: dict[int, Flags] = {}
+        self.discounted, self.weight, self.digest = 0.0, 1.0, 0
 
-    def batch(self, states: Values, mask: Mask = None) -> Values:
-        actions = []
-        for place, state in enumerate(map(self._index.of, states)):
-            action = self._chosen[state]
-            if mask is not None and not mask[place, action]:
-                allowed = np.flatnonzero(mask[place])
-                action = allowed[self._q[state, allowed].argmax()]
-            actions.append(self._actions[action])
-        return actions
+    def set_mask(self, first: int, mask: Flags) -> None:
+        state = first // len(mask)
+        self.masks[state], self.rows[state] = mask, int(self.policy.chosen[state])
+        if not mask[self.rows[state] - first]:
+            allowed = first + np.flatnonzero(mask)
+            self.rows[state] = int(allowed[self.policy.q[allowed].argmax()])
+
+    def step(self, row: int, reward: float, next_state: int, state: int) -> int:
+        if row == NO_ROW:
+            self.discounted, self.weight, self.digest = 0.0, 1.0, 0
+        else:
+            self.discounted += self.weight * reward
+            self.weight *= self.discount
+        self.digest = hash((self.digest, state))
+        return self.rows[state]
+
+
+@contextlib.contextmanager
+def _blaming(simulator: Simulator) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise simulator_error(simulator.name, error) from error
 
 
 def record_episodes(
