@@ -12,10 +12,9 @@ from qrover.agents.tabular.table import (
     QTable,
     TabularAgent,
     borrowed_table,
-    is_self_loop,
     rows_of,
 )
-from qrover.agents.tabular.td_control import TDAgent, td_control_step
+from qrover.agents.tabular.td_control import TDAgent, td_control_step, uses_next_action
 from qrover.core.arrays import Indices
 from qrover.core.jit import kernel, specialised
 
@@ -45,20 +44,27 @@ def learn(table: QTable, td_rule: int | None, row: int, reward: float, next_stat
     Numba compiles this apart for a `td_rule` of None, so a model-based method does not wait for the TD rules.
     """
     variables, entry, exploration = table.variables[0], table.entries[row], table.parameters.exploration
+    first, last = rows_of(table.state_start, next_state)
     entry["visits"] += 1
     if not entry["has_effect"]:
-        entry["has_effect"] = reward != 0 or not is_self_loop(table.state_start, row, next_state)
+        entry["has_effect"] = reward != 0 or not first <= row < last
     if exploration == NOVELTY:
-        first, last = rows_of(table.state_start, next_state)
         update_novelty(entry, table.entries[first:last])
     if len(table.memory):
         slot = table.memory[variables["steps"] & (len(table.memory) - 1)]
         slot["row"], slot["next_state"], slot["reward"] = row, next_state, reward
     variables["steps"] += 1
     if td_rule is not None:
+        if uses_next_action(td_rule, exploration) and next_state != TERMINATED:
+            variables["next_row"] = select_row(table, next_state)
         td_control_step(table, td_rule, row, reward, next_state)
     elif exploration == OPTIMISM:
-        update_optimistic_q(table, row, reward, next_state)
+        next_entries, next_plan, discount = (
+            table.entries[first:last],
+            table.plan[first:last],
+            table.parameters.discount,
+        )
+        update_optimistic_q(entry, table.plan[row], reward, next_entries, next_plan, discount)
 
 
 @kernel

@@ -37,7 +37,7 @@ def epsilon_at(parameters: TableParameters, step: int) -> float:
 @kernel(inline=True)
 def select_row(table: QTable, state: int) -> int:
     """The row to take in a state. SARSA takes the one that its last target used."""
-    variables, strategy = table.variables[0], table.parameters.exploration
+    variables, parameters, strategy = table.variables[0], table.parameters, table.parameters.exploration
     first, last = rows_of(table.state_start, state)
     committed, variables["next_row"] = variables["next_row"], NO_ROW
     if first <= committed < last and table.entries[committed]["allowed"]:
@@ -50,42 +50,41 @@ def select_row(table: QTable, state: int) -> int:
             return first + random_action(allowed, variables)
         if strategy == NOVELTY:
             return first + random_argmax(entries["novelty"], allowed, variables)
-    q = _mean_of_both_tables(table, first, last) if len(table.second) else entries["q"]
+    q = _mean_q(entries, table.second[first:last], table.scores) if len(table.second) else entries["q"]
     if strategy == EPSILON:
-        return first + epsilon_greedy(q, allowed, epsilon_at(table.parameters, variables["steps"]), variables)
+        return first + epsilon_greedy(q, allowed, epsilon_at(parameters, variables["steps"]), variables)
     if strategy != GREEDY:
-        q = _exploring_scores(table, first, q)
+        revisits = table.plan[first]["min_visits"] if strategy == OPTIMISM else 0.0
+        for action in range(len(q)):
+            if allowed[action]:
+                visits = entries[action]["visits"]
+                table.scores[action] = _exploring_score(q[action], visits, revisits, parameters, variables)
+        q = table.scores[: len(q)]
     return first + random_argmax(q, allowed, variables)
 
 
 @kernel(inline=True)
-def _mean_of_both_tables(table: QTable, first: int, last: int) -> Floats:
-    for row in range(first, last):
-        table.scores[row - first] = (table.entries[row]["q"] + table.second[row]["q"]) / 2
-    return table.scores[: last - first]
+def _mean_q(entries: Array, second: Array, space: Floats) -> Floats:
+    """Double Q-learning acts on the mean of its two tables."""
+    for action in range(len(entries)):
+        space[action] = (entries[action]["q"] + second[action]["q"]) / 2
+    return space[: len(entries)]
 
 
 @kernel(inline=True)
-def _exploring_scores(table: QTable, first: int, q: Floats) -> Floats:
-    """Scores whose highest gives the action under softmax, a count bonus or optimism.
+def _exploring_score(
+    q: float, visits: float, revisits: float, parameters: TableParameters, rng: np.void
+) -> float:
+    """The action with the highest of these is taken under softmax, a count bonus or optimism.
 
     Softmax uses the Gumbel-max trick: argmax(Q / τ + Gumbel noise) is a draw from softmax(Q / τ). The bonus
-    is β / √N(s, a), as in MBIE-EB (Strehl and Littman, 2008). Optimism is already in the Q-values.
+    is β / √N(s, a), as in MBIE-EB (Strehl and Littman, 2008). Under optimism β is 0, as Q has its own bonus.
     """
-    parameters = table.parameters
-    for action in range(len(q)):
-        entry, score = table.entries[first + action], q[action]
-        visits, optimistic = entry["visits"], parameters.exploration == OPTIMISM
-        if not entry["allowed"]:
-            continue
-        if parameters.exploration == SOFTMAX:
-            score = score / parameters.temperature - math.log(-math.log(uniform(table.variables[0])))
-        elif visits < parameters.min_visits or (optimistic and visits < table.plan[first]["min_visits"]):
-            score = ABOVE_ANY_VALUE / (1 + visits)
-        elif not optimistic:
-            score += parameters.bonus / math.sqrt(visits)
-        table.scores[action] = score
-    return table.scores[: len(q)]
+    if parameters.exploration == SOFTMAX:
+        return q / parameters.temperature - math.log(-math.log(uniform(rng)))
+    if visits < parameters.min_visits or visits < revisits:
+        return ABOVE_ANY_VALUE / (1 + visits)
+    return q + parameters.bonus / math.sqrt(visits)
 
 
 @kernel(inline=True)

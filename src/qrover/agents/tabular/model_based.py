@@ -14,12 +14,10 @@ from qrover.agents.tabular.table import (
     MEMORY,
     PLAN_ENTRY,
     TERMINATED,
-    QTable,
     TableParameters,
     TabularAgent,
     named_fields,
     restore_fields,
-    rows_of,
 )
 from qrover.core.arrays import Array, Arrays, Flags, Floats, Indices, nest, unnest
 from qrover.core.errors import NotConverged
@@ -248,17 +246,17 @@ def optimistic_model(
 
 
 @kernel(inline=True)
-def update_optimistic_q(table: QTable, row: int, reward: float, next_state: int) -> None:
+def update_optimistic_q(
+    entry: np.void, planned: np.void, reward: float, next_entries: Array, next_plan: Array, discount: float
+) -> None:
     """Keep a plan up to date until the next, or the agent would dither among actions of outdated value.
 
     The plan's Q-value takes the transition into its running mean, which wears its bonus away. The table's
     Q-value is that, plus a quick estimate of how far the next states' values have drifted since the plan.
     """
-    entry, planned, discount = table.entries[row], table.plan[row], table.parameters.discount
-    next_value, next_drift, terminated = 0.0, 0.0, next_state == TERMINATED
+    next_value, next_drift, terminated = 0.0, 0.0, len(next_entries) == 0
     if not terminated:
-        first, last = rows_of(table.state_start, next_state)
-        next_entries, next_value = table.entries[first:last], table.plan[first]["state_value"]
+        next_value = next_plan[0]["state_value"]
         next_drift = max_q(next_entries["q"], next_entries["allowed"]) - next_value
     drift = entry["q"] - planned["q"]
     planned["q"] += (td_target(reward, next_value, discount, terminated) - planned["q"]) / entry["visits"]

@@ -261,7 +261,9 @@ def _train(
         episode["return"] += model.undiscounted_reward[outcome]
         episode["length"] += 1
         episode["self_loops"] = (episode["self_loops"] + 1) * (next_state == state)
-        absorbed = episode["self_loops"] >= ABSORBED_AFTER and _is_absorbing(table, state)
+        absorbed = episode["self_loops"] >= ABSORBED_AFTER and _is_absorbing(
+            table.entries[table.state_start[state] : table.state_start[state + 1]]
+        )
         state = next_state
         if state == TERMINATED or episode["length"] >= model.max_length or absorbed:
             episode["episodes"] += 1
@@ -272,10 +274,9 @@ def _train(
 
 
 @kernel(inline=True)
-def _is_absorbing(table: QTable, state: int) -> bool:
+def _is_absorbing(entries: Array) -> bool:
     """Many models write an ending as a state that is never left. To cut an episode there loses nothing."""
-    for row in range(table.state_start[state], table.state_start[state + 1]):
-        entry = table.entries[row]
+    for entry in entries:  # noqa: SIM110 (Numba has no generator expressions)
         if entry["has_effect"] or (entry["allowed"] and not entry["visits"]):
             return False
     return True

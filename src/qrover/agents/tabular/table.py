@@ -159,12 +159,6 @@ def rows_of(state_start: Indices, state: int) -> tuple[int, int]:
 
 
 @kernel(inline=True)
-def is_self_loop(state_start: Indices, row: int, next_state: int) -> bool:
-    first, last = rows_of(state_start, next_state)
-    return first <= row < last
-
-
-@kernel(inline=True)
 def step_size(rate: RateSchedule, updates: float) -> float:
     """α, for an entry that has had so many updates."""
     if rate.power == 0:

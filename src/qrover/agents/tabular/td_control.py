@@ -12,7 +12,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from qrover.agents.tabular.exploration import EPSILON, SOFTMAX, STRATEGIES, epsilon_at, select_row
+from qrover.agents.tabular.exploration import EPSILON, SOFTMAX, STRATEGIES, epsilon_at
 from qrover.agents.tabular.settings import DynaSettings, QLearningSettings, RateSchedule
 from qrover.agents.tabular.table import (
     MEMORY,
@@ -22,7 +22,6 @@ from qrover.agents.tabular.table import (
     TabularAgent,
     TransitionBatch,
     estimated_values,
-    is_self_loop,
     named_fields,
     new_entries,
     nonnegative,
@@ -55,52 +54,48 @@ SHORTEST_DELAY = 10.0
 @kernel(inline=True)
 def td_control_step(table: QTable, rule: int, row: int, reward: float, next_state: int) -> None:
     """Update from a real transition and then, for Dyna-Q (Sutton, 1990), from some remembered ones."""
-    variables, parameters = table.variables[0], table.parameters
-    if next_state == TERMINATED and parameters.rate.averaged:
-        _shorten_rate_delay(variables, parameters.rate.delay)
+    variables, parameters, rate = table.variables[0], table.parameters, table.parameters.rate
+    if next_state == TERMINATED and rate.averaged:
+        _shorten_rate_delay(variables, rate.delay)
+    rate = RateSchedule(
+        first=rate.first, power=rate.power, delay=variables["rate_delay"], averaged=rate.averaged
+    )
     for planning_step in range(parameters.planning_steps + 1):
         if planning_step:  # a remembered transition is a draw from the empirical model
             past = table.memory[int(uniform(variables) * min(variables["steps"], len(table.memory)))]
             row, reward, next_state = past["row"], past["reward"], past["next_state"]
-        _update(table, rule, nonnegative(row), reward, next_state)
+        first, last = rows_of(table.state_start, next_state)
+        updated, other = table.entries, table.second
+        if rule == DOUBLE_Q and uniform(variables) < 0.5:
+            updated, other = other, updated
+        entry, discount, terminated = updated[nonnegative(row)], parameters.discount, next_state == TERMINATED
+        next_q, allowed = updated[first:last]["q"], table.entries[first:last]["allowed"]
+
+        if rule == Q_LEARNING and not rate.averaged:
+            target = q_learning_target(reward, next_q, allowed, discount, terminated)
+        elif rule == Q_LEARNING:
+            target = _averaged_q_target(reward, updated[first:last], discount, terminated)
+        elif rule == DOUBLE_Q:
+            target = double_q_target(reward, next_q, other[first:last]["q"], allowed, discount, terminated)
+        elif uses_next_action(rule, parameters.exploration):
+            target = sarsa_target(reward, next_q, variables["next_row"] - first, discount, terminated)
+        elif parameters.exploration == EPSILON:
+            epsilon = epsilon_at(parameters, variables["steps"])
+            target = expected_sarsa_target(reward, next_q, allowed, epsilon, discount, terminated)
+        else:
+            next_value = _softmax_mean(next_q, allowed, parameters.temperature)
+            target = td_target(reward, next_value, discount, terminated)
+
+        if discount == 1 and reward == 0 and target > 0:
+            variables["leaking"] |= rate.averaged and first <= row < last
+            target *= _zero_reward_discount(variables, table.entries[row]["has_effect"], entry["updates"])
+        update_entry(entry, target, rate)
 
 
 @kernel(inline=True)
-def _update(table: QTable, rule: int, row: int, reward: float, next_state: int) -> None:
-    variables, parameters = table.variables[0], table.parameters
-    discount, rate, terminated = parameters.discount, parameters.rate, next_state == TERMINATED
-    updated, other = table.entries, table.second
-    if rule == DOUBLE_Q and uniform(variables) < 0.5:
-        updated, other = other, updated
-    first, last = rows_of(table.state_start, next_state)
-    next_entries = table.entries[first:last]
-    next_q, allowed = next_entries["q"], next_entries["allowed"]
-
-    if rule == Q_LEARNING and not rate.averaged:
-        target = q_learning_target(reward, next_q, allowed, discount, terminated)
-    elif rule == Q_LEARNING:
-        target = _averaged_q_target(reward, next_entries, discount, terminated)
-    elif rule == DOUBLE_Q:
-        own_q, other_q = updated[first:last]["q"], other[first:last]["q"]
-        target = double_q_target(reward, own_q, other_q, allowed, discount, terminated)
-    elif rule == EXPECTED_SARSA and parameters.exploration == EPSILON:
-        epsilon = epsilon_at(parameters, variables["steps"])
-        target = expected_sarsa_target(reward, next_q, allowed, epsilon, discount, terminated)
-    elif rule == EXPECTED_SARSA and parameters.exploration == SOFTMAX:
-        target = td_target(
-            reward, _softmax_mean(next_q, allowed, parameters.temperature), discount, terminated
-        )
-    else:  # expected SARSA too, where the exploration has no simple expectation
-        if not terminated:
-            variables["next_row"] = select_row(table, next_state)
-        target = sarsa_target(reward, next_q, variables["next_row"] - first, discount, terminated)
-
-    if discount == 1 and reward == 0 and target > 0:
-        target *= _zero_reward_discount(table, row, next_state, updated[row]["updates"])
-    rate = RateSchedule(
-        first=rate.first, power=rate.power, delay=variables["rate_delay"], averaged=rate.averaged
-    )
-    update_entry(updated[row], target, rate)
+def uses_next_action(rule: int, exploration: int) -> bool:
+    """Expected SARSA is SARSA where the exploration has no simple expectation."""
+    return rule == SARSA or (rule == EXPECTED_SARSA and exploration != EPSILON and exploration != SOFTMAX)
 
 
 @kernel(inline=True)
@@ -135,17 +130,13 @@ def _shorten_rate_delay(variables: np.void, horizon: float) -> None:
 
 
 @kernel(inline=True)
-def _zero_reward_discount(table: QTable, row: int, next_state: int, updates: float) -> float:
+def _zero_reward_discount(variables: np.void, has_effect: bool, updates: float) -> float:
     """At discount 1, a loop that costs nothing would keep any overestimate, and look as good as finishing.
 
-    So a row that only ever stands still is worth nothing. Once such a step has been seen, the default rate
-    also discounts other steps without reward, by a leak that vanishes as the noise does.
+    So a row that only ever stands still is worth nothing. Once such a step has been seen (`leaking`), the
+    default rate also discounts other steps without reward, by a leak that vanishes as the noise does.
     """
-    variables = table.variables[0]
-    variables["leaking"] |= table.parameters.rate.averaged and is_self_loop(
-        table.state_start, row, next_state
-    )
-    if not table.entries[row]["has_effect"]:
+    if not has_effect:
         return 0.0
     return 1 - LEAK / math.sqrt(variables["rate_delay"] + updates) if variables["leaking"] else 1.0
 
