@@ -77,7 +77,7 @@ STEPPED = TableSchedule(
 )
 
 
-class TableLearner(Learner):
+class TabularLearner(Learner):
     """`steps` is the length of the run, if the user fixed it."""
 
     keeps_latest_policy = True

@@ -226,7 +226,7 @@ class SteppedExperience:
         """The rollout takes no step here, but still keeps count of the episodes."""
         rollout, centred = self.rollout, self._centred if self.offset.may_apply else None
         with _blaming(self.simulator):
-            while steps and not rollout.deadline.passed:
+            while steps > 0 and not rollout.deadline.passed:
                 steps -= loop.run(steps, centred)
                 rollout.returns[0], rollout.lengths[0] = loop.total, loop.length
                 if loop.done:
