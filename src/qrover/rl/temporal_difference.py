@@ -1,6 +1,6 @@
 """Temporal-difference (TD) learning: the targets, the update and ε-greedy, each for one transition.
 
-These are Numba kernels, which Python can also call. Sections are those of Sutton and Barto (2018).
+They are compiled into the agents' Numba kernels. Sections are those of Sutton and Barto (2018).
 `next_q` has Q(s', ·), and `allowed` flags the actions of s' that may be taken. Only termination stops a
 target from bootstrapping: a time limit does not. After a termination, `next_q` may be empty.
 """
@@ -10,22 +10,22 @@ import math
 import numpy as np
 
 from qrover.core.arrays import Flags, Floats
-from qrover.core.jit import kernel
+from qrover.core.jit import inner_kernel, kernel
 
 
-@kernel(inline=True)
+@inner_kernel
 def td_target(reward: float, next_value: float, discount: float, terminated: bool) -> float:
     """r + γ V(s'). Section 6.1."""
     return reward if terminated else reward + discount * next_value
 
 
-@kernel(inline=True)
+@inner_kernel
 def td_update(value: float, target: float, step_size: float) -> float:
     """Q(s, a) ← Q(s, a) + α (target − Q(s, a)). With `q_learning_target`, this is the Q-learning update."""
     return value + step_size * (target - value)
 
 
-@kernel(inline=True)
+@inner_kernel
 def q_learning_target(
     reward: float, next_q: Floats, allowed: Flags, discount: float, terminated: bool
 ) -> float:
@@ -33,13 +33,13 @@ def q_learning_target(
     return td_target(reward, max_q(next_q, allowed), discount, terminated)
 
 
-@kernel(inline=True)
+@inner_kernel
 def sarsa_target(reward: float, next_q: Floats, next_action: int, discount: float, terminated: bool) -> float:
     """r + γ Q(s', a'), where a' is the action taken next. Rummery and Niranjan (1994); section 6.4."""
     return td_target(reward, 0.0 if terminated else next_q[next_action], discount, terminated)
 
 
-@kernel(inline=True)
+@inner_kernel
 def expected_sarsa_target(
     reward: float, next_q: Floats, allowed: Flags, epsilon: float, discount: float, terminated: bool
 ) -> float:
@@ -52,7 +52,7 @@ def expected_sarsa_target(
     return td_target(reward, best + epsilon * (total / max(count, 1) - best), discount, terminated)
 
 
-@kernel(inline=True)
+@inner_kernel
 def double_q_target(
     reward: float, next_q: Floats, other_next_q: Floats, allowed: Flags, discount: float, terminated: bool
 ) -> float:
@@ -61,13 +61,13 @@ def double_q_target(
     return td_target(reward, next_value, discount, terminated)
 
 
-@kernel(inline=True)
+@inner_kernel
 def epsilon_greedy(q: Floats, allowed: Flags, epsilon: float, rng: np.void) -> int:
     """With probability ε any allowed action, and otherwise a best one. Section 2.2."""
     return random_action(allowed, rng) if uniform(rng) < epsilon else random_argmax(q, allowed, rng)
 
 
-@kernel(inline=True)
+@inner_kernel
 def max_q(q: Floats, allowed: Flags) -> float:
     """The highest Q-value of an allowed action."""
     highest = -math.inf
@@ -76,13 +76,13 @@ def max_q(q: Floats, allowed: Flags) -> float:
     return highest
 
 
-@kernel(inline=True)
+@inner_kernel
 def argmax(scores: Floats, allowed: Flags) -> int:
     """The first allowed action with the highest score."""
     return _argmax_and_tie(scores, allowed)[0]
 
 
-@kernel(inline=True)
+@inner_kernel
 def random_argmax(scores: Floats, allowed: Flags, rng: np.void) -> int:
     """An allowed action with the highest score. Ties are broken at random, by reservoir sampling."""
     best, tied = _argmax_and_tie(scores, allowed)
@@ -95,7 +95,7 @@ def random_argmax(scores: Floats, allowed: Flags, rng: np.void) -> int:
     return best
 
 
-@kernel(inline=True)
+@inner_kernel
 def _argmax_and_tie(scores: Floats, allowed: Flags) -> tuple[int, bool]:
     """It is written as arithmetic, because the processor would mispredict a branch."""
     best, highest, tied = 0, -math.inf, False
@@ -107,7 +107,7 @@ def _argmax_and_tie(scores: Floats, allowed: Flags) -> tuple[int, bool]:
     return best, tied
 
 
-@kernel(inline=True)
+@inner_kernel
 def random_action(allowed: Flags, rng: np.void) -> int:
     """Any allowed action, by rejection sampling. There must be one."""
     while True:

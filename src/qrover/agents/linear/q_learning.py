@@ -17,7 +17,7 @@ from qrover.agents.reward_offset import RewardOffset
 from qrover.core.arrays import Arrays, Flags, Floats, Indices, nest, unnest
 from qrover.core.concurrency import uninterrupted
 from qrover.core.errors import InputError, QroverError
-from qrover.core.jit import borrowed, kernel
+from qrover.core.jit import borrowed, inner_kernel, kernel
 from qrover.core.seeds import derive_seed, random_stream, restore_stream, stream_state
 from qrover.envs.simulator import Simulator
 from qrover.envs.vector_env import Step
@@ -85,7 +85,7 @@ def q_lambda_update(
                 _normalised_step(weights, scales, indices[t, env], value[t, env], target, rate)
 
 
-@kernel(inline=True)
+@inner_kernel
 def _normalised_step(
     weights: Floats, scales: FeatureScales, index: Indices, value: Floats, target: float, rate: float
 ) -> None:

@@ -16,7 +16,7 @@ from qrover.agents.tabular.table import (
 )
 from qrover.agents.tabular.td_control import TDAgent, td_control_step, uses_next_action
 from qrover.core.arrays import Indices
-from qrover.core.jit import kernel, specialised
+from qrover.core.jit import inner_kernel, kernel, specialised
 
 # `update_and_act` on one agent: from a row, its reward, its next state and the present state to a row.
 StepFunction = Callable[[int, float, int, int], int]
@@ -37,7 +37,7 @@ def make_agent(
     return CertaintyEquivalenceAgent(state_start, discount, seed)
 
 
-@kernel(inline=True)
+@inner_kernel
 def learn(table: QTable, td_rule: int | None, row: int, reward: float, next_state: int) -> None:
     """Learn from one real transition. `next_state` is TERMINATED only for a real ending.
 

@@ -3,11 +3,10 @@
 import math
 
 import numpy as np
-from numba.extending import register_jitable
 
 from qrover.agents.tabular.table import NO_ROW, QTable, TableParameters, rows_of
 from qrover.core.arrays import Array, Floats
-from qrover.core.jit import kernel
+from qrover.core.jit import inner_kernel
 from qrover.rl.exploration import exponential_schedule, linear_schedule
 from qrover.rl.temporal_difference import epsilon_greedy, max_q, random_action, random_argmax, uniform
 
@@ -20,11 +19,12 @@ NOVELTY_DISCOUNT, NOVELTY_RATE = 0.99, 0.3
 DECAY_LEFT = 0.01  # the share of an exponential decay that is left after `epsilon_steps`
 ABOVE_ANY_VALUE = 1e300
 
-register_jitable(linear_schedule)
-register_jitable(exponential_schedule)
+# So that kernels can call the schedules that the other agents use.
+inner_kernel(linear_schedule)
+inner_kernel(exponential_schedule)
 
 
-@kernel(inline=True)
+@inner_kernel
 def epsilon_at(parameters: TableParameters, step: int) -> float:
     start, end, duration = parameters.epsilon_start, parameters.epsilon_end, parameters.epsilon_steps
     if start == end:
@@ -34,7 +34,7 @@ def epsilon_at(parameters: TableParameters, step: int) -> float:
     return float(linear_schedule(start, end, duration, step, np))
 
 
-@kernel(inline=True)
+@inner_kernel
 def select_row(table: QTable, state: int) -> int:
     """The row to take in a state. SARSA takes the one that its last target used."""
     variables, parameters, strategy = table.variables[0], table.parameters, table.parameters.exploration
@@ -63,7 +63,7 @@ def select_row(table: QTable, state: int) -> int:
     return first + random_argmax(q, allowed, variables)
 
 
-@kernel(inline=True)
+@inner_kernel
 def _mean_q(entries: Array, second: Array, space: Floats) -> Floats:
     """Double Q-learning acts on the mean of its two tables."""
     for action in range(len(entries)):
@@ -71,7 +71,7 @@ def _mean_q(entries: Array, second: Array, space: Floats) -> Floats:
     return space[: len(entries)]
 
 
-@kernel(inline=True)
+@inner_kernel
 def _exploring_score(
     q: float, visits: float, revisits: float, parameters: TableParameters, rng: np.void
 ) -> float:
@@ -87,7 +87,7 @@ def _exploring_score(
     return q + parameters.bonus / math.sqrt(visits)
 
 
-@kernel(inline=True)
+@inner_kernel
 def _novelty_mode(variables: np.void) -> int:
     """Exploration by novelty, which is our own, switches among seeking novelty, greed and random actions.
 
@@ -102,7 +102,7 @@ def _novelty_mode(variables: np.void) -> int:
     return variables["mode"]
 
 
-@kernel(inline=True)
+@inner_kernel
 def update_novelty(entry: np.void, next_entries: Array) -> None:
     """A row is as novel as it is untried, or as the rows that it leads to. Rewards play no part."""
     next_novelty = max_q(next_entries["novelty"], next_entries["allowed"])

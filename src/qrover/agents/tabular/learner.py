@@ -17,7 +17,6 @@ from qrover.agents.tabular.table import QEstimates
 from qrover.core.arrays import Arrays, Flags, Floats, Indices, nest, unnest
 from qrover.core.concurrency import uninterrupted
 from qrover.core.errors import NotConverged, QroverError
-from qrover.core.jit import compiled_if_large
 from qrover.envs.evaluation import Episodes
 from qrover.envs.simulator import Simulator
 from qrover.mdp.dynamics import Dynamics
@@ -185,7 +184,7 @@ class TabularLearner(Learner):
     def metrics(self) -> dict[str, float]:
         metrics, parameters = self.experience.metrics(), self.agent.table.parameters
         if parameters.exploration == EPSILON:
-            metrics["epsilon"] = compiled_if_large(epsilon_at, 1)(parameters, self.agent.steps)
+            metrics["epsilon"] = epsilon_at(parameters, self.agent.steps)
         if self.exact and self.exact.is_affordable(self.steps):
             metrics |= self.exact.regret(self.agent.visits)
         return metrics

@@ -21,7 +21,7 @@ from qrover.agents.tabular.table import (
 )
 from qrover.core.arrays import Array, Arrays, Flags, Floats, Indices, nest, unnest
 from qrover.core.errors import NotConverged
-from qrover.core.jit import kernel
+from qrover.core.jit import inner_kernel
 from qrover.mdp.dynamics import Dynamics
 from qrover.mdp.empirical import TransitionCounts
 from qrover.planning.driver import plan
@@ -245,7 +245,7 @@ def optimistic_model(
     )
 
 
-@kernel(inline=True)
+@inner_kernel
 def update_optimistic_q(
     entry: np.void, planned: np.void, reward: float, next_entries: Array, next_plan: Array, discount: float
 ) -> None:

@@ -17,7 +17,7 @@ from qrover.agents.tabular.table import (
     update_entry,
 )
 from qrover.core.arrays import Array, Floats, Indices
-from qrover.core.jit import borrowed, kernel
+from qrover.core.jit import borrowed, inner_kernel, kernel
 from qrover.planning.evaluation import policy_values
 from qrover.rl.temporal_difference import td_target
 
@@ -130,7 +130,7 @@ def _td_lambda(
             updates.target[t], updates.error[t], updates.value[t] = target, error, entry["q"]
 
 
-@kernel(inline=True)
+@inner_kernel
 def _update_eligible(
     entries: Array, traces: Floats, eligible: Indices, count: int, current: int, error: float, decay: float
 ) -> int:

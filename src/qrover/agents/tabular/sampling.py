@@ -23,7 +23,7 @@ from qrover.agents.tabular.table import (
 )
 from qrover.core.arrays import Array, Arrays, Flags, Floats, Indices
 from qrover.core.errors import InputError
-from qrover.core.jit import borrowed, kernel
+from qrover.core.jit import borrowed, inner_kernel, kernel
 from qrover.core.labels import short_repr
 from qrover.core.seeds import derive_seed, random_stream
 from qrover.envs.evaluation import KEPT_STARTS, Episodes
@@ -273,7 +273,7 @@ def _train(
     return read_early
 
 
-@kernel(inline=True)
+@inner_kernel
 def _is_absorbing(entries: Array) -> bool:
     """Many models write an ending as a state that is never left. To cut an episode there loses nothing."""
     for entry in entries:  # noqa: SIM110 (Numba has no generator expressions)
@@ -316,7 +316,7 @@ def _roll_out(
     return len(episodes)
 
 
-@kernel(inline=True)
+@inner_kernel
 def _draw(cumulative: Floats, first: int, last: int, rng: np.void) -> int:
     """One of `first` up to `last`, whose probabilities add up to 1, by a binary search without branches."""
     count = last - first
@@ -329,7 +329,7 @@ def _draw(cumulative: Floats, first: int, last: int, rng: np.void) -> int:
     return nonnegative(first)
 
 
-@kernel(inline=True)
+@inner_kernel
 def _borrowed_model(model: SamplingModel) -> SamplingModel:
     return SamplingModel(
         state_start=borrowed(model.state_start),

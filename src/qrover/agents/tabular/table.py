@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from qrover.agents.tabular.settings import DEFAULT_POWER, RateSchedule
 from qrover.core.arrays import Array, Arrays, Flags, Floats, Indices, nest, unnest
 from qrover.core.errors import InputError
-from qrover.core.jit import borrowed, kernel
+from qrover.core.jit import borrowed, inner_kernel
 from qrover.core.seeds import derive_seed
 from qrover.policies.table import best_rows
 from qrover.rl.temporal_difference import td_update
@@ -129,7 +129,7 @@ def restore_fields(records: Array, fields: Arrays) -> None:
         records[name][: len(fields[name])] = fields[name]
 
 
-@kernel(inline=True)
+@inner_kernel
 def borrowed_table(table: QTable) -> QTable:
     """The same table, without reference counts. An outer kernel starts with this."""
     return QTable(
@@ -144,13 +144,13 @@ def borrowed_table(table: QTable) -> QTable:
     )
 
 
-@kernel(inline=True)
+@inner_kernel
 def nonnegative(index: int) -> int:
     """The same index, which the compiler can now tell does not count from the end."""
     return index & (2**62 - 1)
 
 
-@kernel(inline=True)
+@inner_kernel
 def rows_of(state_start: Indices, state: int) -> tuple[int, int]:
     """The first row of a state, and one past its last. TERMINATED has none."""
     if state < 0:
@@ -158,7 +158,7 @@ def rows_of(state_start: Indices, state: int) -> tuple[int, int]:
     return nonnegative(state_start[state]), nonnegative(state_start[state + 1])
 
 
-@kernel(inline=True)
+@inner_kernel
 def step_size(rate: RateSchedule, updates: float) -> float:
     """α, for an entry that has had so many updates."""
     if rate.power == 0:
@@ -169,7 +169,7 @@ def step_size(rate: RateSchedule, updates: float) -> float:
     return rate.first * base**rate.power
 
 
-@kernel(inline=True)
+@inner_kernel
 def update_entry(entry: np.void, target: float, rate: RateSchedule) -> None:
     """The TD update and, under the default rate, iterate averaging (Polyak and Juditsky, 1992)."""
     before, updates = entry["q"], entry["updates"]

@@ -30,7 +30,7 @@ from qrover.agents.tabular.table import (
     update_entry,
 )
 from qrover.core.arrays import Array, Arrays, Flags, Floats, Indices, nest, unnest
-from qrover.core.jit import borrowed, kernel
+from qrover.core.jit import borrowed, inner_kernel, kernel
 from qrover.core.objective import signed
 from qrover.policies.table import best_rows
 from qrover.rl.temporal_difference import (
@@ -51,7 +51,7 @@ LEAK = 0.3
 SHORTEST_DELAY = 10.0
 
 
-@kernel(inline=True)
+@inner_kernel
 def td_control_step(table: QTable, rule: int, row: int, reward: float, next_state: int) -> None:
     """Update from a real transition and then, for Dyna-Q (Sutton, 1990), from some remembered ones."""
     variables, parameters, rate = table.variables[0], table.parameters, table.parameters.rate
@@ -92,13 +92,13 @@ def td_control_step(table: QTable, rule: int, row: int, reward: float, next_stat
         update_entry(entry, target, rate)
 
 
-@kernel(inline=True)
+@inner_kernel
 def uses_next_action(rule: int, exploration: int) -> bool:
     """Expected SARSA is SARSA where the exploration has no simple expectation."""
     return rule == SARSA or (rule == EXPECTED_SARSA and exploration != EPSILON and exploration != SOFTMAX)
 
 
-@kernel(inline=True)
+@inner_kernel
 def _softmax_mean(q: Floats, allowed: Flags, temperature: float) -> float:
     """Σ_a π(a) Q(a), where π = softmax(Q / τ)."""
     best, total, weights = max_q(q, allowed), 0.0, 0.0
@@ -110,7 +110,7 @@ def _softmax_mean(q: Floats, allowed: Flags, temperature: float) -> float:
     return total / max(weights, 1.0)  # the best action's weight is 1
 
 
-@kernel(inline=True)
+@inner_kernel
 def _averaged_q_target(reward: float, next_entries: Array, discount: float, terminated: bool) -> float:
     """r + γ Q(s', argmax_a Q̄(s', a)), where Q̄ is the iterate average.
 
@@ -121,7 +121,7 @@ def _averaged_q_target(reward: float, next_entries: Array, discount: float, term
     return double_q_target(reward, average, q, allowed, discount, terminated)
 
 
-@kernel(inline=True)
+@inner_kernel
 def _shorten_rate_delay(variables: np.void, horizon: float) -> None:
     """In short episodes values have less far to propagate, so the learning rate may fall sooner."""
     variables["terminations"] += 1
@@ -129,7 +129,7 @@ def _shorten_rate_delay(variables: np.void, horizon: float) -> None:
     variables["rate_delay"] = min(horizon, max(mean_length / 2, SHORTEST_DELAY))
 
 
-@kernel(inline=True)
+@inner_kernel
 def _zero_reward_discount(variables: np.void, has_effect: bool, updates: float) -> float:
     """At discount 1, a loop that costs nothing would keep any overestimate, and look as good as finishing.
 
