@@ -11,6 +11,7 @@ import numpy as np
 import qrover as qr
 from benchmarks.harness import print_table, run_parts, run_python
 from qrover.agents.deep.collector import Collector
+from qrover.core.arrays import Array, Flags
 from qrover.envs.settings import WorkerSettings
 from qrover.envs.simulator import Simulator
 
@@ -52,16 +53,16 @@ class Waiting(gym.Wrapper[Any, Any, Any, Any]):
         return self.env.step(action)
 
 
-def collected(workers: int) -> float:
+def collection_rate(workers: int) -> float:
     """Steps a second under random actions, once the workers have started."""
     rng = np.random.default_rng(0)
 
-    def act(features: Any, masks: Any) -> Any:
+    def act(features: Array, masks: Flags | None) -> tuple[Array, list[int]]:
         chosen = rng.integers(2, size=len(features))
         return chosen, chosen.tolist()
 
     with Simulator(Waiting) as simulator:
-        simulator.hire(WorkerSettings(workers=workers))
+        simulator.start_workers(WorkerSettings(workers=workers))
         collector, steps = Collector(simulator, WORKERS, seed=0), ROUNDS * max(workers, 1)
         collector.collect(act, WORKERS, 0)
         started = time.perf_counter()
@@ -69,7 +70,7 @@ def collected(workers: int) -> float:
         return steps / (time.perf_counter() - started)
 
 
-def stepped_by_gymnasium() -> float:
+def gymnasium_rate() -> float:
     vector = gym.vector.AsyncVectorEnv([Waiting] * WORKERS, context="spawn", autoreset_mode="SameStep")
     vector.reset(seed=0)
     actions = np.random.default_rng(0).integers(2, size=(ROUNDS, WORKERS))
@@ -82,11 +83,11 @@ def stepped_by_gymnasium() -> float:
 
 
 def workers() -> None:
-    alone = collected(0)
+    alone = collection_rate(0)
     rates = {
         "One process": alone,
-        f"`workers={WORKERS}`": collected(WORKERS),
-        f"Gymnasium's `AsyncVectorEnv` of {WORKERS}": stepped_by_gymnasium(),
+        f"`workers={WORKERS}`": collection_rate(WORKERS),
+        f"Gymnasium's `AsyncVectorEnv` of {WORKERS}": gymnasium_rate(),
     }
     print_table(
         ["Collecting", "Steps a second", "Faster by"],
@@ -103,7 +104,7 @@ def training() -> None:
     assert qr.train(lambda: Waiting(0.0), film=False, **options).score == run.score
     alone = Waiting.steps * WAIT
     header = [
-        "DQN, trials and score included",
+        "DQN, evaluations and score included",
         "Simulator steps",
         "Their wait, s",
         "With workers, s",

@@ -20,9 +20,9 @@ from qrover.envs.settings import WorkerSettings
 from qrover.envs.simulator import Simulator
 
 
-def hired(problem, workers, **options):
+def with_workers(problem, workers, **options):
     simulator = Simulator(problem, **options)
-    simulator.hire(WorkerSettings(workers=workers))
+    simulator.start_workers(WorkerSettings(workers=workers))
     return simulator
 
 
@@ -36,22 +36,23 @@ def first_allowed(features, masks):
 )
 def test_workers_give_what_one_process_gives(problem, vary):
     def experience(workers):
-        with hired(problem, workers, max_episode_steps=12, vary=vary) as simulator:
+        with with_workers(problem, workers, max_episode_steps=12, vary=vary) as simulator:
             collector = Collector(simulator, 5, seed=3)
             before = collector.collect(first_allowed, 73, 0)
             *_, episodes = play_episodes(simulator, lambda state: 0, seed=9, count=3)
-            return [*before, *episodes[:4], *collector.collect(first_allowed, 40, 73)]
+            played = episodes.returns, episodes.discounted, episodes.lengths, episodes.capped
+            return [*before, *played, *collector.collect(first_allowed, 40, 73)]
 
     np.testing.assert_equal(experience(2), experience(0))
 
 
 def test_idle_workers_play_ahead_without_changing_what_is_seen():
-    def waves(workers):
-        with hired("FrozenLake-v1", workers) as simulator:
+    def batches(workers):
+        with with_workers("FrozenLake-v1", workers) as simulator:
             played = play_episodes(simulator, dict.fromkeys(range(16), 1), seed=0, count=7, first=1)
             return [each.lengths.tolist() for each in played]
 
-    assert waves(3) == waves(0)
+    assert batches(3) == batches(0)
 
 
 def test_training_is_the_same_with_workers():
@@ -61,31 +62,31 @@ def test_training_is_the_same_with_workers():
 
 
 def test_a_broken_episode_is_no_ending_and_no_return(tmp_path):
-    with hired(dying_once(tmp_path / "died", at=7), 2) as simulator:
+    with with_workers(dying_once(tmp_path / "died", at=7), 2) as simulator:
         collector = Collector(simulator, 4, seed=0)
         with pytest.warns(UserWarning, match="was replaced, as its worker process was killed by signal 9"):
-            rollout = collector.collect(first_allowed, 4 * 20, 0)
-    position, reached = rollout.observation.argmax(axis=2), rollout.next_observation.argmax(axis=2)
-    assert (~rollout.live).sum() == 2  # the dead worker's two lanes, for one round
-    assert (reached == position + 1)[rollout.live].all()
-    assert (rollout.terminated == (rollout.live & (reached == 10))).all()
-    assert (position[1:][~rollout.live[:-1]] == 0).all()
-    assert collector.figures()["return"] == 10
+            collected = collector.collect(first_allowed, 4 * 20, 0)
+    position, reached = collected.observation.argmax(axis=2), collected.next_observation.argmax(axis=2)
+    assert (~collected.valid).sum() == 2  # the dead worker's two envs, for one round
+    assert (reached == position + 1)[collected.valid].all()
+    assert (collected.terminated == (collected.valid & (reached == 10))).all()
+    assert (position[1:][~collected.valid[:-1]] == 0).all()
+    assert collector.rollout.metrics()["return"] == 10
 
 
 def test_a_death_during_evaluation_leaves_the_score_whole_and_cuts_training_cleanly(tmp_path):
-    with hired(dying_once(tmp_path / "died", at=7), 1) as simulator:
+    with with_workers(dying_once(tmp_path / "died", at=7), 1) as simulator:
         collector = Collector(simulator, 1, seed=0)
         collector.collect(first_allowed, 3, 0)
         with pytest.warns(UserWarning, match="was replaced"):
             *_, episodes = play_episodes(
                 simulator, dict.fromkeys(range(11), 0), seed=0, count=4, discount=0.5
             )
-        rollout = collector.collect(first_allowed, 3, 3)
+        collected = collector.collect(first_allowed, 3, 3)
     assert episodes.returns.tolist() == [10] * 4
     assert episodes.discounted == pytest.approx(2 - 0.5**9)
-    assert rollout.live[:, 0].tolist() == [False, True, True]
-    assert rollout.observation[1:, 0].argmax(axis=1).tolist() == [0, 1]
+    assert collected.valid[:, 0].tolist() == [False, True, True]
+    assert collected.observation[1:, 0].argmax(axis=1).tolist() == [0, 1]
 
 
 def test_a_table_learns_true_values_through_a_death(tmp_path):
@@ -186,3 +187,6 @@ def test_a_module_that_workers_cannot_import_is_sent_to_them(tmp_path, monkeypat
     source.unlink()
     for problem in (module.make, "only_here:OnlyHere-v0"):
         assert qr.evaluate(lambda state: 0, problem, episodes=2, workers=1).mean == 7
+    result = qr.sweep("only_here:OnlyHere-v0", seeds=2, steps=10, episodes=2, workers=1)
+    assert result.score.mean == 7
+    assert {run.problem for run in result.kept.values()} == {"only_here:OnlyHere-v0"}

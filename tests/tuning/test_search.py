@@ -1,8 +1,8 @@
 import pytest
 
 import qrover as qr
-from qrover.tuning.design import Configuration
-from qrover.tuning.ledger import Ledger, Outcome
+from qrover.core.progress import Progress
+from qrover.tuning.search import PruningThreshold, pruning_callback
 
 pytest.importorskip("optuna", reason="a search needs the search extra")
 
@@ -51,8 +51,23 @@ def test_a_search_is_the_same_after_a_break_and_with_workers(searched, tmp_path)
     assert figures(search(out=tmp_path, resume=True, workers=2)) == figures(searched)
 
 
-def test_failing_does_not_hide_a_configurations_bad_seeds():
-    ledger, (fragile, steady) = Ledger(range(3), 1.0, 0.95), (Configuration(x, {}, {}) for x in "ab")
-    ledger.outcomes[fragile] = {0: Outcome(9.0), 1: Outcome(error="diverged"), 2: Outcome(error="diverged")}
-    ledger.outcomes[steady] = {0: Outcome(8.0), 1: Outcome(8.0), 2: Outcome(1.0)}
-    assert ledger.ranked() == [steady, fragile]
+@pytest.mark.parametrize(
+    ("scores", "cost", "stopped_at"),
+    [
+        ([5, 5, 9], False, None),
+        ([4, 9, 9], False, 100),
+        ([6, 1, 1], False, 300),  # at 200 steps, its best score still counts
+        ([None, None, 7], False, 300),  # a run is not judged before its first evaluation
+        ([-5, -5, -9], True, None),
+        ([9, 9, 9], True, 100),
+    ],
+)
+def test_a_run_stops_at_the_first_threshold_that_its_best_score_misses(scores, cost, stopped_at):
+    thresholds = [PruningThreshold(100, 5), PruningThreshold(150, 5), PruningThreshold(300, 8)]
+    prune, stopped = pruning_callback(thresholds, "score", cost), None
+    try:
+        for steps, score in zip((100, 200, 300), scores, strict=True):
+            prune(Progress("training", steps, figures={} if score is None else {"score": score}))
+    except qr.StopTraining:
+        stopped = steps
+    assert stopped == stopped_at

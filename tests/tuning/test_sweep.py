@@ -1,6 +1,8 @@
 import os
 import re
 import signal
+import subprocess
+import sys
 
 import gymnasium as gym
 import numpy as np
@@ -9,6 +11,7 @@ from scipy.stats import trim_mean
 
 import probes
 import qrover as qr
+from mortals import corridor
 from qrover.core.seeds import derive_seed
 
 LAKE = {"steps": 20_000, "method": ["q_learning", "sarsa"], "grid": {"learning_rate": [0.05, 0.3]}}
@@ -74,6 +77,22 @@ def test_the_folder_loads_as_the_comparison_with_a_run_folder_for_each_run(lake)
     page = (folder / "report.html").read_text()
     assert all(each.name in page for each in result.ranking)
     assert "--grid learning_rate=0.05,0.3" in page
+
+
+def test_opening_a_sweep_loads_no_compiler_and_no_optuna(lake):
+    script = (
+        "import sys, qrover; print(qrover.load(sys.argv[1]), {'numba', 'jax', 'optuna'} & {*sys.modules})"
+    )
+    printed = subprocess.run([sys.executable, "-c", script, lake[1]], capture_output=True, text=True).stdout
+    assert printed.endswith(" set()\n")
+
+
+@pytest.mark.parametrize(("rates", "seeds"), [(0.5, "3 seeds"), ([0.1, 0.5], "3 fresh seeds")])
+def test_equal_scores_are_not_printed_as_an_interval(tmp_path, rates, seeds):
+    result = qr.sweep(corridor, seeds=3, learning_rate=rates, out=tmp_path, **QUICK)
+    assert f"and all {seeds} gave the same." in str(result)
+    assert (str(qr.load(tmp_path)), qr.load(tmp_path).score) == (str(result), result.score)
+    assert "10 to 10" not in repr(result) + (tmp_path / "report.html").read_text()
 
 
 def test_a_run_can_be_trained_further_and_is_then_no_longer_the_sweeps(tmp_path):
@@ -153,6 +172,14 @@ def test_a_sweep_replaces_an_earlier_one_only_when_asked_and_keeps_the_users_fil
     ("keywords", "message"),
     [
         ({"grid": {"learning_rat": [0.1]}}, "Did you mean 'learning_rate'"),
+        ({"gamma": 0.9}, "Use discount."),
+        ({"lr": [0.1, 0.2]}, "Use learning_rate."),
+        ({"n_jobs": 2}, "Use workers."),
+        ({"grid": {"gamma": [0.9]}}, "Use discount."),
+        ({"search": {"lr": (0.1, 0.5)}}, "Use learning_rate."),
+        ({"grid": {"vary": [1]}}, "'vary' cannot be swept"),
+        ({"agent": object()}, "no agent of your own"),
+        ({"method": []}, "no values for method"),
         ({"grid": {"learning_rate": [0.1, -1]}}, "learning_rate must be"),
         ({"grid": {"learning_rate": []}}, "no values"),
         ({"grid": {"steps": [1, 2]}}, "both fixed and swept"),

@@ -1,1 +1,1 @@
-"""Many runs: seeds × methods × settings, in local processes or on Ray, and their comparison."""
+"""Hyperparameter sweeps: seeds × methods × settings, over a grid or by a search, and their ranking."""
