@@ -18,6 +18,7 @@ from qrover.agents.deep.collector import Collector
 from qrover.envs.evaluation import play_episodes
 from qrover.envs.settings import WorkerSettings
 from qrover.envs.simulator import Simulator
+from qrover.policies.adapter import as_policy
 
 
 def with_workers(problem, workers, **options):
@@ -39,9 +40,8 @@ def test_workers_give_what_one_process_gives(problem, vary):
         with with_workers(problem, workers, max_episode_steps=12, vary=vary) as simulator:
             collector = Collector(simulator, 5, seed=3)
             before = collector.collect(first_allowed, 73, 0)
-            *_, episodes = play_episodes(simulator, lambda state: 0, seed=9, count=3)
-            played = episodes.returns, episodes.discounted, episodes.lengths, episodes.capped
-            return [*before, *played, *collector.collect(first_allowed, 40, 73)]
+            *_, episodes = play_episodes(simulator, as_policy(lambda state: 0), seed=9, count=3)
+            return [*before, *episodes[:4], *collector.collect(first_allowed, 40, 73)]
 
     np.testing.assert_equal(experience(2), experience(0))
 
@@ -49,7 +49,9 @@ def test_workers_give_what_one_process_gives(problem, vary):
 def test_idle_workers_play_ahead_without_changing_what_is_seen():
     def batches(workers):
         with with_workers("FrozenLake-v1", workers) as simulator:
-            played = play_episodes(simulator, dict.fromkeys(range(16), 1), seed=0, count=7, first=1)
+            played = play_episodes(
+                simulator, as_policy(dict.fromkeys(range(16), 1)), seed=0, count=7, first=1
+            )
             return [each.lengths.tolist() for each in played]
 
     assert batches(3) == batches(0)
@@ -80,7 +82,7 @@ def test_a_death_during_evaluation_leaves_the_score_whole_and_cuts_training_clea
         collector.collect(first_allowed, 3, 0)
         with pytest.warns(UserWarning, match="was replaced"):
             *_, episodes = play_episodes(
-                simulator, dict.fromkeys(range(11), 0), seed=0, count=4, discount=0.5
+                simulator, as_policy(dict.fromkeys(range(11), 0)), seed=0, count=4, discount=0.5
             )
         collected = collector.collect(first_allowed, 3, 3)
     assert episodes.returns.tolist() == [10] * 4

@@ -73,14 +73,14 @@ def sweep(
     """
     check_callback(callback)
     worker_settings = SweepWorkerSettings(workers=workers, ray=ray)
-    named = {"seeds": seeds, "method": method, "grid": grid, "search": search, "trials": trials}
-    named |= {"seed": seed, "fresh_seeds": fresh_seeds, "steps": steps, "discount": discount}
-    keywords = normalised_keywords(
-        {**named, "env_kwargs": env_kwargs, "vary": vary, "features": features, **settings}
-    )
+    given: dict[str, object] = {"seeds": seeds, "method": method, "grid": grid, "search": search}
+    given |= {"trials": trials, "seed": seed, "fresh_seeds": fresh_seeds, "steps": steps}
+    given |= {"discount": discount, "env_kwargs": env_kwargs, "vary": vary, "features": features}
+    keywords = normalised_keywords(given | settings)
     with contextlib.ExitStack() as stack:
         folder, saved = claim_folder(stack, "sweep", out, resume, overwrite)
-        keywords = saved.continued(keywords, MAY_CHANGE) if saved else keywords
+        if saved:
+            keywords = saved.continued(keywords, MAY_CHANGE)
         resolved, unused_kwargs = resolve(problem, keywords.get("env_kwargs"))
         with Simulator(resolved, unused_kwargs, vary=keywords.get("vary")) as simulator:
             plan = SweepPlan(keywords, simulator)
