@@ -1,8 +1,10 @@
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -135,6 +137,14 @@ def test_a_failed_run_is_recorded_and_resuming_does_only_what_is_missing(tmp_pat
     assert figures(resumed) == figures(qr.sweep(noisy, seeds=5, **QUICK))
     untouched = dict(before.items() & stamps(tmp_path).items())
     assert sorted(untouched) == ["q_learning-seed0", "q_learning-seed3"]
+
+
+def test_a_sweep_in_the_first_format_resumes_without_repeating_its_runs(tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "saved/sweep", tmp_path / "sweep")
+    before = stamps(folder)
+    result = qr.sweep(probes.fork(discrete=True), out=folder, resume=True, seeds=3, workers=0)
+    assert (result.score.mean, result.score.count) == (4, 3)
+    assert before.items() < stamps(folder).items()
 
 
 def test_a_crash_fails_only_its_own_run():

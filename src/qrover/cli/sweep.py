@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _swept(text: str) -> tuple[str, str | list[object]]:
-    """A setting, with its range or its values. Commas inside brackets belong to one, as in [64,64],[128]."""
+    """A setting with its range or values. Commas in brackets are part of a value, as in [64,64],[128]."""
     name, values = keyword(text)[0].lstrip("-").replace("-", "_"), text.partition("=")[2].strip()
     if ":" in values:
         return name, values
