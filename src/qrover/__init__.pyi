@@ -12,6 +12,7 @@ from .api.evaluate_policy import greedy_policy as greedy_policy
 from .api.export import export as export
 from .api.fit import fit as fit
 from .api.load import load as load
+from .api.results.comparison import Comparison as Comparison
 from .api.results.fit import Fit as Fit
 from .api.results.run import Run as Run
 from .api.results.solution import PolicyValues as PolicyValues
@@ -23,6 +24,7 @@ from .api.solve import policy_iteration as policy_iteration
 from .api.solve import q_iteration as q_iteration
 from .api.solve import solve as solve
 from .api.solve import value_iteration as value_iteration
+from .api.sweep import sweep as sweep
 from .api.train import train as train
 from .core.errors import InputError as InputError
 from .core.errors import Interrupted as Interrupted
@@ -42,7 +44,5 @@ from .planning.plan import Unbounded as Unbounded
 from .policies.base import Policy as Policy
 from .policies.linear import LinearPolicy as LinearPolicy
 from .policies.table import TablePolicy as TablePolicy
-from .tuning.comparison import Comparison as Comparison
-from .tuning.sweep import sweep as sweep
 
 __version__: str

@@ -9,10 +9,9 @@ from gymnasium import spaces
 import qrover as qr
 from probes import fork
 from qrover.envs.inspection import translate
-from qrover.policies.basis import Computed, Offered, Plain
+from qrover.policies.linear import FunctionBasis, ObservationBasis, OfferedBasis, TileCoding
 from qrover.policies.network import Image, Network
 from qrover.policies.neural import ActorPolicy, ContinuousPolicy, QNetworkPolicy
-from qrover.policies.tiles import Tiles
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
@@ -129,11 +128,11 @@ OFFER = spaces.Dict(
 @pytest.mark.parametrize(
     ("kind", "observations", "own"),
     [
-        (Plain, MIXED, ()),
-        (Tiles, MIXED, (4, 5, [-2.0] * 4, [2.0] * 4)),
-        (Tiles, OBSERVATIONS[0], (8, 30, [-90.0] * 5, [90.0] * 5)),
-        (Tiles, MIXED["kind"], (1, 1, [], [])),
-        (Offered, OFFER, (["a", "b", "c"],)),
+        (ObservationBasis, MIXED, ()),
+        (TileCoding, MIXED, (4, 5, [-2.0] * 4, [2.0] * 4)),
+        (TileCoding, OBSERVATIONS[0], (8, 30, [-90.0] * 5, [90.0] * 5)),
+        (TileCoding, MIXED["kind"], (1, 1, [], [])),
+        (OfferedBasis, OFFER, (["a", "b", "c"],)),
     ],
 )
 def test_linear_policies_act_alike(exported, kind, observations, own):
@@ -143,7 +142,7 @@ def test_linear_policies_act_alike(exported, kind, observations, own):
 
 
 def test_a_feature_function_is_refused(tmp_path):
-    basis = Computed(translate(MIXED, "observation"), translate(ACTIONS[0], "action"), "mine", [2], True)
+    basis = FunctionBasis(translate(MIXED, "observation"), translate(ACTIONS[0], "action"), "mine", [2], True)
     with pytest.raises(qr.InputError, match="your function mine"):
         qr.export(qr.LinearPolicy(basis, [1, 2]), tmp_path / "policy.onnx")
 

@@ -1,6 +1,10 @@
 import os
 import re
+import shutil
 import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -9,6 +13,7 @@ from scipy.stats import trim_mean
 
 import probes
 import qrover as qr
+from mortals import corridor
 from qrover.core.seeds import derive_seed
 
 LAKE = {"steps": 20_000, "method": ["q_learning", "sarsa"], "grid": {"learning_rate": [0.05, 0.3]}}
@@ -76,6 +81,22 @@ def test_the_folder_loads_as_the_comparison_with_a_run_folder_for_each_run(lake)
     assert "--grid learning_rate=0.05,0.3" in page
 
 
+def test_opening_a_sweep_loads_no_compiler_and_no_optuna(lake):
+    script = (
+        "import sys, qrover; print(qrover.load(sys.argv[1]), {'numba', 'jax', 'optuna'} & {*sys.modules})"
+    )
+    printed = subprocess.run([sys.executable, "-c", script, lake[1]], capture_output=True, text=True).stdout
+    assert printed.endswith(" set()\n")
+
+
+@pytest.mark.parametrize(("rates", "seeds"), [(0.5, "3 seeds"), ([0.1, 0.5], "3 fresh seeds")])
+def test_equal_scores_are_not_printed_as_an_interval(tmp_path, rates, seeds):
+    result = qr.sweep(corridor, seeds=3, learning_rate=rates, out=tmp_path, **QUICK)
+    assert f"and all {seeds} gave the same." in str(result)
+    assert (str(qr.load(tmp_path)), qr.load(tmp_path).score) == (str(result), result.score)
+    assert "10 to 10" not in repr(result) + (tmp_path / "report.html").read_text()
+
+
 def test_a_run_can_be_trained_further_and_is_then_no_longer_the_sweeps(tmp_path):
     qr.sweep(noisy, seeds=1, out=tmp_path, **QUICK)
     assert qr.train(noisy, out=tmp_path / "q_learning-seed0", resume=True, steps=150).steps == 150
@@ -118,6 +139,14 @@ def test_a_failed_run_is_recorded_and_resuming_does_only_what_is_missing(tmp_pat
     assert sorted(untouched) == ["q_learning-seed0", "q_learning-seed3"]
 
 
+def test_a_sweep_in_the_first_format_resumes_without_repeating_its_runs(tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "saved/sweep", tmp_path / "sweep")
+    before = stamps(folder)
+    result = qr.sweep(probes.fork(discrete=True), out=folder, resume=True, seeds=3, workers=0)
+    assert (result.score.mean, result.score.count) == (4, 3)
+    assert before.items() < stamps(folder).items()
+
+
 def test_a_crash_fails_only_its_own_run():
     crash = breaking(1, lambda: os.kill(os.getpid(), signal.SIGKILL))
     result = qr.sweep(crash, seeds=4, **QUICK | {"workers": 1})
@@ -153,6 +182,14 @@ def test_a_sweep_replaces_an_earlier_one_only_when_asked_and_keeps_the_users_fil
     ("keywords", "message"),
     [
         ({"grid": {"learning_rat": [0.1]}}, "Did you mean 'learning_rate'"),
+        ({"gamma": 0.9}, "Use discount."),
+        ({"lr": [0.1, 0.2]}, "Use learning_rate."),
+        ({"n_jobs": 2}, "Use workers."),
+        ({"grid": {"gamma": [0.9]}}, "Use discount."),
+        ({"search": {"lr": (0.1, 0.5)}}, "Use learning_rate."),
+        ({"grid": {"vary": [1]}}, "'vary' cannot be swept"),
+        ({"agent": object()}, "no agent of your own"),
+        ({"method": []}, "no values for method"),
         ({"grid": {"learning_rate": [0.1, -1]}}, "learning_rate must be"),
         ({"grid": {"learning_rate": []}}, "no values"),
         ({"grid": {"steps": [1, 2]}}, "both fixed and swept"),

@@ -6,13 +6,14 @@ from typing import Any
 
 from qrover.agents.deep.dqn import DQN, DQNSettings
 from qrover.agents.deep.ppo import PPO, PPOSettings, Reinforce, ReinforceSettings
-from qrover.agents.linear.settings import CrossEntropySettings, LinearQSettings
+from qrover.agents.linear.cross_entropy import CrossEntropy, CrossEntropySettings
+from qrover.agents.linear.learner import LinearQSettings
 from qrover.agents.tabular.settings import TABLE_METHODS
 from qrover.core.errors import InputError, did_you_mean
 from qrover.core.objective import missing_discount
 from qrover.core.settings import Settings
 from qrover.envs.simulator import Simulator
-from qrover.policies.basis import offered_features
+from qrover.policies.linear import offered_features
 from qrover.policies.spaces import Box
 from qrover.training.learner import Learner
 
@@ -66,21 +67,15 @@ class Method:
 
 
 def _table(*arguments: Any) -> Learner:
-    from qrover.agents.tabular.learner import TableLearner
+    from qrover.agents.tabular.learner import TabularLearner
 
-    return TableLearner(*arguments)
+    return TabularLearner(*arguments)
 
 
 def _linear_q(*arguments: Any, **features: Any) -> Learner:
     from qrover.agents.linear.q_learning import LinearQ
 
     return LinearQ(*arguments, **features)
-
-
-def _cross_entropy(*arguments: Any, **features: Any) -> Learner:
-    from qrover.agents.linear.cross_entropy import CrossEntropy
-
-    return CrossEntropy(*arguments, **features)
 
 
 def _dqn(simulator: Simulator, settings: DQNSettings, seed: int, steps: int | None) -> Learner:
@@ -98,7 +93,7 @@ METHODS = {
     "ppo": Method(PPOSettings, PPO, continuous_actions=True, defaults=PPOSettings.defaults_for),
     "reinforce": Method(ReinforceSettings, Reinforce, continuous_actions=True),
     "linear_q": Method(LinearQSettings, _linear_q, takes_features=True),
-    "cross_entropy": Method(CrossEntropySettings, _cross_entropy, takes_features=True),
+    "cross_entropy": Method(CrossEntropySettings, CrossEntropy, takes_features=True),
 }
 
 

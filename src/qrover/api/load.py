@@ -12,11 +12,11 @@ from qrover.storage.record import Record
 if TYPE_CHECKING:
     from qrover.api.agent import Agent
     from qrover.api.live_bandit import Bandit
+    from qrover.api.results.comparison import Comparison
     from qrover.api.results.fit import Fit
     from qrover.api.results.run import Run
     from qrover.api.results.simulation import Simulation
     from qrover.api.results.solution import Solution
-    from qrover.tuning.comparison import Comparison
 
 SavedResult: TypeAlias = "Solution | Fit | Run | Comparison | Simulation | Agent | Bandit"
 
@@ -44,7 +44,7 @@ def _from_record(record: Record) -> SavedResult:
 
             return Run.from_record(record)
         case "sweep":
-            from qrover.tuning.comparison import Comparison
+            from qrover.api.results.comparison import Comparison
 
             return Comparison.from_record(record)
         case "bandit":

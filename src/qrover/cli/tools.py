@@ -5,7 +5,7 @@ import itertools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from qrover.agents.bandits.settings import Simulating
+from qrover.agents.bandits.settings import SimulationSettings
 from qrover.cli.flags import add_out, add_settings, claimed_out, given_settings, literal
 from qrover.cli.output import print_json, print_record, print_saved, print_table
 from qrover.core.errors import InputError, did_you_mean
@@ -33,13 +33,13 @@ EXPORT_EXAMPLES = [
 
 def add_bandit_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("arms", nargs="*", metavar="[NAME=]MEAN", help="each arm's mean reward")
-    add_settings(parser, "settings", Simulating)
+    add_settings(parser, "settings", SimulationSettings)
     add_out(parser)
 
 
 def run_bandit(arguments: argparse.Namespace) -> None:
-    from qrover.agents.bandits.simulation import simulate
     from qrover.api.results.base import result_files
+    from qrover.api.simulate import simulate
 
     arms = _parse_arms(arguments.arms)
     with claimed_out(arguments) as folder:

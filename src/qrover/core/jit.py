@@ -45,6 +45,14 @@ def kernel(function: Callable[..., object] | None = None, /, *, inline: bool = F
         return compile()
 
 
+def inner_kernel(function: Callable[P, T]) -> Callable[P, T]:
+    """A function that is merged into the kernels that call it, and that Python runs as it is.
+
+    It gets no compiled entry from Python, which would take longer to compile than the function itself.
+    """
+    return cast("Callable[P, T]", register_jitable(forceinline=True, error_model="numpy")(function))
+
+
 def compiled_if_large(function: Callable[P, T], steps: int) -> Callable[P, T]:
     """The kernel for a call of so many steps, or its plain Python until it is worth starting Numba for.
 

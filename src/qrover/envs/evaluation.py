@@ -25,8 +25,7 @@ from qrover.mdp.env import ModelEnv
 from qrover.mdp.model import MDP
 from qrover.policies.adapter import as_policy
 from qrover.policies.base import Observation, Policy
-from qrover.policies.basis import Basis, Offered, offered_features
-from qrover.policies.linear import LinearPolicy
+from qrover.policies.linear import Basis, LinearPolicy, OfferedBasis, offered_features
 from qrover.policies.scoring import ScoringPolicy
 from qrover.policies.spaces import Action, Composite, Space, hashable
 from qrover.policies.table import TablePolicy
@@ -177,7 +176,7 @@ def batch_policy(policy: Policy, simulator: Simulator, rng: np.random.Generator)
 
 def _check_spaces(policy: ScoringPolicy, simulator: Simulator) -> None:
     spaces = [policy.observations, simulator.observations]
-    if isinstance(policy, LinearPolicy) and isinstance(policy.basis, Offered):  # it reads nothing else
+    if isinstance(policy, LinearPolicy) and isinstance(policy.basis, OfferedBasis):  # it reads nothing else
         spaces = [offered_features(space) or space for space in spaces]
     if (spaces[0].width, policy.actions) != (spaces[1].width, simulator.actions):
         raise InputError(f"The policy was made for other observations or actions than {simulator.name} has.")
@@ -227,7 +226,7 @@ def _in_positions(act: BatchPolicy, mdp: MDP, masked: bool) -> BatchPolicy:
 def compiled_rollout(simulator: Simulator, basis: Basis) -> CompiledRollout | None:
     """The simulator's own `play_linear`, unless a wrapper or a subclass may have changed the game."""
     env = without_plain_wrappers(simulator.env)
-    if not isinstance(basis, Offered) or isinstance(env, gym.Wrapper):
+    if not isinstance(basis, OfferedBasis) or isinstance(env, gym.Wrapper):
         return None
     if simulator.randomisation or simulator.watched:
         return None

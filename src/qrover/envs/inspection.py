@@ -2,9 +2,8 @@
 
 import contextlib
 import copy
-import os
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, cast
 
 import gymnasium as gym
@@ -163,18 +162,3 @@ def _discrete(space: spaces.Space[Any], options: Array, start: Array) -> Discret
 def _bound(bound: Array) -> tuple[float, ...]:
     flat = bound.ravel().astype(float)
     return tuple((flat[:1] if (flat == flat[:1]).all() else flat).tolist())
-
-
-@contextlib.contextmanager
-def environment_variables(values: Mapping[str, str]) -> Iterator[None]:
-    """Set some for a library that reads them as it starts, and then put back what was there."""
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value

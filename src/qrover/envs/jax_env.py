@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from qrover.core.concurrency import refuse_if_forked
+from qrover.core.concurrency import environment_variables, refuse_if_forked
 from qrover.core.errors import InputError, did_you_mean, require
-from qrover.envs.inspection import Env, Info, environment_variables
+from qrover.envs.inspection import Env, Info
 from qrover.envs.vector_env import simulator_error
 from qrover.rl import Tensor
 

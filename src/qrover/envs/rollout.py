@@ -156,12 +156,12 @@ class Rollout:
             self.discounted_returns[env] += discount ** lengths[env] * step.reward
             lengths[env] += 1
             if step.done or lengths[env] >= self.max_length:
-                self._end_episode(env, step.terminated)
+                self.end_episode(env, step.terminated)
         for env in self.envs.crashed:  # a part of an episode is no episode, so the count starts again
             if env in self.running:
                 self._clear(env)
 
-    def _end_episode(self, env: int, terminated: bool) -> None:
+    def end_episode(self, env: int, terminated: bool) -> None:
         self.episodes += 1
         self._recent_returns.append(self.returns[env])
         if self.on_episode:

@@ -26,7 +26,6 @@ from qrover.envs.inspection import (
     time_limit_of,
 )
 from qrover.envs.masks import Masking
-from qrover.envs.parcel import PickledProblem
 from qrover.envs.randomisation import Randomisation, RandomisedEnv, default_keywords, switch_for
 from qrover.envs.reward_threshold import Threshold, reward_threshold
 from qrover.envs.rollout import Deadline, Rollout
@@ -39,8 +38,9 @@ from qrover.envs.vector_env import (
     simulator_error,
     wrapped_inside,
 )
-from qrover.envs.workers import Crew, WorkerVectorEnv
+from qrover.envs.workers import WorkerVectorEnv, env_worker_pool
 from qrover.mdp.model import MDP
+from qrover.workers.pool import WorkerPool
 
 EPISODE_CAP = 10_000  # steps, for a simulator that declares no time limit
 
@@ -73,7 +73,7 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
         self._vector_envs: dict[str, VectorEnv] = {}
         self._unused = True  # whether `env` is still free to become a part of a vector env
         self.deadline = Deadline()
-        self._workers: Crew | None = None
+        self._workers: WorkerPool | None = None
         self.randomisation: Randomisation | None = None
         self.name = self.id or getattr(problem, "__name__", "the simulator")
         if watch and (self.id or _takes_render_mode(problem)):
@@ -165,7 +165,7 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
             raise InputError(f"With workers, give a function that makes one new environment of {self.name}.")
         reopen = functools.partial(_reopen, self.keywords, self.max_episode_steps, self.randomisation)
         self._workers = self._cleanup.enter_context(
-            Crew(PickledProblem.of(self._problem, reopen, self.name), settings)
+            env_worker_pool(self.name, self._problem, reopen, settings)
         )
 
     @property

@@ -16,13 +16,19 @@ from qrover.core.labels import Labels
 from qrover.core.serialization import as_text
 from qrover.exports.tracing import OnnxGraph
 from qrover.policies.base import Policy
-from qrover.policies.basis import FEATURES_KEY, Computed, Offered, Plain, offered_features
-from qrover.policies.linear import LinearPolicy
+from qrover.policies.linear import (
+    FEATURES_KEY,
+    FunctionBasis,
+    LinearPolicy,
+    ObservationBasis,
+    OfferedBasis,
+    TileCoding,
+    offered_features,
+)
 from qrover.policies.measured import BoostedPolicy, SupportedPolicy, relative_logits
 from qrover.policies.neural import ActorPolicy, ContinuousPolicy, NetworkPolicy
 from qrover.policies.scoring import ScoringPolicy
 from qrover.policies.spaces import Box, Composite, Discrete, Space
-from qrover.policies.tiles import Tiles
 from qrover.policies.trees import BLANK, Ensemble, Lookup
 from qrover.rl.exploration import greedy
 
@@ -88,9 +94,9 @@ def _needs_float64(policy: ScoringPolicy) -> bool:
     distances: ArrayLike = 0.0
     if isinstance(policy, NetworkPolicy) and policy.scaling is not None:
         distances = policy.scaling[0] * policy.scaling[1]
-    elif isinstance(policy, LinearPolicy) and isinstance(basis := policy.basis, Tiles):
+    elif isinstance(policy, LinearPolicy) and isinstance(basis := policy.basis, TileCoding):
         distances = np.divide(basis.low, np.subtract(basis.high, basis.low))
-    elif isinstance(policy, LinearPolicy) and isinstance(basis := policy.basis, Plain):
+    elif isinstance(policy, LinearPolicy) and isinstance(basis := policy.basis, ObservationBasis):
         distances = basis.origin * policy.weights.reshape(policy.actions.count, -1)[:, :-1]
     elif isinstance(policy, LinearPolicy) and isinstance(box := offered_features(policy.observations), Box):
         low, high = box.bounds
@@ -123,10 +129,10 @@ def _trace_network(graph: OnnxGraph, policy: NetworkPolicy, masked: bool | None)
 
 def _trace_linear(graph: OnnxGraph, policy: LinearPolicy, masked: bool | None) -> dict[str, Traced]:
     basis, count = policy.basis, policy.actions.count
-    if isinstance(basis, Computed):
+    if isinstance(basis, FunctionBasis):
         raise InputError(f"This policy calls your function {basis.name}, which ONNX cannot hold.")
     space = policy.observations
-    if isinstance(basis, Offered):  # the policy reads only the features and the mask
+    if isinstance(basis, OfferedBasis):  # the policy reads only the features and the mask
         assert isinstance(space, Composite)
         parts = {
             key: x
@@ -138,9 +144,9 @@ def _trace_linear(graph: OnnxGraph, policy: LinearPolicy, masked: bool | None) -
     mask = _action_mask(graph, policy, observations, masked)
 
     def linear_scores(weights: Array) -> Traced:
-        if isinstance(basis, Offered):
+        if isinstance(basis, OfferedBasis):
             return observations.inputs[f"observation.{FEATURES_KEY}"] @ weights
-        if isinstance(basis, Plain):
+        if isinstance(basis, ObservationBasis):
             by_feature = weights.reshape(count, -1).T
             return (observations.encode() - np.array(basis.origin)) @ by_feature[:-1] + by_feature[-1]
         table: Traced = graph.tensor(weights)

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from qrover.agents.tabular.rates import rate_of
-from qrover.agents.tabular.recorded import TD, Direct, ReplayedQ, Trace, Transitions
-from qrover.agents.tabular.settings import Prediction
+from qrover.agents.tabular.prediction import MonteCarloPrediction, TDPrediction, TDUpdates
+from qrover.agents.tabular.settings import PredictionSettings, rate_schedule
+from qrover.agents.tabular.table import TransitionBatch
+from qrover.agents.tabular.td_control import BatchQLearning
 from qrover.core.arrays import Flags, Floats, Indices
 from qrover.core.errors import InputError
 from qrover.core.labels import short_repr
@@ -53,12 +54,12 @@ def batch_q_learning(
         np.flatnonzero(model.visits),
         log.terminated[used],
     )
-    transitions = Transitions.of(
+    transitions = TransitionBatch.of(
         log.state[used], log.reward[used], counts.next_state[outcome], terminated, terminated
     )
     state_start = counts.pair_state[visited].searchsorted(np.arange(counts.size + 1))
-    rate = rate_of(settings.learning_rate, None, model.discount)
-    learner = ReplayedQ(state_start, model.discount, rate, model.boundary_values)
+    rate = rate_schedule(settings.learning_rate, None, model.discount)
+    learner = BatchQLearning(state_start, model.discount, rate, model.boundary_values)
     row, rng = visited.searchsorted(counts.outcome_pair[outcome]), random_stream(settings.seed, "replay")
     passes = settings.passes or int(np.clip(MOST_UPDATES // len(log), FEWEST_PASSES, MOST_PASSES))
     previous = learner.q + np.inf
@@ -82,7 +83,7 @@ class BehaviourValues(NamedTuple):
     trace: pl.DataFrame | None  # each transition's TD target and error
 
 
-def predict_on_log(log: Log, settings: Prediction) -> BehaviourValues:
+def predict_on_log(log: Log, settings: PredictionSettings) -> BehaviourValues:
     """By `method`: Monte Carlo ("direct"), one pass of TD(λ) ("td"), or the empirical MDP ("model")."""
     discount, trace = checked_discount(log, settings.discount), None
     visits: Indices = np.bincount(log.state, minlength=len(log.states))
@@ -95,11 +96,11 @@ def predict_on_log(log: Log, settings: Prediction) -> BehaviourValues:
             raise InputError(
                 f"the rows of {log.name} form no episodes, so it has no returns. Use method='model'."
             )
-        monte_carlo = Direct(len(log.states), discount, settings.first_visit)
+        monte_carlo = MonteCarloPrediction(len(log.states), discount, settings.first_visit)
         monte_carlo.learn(_transitions(log, np.ones(len(log), bool)))
         values, visits = monte_carlo.values, monte_carlo.visits
     else:
-        td = TD(len(log.states), discount, settings.rate(discount), settings.trace_decay)
+        td = TDPrediction(len(log.states), discount, settings.rate(discount), settings.trace_decay)
         observed = log.terminated | (log.next_state >= 0)
         updates = td.learn(_transitions(log, observed), settings.trace)
         values, visits = td.values, td.visits
@@ -108,16 +109,16 @@ def predict_on_log(log: Log, settings: Prediction) -> BehaviourValues:
     return BehaviourValues(values=values, visits=visits, discount=discount, trace=trace)
 
 
-def _transitions(log: Log, used: Flags) -> Transitions:
+def _transitions(log: Log, used: Flags) -> TransitionBatch:
     """A row whose next state is unknown truncates the run of rows, whether it is used or not."""
     done = log.next_state < 0
     done[log.last_rows] = True
     done[:-1] |= ~used[1:]
     next_state = np.maximum(log.next_state[used], 0)
-    return Transitions.of(log.state[used], log.reward[used], next_state, log.terminated[used], done[used])
+    return TransitionBatch.of(log.state[used], log.reward[used], next_state, log.terminated[used], done[used])
 
 
-def _trace_frame(log: Log, used: Flags, updates: Trace) -> pl.DataFrame:
+def _trace_frame(log: Log, used: Flags, updates: TDUpdates) -> pl.DataFrame:
     rows = log.to_frame().drop("terminated", "truncated", "propensity", strict=False).filter(used)
     return rows.with_columns(
         pl.Series(f"td_{name}" if name in rows.columns else name, signed(column, log.cost))

@@ -93,7 +93,7 @@ def log_softmax(logits: Tensor, mask: Tensor, xp: ModuleType = np) -> Tensor:
 
 
 class ActionScale(NamedTuple):
-    """Turns an output x into the action `centre + radius * x + up * g - down / g`, where g is exp(GROWTH * x).
+    """An output x is the action `centre + radius * x + up * g - down / g`, where g = exp(GROWTH * x).
 
     From -1 to 1, x spans a bounded range. Towards a missing bound the action grows exponentially, since
     nothing tells its unit.

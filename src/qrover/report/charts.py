@@ -257,12 +257,8 @@ def _interval_bar(estimate: Estimate, x_scale: AxisScale, y: float) -> Markup:
         return Markup()
     low, mean, high = np.nan_to_num(x_scale.share([estimate.low, estimate.mean, estimate.high])).clip(0, 1)
     bar = svg_line(low, y, high, y, stroke=BLUE, stroke_width=8, stroke_opacity=0.4, stroke_linecap="round")
-    return tag(
-        "g",
-        tag("title", f"{number(estimate.low, 6)} to {number(estimate.high, 6)}"),
-        bar,
-        _dot(mean, y, 5.5, BLUE),
-    )
+    ends = dict.fromkeys([number(estimate.low, 6), number(estimate.high, 6)])  # equal ends are named once
+    return tag("g", tag("title", " to ".join(ends)), bar, _dot(mean, y, 5.5, BLUE))
 
 
 def _grid_lines(x_scale: AxisScale, y_scale: AxisScale) -> Markup:

@@ -20,6 +20,8 @@ def repeat_command(record: Record) -> str:
             return _fit_command(record, settings)
         case "train":
             return _train_command(record, settings)
+        case "sweep":
+            return _sweep_command(record, settings)
         case "bandit":
             return _bandit_command(record, settings)
         case "agent":
@@ -63,6 +65,23 @@ def _train_command(record: Record, settings: JsonObject) -> str:
     if name and typable(settings):
         return command("train", [name], settings)
     return call("train", repr(name) if name else "simulator", settings)
+
+
+def _sweep_command(record: Record, settings: JsonObject) -> str:
+    name = record.invocation.named
+    if not (name and typable(settings)):
+        return call("sweep", repr(name) if name else "env", settings)
+    if isinstance(seeds := settings.get("seeds"), list):  # without a comma, one seed would be read as a count
+        settings["seeds"] = _with_commas(seeds) + "," * (len(seeds) == 1)
+    more = []
+    for key in ("grid", "search"):
+        if swept := settings.pop(key, None):
+            more += [flag(key), *(f"{each}={_with_commas(values)}" for each, values in swept.items())]
+    return command("sweep", [name], settings, more)
+
+
+def _with_commas(values: object) -> str:
+    return ",".join(str(x).replace(" ", "") for x in values) if isinstance(values, list) else str(values)
 
 
 def _bandit_command(record: Record, settings: JsonObject) -> str:

@@ -7,8 +7,7 @@ import numpy as np
 from qrover.core.arrays import Arrays, Indices, unnest
 from qrover.core.errors import counted
 from qrover.mdp.description import VideoDrawing
-from qrover.policies.basis import Offered
-from qrover.policies.linear import LinearPolicy
+from qrover.policies.linear import LinearPolicy, OfferedBasis
 from qrover.policies.table import TablePolicy, best_rows
 from qrover.problems.drawings import CrawlerDrawing, GridDrawing, TetrisDrawing
 from qrover.report.blocks import Animation, packed
@@ -157,7 +156,7 @@ def _tetris(record: Record, drawing: TetrisDrawing) -> Animation | None:
     data["weights"] = []
     pieces = counted(len(moves["pieces"]), "piece")
     note = f"One fresh game, not picked for its score: {'all' if drawing.ended else 'its first'} {pieces}."
-    if isinstance(policy, LinearPolicy) and isinstance(policy.basis, Offered) and policy.weights.any():
+    if isinstance(policy, LinearPolicy) and isinstance(policy.basis, OfferedBasis) and policy.weights.any():
         scaled = policy.weights / abs(policy.weights).max()
         data["weights"] = list(zip(policy.basis.names, scaled.round(2).tolist(), strict=False))
         note += (

@@ -46,7 +46,7 @@ class TimeBudget:
     def __init__(self, limit: float | None, called: float | None = None) -> None:
         self.limit = limit or math.inf
         self.training_began = time.monotonic()
-        self.called = called or self.training_began
+        self.called = self.training_began if called is None else called
         self.episode_seconds = 0.0  # what one episode of an evaluation is expected to take
 
     @property

@@ -15,10 +15,11 @@ from typing import Any
 import numpy as np
 
 from qrover.core.arrays import Array, Arrays, nest
+from qrover.core.concurrency import environment_variables
 from qrover.core.seeds import derive_seed, random_stream
 from qrover.envs.checks import make_env
 from qrover.envs.evaluation import batch_policy
-from qrover.envs.inspection import Env, environment_variables
+from qrover.envs.inspection import Env
 from qrover.envs.rollout import Rollout
 from qrover.envs.simulator import Simulator
 from qrover.envs.vector_env import SerialVectorEnv

@@ -21,11 +21,8 @@ from qrover.envs.evaluation import Episodes
 from qrover.envs.simulator import Simulator
 from qrover.mdp.dynamics import Dynamics
 from qrover.mdp.model import MDP
-from qrover.planning.driver import plan
-from qrover.planning.evaluation import policy_values
-from qrover.planning.graph import owners
-from qrover.planning.running import size
-from qrover.planning.steps import Plan
+from qrover.planning.plan import Plan
+from qrover.planning.solvers import plan, policy_values
 from qrover.policies.base import Policy
 from qrover.policies.spaces import Discrete, Observation
 from qrover.policies.table import CompoundActionPolicy, TablePolicy
@@ -258,7 +255,7 @@ class ConvergenceCheck:
 
 def always_solved(model: Dynamics) -> bool:
     """Whether a table's history has exact metrics on this model, however short the run."""
-    return size(model) <= ALWAYS_SOLVED
+    return model.size <= ALWAYS_SOLVED
 
 
 class ExactMetrics:
@@ -269,7 +266,7 @@ class ExactMetrics:
         self.starts, self.start_cumulative = experience.model.starts, experience.model.start_cumulative
 
     def is_affordable(self, steps: int) -> bool:
-        return always_solved(self.dynamics) or steps >= STEPS_A_SIZE * size(self.dynamics)
+        return always_solved(self.dynamics) or steps >= STEPS_A_SIZE * self.dynamics.size
 
     @functools.cached_property
     def _optimum(self) -> Plan | None:
@@ -283,7 +280,7 @@ class ExactMetrics:
     def _action_gaps(self) -> Floats | None:
         if (best := self._optimum) is None:
             return None
-        gaps = best.values[owners(self.dynamics)] - best.q
+        gaps = best.values[self.dynamics.row_states()] - best.q
         return np.where(gaps > 2 * best.error_bound, gaps, 0.0)
 
     def regret(self, visits: Floats) -> dict[str, float]:

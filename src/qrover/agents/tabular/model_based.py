@@ -24,8 +24,8 @@ from qrover.core.errors import NotConverged
 from qrover.core.jit import inner_kernel
 from qrover.mdp.dynamics import Dynamics
 from qrover.mdp.empirical import TransitionCounts
-from qrover.planning.driver import plan
-from qrover.planning.steps import Plan, Unbounded
+from qrover.planning.plan import Plan, Unbounded
+from qrover.planning.solvers import plan
 from qrover.rl.temporal_difference import max_q, td_target
 
 ALMOST_ONE = 0.999  # stands in for discount 1 while the counts show no way to end

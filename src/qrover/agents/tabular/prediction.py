@@ -18,7 +18,7 @@ from qrover.agents.tabular.table import (
 )
 from qrover.core.arrays import Array, Floats, Indices
 from qrover.core.jit import borrowed, inner_kernel, kernel
-from qrover.planning.evaluation import policy_values
+from qrover.planning.solvers import policy_values
 from qrover.rl.temporal_difference import td_target
 
 FAINTEST_TRACE = 1e-9

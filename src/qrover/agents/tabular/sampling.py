@@ -29,11 +29,10 @@ from qrover.core.seeds import derive_seed, random_stream
 from qrover.envs.evaluation import KEPT_STARTS, Episodes
 from qrover.envs.masks import MASK_METHOD
 from qrover.envs.simulator import Simulator
-from qrover.mdp.gym_table import table_equals_step
+from qrover.mdp.env import table_equals_step
 from qrover.mdp.model import MDP
-from qrover.planning.evaluation import chain_of
 from qrover.planning.graph import distances
-from qrover.planning.sweeps import is_terminal
+from qrover.planning.policy_evaluation import induced_chain
 from qrover.policies.table import TablePolicy
 from qrover.rl.temporal_difference import uniform
 
@@ -88,7 +87,7 @@ def known_model(simulator: Simulator) -> MDP | None:
 
 
 def _sampling_model(mdp: MDP, discount: float, max_length: int) -> SamplingModel:
-    dynamics, outcomes, terminal = mdp.dynamics, mdp.outcomes, is_terminal(mdp.dynamics)
+    dynamics, outcomes, terminal = mdp.dynamics, mdp.outcomes, mdp.dynamics.is_terminal()
     reward = outcomes.reward if len(outcomes.reward) else dynamics.reward.repeat(np.diff(outcomes.row_start))
     ends: Flags | bool = outcomes.terminated if len(outcomes.terminated) else False
     discounted = undiscounted = reward
@@ -140,7 +139,7 @@ class SampledExperience:
         self.simulator, self.mdp, self.discount = simulator, mdp, discount
         self.state_start, self.action = mdp.dynamics.state_start, mdp.dynamics.action
         self.model = model = _sampling_model(mdp, discount, simulator.max_episode_steps)
-        if is_terminal(mdp.dynamics)[model.starts].all():
+        if mdp.dynamics.is_terminal()[model.starts].all():
             raise InputError(
                 f"{mdp.name} starts in a terminal state, so nothing can be tried. Change its start."
             )
@@ -228,8 +227,8 @@ class SampledExperience:
             )
 
     def _check_complete(self, probabilities: Floats) -> None:
-        chain = chain_of(self.mdp.dynamics, probabilities)
-        missing = is_terminal(chain) & ~is_terminal(self.mdp.dynamics)
+        chain = induced_chain(self.mdp.dynamics, probabilities)
+        missing = chain.is_terminal() & ~self.mdp.dynamics.is_terminal()
         if missing.any() and (distances(chain, missing)[0][self.model.starts] >= 0).any():
             state = short_repr(self.mdp.states[missing.argmax()])
             raise InputError(
