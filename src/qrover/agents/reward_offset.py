@@ -18,7 +18,7 @@ from qrover.rl import Tensor
 SAMPLE = 100  # rewards, after which the offset is fixed, if they have varied
 # In standard deviations of the rewards:
 HARMLESS = 2.0  # a smaller offset is left as it is
-OPTIMISM = 10.0  # of a cost, this much is kept until an ending is found: it makes new states attractive
+OPTIMISM = 10.0  # until an episode terminates, rewards stay this negative, so that new states attract
 
 
 class OffsetStatistics(NamedTuple):

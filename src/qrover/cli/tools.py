@@ -11,7 +11,7 @@ from qrover.cli.output import print_json, print_record, print_saved, print_table
 from qrover.core.errors import InputError, did_you_mean
 
 if TYPE_CHECKING:
-    from qrover.problems.registry import Problem
+    from qrover.problems.registry import BuiltIn
 
 BANDIT_EXAMPLES = [
     "qrover bandit 0.1 0.5 0.9",
@@ -81,7 +81,7 @@ def run_problems(arguments: argparse.Namespace) -> None:
         raise InputError(f"there is no problem {arguments.name!r}. {did_you_mean(arguments.name, listed)}")
 
 
-def _print_problems(problems: list["Problem"], as_json: bool) -> None:
+def _print_problems(problems: list["BuiltIn"], as_json: bool) -> None:
     if as_json:
         print_json({"problems": [_problem_json(problem) for problem in problems]})
         return
@@ -89,7 +89,7 @@ def _print_problems(problems: list["Problem"], as_json: bool) -> None:
     print("See the parameters of one with: qrover problems NAME")
 
 
-def _print_problem(problem: "Problem", command: str, flag: str, as_json: bool) -> None:
+def _print_problem(problem: "BuiltIn", command: str, flag: str, as_json: bool) -> None:
     if as_json:
         print_json(_problem_json(problem))
         return
@@ -103,7 +103,7 @@ def _print_problem(problem: "Problem", command: str, flag: str, as_json: bool) -
     print(f"Try: {example}")
 
 
-def _problem_json(problem: "Problem") -> dict[str, object]:
+def _problem_json(problem: "BuiltIn") -> dict[str, object]:
     parameters = {each.name: {"default": each.default, "help": each.help} for each in problem.parameters}
     return {"name": problem.name, "summary": problem.summary, "parameters": parameters}
 

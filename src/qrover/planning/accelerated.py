@@ -14,7 +14,7 @@ import numpy as np
 from qrover.core.arrays import Flags, Floats, Indices
 from qrover.core.jit import kernel
 from qrover.mdp.dynamics import Dynamics
-from qrover.planning.bellman import EPSILON, ONE, span, without_self_loop
+from qrover.planning.bellman import MACHINE_EPSILON, ONE, index_range, without_self_loop
 from qrover.planning.dispatch import run_kernel
 from qrover.planning.graph import (
     StrongComponents,
@@ -287,7 +287,7 @@ def _gauss_seidel(
             change, magnitude = 0.0, 0.0
             for place in range(np.uint64(begin[index]), np.uint64(end[index])):
                 state = np.uint32(order[place])
-                first, last = span(dynamics.state_start, state)
+                first, last = index_range(dynamics.state_start, state)
                 best, best_row = -np.inf if first < last else dynamics.terminal_value[state], first
                 if first < last and not full:
                     first, last = np.uint64(rows[state]), np.uint64(rows[state]) + ONE
@@ -298,7 +298,7 @@ def _gauss_seidel(
                 change, magnitude = max(change, abs(best - values[state])), max(magnitude, abs(best))
                 values[state], rows[state] = best, best_row
                 steps += 1 + dynamics.row_start[last] - dynamics.row_start[first]
-            sweeps, converged = sweeps + 1, change <= max(target, 4 * EPSILON * magnitude)
+            sweeps, converged = sweeps + 1, change <= max(target, 4 * MACHINE_EPSILON * magnitude)
             if end[index] - begin[index] == 1 or (full and converged):
                 break
             if sweeps >= max_sweeps and steps >= MAX_COMPONENT_STEPS:

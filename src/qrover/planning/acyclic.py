@@ -13,11 +13,11 @@ from qrover.core.arrays import Floats, Indices
 from qrover.core.jit import kernel
 from qrover.mdp.dynamics import Dynamics
 from qrover.planning.bellman import (
-    EPSILON,
+    MACHINE_EPSILON,
     ONE,
     advantage,
     expected_value,
-    span,
+    index_range,
     without_self_loop,
 )
 from qrover.planning.dispatch import run_kernel
@@ -25,7 +25,7 @@ from qrover.planning.plan import Plan
 
 LARGEST_VALUE = 1e290  # above this, an overflow could pass for a true infinity
 PREFETCHED_STATES = 64
-TIE = 64 * EPSILON  # of a value: the most that rounding is taken to have put between equal actions
+TIE = 64 * MACHINE_EPSILON  # of a value: the most that rounding is taken to have put between equal actions
 
 
 def solve_acyclic(dynamics: Dynamics, order: Indices) -> Plan | None:
@@ -64,7 +64,7 @@ def _backward_pass(
         if place % PREFETCHED_STATES == 0 and abs(order[min(place + 1, len(order) - 1)] - order[place]) > 1:
             _prefetch(dynamics, order[place : place + PREFETCHED_STATES], values, rows, q, correction, error)
         state = np.uint32(order[place])
-        first, last = span(dynamics.state_start, state)
+        first, last = index_range(dynamics.state_start, state)
         best = -np.inf if first < last else dynamics.terminal_value[state]
         for row in range(first, last):
             q[row], leaving[row - first] = without_self_loop(dynamics, row, state, 1.0, values)
@@ -76,28 +76,30 @@ def _backward_pass(
         magnitude = max(magnitude, abs(best) if best > -np.inf else 0.0)
 
         # The rows within this margin of the best are compared again, by their advantages.
-        margin = 2 * largest_miss + 8 * (row_start[last] - row_start[first] + 4) * EPSILON * magnitude
+        margin = 2 * largest_miss + 8 * (row_start[last] - row_start[first] + 4) * MACHINE_EPSILON * magnitude
         chosen_rise, chosen_error, highest_rise = -np.inf, 0.0, -np.inf
         for row in range(first, last):
             earned, leaves = q[row], leaving[row - first]
             q[row] = earned + (1 - leaves) * best if best > -np.inf else best
             if best == -np.inf or (earned / leaves if earned != 0 else 0.0) < best - margin:
                 continue
-            rise, rounding = -best, 0.0  # staying for ever at no cost is worth 0
+            expected_change, rounding = -best, 0.0  # staying for ever at no cost is worth 0
             if leaves > 0:
                 begin, end = row_start[row], row_start[row + ONE]
-                rise, rounding = advantage(dynamics, row, best, 1.0, values)
-                rise = (rise + expected_value(begin, end, next_state, probability, correction)) / leaves
+                expected_change, rounding = advantage(dynamics, row, best, 1.0, values)
+                expected_change = (
+                    expected_change + expected_value(begin, end, next_state, probability, correction)
+                ) / leaves
                 rounding = (rounding + expected_value(begin, end, next_state, probability, error)) / leaves
-                rounding += 4 * (end - begin + 1) * EPSILON * (abs(rise) + rounding)
-            highest_rise = max(highest_rise, rise + rounding)
-            if rise > chosen_rise + min(
+                rounding += 4 * (end - begin + 1) * MACHINE_EPSILON * (abs(expected_change) + rounding)
+            highest_rise = max(highest_rise, expected_change + rounding)
+            if expected_change > chosen_rise + min(
                 rounding + chosen_error, TIE * (abs(best) + abs(dynamics.reward[row]))
             ):
-                chosen_rise, chosen_error, rows[state] = rise, rounding, row
+                chosen_rise, chosen_error, rows[state] = expected_change, rounding, row
         if chosen_rise > -np.inf:
             correction[state], error[state] = chosen_rise, max(chosen_error, highest_rise - chosen_rise)
-            bound = max(bound, error[state] + EPSILON * abs(best))
+            bound = max(bound, error[state] + MACHINE_EPSILON * abs(best))
             largest_miss = max(largest_miss, error[state] + abs(chosen_rise))
     return bound if magnitude < LARGEST_VALUE else np.inf
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from qrover.core.arrays import Flags, Floats, Indices
 from qrover.mdp.dynamics import Dynamics
-from qrover.planning.bellman import EPSILON, chosen_values, q_values, residual_mdp
+from qrover.planning.bellman import MACHINE_EPSILON, chosen_values, q_values, residual_mdp
 from qrover.planning.end_components import (
     ComponentGains,
     EndComponents,
@@ -128,7 +128,7 @@ def _maximise_bias(
     optimality equations, over the actions that satisfy the first (Puterman, section 9.1).
     """
     gain, rows = policy.gain, policy.rows
-    margin = _tie_margin(gain, 2 * policy.error + 8 * EPSILON * np.abs(gain).max())
+    margin = _tie_margin(gain, 2 * policy.error + 8 * MACHINE_EPSILON * np.abs(gain).max())
     keeps_gain = gain_change >= -dynamics.for_rows(margin)
     keeps_gain[rows[rows >= 0]] = True
     usable = np.flatnonzero(keeps_gain & ~dynamics.for_rows(stays))

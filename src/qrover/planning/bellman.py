@@ -13,7 +13,7 @@ from qrover.planning.dispatch import run_over_states
 
 Index = int | np.integer
 
-EPSILON = float(np.finfo(float).eps)
+MACHINE_EPSILON = float(np.finfo(float).eps)
 ONE = np.uint64(1)  # adding a plain 1 would make an unsigned index signed
 
 
@@ -23,7 +23,7 @@ def bellman_backup(dynamics: Dynamics, state: int, discount: float, values: Floa
 
     Here Q(s, a) = r(s, a) + γ Σ P(s' | s, a) V(s'). The state's Q-values are left in its rows of `q`.
     """
-    first, last = span(dynamics.state_start, state)
+    first, last = index_range(dynamics.state_start, state)
     best = -np.inf if first < last else dynamics.terminal_value[state]
     for row in range(first, last):
         q[row] = value = q_value(dynamics, row, discount, values)
@@ -36,7 +36,7 @@ def q_value(dynamics: Dynamics, row: int, discount: float, values: Floats) -> fl
     """Q(s, a) = r(s, a) + γ Σ P(s' | s, a) V(s'), for the row of (s, a)."""
     if discount == 0:
         return dynamics.reward[row]
-    begin, end = span(dynamics.row_start, row)
+    begin, end = index_range(dynamics.row_start, row)
     next_value = expected_value(begin, end, dynamics.next_state, dynamics.probability, values)
     return dynamics.reward[row] + discount * next_value
 
@@ -68,15 +68,17 @@ def advantage(
 
     It adds up differences between values, so that the error follows those and not the values' size.
     """
-    begin, end = span(dynamics.row_start, row)
-    rise, absolute_rise = 0.0, 0.0
+    begin, end = index_range(dynamics.row_start, row)
+    expected_change, absolute_change = 0.0, 0.0
     for k in range(begin, end):
         term = dynamics.probability[k] * (values[np.uint32(dynamics.next_state[k])] - value)
-        rise += term
-        absolute_rise += abs(term)
-    reward, lost = dynamics.reward[row], ((1 - discount) + discount * dynamics.ending[row]) * value
-    sum_error = (3 * np.int64(end - begin) + 4) * EPSILON * absolute_rise
-    return reward + (discount * rise - lost), sum_error + 4 * EPSILON * abs(lost) + 4 * EPSILON * abs(reward)
+        expected_change += term
+        absolute_change += abs(term)
+    reward, decay = dynamics.reward[row], ((1 - discount) + discount * dynamics.ending[row]) * value
+    sum_error = (3 * np.int64(end - begin) + 4) * MACHINE_EPSILON * absolute_change
+    return reward + (discount * expected_change - decay), sum_error + 4 * MACHINE_EPSILON * abs(
+        decay
+    ) + 4 * MACHINE_EPSILON * abs(reward)
 
 
 @register_jitable(forceinline=True)
@@ -88,7 +90,7 @@ def without_self_loop(
     To repeat the row until it leaves is worth the first divided by the second, which is the Jacobi form of
     the backup (Puterman, section 6.3).
     """
-    begin, end = span(dynamics.row_start, row)
+    begin, end = index_range(dynamics.row_start, row)
     total, leaving = 0.0, dynamics.ending[row]
     for k in range(begin, end):
         next_state = np.uint32(dynamics.next_state[k])
@@ -99,7 +101,7 @@ def without_self_loop(
 
 
 @register_jitable(forceinline=True)
-def span(start: Indices, item: Index) -> tuple[np.uint64, np.uint64]:
+def index_range(start: Indices, item: Index) -> tuple[np.uint64, np.uint64]:
     """Where the rows of a state, or the outcomes of a row, begin and end."""
     return np.uint64(start[np.uint64(item)]), np.uint64(start[np.uint64(item) + ONE])
 
@@ -134,7 +136,7 @@ def residual_mdp(dynamics: Dynamics, discount: float, values: Floats) -> tuple[D
     """The model whose optimal values are V* - V, and a bound on the rounding error in each of its rewards.
 
     Its rewards are the advantages Q - V, as in reward shaping with the potential V (Ng, Harada and Russell,
-    1999). They are tiny near the optimum, so solving it finds the digits that were lost in adding up large
+    1999). They are tiny near the optimum, so solving it finds the digits that were decay in adding up large
     values. `values` must be exact in the terminal states.
     """
     reward, rounding = np.empty(dynamics.row_count), np.empty(dynamics.row_count)
@@ -156,7 +158,7 @@ def _fill_greedy_rows(
 ) -> None:
     state_start = dynamics.state_start
     for state in range(np.uint64(first), np.uint64(last)):
-        begin, end = span(state_start, state)
+        begin, end = index_range(state_start, state)
         best = -np.inf
         for row in range(begin, end):
             best = q[row] if q[row] > best else best

@@ -10,7 +10,7 @@ from qrover.core.arrays import Floats
 from qrover.core.errors import InputError
 from qrover.mdp.dynamics import Dynamics
 from qrover.planning.accelerated import adaptive_policy_iteration
-from qrover.planning.bellman import EPSILON, chosen_values, greedy_rows
+from qrover.planning.bellman import MACHINE_EPSILON, chosen_values, greedy_rows
 from qrover.planning.iteration import modified_policy_iteration, policy_iteration, value_iteration
 from qrover.planning.plan import Iterate, Plan, SolverOptions, needs_more_digits, undo_false_ties
 from qrover.planning.refinement import IterativeRefinement
@@ -79,7 +79,7 @@ def _error_bound(sweeper: Sweeper) -> tuple[float, float]:
         residual = sweeper.residual
         shift = (sweeper.min_change + sweeper.max_change) / 2 * discount / (1 - discount)
     rounding = sweeper.rounding_at(sweeper.magnitude + abs(shift))
-    return shift, (discount * residual + rounding) / (1 - discount) * (1 + 4 * EPSILON)
+    return shift, (discount * residual + rounding) / (1 - discount) * (1 + 4 * MACHINE_EPSILON)
 
 
 def _plan(sweeper: Sweeper, options: SolverOptions, shift: float, bound: float) -> Plan:

@@ -13,7 +13,7 @@ import numpy as np
 from qrover.core.arrays import Flags, Floats, Indices
 from qrover.mdp.dynamics import Dynamics
 from qrover.planning.accelerated import adaptive_policy_iteration
-from qrover.planning.bellman import EPSILON, chosen_values, greedy_rows, greedy_values, residual_mdp
+from qrover.planning.bellman import MACHINE_EPSILON, chosen_values, greedy_rows, greedy_values, residual_mdp
 from qrover.planning.graph import (
     attractor,
     policy_chain,
@@ -156,7 +156,7 @@ def gain_signs(
 
 def _wanted_error(gain: Floats, options: SolverOptions) -> Floats:
     """A rare reward makes a gain far smaller than the rewards that the tolerance was fitted to."""
-    least = EPSILON * options.tolerance if options.refine_small_values else options.tolerance
+    least = MACHINE_EPSILON * options.tolerance if options.refine_small_values else options.tolerance
     return np.clip(TOLERANCE * np.abs(gain), least, options.tolerance) / 4
 
 
@@ -223,4 +223,4 @@ def _refine_gains(
 
 def _midpoint(low: Floats, high: Floats) -> tuple[Floats, Floats]:
     """The middle of each interval, and the distance to its ends, rounded up."""
-    return (low + high) / 2, (high - low) / 2 + 2 * EPSILON * np.maximum(np.abs(low), np.abs(high))
+    return (low + high) / 2, (high - low) / 2 + 2 * MACHINE_EPSILON * np.maximum(np.abs(low), np.abs(high))

@@ -10,7 +10,7 @@ import numpy as np
 
 from qrover.core.arrays import Flags, Floats, Indices
 from qrover.mdp.dynamics import Dynamics, Outcomes, row_sums
-from qrover.planning.bellman import EPSILON, q_values
+from qrover.planning.bellman import MACHINE_EPSILON, q_values
 from qrover.planning.end_components import EndComponents, Quotient, gain_signs, maximal_end_components
 from qrover.planning.graph import (
     attractor,
@@ -56,7 +56,7 @@ def zero_fair_bets(model: Dynamics, outcomes: Outcomes) -> Dynamics:
     if not len(outcomes.reward) or not outcomes.reward.min() < 0 < outcomes.reward.max():
         return model
     stakes = row_sums(outcomes.row_start, outcomes.probability * np.abs(outcomes.reward))
-    fair = np.abs(model.reward) <= 2 * EPSILON * stakes
+    fair = np.abs(model.reward) <= 2 * MACHINE_EPSILON * stakes
     if not model.reward[fair].any():
         return model
     reward = model.reward.copy()

@@ -9,7 +9,7 @@ import numpy as np
 from qrover.core.arrays import Flags, Floats, Indices
 from qrover.core.errors import NotConverged
 from qrover.mdp.dynamics import Dynamics
-from qrover.planning.bellman import EPSILON, greedy_rows, greedy_values
+from qrover.planning.bellman import MACHINE_EPSILON, greedy_rows, greedy_values
 from qrover.planning.settings import Method
 from qrover.planning.sweeper import Sweeper
 
@@ -92,7 +92,7 @@ def default_tolerance(dynamics: Dynamics) -> float:
     if not len(levels):
         return TOLERANCE
     typical, distances = float(np.median(np.abs(rewards))), np.abs(levels - levels[len(levels) // 2])
-    distances = distances[distances > 64 * EPSILON * np.abs(levels)]
+    distances = distances[distances > 64 * MACHINE_EPSILON * np.abs(levels)]
     spread = float(np.median(distances)) if len(distances) else 1.0
     return max(TOLERANCE * min(1.0, typical, spread), np.finfo(float).tiny)
 

@@ -23,7 +23,14 @@ import numpy as np
 from qrover.core.arrays import Floats, Indices
 from qrover.mdp.dynamics import Dynamics
 from qrover.planning.accelerated import adaptive_policy_iteration
-from qrover.planning.bellman import EPSILON, chosen_values, greedy_rows, greedy_values, q_values, residual_mdp
+from qrover.planning.bellman import (
+    MACHINE_EPSILON,
+    chosen_values,
+    greedy_rows,
+    greedy_values,
+    q_values,
+    residual_mdp,
+)
 from qrover.planning.graph import StrongComponents, cannot_terminate
 from qrover.planning.plan import Iterate, Plan, SolverOptions, needs_more_digits
 from qrover.planning.sweeper import Sweeper
@@ -54,7 +61,9 @@ def certify(
     residual = float(np.abs(greedy_values(model, model.reward)).max())
     policy_rounding = float(rounding[rows[rows >= 0]].max(initial=0.0))
     # Of actions that only the residual or rounding tells apart, the first wins, unless all else has failed.
-    tie = np.minimum(policy_rounding, 16 * EPSILON * np.abs(values)) * (bonus_share > BONUS_SHARES[-1])
+    tie = np.minimum(policy_rounding, 16 * MACHINE_EPSILON * np.abs(values)) * (
+        bonus_share > BONUS_SHARES[-1]
+    )
     chosen = greedy_rows(model, model.reward, residual + tie)
     if options.discount == 1 and (chosen != rows).any():
         chosen = np.where(cannot_terminate(model, chosen), rows, chosen)
@@ -165,7 +174,7 @@ class IterativeRefinement:
         self.residual_model, rounding = residual_mdp(self.residual_model, self.options.discount, correction)
         self.values = self.values + correction
         self.reward_rounding += rounding
-        self._value_rounding += EPSILON / 2 * float(np.abs(self.values).max())
+        self._value_rounding += MACHINE_EPSILON / 2 * float(np.abs(self.values).max())
 
     def _uncertified_plan(self, values: Floats, sweeper: Sweeper) -> Plan:
         return self._plan(values + sweeper.arrays().new_values, sweeper.arrays().rows.copy(), math.inf)

@@ -10,7 +10,7 @@ from qrover.core.arrays import Floats, Indices
 from qrover.core.errors import InputError, NotConverged
 from qrover.mdp.dynamics import Dynamics
 from qrover.planning.average import solve_average
-from qrover.planning.bellman import EPSILON, greedy_rows, greedy_values, q_values
+from qrover.planning.bellman import MACHINE_EPSILON, greedy_rows, greedy_values, q_values
 from qrover.planning.discounted import backward_induction, solve_discounted
 from qrover.planning.graph import cannot_terminate, reaching_policy, take_rows
 from qrover.planning.infinite_values import split_off_infinite
@@ -137,7 +137,7 @@ def improve_policy(dynamics: Dynamics, discount: float, values: Floats) -> Greed
 
     At discount 1, where that one would never terminate, it takes an equal one that does.
     """
-    q, margin = q_values(dynamics, discount, values), 64 * EPSILON * largest_finite(values)
+    q, margin = q_values(dynamics, discount, values), 64 * MACHINE_EPSILON * largest_finite(values)
     ranked = np.fmax(q, -np.inf)  # NaN comes last
     best = greedy_values(dynamics, ranked)
     rows = undo_false_ties(dynamics, ranked, best, greedy_rows(dynamics, ranked, margin), margin)

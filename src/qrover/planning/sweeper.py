@@ -9,11 +9,11 @@ from qrover.core.arrays import Floats, Indices
 from qrover.core.jit import kernel
 from qrover.mdp.dynamics import Dynamics
 from qrover.planning.bellman import (
-    EPSILON,
+    MACHINE_EPSILON,
     bellman_backup,
     expected_value,
     first_row_reaching,
-    span,
+    index_range,
 )
 from qrover.planning.dispatch import run_over_states
 
@@ -89,14 +89,14 @@ class Sweeper:
     def rounding_at(self, magnitude: float) -> float:
         # For each outcome, a row may miss a sum of 1 by 2 epsilon, and adding it up costs 1 more.
         # A huge penalty does not count, as its row is never near the best.
-        return (3 * self._longest_row + 6) * EPSILON * magnitude
+        return (3 * self._longest_row + 6) * MACHINE_EPSILON * magnitude
 
     def converged(self, target: float) -> bool:
         """Whether the residual is within the target or lost in rounding, or the values have overflowed."""
         return not self.residual > max(target, self.rounding)
 
     def extrapolated_values(self) -> Floats:
-        """V, plus all that the change which every state shares would come to in later sweeps."""
+        """V + midrange(T V - V) / (1 - γ): V plus the change that all states will share in later sweeps."""
         shift = (self.min_change + self.max_change) / 2 / (1 - self.discount) if self.use_span else 0.0
         return self.arrays().values + shift
 
@@ -190,7 +190,7 @@ def _sweep(
     low, high, magnitude, changed = np.inf, -np.inf, 0.0, 0
     for state in range(np.uint64(first), np.uint64(last)):
         new_values[state] = best = bellman_backup(dynamics, state, discount, values, q)
-        begin, end = span(dynamics.state_start, state)
+        begin, end = index_range(dynamics.state_start, state)
         if begin < end and (rows[state] < 0 or q[rows[state]] < best - margin):
             rows[state] = first_row_reaching(q, dynamics.state_start[state], best - margin)
             changed += 1
@@ -216,7 +216,7 @@ def _evaluation_sweep(
     for state in range(np.uint64(first), np.uint64(last)):
         row = rows[state]
         if row != packed.rows[state]:
-            begin, end = span(dynamics.row_start, row)
+            begin, end = index_range(dynamics.row_start, row)
             slot = np.uint64(packed.begin[state])
             packed.rows[state], packed.reward[state] = row, dynamics.reward[row]
             packed.end[state] = slot + (end - begin)

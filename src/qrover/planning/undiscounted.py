@@ -16,7 +16,7 @@ from qrover.core.arrays import Flags, Floats, Indices
 from qrover.core.errors import NotConverged
 from qrover.mdp.dynamics import Dynamics
 from qrover.planning.acyclic import solve_acyclic
-from qrover.planning.bellman import EPSILON, chosen_values, q_values
+from qrover.planning.bellman import MACHINE_EPSILON, chosen_values, q_values
 from qrover.planning.end_components import EndComponents, Quotient, maximal_end_components
 from qrover.planning.graph import (
     StrongComponents,
@@ -146,7 +146,7 @@ class _CancellingRefinement(IterativeRefinement):
             chain = policy_chain(dynamics, cancelling_rows)
             component, rows = maximal_end_components(chain)
             absolute_sums = np.bincount(component[component >= 0], np.abs(chain.reward[rows]))
-            self.least_residual = 64 * EPSILON * float(absolute_sums.max())
+            self.least_residual = 64 * MACHINE_EPSILON * float(absolute_sums.max())
 
     def certify(self, rows: Indices, bonus_share: float) -> Certificate:
         if not self.least_residual:
@@ -214,7 +214,7 @@ def _bracket(model: Dynamics, tolerance: float, options: SolverOptions) -> Plan 
             relaxed = _aggregate(model, level=np.round(lower.values / (width * tolerance)))
             upper = solve(relaxed.dynamics)
             above = float((upper.values[relaxed.merged_state] - lower.values).max()) + upper.error_bound
-            bound = min(bound, max(above * (1 + 2 * EPSILON), lower.error_bound))
+            bound = min(bound, max(above * (1 + 2 * MACHINE_EPSILON), lower.error_bound))
         if bound <= tolerance / 2:
             break
     return lower._replace(rows=rows, error_bound=bound)
@@ -254,7 +254,7 @@ def _textbook(
         values = sweeper.arrays().values if by_policies else sweeper.arrays().new_values
         values = values[quotient.merged_state] if on_quotient else values
         error = float(np.abs(values - optimum.values).max())
-        bound = (error + optimum.error_bound) * (1 + 2 * EPSILON)
+        bound = (error + optimum.error_bound) * (1 + 2 * MACHINE_EPSILON)
         yield Iterate.of_sweep(sweeper, bound, functools.partial(plan, values, bound))
         if not by_policies and error <= options.tolerance / 4:
             break
@@ -271,7 +271,7 @@ def _value_iteration_below(sweeper: Sweeper, optimum: Plan) -> Iterator[None]:
 
     At discount 1 the Bellman equation has other solutions there, above the optimum (Puterman, chapter 7).
     """
-    slack = 4 * optimum.error_bound + 64 * EPSILON * float(np.abs(optimum.values).max())
+    slack = 4 * optimum.error_bound + 64 * MACHINE_EPSILON * float(np.abs(optimum.values).max())
     optimal = optimum.q >= sweeper.dynamics.for_rows(optimum.values) - slack
     if not (clipped := maximal_end_components(sweeper.dynamics, optimal).inside).any():
         return value_iteration(sweeper, target=0.0)

@@ -73,10 +73,10 @@ class QNetworkPolicy(NetworkPolicy):
     def scores(self, features: Array) -> Floats:
         hidden = self.network.last_hidden(self.weights, standardise(features, self.scaling))
         q = self.unit * self.network.from_hidden(self.weights, hidden)[0]
-        return q + baseline_of(hidden, self.baseline) if self.baseline else q
+        return q + correction_of(hidden, self.baseline) if self.baseline else q
 
 
-def baseline_of(hidden: Array, weights: Sequence[float]) -> Floats:
+def correction_of(hidden: Array, weights: Sequence[float]) -> Floats:
     """A column, in float64: beside a large offset, float32 could not tell the actions apart."""
     return hidden.dot(np.array(weights[:-1])[:, None]) + weights[-1]
 

@@ -18,15 +18,15 @@ T = TypeVar("T")
 MAX_TRANSITIONS = 200_000_000
 
 
-class Problem(NamedTuple):
+class BuiltIn(NamedTuple):
     name: str
     summary: str
     parameters: tuple[SettingSpec, ...]
     build: Callable[..., Any]  # gives an MDP or, among the SIMULATORS, a Gymnasium environment
 
 
-PROBLEMS: dict[str, Problem] = {}
-SIMULATORS: dict[str, Problem] = {}
+PROBLEMS: dict[str, BuiltIn] = {}
+SIMULATORS: dict[str, BuiltIn] = {}
 
 
 def about(help: str, **bounds: float) -> tuple[str, dict[str, float]]:
@@ -60,7 +60,7 @@ def builtin_simulator(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def _register(
-    listing: dict[str, Problem], function: Callable[P, T], record: Callable[[T, str, JsonObject], None]
+    listing: dict[str, BuiltIn], function: Callable[P, T], record: Callable[[T, str, JsonObject], None]
 ) -> Callable[P, T]:
     name, signature = function.__name__.replace("_", "-"), inspect.signature(function)
     declared = {each.name: _declare(each) for each in signature.parameters.values()}
@@ -78,7 +78,7 @@ def _register(
         return made
 
     summary = (function.__doc__ or "").split("\n")[0]
-    listing[name] = Problem(name, summary, tuple(declared.values()), build)
+    listing[name] = BuiltIn(name, summary, tuple(declared.values()), build)
     return build
 
 

@@ -52,6 +52,7 @@ def ppo_loss(
     """-min(ρ A, clip(ρ, 1 - ε, 1 + ε) A) for each transition, where ρ = π(a|s) / π_old(a|s).
 
     This is the clipped surrogate objective of Schulman, Wolski, Dhariwal, Radford and Klimov (2017), negated.
+    The ratio is capped at exp(10), so that it cannot overflow.
     """
     ratio = xp.exp(xp.minimum(log_probability - old_log_probability, LARGEST_LOG_RATIO))
     return -xp.minimum(ratio * advantage, xp.clip(ratio, 1 - clip, 1 + clip) * advantage)

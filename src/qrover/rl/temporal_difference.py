@@ -97,7 +97,7 @@ def random_argmax(scores: Floats, allowed: Flags, rng: np.void) -> int:
 
 @inner_kernel
 def _argmax_and_tie(scores: Floats, allowed: Flags) -> tuple[int, bool]:
-    """It is written as arithmetic, because the processor would mispredict a branch."""
+    """The first argmax, and whether it is tied. It has no branch, which the processor would mispredict."""
     best, highest, tied = 0, -math.inf, False
     for action in range(len(scores)):
         score = scores[action] if allowed[action] else -math.inf

@@ -197,7 +197,7 @@ def _table_or_linear_learner_from_1(old: Arrays, settings: JsonObject) -> Arrays
 def _agent_from_1(old: Arrays, settings: JsonObject) -> Arrays:
     state_start, control = old["state_start"].view(np.int64), old["control"].view(_CONTROL_1)
     renamed = {"terminations": "endings", "next_row": "promised", "mode": "way", "mode_steps": "spell"}
-    variables = _fields(control, "random", "steps", "leaking", rate_delay="delay", **renamed)
+    variables = _fields(control, "random", "steps", free_self_loop="leaking", rate_delay="delay", **renamed)
     entries = _entries_from_1(old["entries"])
     new = {"state_start": state_start} | nest("entries", entries) | nest("variables", variables)
     if settings["method"] not in ("explore_and_plan", "model_based"):

@@ -30,7 +30,7 @@ from qrover.agents.deep.replay import (
     n_step_transitions,
     one_step_transitions,
 )
-from qrover.agents.deep.scaling import BASELINE_ROWS, Moments, offset_baseline, reward_scale
+from qrover.agents.deep.scaling import CORRECTION_ROWS, Moments, offset_correction, reward_scale
 from qrover.agents.tabulation import tabulate
 from qrover.core.arrays import Array, Arrays, Flags, nest, unnest
 from qrover.core.concurrency import uninterrupted
@@ -265,19 +265,19 @@ class DQNUpdate:
         )
 
 
-def q_baseline(
+def q_offset_correction(
     network: Network, weights: Arrays, scaling: Array | None, offset: float, replay: Arrays
 ) -> list[float]:
     """What the rewards' offset adds to the network's Q-values, from some columns of replay."""
     if not offset:
         return []
     count = len(replay["discount"])
-    rows = np.random.default_rng(0).choice(count, min(count, BASELINE_ROWS), replace=False)
+    rows = np.random.default_rng(0).choice(count, min(count, CORRECTION_ROWS), replace=False)
     hidden, next_hidden = (
         network.last_hidden(weights, standardise(replay[name][rows], scaling))
         for name in ("observation", "next_observation")
     )
-    return offset_baseline(offset, hidden, next_hidden, replay["discount"][rows])
+    return offset_correction(offset, hidden, next_hidden, replay["discount"][rows])
 
 
 class DQN(NetworkLearner[DQNParameters]):
@@ -382,7 +382,9 @@ class DQN(NetworkLearner[DQNParameters]):
             weights,
             scaling=self.scaler.for_policy(self._scaling),
             unit=self.reward_scale,
-            baseline=q_baseline(self.network, weights, self._scaling, self.offset.value, self.replay.state()),
+            baseline=q_offset_correction(
+                self.network, weights, self._scaling, self.offset.value, self.replay.state()
+            ),
         )
         if simulator.mdp is None:
             return policy

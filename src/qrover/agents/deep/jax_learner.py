@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from qrover.agents.deep.dqn import DQNParameters, DQNSettings, DQNUpdate, q_baseline
+from qrover.agents.deep.dqn import DQNParameters, DQNSettings, DQNUpdate, q_offset_correction
 from qrover.agents.deep.jax_dqn import CompiledDQN, PolicyArrays, TrainState, iteration_steps
 from qrover.agents.deep.optimisation import from_named_arrays, jitted, load_jax, named_arrays
 from qrover.agents.deep.scaling import reward_scale
@@ -86,7 +86,9 @@ class MultiSeedDQN:
             )
             unit = float(reward_scale(rewarded, np, offset)) if self.settings.scale_rewards else 1.0
             baseline = (
-                q_baseline(self.network, weights, scaling, offset, self._replay(place)) if offset else []
+                q_offset_correction(self.network, weights, scaling, offset, self._replay(place))
+                if offset
+                else []
             )
             spaces = simulator.observations, simulator.actions
             policies.append(

@@ -109,9 +109,7 @@ class NetworkLearner(Learner, Generic[Parameters]):
     """Python steps the simulator and acts with NumPy, while JAX runs the updates on another core."""
 
     parameters: Parameters  # a named tuple of arrays: all that an update changes
-    average: (
-        Array  # of the acting network over time. Its noise helps it explore, but the average plays better
-    )
+    average: Array  # the Polyak average of the acting network's weights, which plays better than they do
 
     def __init__(
         self,

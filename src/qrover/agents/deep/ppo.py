@@ -16,7 +16,7 @@ from qrover.agents.deep.collector import Trajectories, concatenated
 from qrover.agents.deep.network_learner import NetworkLearner, NetworkSettings, check_memory, network_for
 from qrover.agents.deep.optimisation import AdamState, adamw_step, cached_on_disk
 from qrover.agents.deep.replay import one_step_transitions
-from qrover.agents.deep.scaling import Moments, offset_baseline
+from qrover.agents.deep.scaling import Moments, offset_correction
 from qrover.agents.tabulation import tabulate
 from qrover.core.arrays import Array, Arrays, Flags, Floats, Indices
 from qrover.core.concurrency import uninterrupted
@@ -26,7 +26,7 @@ from qrover.core.settings import setting, with_default
 from qrover.envs.simulator import Simulator
 from qrover.policies.base import Policy
 from qrover.policies.network import Network, standardise
-from qrover.policies.neural import ActionScale, ActorPolicy, ContinuousPolicy, baseline_of, log_softmax
+from qrover.policies.neural import ActionScale, ActorPolicy, ContinuousPolicy, correction_of, log_softmax
 from qrover.policies.spaces import Action, Box, Observation, Values
 from qrover.rl import Tensor
 from qrover.rl.exploration import greedy
@@ -59,7 +59,7 @@ class PPOSettings(PolicyGradientSettings):
     epochs: int = setting(
         6, "passes over each batch of experience; 10 for continuous actions", at_least=1, at_most=1000
     )
-    clip: float = setting(0.25, "how far an update may move an action's probability", above=0)
+    clip: float = setting(0.25, "ε: an update clips each action's probability ratio to 1 ± ε", above=0)
     gae_lambda: float = setting(
         0.96,
         "the λ of GAE: advantages trust rewards at 1, and the critic at 0; 0.98 for continuous actions",
@@ -137,7 +137,7 @@ class PolicyGradientUpdate:
     def distribution(self, actor: ActorWeights, x: Tensor, xp: ModuleType = np) -> tuple[Tensor, Tensor]:
         """The logits of discrete actions; or the means of continuous ones, and their `log_std`.
 
-        With one spread for all states, an agent that must explore in flight can never hold still on landing.
+        A spread that depends on the state allows little noise where precision matters.
         """
         weights, log_std = actor
         outputs, own = self.actor.heads(weights, x, xp)
@@ -148,7 +148,7 @@ class PolicyGradientUpdate:
     def log_probability_and_entropy(
         self, actor: ActorWeights, x: Tensor, action: Tensor, mask: Tensor, xp: ModuleType = np
     ) -> tuple[Tensor, Tensor]:
-        """Of a softmax or a Gaussian, but for constants."""
+        """Of a softmax or a Gaussian. The Gaussian's additive constants are left out."""
         outputs, log_std = self.distribution(actor, x, xp)
         if self.continuous:
             distance = (action - outputs) / xp.exp(log_std)
@@ -244,7 +244,7 @@ class ActorCritic(NetworkLearner[ActorCriticParameters]):
         self.average = self.parameters.actor
         self.collected: list[Trajectories] = []
         self._latest: Trajectories | None = None  # the last that were learned from
-        self._baseline: list[float] = []
+        self._correction: list[float] = []
         self.any_unit = True  # see `ActionScale.of`
         self._fetch_weights()
 
@@ -332,20 +332,20 @@ class ActorCritic(NetworkLearner[ActorCriticParameters]):
     def _hidden(self, features: Array) -> Array:
         return self.update.critic.last_hidden(self._critic, standardise(features, self._scaling))
 
-    def _fit_baseline(self) -> None:
+    def _fit_correction(self) -> None:
         """It rests on the critic's hidden layer, and so is fitted to the critic as it now is."""
         if self._latest:
             seen, offset = one_step_transitions(self._latest, self.discount), self.offset.value
-            self._latest, self._baseline = None, []
+            self._latest, self._correction = None, []
             if offset:
                 hidden, next_hidden = self._hidden(seen.observation), self._hidden(seen.next_observation)
-                self._baseline = offset_baseline(offset, hidden, next_hidden, seen.discount)
+                self._correction = offset_correction(offset, hidden, next_hidden, seen.discount)
 
     def _reported_values(self, observations: Values) -> Floats:
         """The critic's values, with what the rewards' offset adds to them."""
-        self._fit_baseline()
+        self._fit_correction()
         features = self.scaler.centred(self.simulator.observations.encode(observations))
-        added = baseline_of(self._hidden(features), self._baseline)[:, 0] if self._baseline else 0.0
+        added = correction_of(self._hidden(features), self._correction)[:, 0] if self._correction else 0.0
         return self._values(features) + added
 
     def predicted_value(self, policy: Policy, observation: Observation, mask: Flags | None) -> float:
@@ -368,12 +368,12 @@ class ActorCritic(NetworkLearner[ActorCriticParameters]):
         )
 
     def state(self) -> Arrays:
-        self._fit_baseline()
-        return super().state() | {"any_unit": np.array(self.any_unit), "baseline": np.array(self._baseline)}
+        self._fit_correction()
+        return super().state() | {"any_unit": np.array(self.any_unit), "baseline": np.array(self._correction)}
 
     def restore(self, state: Arrays) -> None:
         super().restore(state)
-        self.any_unit, self._baseline = bool(state["any_unit"]), state["baseline"].tolist()
+        self.any_unit, self._correction = bool(state["any_unit"]), state["baseline"].tolist()
         self._fetch_weights()
 
 

@@ -10,8 +10,8 @@ from qrover.policies.spaces import NO_BOUND, Box, Space
 from qrover.rl import Tensor
 
 REWARDS_AN_OUTPUT = 4.0  # an output of 1 stands for so many typical rewards, which keeps outputs near 1
-BASELINE_ROWS = 2_048
-BASELINE_RIDGE = 1e-6
+CORRECTION_ROWS = 2_048
+CORRECTION_RIDGE = 1e-6
 
 
 def merged_moments(moments: Tensor, rows: Tensor, xp: ModuleType = np) -> Tensor:
@@ -30,15 +30,15 @@ def reward_scale(moments: Tensor, xp: ModuleType = np, offset: Tensor = 0.0) -> 
     return xp.where(size > 0, REWARDS_AN_OUTPUT * size, 1.0)
 
 
-def offset_baseline(offset: float, hidden: Array, next_hidden: Array, discount: Floats) -> list[float]:
-    """What `offset` in each reward adds to a value, as `baseline_of` takes it.
+def offset_correction(offset: float, hidden: Array, next_hidden: Array, discount: Floats) -> list[float]:
+    """What `offset` in each reward adds to a value, as `correction_of` takes it.
 
     It is found by least-squares TD (Bradtke and Barto, 1996), from the last hidden layer before and
     after some transitions.
     """
     centre = hidden.mean(0, dtype=float)
     hidden, next_hidden = (np.column_stack([x - centre, np.ones(len(x))]) for x in (hidden, next_hidden))
-    ridge = BASELINE_RIDGE * np.diag([*np.ones(len(centre)), 0])
+    ridge = CORRECTION_RIDGE * np.diag([*np.ones(len(centre)), 0])
     system = hidden.T @ (hidden - discount[:, None] * next_hidden) / len(hidden) + ridge
     *slopes, constant = offset * np.linalg.lstsq(system, hidden.mean(0))[0]
     return [*map(float, slopes), float(constant - centre @ slopes)]

@@ -10,8 +10,8 @@ from qrover.core.jit import inner_kernel
 from qrover.rl.exploration import exponential_schedule, linear_schedule
 from qrover.rl.temporal_difference import epsilon_greedy, max_q, random_action, random_argmax, uniform
 
-GREEDY, EPSILON, SOFTMAX, BONUS, NOVELTY, OPTIMISM, RANDOM = range(7)  # checkpoints hold these numbers
-STRATEGIES = {"novelty": NOVELTY, "epsilon": EPSILON, "softmax": SOFTMAX, "bonus": BONUS}
+GREEDY, EPSILON_GREEDY, SOFTMAX, BONUS, NOVELTY, OPTIMISM, RANDOM = range(7)  # checkpoints hold these numbers
+STRATEGIES = {"novelty": NOVELTY, "epsilon": EPSILON_GREEDY, "softmax": SOFTMAX, "bonus": BONUS}
 
 GREEDY_SHARE, RANDOM_SHARE = 0.4, 0.2  # of the modes of exploration by novelty
 LONGEST_MODE = 10_000  # steps
@@ -51,7 +51,7 @@ def select_row(table: QTable, state: int) -> int:
         if strategy == NOVELTY:
             return first + random_argmax(entries["novelty"], allowed, variables)
     q = _mean_q(entries, table.second[first:last], table.scores) if len(table.second) else entries["q"]
-    if strategy == EPSILON:
+    if strategy == EPSILON_GREEDY:
         return first + epsilon_greedy(q, allowed, epsilon_at(parameters, variables["steps"]), variables)
     if strategy != GREEDY:
         revisits = table.plan[first]["min_visits"] if strategy == OPTIMISM else 0.0

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qrover.agents.tabular.agent import make_agent
-from qrover.agents.tabular.exploration import EPSILON, epsilon_at
+from qrover.agents.tabular.exploration import EPSILON_GREEDY, epsilon_at
 from qrover.agents.tabular.sampling import SampledExperience, known_model, row_probabilities
 from qrover.agents.tabular.settings import TableSettings
 from qrover.agents.tabular.stepping import SteppedExperience, labels_of, state_labels
@@ -30,7 +30,7 @@ from qrover.training.history import FEWEST_STEPS_A_ROW
 from qrover.training.learner import Learner, greedy_value
 
 UNCACHED_ROWS = 100_000  # beyond these, a step waits on memory and takes ten times as long
-# These ask for a textbook's rule, whose start at 0 or at a given value is meant in the rewards as they are.
+# These settings ask for the textbook's rule, so they turn off the centring of rewards.
 _TEXTBOOK_SETTINGS = {"learning_rate", "learning_rate_power", "initial_value"}
 
 CHECK_GROWTH = 1.5  # of the steps, from one check of convergence to the next
@@ -180,7 +180,7 @@ class TabularLearner(Learner):
 
     def metrics(self) -> dict[str, float]:
         metrics, parameters = self.experience.metrics(), self.agent.table.parameters
-        if parameters.exploration == EPSILON:
+        if parameters.exploration == EPSILON_GREEDY:
             metrics["epsilon"] = epsilon_at(parameters, self.agent.steps)
         if self.exact and self.exact.is_affordable(self.steps):
             metrics |= self.exact.regret(self.agent.visits)

@@ -179,7 +179,7 @@ class SteppedExperience:
         """Begin an episode in each env."""
         envs, self._update_and_act = self.rollout.envs, step_function(agent)
         self.rollout.reset(derive_seed(self.seed, "training", agent.steps))
-        with _blaming(self.simulator):
+        with _as_simulator_error(self.simulator):
             if isinstance(envs, SerialVectorEnv):
                 self._single = SingleEnvLoop(
                     self.simulator, envs, self.index, agent.set_mask, self._update_and_act
@@ -225,7 +225,7 @@ class SteppedExperience:
     def _train_on_single_env(self, loop: SingleEnvLoop, steps: int) -> None:
         """The rollout takes no step here, but still keeps count of the episodes."""
         rollout, centred = self.rollout, self._centred if self.offset.may_apply else None
-        with _blaming(self.simulator):
+        with _as_simulator_error(self.simulator):
             while steps > 0 and not rollout.deadline.passed:
                 steps -= loop.run(steps, centred)
                 rollout.returns[0], rollout.lengths[0] = loop.total, loop.length
@@ -282,10 +282,10 @@ class SteppedExperience:
             return
         envs.reset(seed, 1)  # to seed every episode would take longer than to play a short one
         actor, played, starts, steps = _GreedyActor(policy, self.discount), [], [], 0
-        with _blaming(self.simulator):
+        with _as_simulator_error(self.simulator):
             loop = SingleEnvLoop(self.simulator, envs, self.index, actor.set_mask, actor.step)
         for number in range(count):
-            with _blaming(self.simulator):
+            with _as_simulator_error(self.simulator):
                 if number:
                     loop.restart()
                 if number < KEPT_STARTS:
@@ -346,7 +346,7 @@ class _GreedyActor:
 
 
 @contextlib.contextmanager
-def _blaming(simulator: Simulator) -> Iterator[None]:
+def _as_simulator_error(simulator: Simulator) -> Iterator[None]:
     try:
         yield
     except Exception as error:

@@ -49,7 +49,7 @@ VARIABLES = np.dtype(
         ("mode", "i8"),  # of exploration by novelty
         ("mode_steps", "i8"),  # that are left in that mode
         ("rate_delay", "f8"),  # the learning rate's delay, which shortens where episodes are short
-        ("leaking", "?"),  # a step that pays nothing and changes nothing has been seen
+        ("free_self_loop", "?"),  # a step that pays nothing and changes nothing has been seen
     ],
     align=True,
 )

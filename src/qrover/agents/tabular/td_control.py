@@ -12,7 +12,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from qrover.agents.tabular.exploration import EPSILON, SOFTMAX, STRATEGIES, epsilon_at
+from qrover.agents.tabular.exploration import EPSILON_GREEDY, SOFTMAX, STRATEGIES, epsilon_at
 from qrover.agents.tabular.settings import DynaSettings, QLearningSettings, RateSchedule
 from qrover.agents.tabular.table import (
     MEMORY,
@@ -44,10 +44,16 @@ from qrover.rl.temporal_difference import (
 )
 
 Q_LEARNING, SARSA, EXPECTED_SARSA, DOUBLE_Q = range(4)
-_RULES = {"sarsa": SARSA, "expected_sarsa": EXPECTED_SARSA, "double_q": DOUBLE_Q}
+_RULES = {
+    "q_learning": Q_LEARNING,
+    "dyna": Q_LEARNING,
+    "sarsa": SARSA,
+    "expected_sarsa": EXPECTED_SARSA,
+    "double_q": DOUBLE_Q,
+}
 
 EPSILON_STEPS = 100_000
-LEAK = 0.3
+EXTRA_DISCOUNT = 0.3
 SHORTEST_DELAY = 10.0
 
 
@@ -79,7 +85,7 @@ def td_control_step(table: QTable, rule: int, row: int, reward: float, next_stat
             target = double_q_target(reward, next_q, other[first:last]["q"], allowed, discount, terminated)
         elif uses_next_action(rule, parameters.exploration):
             target = sarsa_target(reward, next_q, variables["next_row"] - first, discount, terminated)
-        elif parameters.exploration == EPSILON:
+        elif parameters.exploration == EPSILON_GREEDY:  # this and the last branch are expected SARSA
             epsilon = epsilon_at(parameters, variables["steps"])
             target = expected_sarsa_target(reward, next_q, allowed, epsilon, discount, terminated)
         else:
@@ -87,7 +93,7 @@ def td_control_step(table: QTable, rule: int, row: int, reward: float, next_stat
             target = td_target(reward, next_value, discount, terminated)
 
         if discount == 1 and reward == 0 and target > 0:
-            variables["leaking"] |= rate.averaged and first <= row < last
+            variables["free_self_loop"] |= rate.averaged and first <= row < last
             target *= _zero_reward_discount(variables, table.entries[row]["has_effect"], entry["updates"])
         update_entry(entry, target, rate)
 
@@ -95,7 +101,9 @@ def td_control_step(table: QTable, rule: int, row: int, reward: float, next_stat
 @inner_kernel
 def uses_next_action(rule: int, exploration: int) -> bool:
     """Expected SARSA is SARSA where the exploration has no simple expectation."""
-    return rule == SARSA or (rule == EXPECTED_SARSA and exploration != EPSILON and exploration != SOFTMAX)
+    return rule == SARSA or (
+        rule == EXPECTED_SARSA and exploration != EPSILON_GREEDY and exploration != SOFTMAX
+    )
 
 
 @inner_kernel
@@ -133,12 +141,16 @@ def _shorten_rate_delay(variables: np.void, horizon: float) -> None:
 def _zero_reward_discount(variables: np.void, has_effect: bool, updates: float) -> float:
     """At discount 1, a loop that costs nothing would keep any overestimate, and look as good as finishing.
 
-    So a row that only ever stands still is worth nothing. Once such a step has been seen (`leaking`), the
-    default rate also discounts other steps without reward, by a leak that vanishes as the noise does.
+    So a step with no reward that never leaves its state has the target 0. Once one has been seen, the
+    default rate also discounts other steps without reward, by an amount that vanishes as the noise does.
     """
     if not has_effect:
         return 0.0
-    return 1 - LEAK / math.sqrt(variables["rate_delay"] + updates) if variables["leaking"] else 1.0
+    return (
+        1 - EXTRA_DISCOUNT / math.sqrt(variables["rate_delay"] + updates)
+        if variables["free_self_loop"]
+        else 1.0
+    )
 
 
 class TDAgent(TabularAgent):
@@ -153,7 +165,7 @@ class TDAgent(TabularAgent):
         steps: int | None,
         cost: bool,
     ) -> None:
-        self.td_rule = _RULES.get(settings.method, Q_LEARNING)
+        self.td_rule = _RULES[settings.method]
         self.initial_value = signed(settings.initial_value, cost)
         epsilon_start, epsilon_end = settings.epsilon_range
         parameters = TableParameters(
@@ -179,7 +191,7 @@ class TDAgent(TabularAgent):
             q = (q + estimated_values(table.second, table.parameters.rate)) / 2
         if table.parameters.discount < 1 or not (still := tried & ~table.entries["has_effect"]).any():
             return q, q
-        # Standing still was learned as worthless, but one free step of it loses nothing.
+        # A self-loop without reward is trained towards 0, but its true Q-value is that of its state.
         best = q[best_rows(table.state_start, np.where(tried, q, -np.inf))]
         return np.where(still, best.repeat(np.diff(table.state_start)), q), q
 
