@@ -123,14 +123,18 @@ def loaded_after(code):
     return subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()[-1]
 
 
-def test_help_loads_nothing_heavy_and_has_examples():
-    code = f"""
+def test_help_loads_no_compiler_and_has_examples():
+    def loaded_by_help(names):
+        return loaded_after(f"""
 import contextlib, io, qrover.cli.main
-for name in {list(COMMANDS)}:
+for name in {names}:
     with contextlib.suppress(SystemExit), contextlib.redirect_stdout(text := io.StringIO()):
         qrover.cli.main.main([name, "--help"])
-    assert f"examples:\\n  qrover {{name}}" in text.getvalue()"""
-    assert loaded_after(code) == ""
+    assert f"examples:\\n  qrover {{name}}" in text.getvalue()""")
+
+    training = ["train", "sweep"]  # their settings are declared beside the algorithms, which need Gymnasium
+    assert loaded_by_help([name for name in COMMANDS if name not in training]) == ""
+    assert loaded_by_help(training) == "gymnasium"
 
 
 def test_a_saved_network_acts_with_numpy_alone():

@@ -45,7 +45,7 @@ def test_the_best_policy_is_kept_when_learning_falls_apart():
     def sabotage(event):
         if event.task == "training" and event.done > 5_000:
             columns = event.current.replay.columns
-            columns["reward"][:] = columns["total"][:] = -columns["action"]
+            columns["reward"][:] = columns["n_step_reward"][:] = -columns["action"]
 
     run = qr.train(lambda: one_choice(0.0, 1.0), steps=9_000, callback=sabotage)
     assert run.history["score"][-1] == 0
@@ -99,7 +99,7 @@ def test_ctrl_c_saves_and_the_run_resumes(tmp_path):
 @pytest.mark.parametrize(
     ("fault", "error", "message"),
     [
-        (lambda: 1 / 0, qr.SimulatorError, r"raised ZeroDivisionError \(test_loop.py, line \d+\)"),
+        (lambda: 1 / 0, qr.SimulatorError, r"raised ZeroDivisionError \(test_trainer.py, line \d+\)"),
         (lambda: np.inf, qr.InputError, "gave the reward inf"),
     ],
 )

@@ -78,7 +78,7 @@ def test_a_film_that_fails_is_noted(tmp_path):
 
 
 def test_a_slow_simulator_gets_few_frames():
-    assert len(train(env_kwargs={"fault": "slow"}).illustrated().arrays["pictures/patches"]) <= 6
+    assert len(train(env_kwargs={"fault": "slow"}).record_with_video().arrays["pictures/patches"]) <= 6
 
 
 def test_a_crash_while_drawing_leaves_the_run_and_its_report(tmp_path):
@@ -91,12 +91,12 @@ def test_a_crash_while_drawing_leaves_the_run_and_its_report(tmp_path):
 def test_pygame_is_left_as_it_was_found(monkeypatch):
     pygame = pytest.importorskip("pygame")
     monkeypatch.delenv("SDL_VIDEODRIVER", raising=False)
-    assert "pictures/bytes" in train("CartPole-v1").illustrated().arrays
+    assert "pictures/bytes" in train("CartPole-v1").record_with_video().arrays
     assert not pygame.display.get_init()
     assert "SDL_VIDEODRIVER" not in os.environ
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     pygame.display.init()
-    assert "pictures/bytes" in train("CartPole-v1").illustrated().arrays
+    assert "pictures/bytes" in train("CartPole-v1").record_with_video().arrays
     assert pygame.display.get_init()
     pygame.quit()
 
