@@ -12,24 +12,41 @@ import os
 import sys
 import time
 
-from benchmarks.recipes import THRESHOLDS, peer
+from benchmarks.recipes import ROBOTS, THRESHOLDS, peer
 
 
 class Over(Exception):
     pass
 
 
-def mean_return(act, name, threshold, seed):
-    """Over 100 episodes of Gymnasium's own simulator. A policy that is far off is dismissed after fewer."""
+class PeerPolicy:
+    """A peer's model with the two methods that the referee calls."""
+
+    def __init__(self, model):
+        self.model, self.state = model, None
+
+    def reset(self):
+        self.state = None
+
+    def batch(self, seen):
+        normaliser = self.model.get_vec_normalize_env()
+        seen = normaliser.normalize_obs(seen) if normaliser else seen
+        actions, self.state = self.model.predict(seen, self.state, deterministic=True)
+        return actions
+
+
+def mean_return(policy, name, threshold, seed):
+    """Over 100 fresh episodes, or 10 of a robot's. A policy that is far off is dismissed after fewer."""
     import gymnasium as gym
     import numpy as np
 
     envs, returns = [gym.make(name) for _ in range(10)], []
-    for width in (2, 8, *[10] * 9):
+    for width in (2, 8, *[10] * (0 if name in ROBOTS else 9)):
+        policy.reset()
         seen = np.array([env.reset(seed=seed + len(returns) + i)[0] for i, env in enumerate(envs)])
         totals, playing = [0.0] * width, set(range(width))
         while playing:
-            actions = act(seen)
+            actions = policy.batch(seen)
             for i in list(playing):
                 seen[i], reward, terminated, truncated, _ = envs[i].step(actions[i])
                 totals[i] += reward
@@ -48,15 +65,15 @@ class Referee:
         self.result = {"seconds": math.inf, "steps": 0}
 
     def look(self, steps, snapshot):
-        """`snapshot()` gives a function from a batch of observations to actions."""
+        """`snapshot()` gives the policy as it is now."""
         if steps < self.due or self.result["seconds"] < math.inf:
             return
-        act = snapshot()
+        policy = snapshot()
         paused = time.time()
         self.due, self.result["steps"] = steps + max(2_000, steps // 12), steps
         if paused - self.started > self.limit:
             raise Over
-        if mean_return(act, self.name, THRESHOLDS[self.name], 10**9 + steps) >= THRESHOLDS[self.name]:
+        if mean_return(policy, self.name, THRESHOLDS[self.name], 10**9 + steps) >= THRESHOLDS[self.name]:
             self.result["seconds"] = paused - self.started
         self.started += time.time() - paused
 
@@ -67,18 +84,19 @@ def race(library, recipe, name, seed, referee):
 
         def look(event):
             if event.task == "training":
-                referee.look(event.done, lambda: event.current.policy().batch)
+                referee.look(event.done, event.current.policy)
 
         # It goes on to its own stop, so that the policy which a user would be left with is refereed too.
-        run = qr.train(name, method=recipe, seed=seed, target=THRESHOLDS[name], callback=look, episodes=2)
+        keywords = {"memory": True} if recipe == "memory" else {"method": recipe}
+        run = qr.train(name, seed=seed, target=THRESHOLDS[name], callback=look, episodes=2, **keywords)
         referee.due = 0
-        referee.look(run.steps, lambda: run.policy.batch)
-        referee.result["kept"] = mean_return(run.policy.batch, name, -math.inf, 2 * 10**9)
+        referee.look(run.steps, lambda: run.policy)
+        referee.result["kept"] = mean_return(run.policy, name, -math.inf, 2 * 10**9)
         return
     model, steps = peer(library, recipe, name, seed)
 
     def on_step(*_):
-        referee.look(model.num_timesteps, lambda: lambda seen: model.predict(seen, deterministic=True)[0])
+        referee.look(model.num_timesteps, lambda: PeerPolicy(model))
         return referee.result["seconds"] == math.inf
 
     model.learn(steps, callback=on_step)

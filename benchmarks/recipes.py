@@ -3,7 +3,13 @@
 import importlib
 
 PIXELS = "benchmarks.minatar_breakout:Breakout-v0"
+NO_VELOCITY = "benchmarks.simulators:CartPoleNoVelocity-v0"
+REPEAT_PREVIOUS = "popgym:popgym-RepeatPreviousEasy-v0"
+ROBOTS = {"HalfCheetah-v5": 4_800, "Hopper-v5": 3_000, "Ant-v5": 3_000, "BipedalWalker-v3": 300}
 THRESHOLDS = {
+    **ROBOTS,
+    NO_VELOCITY: 475,
+    REPEAT_PREVIOUS: 0.9,
     "LunarLander-v3": 200,
     "LunarLanderContinuous-v3": 200,
     "CartPole-v1": 475,
@@ -24,7 +30,46 @@ def _recipe(names, *values, **more):
 
 
 _LANDER_PPO = _recipe(_PPO, 10**6, 16, 3e-4, 1024, 64, 4, 0.999, 0.98, 0.01)
+_ROBOT = {
+    "steps": 10**6,
+    "envs": 8,
+    "learning_rate": 1e-3,
+    "batch_size": 128,
+    "learning_starts": 2_000,
+    "train_freq": 16,
+    "gradient_steps": 64,
+    "n_steps": 3,
+    "policy_delay": 2,
+    "ent_coef": "auto_0.1",
+    "net_arch": {"pi": [64, 64], "qf": [128, 128]},
+}
 RECIPES = {
+    **{
+        (f"{x}-tuned", name): _ROBOT | {"tau": 0.01, "layer_norm": True}
+        for x in ("sac", "tqc")
+        for name in ROBOTS
+    },
+    **{("crossq-tuned", name): _ROBOT for name in ROBOTS},  # it has batch norm, and no target network
+    ("recurrent-zoo", NO_VELOCITY): _recipe(
+        _PPO,
+        200_000,
+        8,
+        lambda left: 1e-3 * left,
+        32,
+        256,
+        20,
+        0.98,
+        0.8,
+        0.0,
+        clip_range=lambda left: 0.2 * left,
+        net_arch=[64],
+        lstm_hidden_size=64,
+        ortho_init=False,
+    ),
+    # RL Zoo has no entry for this task. A reward follows its action at once, so a short horizon suits it.
+    ("recurrent-zoo", REPEAT_PREVIOUS): _recipe(
+        _PPO, 10**6, 8, 3e-3, 32, 256, 10, 0.9, 0.5, 0.0, net_arch=[64], lstm_hidden_size=64, ortho_init=False
+    ),
     ("dqn-tuned", "LunarLander-v3"): _recipe(
         _DQN, 300_000, 8, [64, 64], 1e-3, 128, 200_000, 1000, 0.99, 256, 16, 32, 0.05, 0.02, n_steps=3
     ),
@@ -65,14 +110,15 @@ RECIPES = {
 
 
 def peer(library, recipe, name, seed, burst=None):
-    """An untrained model of `sb3` or `sbx`, and the steps that its schedules run over."""
+    """An untrained model of `sb3`, `sb3_contrib` or `sbx`, and the steps that its schedules run over."""
     import gymnasium as gym
     from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.vec_env import VecNormalize
 
     settings = dict(RECIPES[recipe, name])
     steps, envs = settings.pop("steps"), settings.pop("envs")
-    if "net_arch" in settings:
-        settings["policy_kwargs"] = {"net_arch": settings.pop("net_arch")}
+    of_policy = settings.keys() & {"net_arch", "layer_norm", "lstm_hidden_size", "ortho_init"}
+    settings["policy_kwargs"] = {key: settings.pop(key) for key in of_policy}
     if burst:
         settings |= {"train_freq": 4 * burst // envs, "gradient_steps": burst}
     if name == PIXELS:
@@ -83,6 +129,11 @@ def peer(library, recipe, name, seed, burst=None):
         settings.pop("use_sde", None)  # SBX has no state-dependent exploration
     elif name != PIXELS:
         importlib.import_module("torch").set_num_threads(1)  # faster than two for networks this small
-    module = importlib.import_module({"sb3": "stable_baselines3", "sbx": "sbx"}[library])
+    module = importlib.import_module({"sb3": "stable_baselines3"}.get(library, library))
     vector = make_vec_env(lambda: gym.make(name), envs, seed)  # an id would bring a slow render mode
-    return getattr(module, recipe[:3].upper())("MlpPolicy", vector, seed=seed, **settings), steps
+    if name in (*ROBOTS, NO_VELOCITY):
+        vector = VecNormalize(vector, norm_reward=name == NO_VELOCITY)
+    method = recipe.partition("-")[0]
+    algorithm = getattr(module, {"crossq": "CrossQ", "recurrent": "RecurrentPPO"}.get(method, method.upper()))
+    policy = "MlpLstmPolicy" if method == "recurrent" else "MlpPolicy"
+    return algorithm(policy, vector, seed=seed, **settings), steps

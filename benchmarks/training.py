@@ -34,7 +34,7 @@ def listed(times):
 
 
 def refereed(policy, name):
-    return mean_return(policy.batch, name, -math.inf, seed=2 * 10**9)
+    return mean_return(policy, name, -math.inf, seed=2 * 10**9)
 
 
 def lander():

@@ -1,38 +1,73 @@
 """The methods of `train`: the settings and the learner of each, and which simulators it can take."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from qrover.agents.deep.dqn import DQN, DQNSettings
-from qrover.agents.deep.ppo import PPO, PPOSettings, Reinforce, ReinforceSettings
+from qrover.agents.deep.network_learner import NetworkSettings
+from qrover.agents.deep.ppo import MOST_JOINT_ACTIONS, PPO, PPOSettings, Reinforce, ReinforceSettings
+from qrover.agents.deep.sac import SAC, SACSettings
 from qrover.agents.linear.cross_entropy import CrossEntropy, CrossEntropySettings
 from qrover.agents.linear.learner import LinearQSettings
 from qrover.agents.tabular.settings import TABLE_METHODS
 from qrover.core.errors import InputError, did_you_mean
 from qrover.core.objective import missing_discount
 from qrover.core.settings import Settings
+from qrover.envs.probing import choose_encoding
 from qrover.envs.simulator import Simulator
 from qrover.policies.linear import offered_features
-from qrover.policies.spaces import Box
+from qrover.policies.network import Image
+from qrover.policies.neural import NetworkPolicy, QNetworkPolicy
+from qrover.policies.spaces import MOST_LISTED, Box, Opaque, Space
 from qrover.training.learner import Learner
+from qrover.training.settings import TrainSettings
 
-MOST_ACTIONS = 100_000
 MOST_FEATURES = 1_000_000
 MOST_TABLE_ENTRIES = 20_000_000
 MOST_STATES_PLANNED = 50_000
 MOST_COMBINATIONS = 100_000  # of observations with several parts; beyond it, a network generalises better
+# The keywords of `train` that only some methods take, though they are not settings.
+OPTIONS = {"features": "feature function", "init": "init", "schedule": "learning rate as a function"}
+PROBLEM_KEYWORDS = ("env_kwargs", "vary", "eval_env", "eval_env_kwargs")  # these concern the simulators
+
+
+def with_schedule(keywords: dict[str, Any]) -> dict[str, Any]:
+    """A `learning_rate` that is a function is code, and not a setting. It goes by the name "schedule"."""
+    if "schedule" in keywords:
+        raise InputError("Give a schedule as learning_rate=, a function of the steps so far.")
+    return {
+        "schedule" if name == "learning_rate" and callable(x) else name: x for name, x in keywords.items()
+    }
+
+
+def _needs_listed(actions: Space) -> str | None:
+    if not actions.count:
+        return "needs discrete actions"
+    return None if actions.listed else f"takes at most {MOST_LISTED:,} actions"
+
+
+def _needs_bounded(actions: Space) -> str | None:
+    bounded = all(isinstance(leaf, Box) and np.isfinite(leaf.bounds).all() for leaf in actions.leaves)
+    return None if bounded else "needs continuous actions with bounds"
 
 
 @dataclass(frozen=True)
 class Method:
     settings: type[Settings]
-    # Takes the simulator, the settings, the seed, and the user's exact `steps` or None.
+    # Takes the simulator, the settings, the seed, and the user's exact `steps` or None. A linear learner
+    # also takes any `features`.
     learner: Callable[..., Learner]
     tabular: bool = False
-    continuous_actions: bool = False
-    takes_features: bool = False  # the learner also takes a feature function, as `features=`
+    actions: Callable[[Space], str | None] = _needs_listed  # why it cannot take a space, if it cannot
+    images: bool = True
     defaults: Callable[[Simulator], Mapping[str, object]] = lambda simulator: {}  # that suit a simulator
+
+    @property
+    def network(self) -> bool:
+        return issubclass(self.settings, NetworkSettings)
 
     def settings_for(self, simulator: Simulator, keywords: Mapping[str, object], name: str) -> Settings:
         if simulator.mdp and "discount" in self.settings.names() and "discount" not in keywords:
@@ -43,17 +78,20 @@ class Method:
             return self.settings.of({"envs": simulator.workers, **keywords}, name)
         return settings
 
-    def objection(self, simulator: Simulator, features: bool) -> str | None:
-        """Why it cannot learn the simulator, if it cannot."""
+    def objection(self, simulator: Simulator, options: Collection[str]) -> str | None:
+        """Why it cannot learn the simulator with these `OPTIONS`, if it cannot."""
         observations, actions = simulator.observations, simulator.actions
-        if features and not self.takes_features:
-            return "takes no feature function"
-        if not actions.count and not self.continuous_actions:
-            return "needs discrete actions"
-        if not actions.count and not isinstance(actions, Box):
-            return "needs actions that are all discrete, or one Box"
-        if actions.count > MOST_ACTIONS:
-            return f"takes at most {MOST_ACTIONS:,} actions"
+        for option in sorted(options):
+            if not self.network and (self.tabular or option != "features"):
+                return f"takes no {OPTIONS[option]}"
+        if objection := self.actions(actions):
+            return objection
+        if "features" in options:
+            return None
+        if not self.images and Image.of(observations):
+            return "takes no images"
+        if not self.network and any(isinstance(leaf, Opaque) for leaf in observations.leaves):
+            return "takes no text or other parts that are not numbers"
         if not self.tabular:
             return f"takes at most {MOST_FEATURES:,} features" if observations.width > MOST_FEATURES else None
         if not observations.count:
@@ -78,47 +116,94 @@ def _linear_q(*arguments: Any, **features: Any) -> Learner:
     return LinearQ(*arguments, **features)
 
 
-def _dqn(simulator: Simulator, settings: DQNSettings, seed: int, steps: int | None) -> Learner:
-    if not simulator.is_jax:
-        return DQN(simulator, settings, seed)
+def _compiled_dqn(*arguments: Any) -> Learner:
     from qrover.agents.deep.jax_learner import JaxDQN
 
-    return JaxDQN(simulator, settings, seed)
+    return JaxDQN(*arguments)
 
 
 # In the order of preference.
 METHODS = {
     **{name: Method(settings, _table, tabular=True) for name, settings in TABLE_METHODS.items()},
-    "dqn": Method(DQNSettings, _dqn, defaults=DQNSettings.defaults_for),
-    "ppo": Method(PPOSettings, PPO, continuous_actions=True, defaults=PPOSettings.defaults_for),
-    "reinforce": Method(ReinforceSettings, Reinforce, continuous_actions=True),
-    "linear_q": Method(LinearQSettings, _linear_q, takes_features=True),
-    "cross_entropy": Method(CrossEntropySettings, CrossEntropy, takes_features=True),
+    "dqn": Method(DQNSettings, DQN, defaults=DQNSettings.defaults_for),
+    "sac": Method(SACSettings, SAC, actions=_needs_bounded, images=False),
+    "ppo": Method(PPOSettings, PPO, actions=lambda actions: None, defaults=PPOSettings.defaults_for),
+    "reinforce": Method(ReinforceSettings, Reinforce, actions=lambda actions: None),
+    "linear_q": Method(LinearQSettings, _linear_q),
+    "cross_entropy": Method(CrossEntropySettings, CrossEntropy),
 }
 
 
-def choose_method(name: str | None, simulator: Simulator, keywords: set[str]) -> str:
+def is_compiled(name: str, simulator: Simulator, keywords: Mapping[str, object]) -> bool:
+    """Whether the whole loop runs in JAX. These keywords need Python between the steps."""
+    in_python = any(keywords.get(x) for x in (*OPTIONS, "memory", "select", "eval_env", "eval_env_kwargs"))
+    return name == "dqn" and simulator.is_jax and not in_python
+
+
+def make_learner(
+    name: str,
+    simulator: Simulator,
+    keywords: Mapping[str, Any],
+    own: Mapping[str, object],
+    common: TrainSettings,
+    like: object,
+) -> tuple[Settings, Learner]:
+    """`own` are the method's among the `keywords`. A network is shaped `like` a policy that it goes on from."""
+    method, features = METHODS[name], keywords.get("features")
+    if not issubclass(method.settings, NetworkSettings):
+        settings, given = (
+            method.settings_for(simulator, own, name),
+            {"features": features} if features else {},
+        )
+        return settings, method.learner(simulator, settings, common.seed, common.steps, **given)
+    earlier = like if isinstance(like, NetworkPolicy) else None
+    simulator.encoding = choose_encoding(
+        simulator, common.seed, features, earlier.observations if earlier else None
+    )
+    defaults = dict(method.settings.FINE_TUNING if "init" in keywords else {})
+    defaults |= method.settings.defaults_like(earlier) if earlier else {}
+    settings = method.settings_for(simulator, defaults | dict(own), name)
+    make = _compiled_dqn if is_compiled(name, simulator, keywords) else method.learner
+    return settings, make(simulator, settings, common.seed, common.steps)
+
+
+def choose_method(name: str | None, simulator: Simulator, keywords: set[str], init: object = None) -> str:
     """The method asked for or, of those that fit the simulator, the first that has all the settings given."""
     if name not in (None, "auto", *METHODS):
         raise InputError(f"There is no method {name!r}. {did_you_mean(name, METHODS, 20)}")
-    features, settings = "features" in keywords, keywords - {"features"}
-    objections = {each: method.objection(simulator, features) for each, method in METHODS.items()}
+    options, settings = keywords & OPTIONS.keys(), keywords - OPTIONS.keys()
+    objections = {each: method.objection(simulator, options) for each, method in METHODS.items()}
     fitting = [each for each, objection in objections.items() if not objection]
     if name in fitting:
         return str(name)
     if name in METHODS or not fitting:
-        name = name if name in METHODS else "linear_q" if features else "dqn"
+        name = name if name in METHODS else "ppo"
         others = f" These would work: {', '.join(fitting)}." if fitting else ""
         raise InputError(f"{name} {objections[name]}, so it cannot learn {simulator.name}.{others}")
-    fitting.sort(key=lambda each: not _suits(each, simulator))
+    fitting.sort(key=lambda each: (each != _method_of(init), not _suits(each, simulator, options)))
     return next((each for each in fitting if settings <= set(METHODS[each].settings.names())), fitting[0])
 
 
-def _suits(name: str, simulator: Simulator) -> bool:
+def _method_of(policy: object) -> str | None:
+    """The one that can go on from a policy's weights."""
+    if isinstance(policy, QNetworkPolicy):
+        return "dqn"
+    if isinstance(policy, NetworkPolicy):
+        return "sac" if getattr(policy, "squashed", False) else "ppo"
+    return None
+
+
+def _suits(name: str, simulator: Simulator, options: Collection[str]) -> bool:
     """Whether `train` would pick a method unasked."""
-    observations = simulator.observations
+    observations, actions = simulator.observations, simulator.actions
     if offered_features(observations):
         return name == "cross_entropy"
+    if "features" in options and not METHODS[name].network:
+        return True
+    if name == "dqn":  # one output for each combination of many parts learns each of them apart
+        return "features" not in options and (len(actions.sizes) == 1 or actions.count <= MOST_JOINT_ACTIONS)
+    if METHODS[name].network:
+        return not ("features" in options and actions.listed)
     if name == "explore_and_plan":
         return observations.count <= MOST_STATES_PLANNED
     return (

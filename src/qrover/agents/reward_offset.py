@@ -65,6 +65,9 @@ class RewardOffset:
         self.value, self._statistics, self.sampling = 0.0, OffsetStatistics(), enabled
         self.ending, self.survival = math.inf, 0.0 if enabled else math.inf
 
+    def disable(self) -> None:
+        self.value, self.sampling, self.survival = 0.0, False, math.inf
+
     def reached(self, length: int, terminated: bool = False) -> None:
         self.survival = max(self.survival, length - terminated)
         self.ending = min(self.ending, length) if terminated else self.ending

@@ -11,7 +11,7 @@ from qrover.core.objective import discount_setting, signed
 from qrover.core.progress import Callback, Progress, progress_reporter
 from qrover.core.seeds import derive_seed
 from qrover.core.settings import setting
-from qrover.envs.score import Score, bands, score_episodes
+from qrover.envs.score import Score, bands, estimate_metrics, score_episodes
 from qrover.envs.settings import SimulatorSettings, WorkerSettings
 from qrover.logs.log import Log
 from qrover.mdp.model import MDP
@@ -55,9 +55,9 @@ def evaluate(
     """The value of a `Policy`, a result that holds one, a mapping from state to action, or a function.
 
     On an MDP it is exact (`.values`, `.value(state)`, `.mean`), unless `episodes` are asked for. In a
-    simulator it is the Monte Carlo mean return of fresh episodes (`.mean`, `.low`, `.high`); with `vary`,
-    `.across` has the score in each part of each range, and `watch=True` shows the agent in a window. On a
-    `Log` it is an off-policy estimate.
+    simulator it is the Monte Carlo mean return of fresh episodes (`.mean`, `.low`, `.high`), with the
+    `.metrics` of their last `info`; with `vary`, `.across` has the score in each part of each range, and
+    `watch=True` shows the agent in a window. On a `Log` it is an off-policy estimate.
     """
     settings |= {"discount": discount, "episodes": episodes, "seed": seed}
     given: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
@@ -109,4 +109,5 @@ def _monte_carlo(
         capped=int(episodes.capped.sum()),
         across=bands(randomisation, seed, returns, threshold, settings.confidence) if randomisation else (),
         cost=simulator.cost,
+        metrics=estimate_metrics(episodes, settings.confidence),
     )

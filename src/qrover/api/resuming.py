@@ -9,7 +9,9 @@ from typing import NamedTuple
 from qrover.core.errors import InputError
 from qrover.core.serialization import jsonable
 from qrover.policies.base import Policy
-from qrover.policies.linear import LinearPolicy
+from qrover.policies.encodings import Computed
+from qrover.policies.linear import FunctionBasis, LinearPolicy
+from qrover.policies.neural import NetworkPolicy
 from qrover.storage.folder import RunFolder, read_record, resumable
 from qrover.storage.record import Record
 
@@ -19,12 +21,24 @@ class CodeKeyword(NamedTuple):
 
     noun: str
     placeholder: str
+    keyword: str  # as the user gives it
 
 
 CODE = {
-    "features": CodeKeyword("feature function", "<function>"),
-    "agent": CodeKeyword("custom agent", "<agent>"),
+    "features": CodeKeyword("feature function", "<function>", "features"),
+    "schedule": CodeKeyword("learning-rate schedule", "<function>", "learning_rate"),
+    "agent": CodeKeyword("custom agent", "<agent>", "agent"),
 }
+
+
+def as_recorded(value: object) -> object:
+    """A keyword as `run.json` has it."""
+    return jsonable(os.fspath(value) if isinstance(value, os.PathLike) else value)
+
+
+def _opens_safely(recorded: str) -> bool:
+    """Whether it names a problem, and imports no module. An object is recorded as `<its type>`."""
+    return not recorded.startswith("<") and (":" not in recorded or Path(recorded).is_file())
 
 
 class SavedRun(NamedTuple):
@@ -36,13 +50,17 @@ class SavedRun(NamedTuple):
     def continued(self, keywords: Mapping[str, object], may_change: Collection[str]) -> dict[str, object]:
         """Its keywords, with those that are given now."""
         earlier = self.record.settings
-        for name, (noun, _) in CODE.items():
+        for name, (noun, _, keyword) in CODE.items():
             if name in earlier and name not in keywords:
-                raise InputError(f"The run has a {noun}, and code is never saved. Give it again as {name}=.")
+                raise InputError(
+                    f"The run has a {noun}, and code is never saved. Give it again as {keyword}=."
+                )
             if name in keywords and name not in earlier:
                 raise InputError(f"The run has no {noun}, so it cannot resume with one. Leave that out.")
+        if "eval_env" in earlier and "eval_env" not in keywords and not _opens_safely(earlier["eval_env"]):
+            raise InputError("The run has an eval_env that its name alone does not open. Give it again.")
         for name in keywords.keys() - {*may_change, *CODE}:
-            was, now = earlier.get(name), jsonable(keywords[name])
+            was, now = earlier.get(name), as_recorded(keywords[name])
             if was not in (now, [now]):
                 raise self.refusal(
                     f"The run has {name}={was!r}, so it cannot resume with {now!r}. Leave that out."
@@ -88,4 +106,8 @@ def claim_folder(
 
 def with_features(saved: Policy, features: Callable[..., object] | None) -> Policy:
     """A saved policy with the feature function that its folder could not hold."""
-    return saved.with_features(features) if features and isinstance(saved, LinearPolicy) else saved
+    computed = isinstance(saved, NetworkPolicy) and isinstance(saved.observations, Computed)
+    takes = isinstance(saved, LinearPolicy) and isinstance(saved.basis, FunctionBasis)
+    if features and (computed or takes) and isinstance(saved, NetworkPolicy | LinearPolicy):
+        return saved.with_features(features)
+    return saved

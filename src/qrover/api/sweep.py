@@ -12,12 +12,11 @@ from qrover.api.problem import Problem, name_of, resolve
 from qrover.api.results.base import result_files
 from qrover.api.results.comparison import Comparison
 from qrover.api.results.run import Run
-from qrover.api.resuming import claim_folder, with_features
-from qrover.api.train import TrainingJob
+from qrover.api.resuming import as_recorded, claim_folder, with_features
+from qrover.api.train import TrainingJob, initial_source
 from qrover.core.arrays import Arrays
-from qrover.core.errors import Interrupted, StopTraining
+from qrover.core.errors import InputError, Interrupted, StopTraining
 from qrover.core.progress import Callback, Progress, check_callback, progress_reporter
-from qrover.core.serialization import jsonable
 from qrover.envs.simulator import Simulator
 from qrover.envs.workers import PickledProblem
 from qrover.storage.folder import RunFolder
@@ -80,16 +79,21 @@ def sweep(
     with contextlib.ExitStack() as stack:
         folder, saved = claim_folder(stack, "sweep", out, resume, overwrite)
         if saved:
+            if "init" not in keywords and saved.record.settings.get("init", "").startswith("<"):
+                raise InputError("The sweep has an init, which its folder does not hold. Give it again.")
             keywords = saved.continued(keywords, MAY_CHANGE)
         resolved, unused_kwargs = resolve(problem, keywords.get("env_kwargs"))
         with Simulator(resolved, unused_kwargs, vary=keywords.get("vary")) as simulator:
-            plan = SweepPlan(keywords, simulator)
+            recorded = {name: as_recorded(x) for name, x in keywords.items()}
+            if (init := initial_source(keywords.get("init"), simulator, features)) is not None:
+                keywords["init"] = init  # a worker may be on a machine that lacks its folder
+            plan = SweepPlan(keywords, simulator, init)
         if saved:
             saved.check_problem(simulator.name)
         sweep_id = saved.record.sweep.id if saved and saved.record.sweep else uuid.uuid4().hex
         empty = Comparison(
             problem=simulator.name,
-            settings=jsonable(keywords),
+            settings=recorded,
             cost=simulator.cost,
             info=SweepInfo(id=sweep_id, measure=plan.measure),
             invocation=Invocation(named=name_of(problem)),

@@ -10,21 +10,31 @@ from pathlib import Path
 from typing import Any
 
 from qrover.agents.custom import CustomLearner, CustomSettings, TrainableAgent
-from qrover.agents.methods import METHODS, choose_method
+from qrover.agents.deep.network_learner import NetworkLearner, checked_schedule
+from qrover.agents.methods import (
+    METHODS,
+    OPTIONS,
+    PROBLEM_KEYWORDS,
+    choose_method,
+    make_learner,
+    with_schedule,
+)
 from qrover.api.problem import Problem, name_of, resolve
 from qrover.api.results.base import result_files
 from qrover.api.results.run import Run
-from qrover.api.resuming import CODE, SavedRun, claim_folder, with_features
+from qrover.api.resuming import CODE, SavedRun, as_recorded, claim_folder, with_features
 from qrover.core.concurrency import uninterrupted
 from qrover.core.errors import InputError, Interrupted, QroverError
 from qrover.core.progress import Callback, check_callback, progress_reporter
 from qrover.core.serialization import JsonObject, jsonable
 from qrover.core.settings import Settings, unknown_setting
+from qrover.envs.evaluation import policy_for
 from qrover.envs.settings import WorkerSettings, ranges_as_text
 from qrover.envs.simulator import Simulator
+from qrover.logs.log import Log
 from qrover.mdp.description import Drawing
-from qrover.policies.base import UnsavedPolicy
-from qrover.storage.folder import RunFolder, read_checkpoint
+from qrover.policies.base import Policy, UnsavedPolicy
+from qrover.storage.folder import RunFolder, read_checkpoint, read_record
 from qrover.storage.record import Invocation, SweepInfo
 from qrover.training.history import logging_to
 from qrover.training.learner import Learner
@@ -48,6 +58,11 @@ def train(
     env_kwargs: Mapping[str, object] | None = None,
     vary: Mapping[str, object] | None = None,
     features: Callable[..., object] | None = None,
+    init: object = None,
+    memory: bool | None = None,
+    eval_env: Problem = None,
+    eval_env_kwargs: Mapping[str, object] | None = None,
+    select: str | None = None,
     agent: TrainableAgent | None = None,
     workers: int = 0,
     ray: str | None = None,
@@ -65,10 +80,15 @@ def train(
     MDP. Training stops once the mean return is shown to meet the `target`, at the method's budget, or after
     `time_limit` seconds; with `steps`, after exactly that many. The `seed` is 0 unless given. `discount` is
     the discount factor γ, which a model must be given. The other `settings` are the method's
-    hyperparameters, such as `learning_rate`; `qrover train --help` lists them.
+    hyperparameters, such as `learning_rate`, which for a network may be a function of the steps so far;
+    `qrover train --help` lists them.
 
     `vary` draws the simulator's keywords afresh for each episode, from `(low, high)` or a list of choices.
-    `features`, a function of (state) or (state, action), is what `linear_q` and `cross_entropy` learn from.
+    `features`, a function of (state) or (state, action), is what the method learns from.
+    `init` is what to start from: a result, a policy, a run folder, or a `Log` of demonstrations.
+    `memory=True` gives a recurrent policy, for a simulator that hides a part of its state.
+    `eval_env`, with `eval_env_kwargs`, is the simulator on which the policy is chosen and scored.
+    `select` names a number or flag in `info` to choose by, such as "is_success"; `target` then applies to it.
     `agent` is a `TrainableAgent` of your own, in place of a `method`.
     `workers` steps copies of a slow simulator in that many processes, here or on the Ray cluster at `ray`.
     With `out`, checkpoints and the result are saved there, and `resume=True` goes on from them.
@@ -85,7 +105,9 @@ def train(
     }
     settings |= {"method": None if method == "auto" else method, "features": features, "agent": agent}
     settings |= {"env_kwargs": env_kwargs or None, "vary": ranges_as_text(vary) or None}
-    keywords = {name: value for name, value in settings.items() if value is not None}
+    settings |= {"init": init, "memory": memory, "select": select}
+    settings |= {"eval_env": eval_env, "eval_env_kwargs": eval_env_kwargs or None}
+    keywords = with_schedule({name: value for name, value in settings.items() if value is not None})
     with contextlib.ExitStack() as stack:
         folder, saved = claim_folder(stack, "train", out, resume, overwrite)
         given = {*keywords, "seed"}
@@ -95,7 +117,7 @@ def train(
             keywords = saved.continued(open_ended | keywords, StoppingSettings.names())
         invocation = Invocation(given=tuple(sorted(given)), named=name_of(problem))
         job = TrainingJob.open(
-            stack, problem, keywords, invocation, WorkerSettings(workers=workers, ray=ray), called
+            stack, problem, keywords, invocation, WorkerSettings(workers=workers, ray=ray), called, saved
         )
         if saved and folder and (finished := job.resume(saved, folder.path, features)):
             return finished
@@ -106,11 +128,24 @@ def train(
 
 def split_settings(keywords: Mapping[str, object], owner: str) -> tuple[TrainSettings, dict[str, object]]:
     """The settings that every method shares, checked, and those that are left for the method."""
-    own = {name: x for name, x in keywords.items() if name not in ("method", "env_kwargs", "vary", *CODE)}
+    own = {
+        name: x
+        for name, x in keywords.items()
+        if name not in ("method", *PROBLEM_KEYWORDS, *OPTIONS, "agent")
+    }
     common = TrainSettings.of({name: own.pop(name) for name in TrainSettings.names() if name in own}, owner)
     known = {name for each in METHODS.values() for name in each.settings.names()}
     for name in own.keys() - known:
-        names = [*known, *TrainSettings.names(), "method", "env_kwargs", "workers", "progress", "tensorboard"]
+        names = [
+            *known,
+            *TrainSettings.names(),
+            "method",
+            *PROBLEM_KEYWORDS,
+            "init",
+            "workers",
+            "progress",
+            "tensorboard",
+        ]
         raise unknown_setting(name, names, owner, "A simulator's own go in env_kwargs.")
     return common, own
 
@@ -133,19 +168,37 @@ class TrainingJob:
         invocation: Invocation,
         workers: WorkerSettings | None = None,
         called: float | None = None,
+        saved: SavedRun | None = None,
     ) -> "TrainingJob":
-        """`keywords` are those of `train`. `stack` closes the simulator."""
+        """`keywords` are those of `train`. `stack` closes the simulators. `saved` is a run to resume."""
         env_kwargs, vary = keywords.get("env_kwargs", {}), keywords.get("vary", {})
         common, own = split_settings(keywords, "train")
         simulator = Simulator(*resolve(problem, env_kwargs), common.max_episode_steps, common.varying(vary))
         stack.enter_context(simulator).start_workers(workers or WorkerSettings())
-        method, settings, learner = _learner(simulator, keywords, common, own)
+        held_out = _eval_simulator(stack, problem, keywords, simulator, workers or WorkerSettings())
+        init = None if saved else initial_source(keywords.get("init"), simulator, keywords.get("features"))
+        like = saved.record.policy if saved else init
+        method, settings, learner = _learner(simulator, keywords, common, own, like)
+        # A learner's own way to play episodes may keep no `info`.
+        learner.eval_simulator = held_out or (simulator if common.select else None)
+        if isinstance(learner, NetworkLearner):
+            budget = common.steps or common.max_steps or learner.max_steps
+            learner.schedule = (
+                checked_schedule(keywords["schedule"], budget) if "schedule" in keywords else None
+            )
+            if init is not None:
+                learner.start_from(init, budget // 2)
         recorded = {
             "method": method,
             "env_kwargs": env_kwargs,
             "vary": vary,
             **common.as_dict(),
             **settings.as_dict(),
+            **{
+                name: as_recorded(keywords[name])
+                for name in ("init", "eval_env", "eval_env_kwargs")
+                if name in keywords
+            },
             **{name: CODE[name].placeholder for name in CODE if name in keywords},
         }
         invocation = dataclasses.replace(invocation, model=simulator.mdp.source if simulator.mdp else None)
@@ -193,7 +246,7 @@ class TrainingJob:
         """
         saved.check_problem(self.trainer.learner.simulator.name)
         earlier, checkpoint = Run.from_record(saved.record), read_checkpoint(folder)
-        finished = earlier.stopped in _FINISHED and earlier.settings == self.settings
+        finished = earlier.stopped in _FINISHED and self.settings | earlier.settings == self.settings
         complete = functools.partial(with_features, features=features)
         if checkpoint is not None:
             try:
@@ -233,21 +286,79 @@ class TrainingJob:
         if not trainer.settings.film:
             return run
         recorder = video_recorder(
-            trainer.learner.simulator, run.policy, trainer.settings.seed, trainer.episode_length
+            trainer.scored_on, run.policy, trainer.settings.seed, trainer.episode_length
         )
         return dataclasses.replace(run, record_video=recorder)
 
 
 def _learner(
-    simulator: Simulator, keywords: Mapping[str, Any], common: TrainSettings, own: Mapping[str, object]
+    simulator: Simulator,
+    keywords: Mapping[str, Any],
+    common: TrainSettings,
+    own: Mapping[str, object],
+    like: object,
 ) -> tuple[str, Settings, Learner]:
     """The name of the method, its settings, and its learner."""
     if "agent" in keywords:
-        if "features" in keywords or keywords.get("method", "custom") != "custom":
-            raise InputError("An agent of your own takes the place of method and features. Leave those out.")
+        if keywords.keys() & OPTIONS or keywords.get("method", "custom") != "custom":
+            raise InputError(
+                "An agent of your own takes the place of method, features, init and learning_rate. Leave those out."
+            )
         custom = CustomSettings.of(own, "train with an agent of your own")
         return "custom", custom, CustomLearner(simulator, keywords["agent"], custom, common.seed)
-    features = {"features": keywords["features"]} if "features" in keywords else {}
-    name = choose_method(keywords.get("method"), simulator, {*own, *features})
-    settings = METHODS[name].settings_for(simulator, own, name)
-    return name, settings, METHODS[name].learner(simulator, settings, common.seed, common.steps, **features)
+    name = choose_method(keywords.get("method"), simulator, {*own, *(keywords.keys() & OPTIONS)}, like)
+    return name, *make_learner(name, simulator, keywords, own, common, like)
+
+
+def _eval_simulator(
+    stack: contextlib.ExitStack,
+    problem: Problem,
+    keywords: Mapping[str, Any],
+    training: Simulator,
+    workers: WorkerSettings,
+) -> Simulator | None:
+    """With `eval_env_kwargs` alone, it is the training problem with those keywords changed."""
+    if "eval_env" not in keywords and "eval_env_kwargs" not in keywords:
+        return None
+    changed = keywords.get("eval_env_kwargs", {})
+    if "eval_env" not in keywords and isinstance(changed, Mapping):
+        changed = {**keywords.get("env_kwargs", {}), **changed}
+    opened = resolve(keywords.get("eval_env", problem), changed)
+    simulator = stack.enter_context(Simulator(*opened, keywords.get("max_episode_steps")))
+
+    def shape(x: Simulator) -> tuple[object, ...]:
+        return (
+            x.observations.width,
+            x.observations.choices,
+            x.actions,
+            x.cost,
+            x.mdp and (x.mdp.states, x.mdp.actions),
+        )
+
+    if shape(simulator) != shape(training):
+        raise InputError(
+            f"eval_env must have the observations and actions of {training.name}, and {simulator.name} has not."
+        )
+    simulator.deadline = training.deadline
+    simulator.start_workers(workers)
+    return simulator
+
+
+def initial_source(
+    init: object, simulator: Simulator, features: Callable[..., object] | None
+) -> Policy | Log | None:
+    """What `init` stands for."""
+    if init is None or isinstance(init, Log):
+        return init
+    if isinstance(init, str | os.PathLike):
+        if Path(init).expanduser().is_file():
+            return Log.read(init)
+        init, folder = read_record(init).policy, init
+        if init is None:
+            raise InputError(
+                f"{folder} holds no policy to start from. Give the folder of a train, fit or solve run."
+            )
+    try:
+        return with_features(policy_for(simulator, init), features)
+    except InputError as error:
+        raise InputError(f"init takes a result, a policy, a run folder or a Log, and {error}") from None

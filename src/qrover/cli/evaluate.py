@@ -10,7 +10,7 @@ from qrover.cli.flags import add_log_flags, add_settings, add_simulator_flags, s
 from qrover.cli.output import JSON_STATES, SHOWN_STATES, print_json, print_table, print_text
 from qrover.core.serialization import as_text, json_label
 from qrover.core.settings import Settings, setting, with_default
-from qrover.envs.score import Band, Score
+from qrover.envs.score import Band, Score, metric_text
 from qrover.offline.settings import OffPolicySettings
 from qrover.planning.settings import SolveSettings
 
@@ -69,6 +69,8 @@ def _print_score(score: Score, problem: str, as_json: bool) -> None:
         return
     verb = "costs" if score.cost else "scores"
     print_text(f"On {score.count:,} episodes of {problem}, the policy {verb} {score}.")
+    if score.metrics:
+        print_table(["info", "mean"], [(name, metric_text(x)) for name, x in score.metrics.items()])
     if score.across:
         print_table(
             ["varied", "values", "episodes", "score", "low", "high", ""], map(_band_row, score.across)

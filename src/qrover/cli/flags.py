@@ -166,7 +166,9 @@ def _vary_argument(text: str) -> tuple[str, Any]:
 @contextlib.contextmanager
 def simulator_keywords(problem: str | None, arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     """The flags as keywords. Meanwhile, what the simulator prints is kept out of the results."""
-    if problem and ":" in problem:  # `module:Env-v0` may be in the current folder, as with `python -m`
+    if ":" in (problem or "") + getattr(
+        arguments, "eval_env", ""
+    ):  # `module:Env-v0` may be in the current folder, as with `python -m`
         sys.path.append(str(Path.cwd()))
     with contextlib.redirect_stdout(sys.stderr):
         yield {

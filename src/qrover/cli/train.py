@@ -8,7 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from qrover.agents.methods import METHODS
-from qrover.cli.flags import add_out, add_settings, add_simulator_flags, simulator_keywords
+from qrover.cli.flags import (
+    add_keywords,
+    add_out,
+    add_settings,
+    add_simulator_flags,
+    keyword,
+    simulator_keywords,
+)
 from qrover.cli.output import print_record
 from qrover.core.errors import InputError, Interrupted
 from qrover.core.jax_cache import program_cache
@@ -20,6 +27,7 @@ EXAMPLES = [
     "qrover train CartPole-v1 --steps 50000 --seed 3 --out runs/pole",
     "qrover train LunarLander-v3 --preset textbook --env-kwargs enable_wind=true",
     "qrover train LunarLander-v3 --vary gravity=-11.5:-8 action_delay=0:2 --sensor-noise 0.01",
+    "qrover train LunarLander-v3 --env-kwargs enable_wind=true --init runs/lander",
     "qrover train --out runs/pole --resume --steps 80000",
 ]
 
@@ -41,6 +49,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_method_settings(parser: argparse.ArgumentParser) -> None:
+    options: dict[str, dict[str, Any]] = {
+        "init": {"metavar": "PATH", "help": "start from this run folder, or from this log of demonstrations"},
+        "eval_env": {"metavar": "ID", "help": "choose and score the policy on this simulator"},
+        "eval_env_kwargs": {
+            "nargs": "+",
+            "action": "extend",
+            "type": keyword,
+            "metavar": "NAME=VALUE",
+            "help": "its keyword arguments; alone, the changes to the training simulator's",
+        },
+    }
+    add_keywords(parser, "where training starts, and where it is judged", options)
     for settings in dict.fromkeys(method.settings for method in METHODS.values()):
         add_settings(
             parser, ", ".join(name for name in METHODS if METHODS[name].settings is settings), settings
@@ -66,6 +86,8 @@ def training(arguments: argparse.Namespace, verb: str) -> Iterator[dict[str, Any
         if not (out or arguments.resume):
             out = stack.enter_context(unused_folder(problem if verb == "train" else f"{problem}-sweep"))
         keywords = stack.enter_context(simulator_keywords(problem, arguments))
+        if "eval_env_kwargs" in keywords:
+            keywords["eval_env_kwargs"] = dict(keywords["eval_env_kwargs"])
         try:
             yield keywords | {"out": out, "resume": arguments.resume, "overwrite": arguments.overwrite}
         except Interrupted as interrupt:

@@ -41,6 +41,16 @@ class Estimate:
         return cls(mean, min(low, student.low), max(high, student.high), count, confidence)
 
     @classmethod
+    def of_flags(cls, flags: ArrayLike, confidence: float = 0.95) -> Self:
+        """The share that is set, with the interval of Clopper and Pearson (1934), which holds at 0 and 1 too."""
+        from scipy.special import betaincinv
+
+        hits, count, tail = int(np.count_nonzero(flags)), int(np.size(flags)), (1 - confidence) / 2
+        low = float(betaincinv(hits, count - hits + 1, tail)) if hits else 0.0
+        high = float(betaincinv(hits + 1, count - hits, 1 - tail)) if hits < count else 1.0
+        return cls(hits / count, low, high, count, confidence)
+
+    @classmethod
     def around(cls, mean: float, standard_error: float, count: int, confidence: float = 0.95) -> Self:
         """Student's interval, with `count` - 1 degrees of freedom."""
         from scipy.special import stdtrit

@@ -1,5 +1,6 @@
 """Monte Carlo evaluation: playing whole episodes of a simulator with a fixed policy."""
 
+import contextlib
 import copy
 import functools
 import itertools
@@ -18,6 +19,7 @@ from qrover.core.errors import InputError
 from qrover.core.labels import Labels, short_repr
 from qrover.core.seeds import random_stream
 from qrover.envs.inspection import without_plain_wrappers
+from qrover.envs.metrics import Metrics
 from qrover.envs.rollout import BatchPolicy, OutOfTime, Rollout
 from qrover.envs.simulator import Simulator
 from qrover.envs.vector_env import simulator_error
@@ -26,6 +28,7 @@ from qrover.mdp.model import MDP
 from qrover.policies.adapter import as_policy
 from qrover.policies.base import Observation, Policy
 from qrover.policies.linear import Basis, LinearPolicy, OfferedBasis, offered_features
+from qrover.policies.neural import NetworkPolicy
 from qrover.policies.scoring import ScoringPolicy
 from qrover.policies.spaces import Action, Composite, Space, hashable
 from qrover.policies.table import TablePolicy
@@ -47,10 +50,12 @@ class Episodes(NamedTuple):
     capped: Flags  # cut at `max_episode_steps`, which the simulator did not ask for
     digests: Floats  # of the observations, where they may be the same in all episodes; otherwise NaN
     starts: list[tuple[Observation, Flags | None]]  # the first observation and its mask, of the first few
+    metrics: Sequence[Metrics] = ()  # empty where the simulator was not stepped, and so gave no `info`
 
     def joined(self, *more: "Episodes") -> "Episodes":
-        *columns, starts = zip(self, *more, strict=True)
-        return Episodes._make([*map(np.concatenate, columns), [*itertools.chain(*starts)][:KEPT_STARTS]])
+        *columns, starts, metrics = zip(self, *more, strict=True)
+        kept = [*itertools.chain(*starts)][:KEPT_STARTS]
+        return Episodes._make([*map(np.concatenate, columns), kept, [*itertools.chain(*metrics)]])
 
     def first(self, count: int) -> "Episodes":
         return Episodes._make(column[:count] for column in self)
@@ -97,12 +102,25 @@ def play_episodes(
                 batches.append(play_compiled(simulator, compiled, [policy.weights] * size, seeds, discount))
             else:
                 rollout = simulator.evaluation_rollout(seed + done, size, discount)
-                policy.reset()
-                batches.append(_play_batch(simulator, rollout, act, max(KEPT_STARTS - done, 0), all_alike))
+                with new_episode(policy):
+                    batches.append(
+                        _play_batch(simulator, rollout, act, max(KEPT_STARTS - done, 0), all_alike)
+                    )
             done += len(batches[-1].returns)
         batches = [so_far := batches[0].joined(*batches[1:])]
         all_alike = all_alike and so_far.repeated
         yield so_far.first(goal)
+
+
+@contextlib.contextmanager
+def new_episode(policy: Policy) -> Iterator[None]:
+    """A network forgets the episode afterwards too, so that its owner finds it ready for another."""
+    policy.reset()
+    try:
+        yield
+    finally:
+        if isinstance(policy, NetworkPolicy):
+            policy.reset()
 
 
 def _play_batch(
@@ -126,6 +144,7 @@ def _play_batch(
             capped=capped,
             digests=np.array(digests, float) if all_alike else np.full(size, np.nan),
             starts=starts,
+            metrics=rollout.last_metrics,
         )
 
     try:
@@ -168,14 +187,14 @@ def batch_policy(policy: Policy, simulator: Simulator, rng: np.random.Generator)
     if mdp := simulator.mdp or _model_named_by(policy, simulator):
         return _in_positions(act, mdp, masked=own_actions == mdp.actions)
     ordered = _in_own_order(act, own_actions, simulator.actions) if isinstance(own_actions, Labels) else act
-    if simulator.actions.count and len(simulator.actions.sizes) > 1:  # a table names such actions by tuples
+    if simulator.actions.listed and len(simulator.actions.sizes) > 1:  # a table names such actions by tuples
         native = {hashable(action): action for action in simulator.actions.values}
         return lambda states, masks: [native.get(hashable(x), x) for x in ordered(states, masks)]
     return ordered
 
 
 def _check_spaces(policy: ScoringPolicy, simulator: Simulator) -> None:
-    spaces = [policy.observations, simulator.observations]
+    spaces = [policy.observations.declared, simulator.observations]
     if isinstance(policy, LinearPolicy) and isinstance(policy.basis, OfferedBasis):  # it reads nothing else
         spaces = [offered_features(space) or space for space in spaces]
     if (spaces[0].width, policy.actions) != (spaces[1].width, simulator.actions):

@@ -14,7 +14,7 @@ from gymnasium.vector import AsyncVectorEnv
 
 from qrover.core.arrays import Array
 from qrover.core.errors import InputError
-from qrover.policies.spaces import Box, Composite, Discrete, Space
+from qrover.policies.spaces import Box, Composite, Discrete, Opaque, Space
 
 Env = gym.Env[Any, Any]
 GymVector = gym.vector.VectorEnv[Any, Any, Any]
@@ -147,6 +147,8 @@ def translate(space: spaces.Space[Any], role: str, depth: int = 0) -> Space:
             return Composite(tuple(translate(space[key], role, depth + 1) for key in keys), keys)
     if type(space).__module__.startswith("gym."):
         raise InputError(f"The {role} space is from the old gym package. Take it from gymnasium.spaces.")
+    if role == "observation" and isinstance(space, spaces.Space):
+        return Opaque(type(space).__name__)
     raise InputError(
         f"A {type(space).__name__} {role} space is not supported. Wrap the simulator so that it uses "
         "Box, Discrete, MultiDiscrete, MultiBinary, Tuple or Dict."

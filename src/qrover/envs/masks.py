@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from qrover.core.arrays import Flags
 from qrover.envs.inspection import Env, Info, translate
 from qrover.policies.scoring import MASK_KEYS, ObservedMask
@@ -19,7 +21,7 @@ class Masking:
 
     def flags(self, given: Mask, observation: Observation) -> Flags | None:
         own = self.observed.flags(observation) if self.observed else None
-        if given is None or not self.actions.count:
+        if given is None or not self.actions.choices:
             return own
         self.any_given = True
         return self.actions.flags(given) if own is None else self.actions.flags(given) & own
@@ -55,6 +57,14 @@ def masks_in_batch(info: Info | list[Info], count: int) -> list[Mask]:
         return [mask_in(each or {}) for each in info]
     key = next((key for key in MASK_KEYS if key in info), None)
     return [key and _entry(info, key, place) for place in range(count)]
+
+
+def info_of(info: Info | list[Info], place: int) -> Info:
+    """One copy's part of the `info` of a vector."""
+    if not isinstance(info, dict):
+        return info[place] or {}
+    columns = (key for key, column in info.items() if isinstance(column, np.ndarray) and column.ndim)
+    return {key: _entry(info, key, place) for key in columns if not _flags_another(key, info)}
 
 
 def _entry(batch: Info, key: str, place: int) -> Mask:

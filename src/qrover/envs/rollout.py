@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qrover.core.arrays import Flags
+from qrover.envs.metrics import Metrics
 from qrover.envs.vector_env import Step, VectorEnv
 from qrover.policies.base import Observation
 from qrover.policies.spaces import Action
@@ -60,8 +61,8 @@ class Rollout:
 
     With `autoreset`, as in training, an env starts a new episode as soon as it ends one. Without, each env
     plays one episode of at most `max_length` steps, whose figures then stay in `returns`,
-    `discounted_returns`, `lengths` and `terminated`. `on_episode` is told the length of each episode that
-    ends, and whether it terminated.
+    `discounted_returns`, `lengths`, `terminated` and `last_metrics`. `on_episode` is told the length of each
+    episode that ends, and whether it terminated.
     """
 
     def __init__(
@@ -93,6 +94,7 @@ class Rollout:
         self._resets, self.running = self.envs.resets, list(range(count))
         self.returns, self.discounted_returns = [0.0] * count, [0.0] * count
         self.lengths, self.terminated = [0] * count, [False] * count
+        self.last_metrics: list[Metrics] = [{} for _ in range(count)]
 
     def run(
         self, act: Callable[[list[int]], Sequence[Action]], steps: float = math.inf
@@ -156,6 +158,7 @@ class Rollout:
             self.discounted_returns[env] += discount ** lengths[env] * step.reward
             lengths[env] += 1
             if step.done or lengths[env] >= self.max_length:
+                self.last_metrics[env] = step.metrics or {}
                 self.end_episode(env, step.terminated)
         for env in self.envs.crashed:  # a part of an episode is no episode, so the count starts again
             if env in self.running:

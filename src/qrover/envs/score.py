@@ -1,7 +1,7 @@
 """A policy's score, a Monte Carlo estimate of its mean return, and how it changes with what is varied."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from qrover.core.arrays import Floats, Indices
 from qrover.core.estimate import Estimate
 from qrover.core.seeds import random_stream
+from qrover.envs.metrics import are_flags, by_metric
 
 if TYPE_CHECKING:
     from qrover.envs.evaluation import Episodes
@@ -45,6 +46,7 @@ class Score(Estimate):
     across: tuple[Band, ...] = ()
     cost: bool = False
     repeated: bool = False
+    metrics: dict[str, Estimate] = field(default_factory=dict, hash=False)  # of the episodes' last `info`
 
     @classmethod
     def of_episodes(cls, returns: Floats, repeated: bool, confidence: float = 0.95) -> Self:
@@ -63,6 +65,19 @@ class Score(Estimate):
 
     def __str__(self) -> str:
         return super().__str__() + f", with {self.capped:,} unfinished episodes cut short" * bool(self.capped)
+
+
+def estimate_metrics(episodes: "Episodes", confidence: float = 0.95) -> dict[str, Estimate]:
+    """The mean of each number in the episodes' last `info`, and the share of each flag."""
+    return {
+        name: Estimate.of_flags(values, confidence) if are_flags(values) else Estimate.of(values, confidence)
+        for name, values in by_metric(episodes.metrics).items()
+    }
+
+
+def metric_text(metric: Estimate) -> str:
+    """Equal values give no interval."""
+    return str(Score(**metric.as_dict()))
 
 
 def episodes_within(steps: float, lengths: Indices) -> int:

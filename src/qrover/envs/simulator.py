@@ -91,6 +91,7 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
         with inner_envs(self.env) as inside:
             self.name = self.id or (self.mdp.name if self.mdp else name_of_env(self.env, inside))
             self.observations = space_of(self.env, "observation")
+            self.encoding = self.observations  # what a network is given: see `choose_encoding`
             self.actions = space_of(self.env, "action")
             self.masking = Masking(self.observations, self.actions)
             check_env(self.name, self.env, inside)

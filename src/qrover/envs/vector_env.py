@@ -19,7 +19,9 @@ from gymnasium.wrappers import TransformObservation
 from qrover.core.arrays import Flags
 from qrover.core.errors import InputError, QroverError, SimulatorError
 from qrover.envs.inspection import Env, GymVector, Info, wrappers_of
-from qrover.envs.masks import MASK_METHOD, Masking, mask_reader, masks_in_batch, result_of
+from qrover.envs.masks import MASK_METHOD, Masking, info_of, mask_reader, masks_in_batch, result_of
+from qrover.envs.metrics import Metrics, metrics_in
+from qrover.policies.heads import ActionHeads
 from qrover.policies.spaces import Action, JointFlags, Mask, Observation
 
 # How a caller fails on the wrong signature or result.
@@ -38,6 +40,7 @@ class Step(NamedTuple):
     terminated: bool
     done: bool  # terminated, or cut short by a time limit
     mask: Flags | None  # the actions allowed at `observation`
+    metrics: Metrics | None = None  # of its `info`, where this may be the last step of an episode
 
 
 def simulator_error(name: str, error: Exception) -> QroverError:
@@ -99,7 +102,7 @@ class VectorEnv(ABC):
 
     def flags(self, index: int, given: Mask, observation: Observation, done: bool = False) -> Flags | None:
         flags = self.masking.flags(given, observation)
-        if flags is None or flags.any():
+        if flags is None or self.actions.allows_any(flags):
             return flags
         if not done:
             raise InputError("the action mask allows nothing, but the episode has not ended. End it there.")
@@ -151,12 +154,13 @@ class SerialVectorEnv(VectorEnv):
         mask = self._mask_readers[index](info)
         if mask is not None or self.masking.observed:
             mask = self.flags(index, mask, observation, done)
+        metrics = metrics_in(info) if done else None
         if done and autoreset:
             observation = copy.deepcopy(observation)  # the reset may write over it
             self._restart(index)
         else:
             self.observations[index], self.masks[index] = observation, mask
-        return Step(observation, checked_reward(reward), bool(terminated), done, mask)
+        return Step(observation, checked_reward(reward), bool(terminated), done, mask, metrics)
 
 
 @contextlib.contextmanager
@@ -201,7 +205,7 @@ class GymnasiumVectorEnv(VectorEnv):
         declared = vector.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self.mode = AutoresetMode(getattr(vector.unwrapped, "autoreset_mode", declared))
         self._restarting = np.zeros(self.num_envs, bool)
-        self._asked_masks = _mask_method(vector)
+        self._asked_masks, self._heads = _mask_method(vector), ActionHeads(self.actions)
         self._space = batch_space(vector.single_observation_space, self.num_envs)  # EnvPool's is of one copy
 
     def _reset(self, seed: int, count: int) -> None:
@@ -236,14 +240,33 @@ class GymnasiumVectorEnv(VectorEnv):
             for index in np.flatnonzero(done).tolist():
                 reached[index] = _column(info, "final_obs")[index]
                 final = None if terminated[index] else self.masking.flags(final_masks[index], reached[index])
-                masks[index] = final if final is not None and final.any() else masks_before[index]
+                masks[index] = (
+                    final if final is not None and self.actions.allows_any(final) else masks_before[index]
+                )
         elif self.mode is AutoresetMode.DISABLED and done.any():
             self._restarting = np.zeros(self.num_envs, bool)
             self._take_observations(
                 *self.vector.reset(options={"reset_mask": done.copy()}), np.flatnonzero(done)
             )
+
+        def metrics(index: int) -> Metrics | None:
+            """Only an evaluation reads them, and it may cut an episode at any step."""
+            final = self.mode is AutoresetMode.SAME_STEP and done[index]
+            return (
+                None
+                if autoreset
+                else metrics_in(info_of(_column(info, "final_info") if final else info, index))
+            )
+
         return [
-            Step(reached[i], checked_reward(rewards[i]), bool(terminated[i]), bool(done[i]), masks[i])
+            Step(
+                reached[i],
+                checked_reward(rewards[i]),
+                bool(terminated[i]),
+                bool(done[i]),
+                masks[i],
+                metrics(i),
+            )
             if live[i]
             else None
             for i in range(self.num_envs)
@@ -259,7 +282,6 @@ class GymnasiumVectorEnv(VectorEnv):
 
     def _idle_action(self, index: int) -> Action:
         """A vector steps all of its envs, so an idle one still needs an allowed action."""
-        if not self.actions.count:
-            return self.vector.single_action_space.sample()
-        mask = self.masks[index]
-        return self.actions.values[0 if mask is None else int(mask.argmax())]
+        heads, mask = self._heads, self.masks[index]
+        digits, _ = heads.choose(np.zeros((1, sum(heads.choices))), None if mask is None else mask[None])
+        return heads.actions(np.zeros((1, heads.continuous)), digits)[0]

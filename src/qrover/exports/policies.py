@@ -16,6 +16,7 @@ from qrover.core.labels import Labels
 from qrover.core.serialization import as_text
 from qrover.exports.tracing import OnnxGraph
 from qrover.policies.base import Policy
+from qrover.policies.encodings import Codes, Computed, Text
 from qrover.policies.linear import (
     FEATURES_KEY,
     FunctionBasis,
@@ -26,7 +27,7 @@ from qrover.policies.linear import (
     offered_features,
 )
 from qrover.policies.measured import BoostedPolicy, SupportedPolicy, relative_logits
-from qrover.policies.neural import ActorPolicy, ContinuousPolicy, NetworkPolicy
+from qrover.policies.neural import ActorPolicy, FactoredPolicy, NetworkPolicy
 from qrover.policies.scoring import ScoringPolicy
 from qrover.policies.spaces import Box, Composite, Discrete, Space
 from qrover.policies.trees import BLANK, Ensemble, Lookup
@@ -40,9 +41,7 @@ FAR_FROM_ZERO = 1_000.0  # standard deviations; beyond this, float32 leaves a me
 def onnx_model(policy: Policy, masked: bool | None) -> onnx.ModelProto:
     """The `mask` input is required, absent or, where it is not known whether masks apply, optional."""
     graph = OnnxGraph()
-    if isinstance(policy, ContinuousPolicy):
-        outputs = _trace_continuous(policy, _ObservationInputs(graph, policy))
-    elif isinstance(policy, NetworkPolicy):
+    if isinstance(policy, NetworkPolicy):
         outputs = _trace_network(graph, policy, masked)
     elif isinstance(policy, LinearPolicy):
         outputs = _trace_linear(graph, policy, masked)
@@ -60,33 +59,40 @@ class _ObservationInputs:
 
     def __init__(self, graph: OnnxGraph, policy: ScoringPolicy, space: Space | None = None) -> None:
         space = space or policy.observations
+        if isinstance(space, Computed):
+            raise InputError(f"This policy calls your function {space.name}, which ONNX cannot hold.")
         self.count, self.leaves = space.count, space.leaves
         self.floats = np.float64 if space.dtype is np.float64 and _needs_float64(policy) else np.float32
         self.inputs: dict[str, Traced] = {
-            name: graph.input(
-                name, leaf.shape, np.int64 if isinstance(leaf, Discrete) else _box_dtype(self.floats, leaf)
-            )
+            name: graph.input(name, *_shape_and_type(leaf, self.floats))
             for name, leaf in _named_leaves("observation", space)
         }
         for leaf, (name, values) in zip(self.leaves, self.inputs.items(), strict=True):
             _check_input(graph, leaf, name, values.reshape(1, -1))
 
     def encode(self, _: object = None) -> Traced:
-        parts = []
-        for leaf, values in zip(self.leaves, self.inputs.values(), strict=True):
-            rows = values.reshape(1, -1)
-            if isinstance(leaf, Discrete):
-                owners = np.repeat(np.arange(len(leaf.options)), leaf.options)
-                options = [
-                    np.arange(start, start + n) for start, n in zip(leaf.start, leaf.options, strict=True)
-                ]
-                rows = (rows[:, owners] if leaf.shape else rows) == np.concatenate(options)
-            parts.append(rows.astype(self.floats))
-        return np.concatenate(parts, axis=1)
+        return _encoded(self.leaves, list(self.inputs.values()), self.floats)
 
     def digits(self, _: object = None) -> Traced:
         pairs: Any = zip(self.leaves, self.inputs.values(), strict=True)
         return np.concatenate([x.reshape(1, -1) - np.array(leaf.start) for leaf, x in pairs], axis=1)
+
+
+def _encoded(leaves: list[Space], inputs: list[Traced], floats: type) -> Traced:
+    """As `Space.encode`, from an array for each leaf."""
+    parts = []
+    for leaf, values in zip(leaves, inputs, strict=True):
+        rows = values.reshape(1, -1)
+        if isinstance(leaf, Discrete):
+            owners = np.repeat(np.arange(len(leaf.options)), leaf.options)
+            options = [np.arange(start, start + n) for start, n in zip(leaf.start, leaf.options, strict=True)]
+            rows = (rows[:, owners] if leaf.shape else rows) == np.concatenate(options)
+        elif isinstance(leaf, Text):
+            rows = rows == np.array(leaf.labels, object)
+        elif isinstance(leaf, Codes):
+            rows = leaf.of_entries(rows.astype(np.float32))
+        parts.append(rows.astype(floats))
+    return np.concatenate(parts, axis=1)
 
 
 def _needs_float64(policy: ScoringPolicy) -> bool:
@@ -104,7 +110,7 @@ def _needs_float64(policy: ScoringPolicy) -> bool:
     return bool(np.abs(distances).max() > FAR_FROM_ZERO)
 
 
-def _check_input(graph: OnnxGraph, leaf: Box | Discrete, name: str, rows: Traced) -> None:
+def _check_input(graph: OnnxGraph, leaf: Space, name: str, rows: Traced) -> None:
     if isinstance(leaf, Discrete):
         inside = (rows >= np.array(leaf.start)) & (np.add(leaf.start, leaf.options) - 1 >= rows)
         graph.require(inside, f"{name} is outside its space")
@@ -112,19 +118,30 @@ def _check_input(graph: OnnxGraph, leaf: Box | Discrete, name: str, rows: Traced
         graph.require(np.finfo(rows.dtype).max >= np.abs(rows), f"{name} is not a finite number")
 
 
-def _trace_continuous(policy: ContinuousPolicy, observations: _ObservationInputs) -> dict[str, Traced]:
-    return {"action": policy.scale(policy.scores(observations.encode()))}
-
-
 def _trace_network(graph: OnnxGraph, policy: NetworkPolicy, masked: bool | None) -> dict[str, Traced]:
-    observations = _ObservationInputs(graph, policy)
-    scores: Traced = policy.scores(observations.encode())
+    """A policy with memory also takes what its episode carries, and gives that for the next step."""
+    observations, memory = _ObservationInputs(graph, policy), policy.memory
+    features = observations.encode()
+    if memory:
+        carried: Traced = graph.input("memory", memory.initial(1).shape[1:], observations.floats)
+        state = memory.observe(carried, features)
+        features = memory.read(state)
+    scores: Traced = policy.scores(features)
     mask = _action_mask(graph, policy, observations, masked)
-    actions = _action_outputs(graph, policy.actions, greedy(scores, mask))
-    if isinstance(policy, ActorPolicy):
+    if isinstance(policy, FactoredPolicy):
+        means, logits = policy.means_and_logits(scores)
+        parts = policy.heads.parts(means, policy.heads.choose(logits, mask)[0])
+        actions, more = dict(zip(dict(_named_leaves("action", policy.actions)), parts, strict=True)), {}
+    else:
+        actions = _action_outputs(graph, policy.actions, greedy(scores, mask))
         allowed: Traced = scores if mask is None else np.where(mask, scores, -np.inf)
-        return actions | {"probabilities": allowed.softmax()}
-    return actions | {"q_values": scores}
+        more = (
+            {"probabilities": allowed.softmax()} if isinstance(policy, ActorPolicy) else {"q_values": scores}
+        )
+    if memory:
+        taken = _encoded(policy.actions.leaves, list(actions.values()), observations.floats)
+        more["next_memory"] = memory.carry(state, taken)
+    return actions | more
 
 
 def _trace_linear(graph: OnnxGraph, policy: LinearPolicy, masked: bool | None) -> dict[str, Traced]:
@@ -248,11 +265,15 @@ def _action_mask(
     graph: OnnxGraph, policy: ScoringPolicy, observations: _ObservationInputs, masked: bool | None
 ) -> Traced:
     """What both the `mask` input and the observation's own mask allow."""
-    mask = _mask_input(graph, policy.actions.count, masked)
+    mask = _mask_input(graph, policy.actions.mask_width, masked if policy.actions.choices else False)
     if observed := policy.observed_mask:
         names = _named_leaves(".".join(["observation", *map(str, observed.keys)]), observed.part)
         own: Traced = np.concatenate([observations.inputs[name].reshape(1, -1) for name, _ in names], axis=1)
-        own = _joint_mask(own.astype(np.float32), policy.actions.sizes)
+        own = (
+            _joint_mask(own.astype(np.float32), policy.actions.sizes)
+            if policy.actions.listed
+            else own.astype(bool)
+        )
         mask = own if mask is None else mask & own
         graph.require(_any_in_row(mask), "the observation's mask allows no action")
     return mask
@@ -276,7 +297,7 @@ def _action_outputs(graph: OnnxGraph, space: Space, best: Traced) -> dict[str, T
     return outputs
 
 
-def _named_leaves(name: str, space: Space) -> Iterator[tuple[str, Box | Discrete]]:
+def _named_leaves(name: str, space: Space) -> Iterator[tuple[str, Space]]:
     if isinstance(space, Composite):
         for key, part in zip(space.keys or range(len(space.parts)), space.parts, strict=True):
             yield from _named_leaves(f"{name}.{key}", part)
@@ -284,5 +305,11 @@ def _named_leaves(name: str, space: Space) -> Iterator[tuple[str, Box | Discrete
         yield name, space.leaves[0]
 
 
-def _box_dtype(floats: type, box: Box) -> str | type:
-    return box.type if box.type in ("uint8", "bool") else floats if box.dtype is np.float64 else np.float32
+def _shape_and_type(leaf: Space, floats: type) -> tuple[tuple[int, ...], str | type]:
+    """Of a leaf's input."""
+    if isinstance(leaf, Codes):
+        return leaf.box.shape, leaf.box.type
+    if isinstance(leaf, Box):
+        wide = floats if leaf.dtype is np.float64 else np.float32
+        return leaf.shape, leaf.type if leaf.type in ("uint8", "bool") else wide
+    return (leaf.shape, np.int64) if isinstance(leaf, Discrete) else ((), object)

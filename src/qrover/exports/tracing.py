@@ -29,6 +29,7 @@ _OPERATORS: dict[np.ufunc, str] = {
     np.maximum: "Max",
     np.minimum: "Min",
     np.exp: "Exp",
+    np.tanh: "Tanh",
     np.absolute: "Abs",
     np.equal: "Equal",
     np.greater_equal: "GreaterOrEqual",

@@ -142,7 +142,7 @@ class Log:
 
     @staticmethod
     def from_minari(dataset: object) -> "Log":
-        """From a Minari data set with discrete actions, or the id of one that is on this machine."""
+        """From a Minari data set, or the id of one that is on this machine."""
         from qrover.logs.recording import from_minari
 
         return Log(**from_minari(dataset)._asdict())

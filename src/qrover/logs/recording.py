@@ -1,6 +1,7 @@
 """Logs that come from simulators: recorded here, or kept by Minari."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from qrover.core.errors import InputError, require
 from qrover.core.labels import Labels
 from qrover.core.seeds import derive_seed, random_stream
 from qrover.core.settings import Settings, setting
-from qrover.envs.evaluation import LARGEST_BATCH, batch_policy, policy_for
+from qrover.envs.evaluation import LARGEST_BATCH, batch_policy, new_episode, policy_for
 from qrover.envs.inspection import translate
 from qrover.envs.rollout import BatchPolicy, Rollout, Transition
 from qrover.envs.simulator import Simulator
@@ -61,7 +62,11 @@ def record(
     given: object, problem: object, env_kwargs: Mapping[str, object] | None, settings: RecordingSettings
 ) -> RecordedRows:
     with Simulator(problem, env_kwargs, settings.max_episode_steps) as simulator:
-        _check_actions(simulator.name, simulator.actions)
+        if settings.epsilon and not simulator.actions.listed:
+            raise InputError(
+                f"epsilon draws from a list of actions, and those of {simulator.name} are continuous or too many. "
+                "Leave it out, and add noise in the policy."
+            )
         rng, seed = random_stream(settings.seed, "recording"), derive_seed(settings.seed, "recording", 1)
         policy, propensities = policy_for(simulator, given), list[float]()
         act = _exploring(batch_policy(policy, simulator, rng), simulator.actions, settings.epsilon, rng)
@@ -70,8 +75,9 @@ def record(
             act, largest = _noting_propensities(act, policy, simulator, settings.epsilon, propensities), 1
         episodes: list[Episode] = []
         while left := settings.episodes - len(episodes):
-            policy.reset()
-            episodes += _play(simulator.evaluation_rollout(seed + len(episodes), min(left, largest)), act)
+            with new_episode(policy):
+                rollout = simulator.evaluation_rollout(seed + len(episodes), min(left, largest))
+                episodes += play_and_keep(rollout, act)
     rows = _as_rows(simulator.name, episodes, simulator.observations)
     if len(propensities) == len(rows.action):
         rows = rows._replace(propensity=np.array(propensities))
@@ -114,9 +120,9 @@ def _noting_propensities(
     return note
 
 
-def _play(rollout: Rollout, act: BatchPolicy) -> list[Episode]:
+def play_and_keep(rollout: Rollout, act: BatchPolicy, most_steps: float = math.inf) -> list[Episode]:
     steps: list[list[Transition]] = [[] for _ in rollout.running]
-    for env, transition in rollout.transitions(act):
+    for env, transition in rollout.transitions(act, most_steps):
         steps[env].append(transition)
     return [
         Episode(
@@ -140,7 +146,6 @@ def from_minari(dataset: Any) -> RecordedRows:
             ) from error
     if not isinstance(dataset, minari.MinariDataset):
         raise InputError(f"from_minari needs a Minari data set or its id, not a {type(dataset).__name__}.")
-    _check_actions(dataset.id, translate(dataset.action_space, "action"))
     episodes = [
         Episode(
             list(_by_step(x.observations)), list(_by_step(x.actions)), x.rewards, bool(x.terminations[-1])
@@ -158,13 +163,6 @@ def _by_step(parts: Any) -> Iterator[Any]:
     if isinstance(parts, Mapping):
         return (dict(zip(parts, step, strict=True)) for step in _by_step(tuple(parts.values())))
     return zip(*map(_by_step, parts), strict=True) if isinstance(parts, tuple) else iter(parts)
-
-
-def _check_actions(name: str, actions: Space) -> None:
-    if not actions.count:
-        raise InputError(
-            f"the actions of {name} are continuous, and a log needs a list of actions to choose from."
-        )
 
 
 def _as_rows(name: str, episodes: Sequence[Episode], space: Space) -> RecordedRows:
@@ -196,8 +194,10 @@ def _as_rows(name: str, episodes: Sequence[Episode], space: Space) -> RecordedRo
     )
     if space.count:
         return rows
-    width = len(list(flattened(observations[0])))
-    features = Features(tuple(f"x{column}" for column in range(width)), (None,) * width)
+    cells = list(flattened(observations[0]))
+    columns = zip(*map(flattened, observations), strict=True) if str in map(type, cells) else zip(cells)
+    labels = tuple(Labels(sorted(set(x))) if isinstance(x[0], str) else None for x in columns)
+    features = Features(tuple(f"x{column}" for column in range(len(cells))), labels)
     return rows._replace(features=features, points=features.points(observations), observations=observations)
 
 

@@ -16,8 +16,9 @@ from qrover.core.errors import InputError
 from qrover.core.labels import Labels
 from qrover.core.serialization import JsonObject
 from qrover.policies.base import StoredPolicy
+from qrover.policies.encodings import missing_function, numbers_from, space_from_json
 from qrover.policies.scoring import ScoringPolicy
-from qrover.policies.spaces import Box, Composite, Mask, Observation, Space, Values, space_from_json
+from qrover.policies.spaces import Box, Composite, Mask, Observation, Space, Values
 
 FEATURES_KEY = "action_features"
 HASHED_TILES = 65_521  # a prime; more tiles than this share their weights
@@ -179,10 +180,7 @@ class FunctionBasis(Basis):
 
     def active(self, states: Values, mask: Flags | None) -> ActiveFeatures:
         if self.function is None:
-            raise InputError(
-                f"This policy needs its feature function, {self.name}, and code is never saved. "
-                f"In Python, give it again: policy.with_features({self.name})."
-            )
+            raise missing_function(self.name)
         actions: Values | Labels = self.actions.values
         acting: Flags | bool = True
         if (model := self.model) is not None:  # its simulator allows any action in a terminal state
@@ -214,15 +212,6 @@ class FunctionBasis(Basis):
         return value
 
 
-def numbers_from(name: str, features: object) -> Floats:
-    try:
-        if features is not None:  # NumPy would read it as NaN
-            return np.array(features, float, ndmin=1)
-    except (TypeError, ValueError):
-        pass
-    raise InputError(f"{name} must return a list or array of numbers, not {features!r:.80}.")
-
-
 def takes_action(function: object) -> bool:
     """Whether a feature function is `f(state, action)` rather than `f(state)`."""
     if not callable(function):
@@ -238,11 +227,6 @@ def takes_action(function: object) -> bool:
             continue
         return count == 2
     raise InputError(f"features must take (state) or (state, action), not {signature}.")
-
-
-def measurements(observations: Space) -> Flags:
-    """Which columns of an encoded observation are numbers, and not the flags of a choice."""
-    return np.concatenate([np.full(leaf.width, isinstance(leaf, Box)) for leaf in observations.leaves])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -309,7 +293,7 @@ class TileCoding(Basis):
         shifts = np.outer(np.arange(self.tilings), 2 * np.arange(len(low)) + 1) % self.tilings / self.tilings
         choices = zip(self._choices, self._strides[len(low) + 1 :], strict=True)
         codes = np.array([option * stride for size, stride in choices for option in range(size)], np.int64)
-        return measurements(self.observations), low, self.tiles / (high - low), shifts, codes
+        return self.observations.measured, low, self.tiles / (high - low), shifts, codes
 
 
 BASES: dict[str, type[Basis]] = {

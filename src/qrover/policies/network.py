@@ -12,12 +12,13 @@ import numpy as np
 
 from qrover.core.arrays import Array
 from qrover.core.serialization import JsonObject
+from qrover.policies.encodings import Codes
 from qrover.policies.spaces import Box, Space
 from qrover.rl import Tensor
 
 INPUT_LIMIT = 10.0  # standard deviations
 NORM_EPSILON = 1e-5
-SMALLEST_SIDE = 7
+SMALLEST_SIDE, SMALLEST_GRID = 7, 12
 # Filters, kernel size and stride, by the shortest side that they need. The first are those of DQN on Atari.
 LAYERS = {
     64: ((32, 8, 4), (64, 4, 2), (64, 3, 1)),
@@ -33,7 +34,12 @@ class Image:
 
     @classmethod
     def of(cls, space: Space) -> Self | None:
-        """A bounded Box shaped (H, W, C), (C, H, W) or (frames, H, W, C), or (H, W) of bytes."""
+        """A bounded Box shaped (H, W, C), (C, H, W) or (frames, H, W, C), or (H, W) of bytes.
+
+        A large grid of codes also counts, once they are flags.
+        """
+        if isinstance(space, Codes) and len(space.shape) == 3 and min(space.shape[:2]) >= SMALLEST_GRID:
+            return cls((1, *space.shape), LAYERS[SMALLEST_SIDE])
         if not isinstance(space, Box) or not all(map(math.isfinite, space.low + space.high)):
             return None
         shape = space.shape

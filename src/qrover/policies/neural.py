@@ -1,21 +1,22 @@
-"""Policies that hold a network: the greedy one of a Q-network, and those that a policy gradient trains."""
+"""Policies that hold a network: the greedy one of a Q-network, and those of actors."""
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from types import ModuleType
-from typing import NamedTuple, Self
+from collections.abc import Callable, Sequence
+from typing import Self
 
 import numpy as np
 
-from qrover.core.arrays import Array, Arrays, Floats
+from qrover.core.arrays import Array, Arrays, Flags, Floats
 from qrover.core.errors import InputError
 from qrover.core.serialization import JsonObject
 from qrover.policies.base import StoredPolicy
+from qrover.policies.encodings import Computed, space_from_json
+from qrover.policies.heads import ActionHeads, log_softmax
+from qrover.policies.memory import Memory
 from qrover.policies.network import Network, standardise
 from qrover.policies.scoring import ScoringPolicy
-from qrover.policies.spaces import Action, Box, Mask, Observation, Space, Values, hashable, space_from_json
-from qrover.rl import Tensor
+from qrover.policies.spaces import Action, Box, Composite, Mask, Observation, Space, Values, hashable
 from qrover.rl.exploration import greedy
 
 
@@ -28,15 +29,85 @@ class NetworkPolicy(ScoringPolicy):
     network: Network
     weights: Arrays
     scaling: Array | None = None  # of the observations: see `standardise`
+    memory: Memory | None = None
+    _carried: list[Array] = dataclasses.field(default_factory=list, init=False)  # empty between episodes
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "has_memory", self.memory is not None)
 
     def scores(self, features: Array) -> Floats:
         return self.network(self.weights, standardise(features, self.scaling))
+
+    def reset(self) -> None:
+        self._carried.clear()
+
+    def batch(self, states: Values, mask: Mask = None) -> Values:
+        """With memory, the states are the next ones of as many episodes, which run side by side."""
+        return self._act(states, mask, None)
+
+    def sample(self, states: Values, rng: np.random.Generator, mask: Mask = None) -> Values:
+        return self._act(states, mask, rng if self.stochastic else None)
+
+    def q_values(self, state: Observation) -> Array:
+        return self._scores_of(state)[0]
+
+    def probabilities(self, state: Observation, mask: Mask = None) -> dict[Action, float]:
+        carried = list(self._carried)
+        try:
+            return super().probabilities(state, mask)
+        finally:
+            self._carried[:] = carried
+
+    def same_shape(self, other: "NetworkPolicy") -> bool:
+        """Whether its weights would mean the same in the other policy."""
+
+        def shape(x: NetworkPolicy) -> tuple[object, ...]:
+            squashed, unscaled = getattr(x, "squashed", False), x.scaling is None
+            return x.kind, x.observations, x.actions, x.network, x.has_memory, squashed, unscaled
+
+        return shape(self) == shape(other)
+
+    def with_features(self, function: Callable[[Observation], object]) -> Self:
+        """This policy with its feature function, which a run folder does not hold."""
+        if not isinstance(self.observations, Computed):
+            raise InputError("This policy was trained without a feature function, so it takes none.")
+        return dataclasses.replace(
+            self, observations=dataclasses.replace(self.observations, function=function)
+        )
+
+    def _act(self, states: Values, mask: Mask, rng: np.random.Generator | None) -> Values:
+        flags, encoded = self._flags(mask, states), self.observations.encode(states)
+        if self.memory is None:
+            return self._choose(self.scores(encoded), flags, rng)
+        state = self._observe(self.memory, encoded)
+        actions = self._choose(self.scores(self.memory.read(state)), flags, rng)
+        self._carried[:] = [self.memory.carry(state, self.actions.encode(actions))]
+        return actions
+
+    def _choose(self, scores: Floats, flags: Flags | None, rng: np.random.Generator | None) -> Values:
+        """With `rng`, it draws by softmax, through the Gumbel-max trick."""
+        return self._named(greedy(scores + rng.gumbel(size=scores.shape) if rng else scores, flags))
+
+    def _scores_of(self, state: Observation) -> Floats:
+        """One row. Asking takes no step, so the memory stays as it is."""
+        encoded, memory = self.observations.encode([state]), self.memory
+        return self.scores(memory.read(self._observe(memory, encoded)) if memory else encoded)
+
+    def _observe(self, memory: Memory, encoded: Array) -> Array:
+        carried = self._carried[0] if self._carried else memory.initial(len(encoded))
+        if len(carried) != len(encoded):
+            raise InputError(
+                f"This policy remembers {len(carried)} episodes, and was given {len(encoded)} states. "
+                "Call reset() to start new ones."
+            )
+        return memory.observe(carried, encoded)
 
     def to_stored(self) -> StoredPolicy:
         spec = {
             "observations": self.observations.to_json(),
             "actions": self.actions.to_json(),
             "network": dataclasses.asdict(self.network),
+            "memory": self.memory and [self.memory.lags, self.memory.time_scales],
             **{name: getattr(self, name) for name in self._own_fields()},
         }
         return StoredPolicy(spec, self.weights | ({} if self.scaling is None else {"scaling": self.scaling}))
@@ -48,7 +119,8 @@ class NetworkPolicy(ScoringPolicy):
         spaces = space_from_json(spec["observations"]), space_from_json(spec["actions"])
         weights = {name: arrays[name].reshape(shape) for name, shape in network.shapes.items()}
         own: JsonObject = {name: spec[name] for name in cls._own_fields() if name in spec}
-        return cls(*spaces, network, weights, arrays.get("scaling"), **own)
+        memory = Memory(*spaces, size[0], tuple(size[1])) if (size := spec.get("memory")) else None
+        return cls(*spaces, network, weights, arrays.get("scaling"), memory, **own)
 
     @classmethod
     def _own_fields(cls) -> list[str]:
@@ -81,54 +153,6 @@ def correction_of(hidden: Array, weights: Sequence[float]) -> Floats:
     return hidden.dot(np.array(weights[:-1])[:, None]) + weights[-1]
 
 
-LARGEST_EXPONENT = 40.0
-GROWTH = 3.0  # a policy gradient moves its outputs by only a few units, and these must span many magnitudes
-
-
-def log_softmax(logits: Tensor, mask: Tensor, xp: ModuleType = np) -> Tensor:
-    """A forbidden action gets a large finite penalty: -inf would turn gradients into NaN."""
-    logits = logits if mask is None else xp.where(mask, logits, -1e9)
-    shifted = logits - logits.max(-1, keepdims=True)
-    return shifted - xp.log(xp.exp(shifted).sum(-1, keepdims=True))
-
-
-class ActionScale(NamedTuple):
-    """An output x is the action `centre + radius * x + up * g - down / g`, where g = exp(GROWTH * x).
-
-    From -1 to 1, x spans a bounded range. Towards a missing bound the action grows exponentially, since
-    nothing tells its unit.
-    """
-
-    box: Box
-    centre: Floats
-    radius: Floats
-    growth: tuple[Floats, Floats] | None  # up and down
-
-    @classmethod
-    def of(cls, box: Box, any_unit: bool = True) -> Self:
-        """Without `any_unit`, as in early run folders, a range over a million wide is taken as -1 to 1."""
-        low, high = box.bounds
-        bounded = np.isfinite(high - low) if any_unit else high - low <= 1e6
-        start, end = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
-        centre, radius = (start + end) / 2, (end - start) / 2
-        if bounded.all() or not any_unit:
-            return cls(box, centre, radius, None)
-        up, down = np.isinf(high), np.isinf(low)
-        centre = np.select([up & ~down, down & ~up], [low, high], centre)
-        share = np.where(up & down, 1 / (2 * GROWTH), 1.0)  # with no bound at all, it is x while x is small
-        return cls(box, centre, radius * bounded, (up * share, down * share))
-
-    def __call__(self, outputs: Floats) -> Array:
-        """Rows of outputs as actions, clipped to their bounds."""
-        box, actions = self.box, self.centre + self.radius * outputs
-        if self.growth is not None:
-            up, down = self.growth
-            grown = np.exp(np.minimum(np.maximum(GROWTH * outputs, -LARGEST_EXPONENT), LARGEST_EXPONENT))
-            actions = actions + up * grown - down / grown
-        actions = np.minimum(np.maximum(actions, box.low), box.high)
-        return actions.astype(box.type).reshape(len(outputs), *box.shape)
-
-
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class ActorPolicy(NetworkPolicy):
     """The network gives a preference for each discrete action.
@@ -142,37 +166,61 @@ class ActorPolicy(NetworkPolicy):
 
     def probabilities(self, state: Observation, mask: Mask = None) -> dict[Action, float]:
         flags = self._flags(None if mask is None else [mask], [state])
-        logits = self.scores(self.observations.encode([state])).astype(float)
-        chances = np.exp(log_softmax(logits, flags))[0].tolist()
+        chances = np.exp(log_softmax(self._scores_of(state).astype(float), flags))[0].tolist()
         return dict(zip(map(hashable, self.actions.values), chances, strict=True))
-
-    def sample(self, states: Values, rng: np.random.Generator, mask: Mask = None) -> Values:
-        if not self.stochastic:
-            return self.batch(states, mask)
-        logits = self.scores(self.observations.encode(states))
-        return self._named(greedy(logits + rng.gumbel(size=logits.shape), self._flags(mask, states)))
 
     def q_values(self, state: Observation) -> Array:
         raise InputError("A policy gradient learns no Q-values. See probabilities(), or train with dqn.")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class ContinuousPolicy(NetworkPolicy):
-    """The network gives the action itself. The noise that explored in training is gone."""
+class FactoredPolicy(NetworkPolicy):
+    """The network has a head for each part of an action: see `ActionHeads`.
 
-    kind = "continuous"
+    A continuous part is the head's mean, without the noise that explored in training. A discrete one is
+    the likeliest option or, if `stochastic`, a drawn one.
+    """
 
-    actions: Box
+    kind = "factored"
+
+    stochastic: bool = False
+    squashed: bool = False  # whether the continuous outputs pass through tanh, as those of SAC do
     any_unit: bool = False  # see `ActionScale.of`
 
     @functools.cached_property
-    def scale(self) -> ActionScale:
-        return ActionScale.of(self.actions, self.any_unit)
+    def heads(self) -> ActionHeads:
+        return ActionHeads(self.actions, any_unit=self.any_unit)
 
-    def batch(self, states: Values, mask: Mask = None) -> Array:
-        if mask is not None:
-            raise InputError("Continuous actions take no mask.")
-        return self.scale(self.scores(self.observations.encode(states)))
+    def means_and_logits(self, scores: Floats) -> tuple[Floats, Floats]:
+        means = scores[:, : self.heads.continuous]
+        return np.tanh(means) if self.squashed else means, scores[:, self.heads.continuous :]
+
+    def _choose(self, scores: Floats, flags: Flags | None, rng: np.random.Generator | None) -> Values:
+        means, logits = self.means_and_logits(scores)
+        digits, _ = self.heads.choose(logits + rng.gumbel(size=logits.shape) if rng else logits, flags)
+        actions = self.heads.actions(means, digits)
+        return actions if isinstance(self.actions, Composite) else np.array(actions)
+
+    def probabilities(self, state: Observation, mask: Mask = None) -> dict[Action, float]:
+        flags, scores = self._flags(None if mask is None else [mask], [state]), self._scores_of(state)
+        if self.actions.listed:
+            chances = self.heads.joint_probabilities(scores[0].astype(float), flags).tolist()
+            return dict(zip(map(hashable, self.actions.values), chances, strict=True))
+        if self.stochastic and self.actions.choices:
+            raise InputError(
+                "This policy has too many actions to list their chances. Draw one with sample()."
+            )
+        return {hashable(self._choose(scores, flags, None)[0]): 1.0}
 
     def q_values(self, state: Observation) -> Array:
-        raise InputError("A policy for continuous actions has no Q-values.")
+        raise InputError("A policy for continuous actions, or for actions of several parts, has no Q-values.")
+
+
+class ContinuousPolicy(FactoredPolicy):
+    """That of one `Box` of actions."""
+
+    kind = "continuous"
+
+
+def factored_policy(actions: Space) -> type[FactoredPolicy]:
+    return ContinuousPolicy if isinstance(actions, Box) else FactoredPolicy

@@ -10,7 +10,7 @@ from qrover.policies.base import Policy, StoredPolicy, UnsavedPolicy
 from qrover.policies.fitted import BinnedPolicy, FittedTable
 from qrover.policies.linear import LinearPolicy
 from qrover.policies.measured import BoostedPolicy, SupportedPolicy
-from qrover.policies.neural import ActorPolicy, ContinuousPolicy, QNetworkPolicy
+from qrover.policies.neural import ActorPolicy, ContinuousPolicy, FactoredPolicy, QNetworkPolicy
 from qrover.policies.table import CompoundActionPolicy, TablePolicy
 
 POLICIES: dict[str, type[Policy]] = {
@@ -25,6 +25,7 @@ POLICIES: dict[str, type[Policy]] = {
         QNetworkPolicy,
         ActorPolicy,
         ContinuousPolicy,
+        FactoredPolicy,
         LinearPolicy,
         UnsavedPolicy,
     )

@@ -31,7 +31,7 @@ class ObservedMask(NamedTuple):
 
     @classmethod
     def of(cls, observations: Space, actions: Space) -> Self | None:
-        if not (actions.count and isinstance(observations, Composite) and observations.keys):
+        if not (actions.choices and isinstance(observations, Composite) and observations.keys):
             return None
         parts = dict(zip(observations.keys, observations.parts, strict=True))
         for key in (*MASK_KEYS, *POSSIBLE_KEYS):
@@ -47,7 +47,7 @@ class ObservedMask(NamedTuple):
         mask = observation
         for key in self.keys:
             if not (isinstance(mask, Mapping) and key in mask):
-                return np.ones(self.actions.count, bool)
+                return np.ones(self.actions.mask_width, bool)
             mask = mask[key]
         return self.actions.flags(mask)
 
@@ -64,12 +64,12 @@ class ObservedMask(NamedTuple):
 
 
 def _fits(part: Space, actions: Space) -> bool:
-    flags = all(
-        min(leaf.low) >= 0 and max(leaf.high) <= 1 if isinstance(leaf, Box) else max(leaf.options) <= 2
-        for leaf in part.leaves
+    boxes = [leaf for leaf in part.leaves if isinstance(leaf, Box)]
+    flags = (
+        all(min(box.low) >= 0 and max(box.high) <= 1 for box in boxes) and max(part.choices, default=0) <= 2
     )
-    size = sum(math.prod(leaf.shape) for leaf in part.leaves)
-    return flags and size in (actions.count, sum(actions.sizes))
+    size = sum(box.width for box in boxes) + len(part.choices)
+    return flags and size in (actions.mask_width, sum(actions.choices))
 
 
 class ScoringPolicy(Policy):
@@ -97,7 +97,7 @@ class ScoringPolicy(Policy):
 
     @functools.cached_property
     def observed_mask(self) -> ObservedMask | None:
-        return ObservedMask.of(self.observations, self.actions)
+        return ObservedMask.of(self.observations.declared, self.actions)
 
     def _flags(self, mask: Mask, states: Values) -> Flags | None:
         """What both `mask` and the states' own masks allow."""
@@ -105,12 +105,14 @@ class ScoringPolicy(Policy):
         if self.observed_mask and len(states):
             own = np.array([self.observed_mask.flags(state) for state in states])
             flags = own if flags is None else flags & own
-        if flags is not None and not flags.any(-1).all():
+        if flags is not None and not self.actions.allows_any(flags):
             raise InputError("The mask allows no action.")
         return flags
 
     def _given(self, mask: Mask, rows: int) -> Flags:
-        shape = rows, self.actions.count
+        if not self.actions.choices:
+            raise InputError("Continuous actions take no mask.")
+        shape = rows, self.actions.mask_width
         plain = isinstance(mask, np.ndarray) and mask.shape == shape and mask.dtype == bool
         if plain and not self.actions.ambiguous_masks:
             return mask

@@ -3,8 +3,8 @@
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,8 @@ Mask = Any  # flags for the allowed actions, in any of the forms that `Space.fla
 Values = Sequence[Any] | Array  # several observations, or several actions
 
 NO_BOUND = 1e30  # simulators often declare the largest float where they mean none
-_WIDE_TYPES = ("float64", "int64", "uint64", "int32", "uint32")
+MOST_LISTED = 100_000  # values of a finite space; a larger one is handled choice by choice
+_WIDE_TYPES = {"float64", "int64", "uint64", "int32", "uint32"}
 
 
 class Space(ABC):
@@ -32,21 +33,34 @@ class Space(ABC):
         """The number of features."""
 
     @property
-    @abstractmethod
-    def leaves(self) -> list["Box | Discrete"]:
+    def leaves(self) -> list["Space"]:
         """The simple spaces inside, in the order of their features."""
+        return [self]
+
+    @property
+    def declared(self) -> "Space":
+        """The space as its simulator declares it, before any encoding was chosen for it."""
+        return self
 
     @abstractmethod
     def encode(self, values: Values) -> Array:
         """A new array with a row of features for each value, in the least type that holds them."""
 
-    @abstractmethod
     def digits(self, values: Values) -> Indices:
         """For a finite space, a row for each value: every choice in it, counted from 0."""
+        raise InputError("A continuous space has no list of values.")
 
-    @abstractmethod
     def from_digits(self, digits: Sequence[int]) -> Action:
         """The value as the simulator takes it."""
+        raise InputError("A continuous space has no list of values.")
+
+    def from_leaves(self, parts: Iterator[Any]) -> Any:
+        """A value of this space, from one for each of its leaves."""
+        return next(parts)
+
+    def by_leaf(self, values: Values) -> list[Values]:
+        """For each leaf, its part of each value."""
+        return [values]
 
     @abstractmethod
     def to_json(self) -> JsonObject: ...
@@ -54,20 +68,38 @@ class Space(ABC):
     @functools.cached_property
     def dtype(self) -> type:
         """The type that `encode` gives."""
-        small = all(isinstance(leaf, Discrete) or leaf.type in ("uint8", "bool") for leaf in self.leaves)
-        wide = any(isinstance(leaf, Box) and leaf.type in _WIDE_TYPES for leaf in self.leaves)
-        return np.uint8 if small else np.float64 if wide else np.float32
+        types = {leaf.type for leaf in self.leaves if isinstance(leaf, Box)}
+        return np.uint8 if types <= {"uint8", "bool"} else np.float64 if types & _WIDE_TYPES else np.float32
+
+    @functools.cached_property
+    def measured(self) -> Flags:
+        """Which features are numbers, and not the flags of a choice."""
+        return np.concatenate([np.full(leaf.width, isinstance(leaf, Box)) for leaf in self.leaves])
+
+    @functools.cached_property
+    def choices(self) -> tuple[int, ...]:
+        """The number of options of each discrete choice in it."""
+        return tuple(size for leaf in self.leaves if isinstance(leaf, Discrete) for size in leaf.options)
 
     @functools.cached_property
     def sizes(self) -> tuple[int, ...]:
         """The number of options of each choice; empty unless the space is finite."""
-        choices = [leaf for leaf in self.leaves if isinstance(leaf, Discrete)]
-        return sum((choice.options for choice in choices), ()) if choices == self.leaves else ()
+        return self.choices if all(isinstance(leaf, Discrete) for leaf in self.leaves) else ()
 
     @functools.cached_property
     def count(self) -> int:
         """The number of values; 0 unless the space is finite."""
         return math.prod(self.sizes) if self.sizes else 0
+
+    @functools.cached_property
+    def listed(self) -> bool:
+        """Whether its `values` are few enough to list."""
+        return 0 < self.count <= MOST_LISTED
+
+    @functools.cached_property
+    def mask_width(self) -> int:
+        """A mask has a flag for each value of a listed space, and else for each option of each choice."""
+        return self.count if self.listed else sum(self.choices)
 
     @functools.cached_property
     def values(self) -> list[Action]:
@@ -78,21 +110,32 @@ class Space(ABC):
         return np.ravel_multi_index(tuple(self.digits(values).T), self.sizes)
 
     def flags(self, mask: Mask) -> Flags:
-        """One flag for each value, from that or from a mask for each choice, nested or side by side.
-
-        Where both would be as long, as for two choices of two, the flags are those of the choices.
-        """
+        """`mask_width` flags, from those or from a mask for each choice, nested or side by side."""
         if isinstance(mask, JointFlags):
             return np.asarray(mask)
-        flat = _flatten(mask)
-        if len(self.sizes) > 1 and flat.size == sum(self.sizes):
-            return _joint(np.split(flat, np.cumsum(self.sizes)[:-1]))
-        if flat.size != self.count:
-            choices = f", in choices with {sum(self.sizes)} options in all" * (len(self.sizes) > 1)
+        parts = self._flags_by_choice(mask, self.listed)
+        if len(parts) == 1:
+            return parts[0]
+        return functools.reduce(np.logical_and.outer, parts).ravel() if self.listed else np.concatenate(parts)
+
+    def _flags_by_choice(self, mask: Mask, joint: bool) -> list[Flags]:
+        """With `joint`, the flags may instead be one for each value, unless those would be as many."""
+        flat, options = _flatten(mask), sum(self.choices)
+        if len(self.choices) > 1 and flat.size == options:
+            return np.split(flat, np.cumsum(self.choices)[:-1])
+        if flat.size != (self.count if joint else options):
+            choices = f"choices with {options} options in all"
+            actions = f"{self.count} actions" + f", in {choices}" * (len(self.choices) > 1)
             raise InputError(
-                f"The action mask has {flat.size} flags, but there are {self.count} actions{choices}."
+                f"The action mask has {flat.size} flags, but there are {actions if joint else choices}."
             )
-        return flat
+        return [flat]
+
+    def allows_any(self, flags: Flags) -> bool:
+        """Whether one mask, or each of several, leaves an action to take."""
+        if self.listed:
+            return bool(flags.any() if flags.ndim == 1 else flags.any(-1).all())
+        return bool(np.logical_or.reduceat(flags, np.cumsum((0, *self.choices[:-1])), axis=-1).all())
 
     @functools.cached_property
     def ambiguous_masks(self) -> bool:
@@ -102,10 +145,6 @@ class Space(ABC):
 
 class JointFlags(np.ndarray[Any, Any]):
     """Marks flags that are known to be one for each value of a space."""
-
-
-def _joint(parts: list[Flags]) -> Flags:
-    return functools.reduce(np.logical_and.outer, parts).ravel()
 
 
 def _is_nested(mask: Mask) -> bool:
@@ -127,7 +166,7 @@ def _flatten(mask: Mask) -> Flags:
     return flags
 
 
-def _rows(values: Values, shape: tuple[int, ...], dtype: type | None) -> Array:
+def as_rows(values: Values, shape: tuple[int, ...], dtype: type | None) -> Array:
     try:
         return np.array(values, dtype=dtype).reshape(len(values), math.prod(shape))
     except (TypeError, ValueError):
@@ -148,10 +187,6 @@ class Box(Space):
     def width(self) -> int:
         return math.prod(self.shape)
 
-    @property
-    def leaves(self) -> list["Box | Discrete"]:
-        return [self]
-
     @functools.cached_property
     def bounds(self) -> tuple[Array, Array]:
         """Of each entry; infinite where it has none."""
@@ -159,19 +194,13 @@ class Box(Space):
         return np.where(low > -NO_BOUND, low, -np.inf), np.where(high < NO_BOUND, high, np.inf)
 
     def encode(self, values: Values) -> Array:
-        rows = _rows(values, self.shape, self.dtype)
+        rows = as_rows(values, self.shape, self.dtype)
         if self.dtype is not np.uint8 and np.count_nonzero(np.isfinite(rows)) < rows.size:
             row, column = np.argwhere(~np.isfinite(rows))[0]
             raise InputError(
                 f"Entry {column} of the observation is {rows[row, column]}, not a finite number."
             )
         return rows
-
-    def digits(self, values: Values) -> Indices:
-        raise InputError("A continuous space has no list of values.")
-
-    def from_digits(self, digits: Sequence[int]) -> Action:
-        raise InputError("A continuous space has no list of values.")
 
     def to_json(self) -> JsonObject:
         low, high = ([str(x) for x in bound] for bound in (self.low, self.high))  # JSON has no infinity
@@ -191,10 +220,6 @@ class Discrete(Space):
     def width(self) -> int:
         return sum(self.options)
 
-    @property
-    def leaves(self) -> list["Box | Discrete"]:
-        return [self]
-
     def encode(self, values: Values) -> Array:
         rows = np.zeros((len(values), self.width), np.uint8)
         rows[np.arange(len(values))[:, None], self.digits(values) + self._first_feature] = 1
@@ -205,7 +230,7 @@ class Discrete(Space):
         return np.cumsum((0, *self.options[:-1]))
 
     def digits(self, values: Values) -> Indices:
-        digits = _rows(values, self.shape, float) - self.start
+        digits = as_rows(values, self.shape, float) - self.start
         inside = (digits >= 0) & (digits < self.options) & (digits == np.floor(digits))
         if not inside.all():
             row, column = np.argwhere(~inside)[0]
@@ -217,12 +242,12 @@ class Discrete(Space):
         value = np.add(digits, self.start)
         return value.reshape(self.shape).astype(self.type) if self.shape else int(value[0])
 
-    def flags(self, mask: Mask) -> Flags:
+    def _flags_by_choice(self, mask: Mask, joint: bool) -> list[Flags]:
         """Gymnasium masks a MultiBinary with an int8 for each entry: 0 or 1 fixes it, and 2 frees it."""
         entries = getattr(mask, "shape", None) == self.shape and mask.dtype == np.int8
         if entries and set(self.options) == {2}:
-            return _joint([np.array([entry != 1, entry != 0]) for entry in mask.ravel()])
-        return super().flags(mask)
+            return [np.array([entry != 1, entry != 0]) for entry in mask.ravel()]
+        return super()._flags_by_choice(mask, joint)
 
     def to_json(self) -> JsonObject:
         fields = {"options": self.options, "start": self.start, "shape": self.shape, "type": self.type}
@@ -241,10 +266,21 @@ class Composite(Space):
         return sum(part.width for part in self.parts)
 
     @property
-    def leaves(self) -> list["Box | Discrete"]:
+    def leaves(self) -> list[Space]:
         return [leaf for part in self.parts for leaf in part.leaves]
 
-    def _columns(self, values: Values) -> list[tuple[Space, Values]]:
+    @property
+    def declared(self) -> Space:
+        return Composite(tuple(part.declared for part in self.parts), self.keys)
+
+    def from_leaves(self, parts: Iterator[Any]) -> Any:
+        values = tuple(part.from_leaves(parts) for part in self.parts)
+        return dict(zip(self.keys, values, strict=True)) if self.keys else values
+
+    def by_leaf(self, values: Values) -> list[Values]:
+        return [own for part, column in self.by_part(values) for own in part.by_leaf(column)]
+
+    def by_part(self, values: Values) -> list[tuple[Space, Values]]:
         keys: Sequence[str | int] = self.keys or range(len(self.parts))
         try:
             return [
@@ -254,38 +290,56 @@ class Composite(Space):
             raise InputError(f"Expected the parts {list(keys)}, but got {values[0]!r:.80}.") from None
 
     def encode(self, values: Values) -> Array:
-        return np.hstack([part.encode(column) for part, column in self._columns(values)], dtype=self.dtype)
+        return np.hstack([part.encode(column) for part, column in self.by_part(values)], dtype=self.dtype)
 
     def digits(self, values: Values) -> Indices:
-        return np.hstack([part.digits(column) for part, column in self._columns(values)])
+        return np.hstack([part.digits(column) for part, column in self.by_part(values)])
 
     def from_digits(self, digits: Sequence[int]) -> Action:
         remaining = iter(digits)
-        values = tuple(part.from_digits([next(remaining) for _ in part.sizes]) for part in self.parts)
-        return dict(zip(self.keys, values, strict=True)) if self.keys else values
+        return self.from_leaves(
+            leaf.from_digits([next(remaining) for _ in leaf.sizes]) for leaf in self.leaves
+        )
 
-    def flags(self, mask: Mask) -> Flags:
+    def _flags_by_choice(self, mask: Mask, joint: bool) -> list[Flags]:
         """A mask for each part may leave one free, with None."""
         if isinstance(mask, dict) and self.keys:
             for key in mask.keys() - set(self.keys):
                 raise InputError(f"The action mask has the part {key!r}, but actions have {list(self.keys)}.")
             mask = [mask.get(key) for key in self.keys]
         if not (isinstance(mask, tuple | list) and _is_nested(mask) and len(mask) == len(self.parts)):
-            return super().flags(mask)
-        pairs = zip(self.parts, mask, strict=True)
-        return _joint([np.ones(part.count, bool) if own is None else part.flags(own) for part, own in pairs])
+            return super()._flags_by_choice(mask, joint)
+        flags: list[Flags] = []
+        for part, own in zip(self.parts, mask, strict=True):
+            free = [np.ones(size, bool) for size in part.choices]
+            flags += free if own is None else part._flags_by_choice(own, joint)
+        return flags
 
     def to_json(self) -> JsonObject:
         return {"kind": "composite", "parts": [part.to_json() for part in self.parts], "keys": self.keys}
 
 
-def space_from_json(spec: JsonObject) -> Space:
-    if spec["kind"] == "composite":
-        return Composite(tuple(map(space_from_json, spec["parts"])), spec["keys"] and tuple(spec["keys"]))
-    if spec["kind"] == "choice":
-        return Discrete(tuple(spec["options"]), tuple(spec["start"]), tuple(spec["shape"]), spec["type"])
-    low, high = (tuple(map(float, spec[bound])) for bound in ("low", "high"))
-    return Box(tuple(spec["shape"]), low, high, spec["type"])
+@dataclass(frozen=True)
+class Opaque(Space):
+    """A space that does not say how its values become numbers, such as text or a graph."""
+
+    name: str = field(default="Text", compare=False)
+
+    @property
+    def width(self) -> int:
+        return 0
+
+    def encode(self, values: Values) -> Array:
+        raise self.refusal()
+
+    def refusal(self) -> InputError:
+        return InputError(
+            f"A {self.name} observation space is not supported as it is. Give features=, a function from an "
+            "observation to a list of numbers, or use Box, Discrete, MultiDiscrete, MultiBinary, Tuple or Dict."
+        )
+
+    def to_json(self) -> JsonObject:
+        return {"kind": "opaque"}
 
 
 def hashable(value: Observation) -> Label:

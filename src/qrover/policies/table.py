@@ -11,7 +11,8 @@ from qrover.core.labels import Label, Labels, short_repr
 from qrover.core.objective import signed
 from qrover.core.serialization import JsonObject
 from qrover.policies.base import Policy, StoredPolicy, checked_mask, named_actions
-from qrover.policies.spaces import Mask, Space, Values, space_from_json
+from qrover.policies.encodings import space_from_json
+from qrover.policies.spaces import Mask, Space, Values
 
 if TYPE_CHECKING:
     import polars as pl

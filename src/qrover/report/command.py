@@ -34,7 +34,8 @@ def repeat_command(record: Record) -> str:
 def _given_settings(record: Record) -> JsonObject:
     """The settings that need typing."""
     names = record.settings if record.invocation.given is None else record.invocation.given
-    return {name: x for name, x in record.settings.items() if name in names and x not in (None, {})}
+    given = {name: x for name, x in record.settings.items() if name in names and x not in (None, {})}
+    return {"learning_rate" if name == "schedule" else name: x for name, x in given.items()}
 
 
 def _solve_command(record: Record, settings: JsonObject) -> str:

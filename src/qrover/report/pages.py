@@ -9,6 +9,7 @@ from qrover.core.errors import counted
 from qrover.core.estimate import Estimate
 from qrover.core.labels import Labels
 from qrover.core.objective import signed
+from qrover.envs.score import metric_text
 from qrover.mdp.description import Drawing, VideoDrawing
 from qrover.policies.table import TablePolicy
 from qrover.report import sweep
@@ -28,7 +29,7 @@ from qrover.report.policies import (
     value_name,
 )
 from qrover.report.replays import animation_of
-from qrover.storage.record import BanditInfo, Record, recorded_score
+from qrover.storage.record import BanditInfo, Record, recorded_metrics, recorded_score
 
 
 class _HistoryChart(NamedTuple):
@@ -42,6 +43,7 @@ class _HistoryChart(NamedTuple):
 _HISTORY_CHARTS = {
     "epsilon": _HistoryChart("Exploration (ε)", "The chance of a random action while training."),
     "loss": _HistoryChart("Loss", "It need not fall: as the policy improves, its targets move.", log=True),
+    "temperature": _HistoryChart("Temperature (α)", "The weight of the entropy bonus.", log=True),
     "regret": _HistoryChart("Regret", "What learning has lost so far, against acting at best throughout."),
     "q_error": _HistoryChart(
         "Distance from Q*", "The largest error among the actions that were tried.", log=True
@@ -186,7 +188,15 @@ def _train_page(record: Record) -> Page:
         record,
         f"{record.problem}: {record.result['method']}",
         facts=_training_facts(record),
-        blocks=[animation, curve, _prediction_chart(record), *_history_charts(record), *maps, table],
+        blocks=[
+            animation,
+            curve,
+            _metrics_table(record),
+            _prediction_chart(record),
+            *_history_charts(record),
+            *maps,
+            table,
+        ],
         plot_only=plot_only,
         score=ComparedScore(f"mean {curve.y}", score, record.result["cost"]) if score else None,
     )
@@ -203,7 +213,9 @@ def _training_facts(record: Record) -> list[Fact]:
         facts.append(Fact.of("Cost" if result["cost"] else "Score", score))
     if result["target"] is not None:
         met = "met" if result["stopped"] == "target" else ""
-        facts.append(Fact("Target", number(result["target"]), met))
+        facts.append(
+            Fact(f"Target {record.settings.get('select') or ''}".strip(), number(result["target"]), met)
+        )
     kept = f"policy kept from step {result['policy_steps']:,}" * (result["policy_steps"] != result["steps"])
     return [
         *facts,
@@ -214,6 +226,13 @@ def _training_facts(record: Record) -> list[Fact]:
             f"{result['method']}, seed {record.settings['seed']}",
         ),
     ]
+
+
+def _metrics_table(record: Record) -> TableBlock | None:
+    metrics = recorded_metrics(record)
+    columns = [Column("name", list(metrics)), Column("mean", list(map(metric_text, metrics.values())))]
+    note = "The numbers and flags in the last info of the scored episodes."
+    return TableBlock("Metrics", note, wide=False, columns=columns) if metrics else None
 
 
 def _history_series(record: Record, column: str, name: str, **options: Any) -> list[Series]:
@@ -228,7 +247,7 @@ def _learning_curve(record: Record) -> Chart:
     ]
     target, name = record.result["target"], "cost" if record.result["cost"] else "return"
     note = f"The mean {name} of an episode. Trials are short, so they are noisier than the final score."
-    levels = [] if target is None else [("target", target)]
+    levels = [] if target is None or record.settings.get("select") else [("target", target)]
     return Chart("Learning curve", note, series=series, x="steps", y=name, levels=levels)
 
 

@@ -1,4 +1,4 @@
-"""Exploration: ε-greedy action selection, and the schedules that lower ε.
+"""Exploration: ε-greedy action selection, the schedules that lower ε, and noise for continuous actions.
 
 Functions with an `xp` work on NumPy or, given `jax.numpy`, inside a JAX program.
 """
@@ -37,3 +37,11 @@ def linear_schedule(start: float, end: float, duration: float, step: Tensor, xp:
 def exponential_schedule(start: float, end: float, rate: float, step: Tensor, xp: ModuleType = np) -> Tensor:
     """end + (start - end) exp(-rate × step)."""
     return end + (start - end) * xp.exp(-rate * step)
+
+
+def autoregressive_noise(previous: Floats, correlation: Floats, rng: np.random.Generator) -> Floats:
+    """ξ ← ρ ξ + √(1 - ρ²) N(0, 1): standard normal noise with the correlation ρ between steps.
+
+    It is the Ornstein-Uhlenbeck process in discrete time.
+    """
+    return correlation * previous + np.sqrt(1 - correlation**2) * rng.standard_normal(previous.shape)

@@ -3,6 +3,7 @@
 `xp` is NumPy or `jax.numpy`. Q-values have a row for each transition and a column for each action.
 """
 
+import math
 from types import ModuleType
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from qrover.rl import Tensor
 
 LARGEST_LOG_RATIO = 10.0  # far beyond any clip, and it keeps the ratio finite
+LOG_2, LOG_2_PI = math.log(2), math.log(2 * math.pi)
 
 
 def of_action(scores: Tensor, action: Tensor, xp: ModuleType = np) -> Tensor:
@@ -56,3 +58,30 @@ def ppo_loss(
     """
     ratio = xp.exp(xp.minimum(log_probability - old_log_probability, LARGEST_LOG_RATIO))
     return -xp.minimum(ratio * advantage, xp.clip(ratio, 1 - clip, 1 + clip) * advantage)
+
+
+def squashed_gaussian(
+    mean: Tensor, log_std: Tensor, noise: Tensor, xp: ModuleType = np
+) -> tuple[Tensor, Tensor]:
+    """a = tanh(μ + σ ξ) for standard normal `noise` ξ, and log π(a|s). Haarnoja et al. (2018), appendix C."""
+    drawn = mean + xp.exp(log_std) * noise
+    log_slope = 2 * (LOG_2 - drawn - xp.logaddexp(0.0, -2 * drawn))  # log(1 - tanh²), without cancellation
+    return xp.tanh(drawn), (-0.5 * noise**2 - log_std - LOG_2_PI / 2 - log_slope).sum(-1)
+
+
+def soft_q_target(
+    reward: Tensor, discount: Tensor, next_q: Tensor, next_log_probability: Tensor, temperature: Tensor
+) -> Tensor:
+    """y = r + γ (Q⁻(s', a') - α log π(a'|s')), where a' is drawn from π. Haarnoja et al. (2018), equation 3."""
+    return reward + discount * (next_q - temperature * next_log_probability)
+
+
+def sac_actor_loss(q: Tensor, log_probability: Tensor, temperature: Tensor) -> Tensor:
+    """α log π(a|s) - Q(s, a) for each transition, where a is drawn from π. Haarnoja et al. (2018), equation 9."""
+    return temperature * log_probability - q
+
+
+def large_margin_loss(q: Tensor, action: Tensor, margin: float, xp: ModuleType = np) -> Tensor:
+    """max over a of (Q(s, a) + margin [a ≠ a*]) - Q(s, a*) for each demonstrated a*. Hester et al. (2018)."""
+    others = action[..., None] != xp.arange(q.shape[-1])
+    return (q + margin * others).max(-1) - of_action(q, action, xp)

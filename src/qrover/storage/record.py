@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from qrover.core.arrays import Arrays
+from qrover.core.estimate import Estimate
 from qrover.core.serialization import JsonObject
 from qrover.envs.score import Score
 from qrover.mdp.description import Drawing, ModelSource
@@ -62,3 +63,7 @@ def recorded_score(record: Record) -> Score | None:
     """That of a training run, whose folder keeps it as a plain estimate."""
     saved, repeated = record.result["score"], bool(record.training and record.training.repeated)
     return Score.from_dict(saved | {"repeated": repeated}) if saved else None
+
+
+def recorded_metrics(record: Record) -> dict[str, Estimate]:
+    return {name: Estimate.from_dict(saved) for name, saved in record.result["metrics"].items()}

@@ -16,6 +16,15 @@ from qrover.core.progress import Callback, Progress
 FEWEST_STEPS_A_ROW = 500
 # Learners give these as rewards. Where the problem has costs, the history shows them as costs.
 _IN_REWARDS = frozenset({"return", "score", "predicted", "realised", "value", "optimal_value"})
+_OWN_COLUMNS = _IN_REWARDS | {
+    *("steps", "episodes", "trial_episodes", "generation"),
+    *("loss", "epsilon", "temperature", "regret", "q_error"),
+}
+
+
+def metric_column(name: str) -> str:
+    """A metric of the simulator's has its own name in the history, unless that is taken."""
+    return f"info_{name}" if name in _OWN_COLUMNS else name
 
 
 class TrainingHistory:

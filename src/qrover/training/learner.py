@@ -26,6 +26,10 @@ class Learner(ABC):
     keeps_latest_policy = False
     sampled: bool | None = None  # for a table: whether its experience is drawn from a known model
     needs_masks: bool | None = None  # whether its policy must be given masks, if its episodes do not show it
+    warm_started = False  # it began from a policy or from demonstrations, and so may be good before any step
+    eval_simulator: Simulator | None = (
+        None  # where its policies are stepped to be evaluated, in place of `play`
+    )
 
     def __init__(self, simulator: Simulator, discount: float, seed: int) -> None:
         self.simulator, self.discount, self.seed = simulator, discount, seed
@@ -68,7 +72,10 @@ class Learner(ABC):
         self, policy: Policy, purpose: str, steps: int, count: int, first: int, skip: int = 0
     ) -> Iterator[Episodes]:
         """Episodes that no other `purpose`, or number of training `steps`, shares, from number `skip` on."""
-        return self.play(policy, derive_seed(self.seed, purpose, steps) + skip, count, first)
+        seed = derive_seed(self.seed, purpose, steps) + skip
+        if self.eval_simulator:
+            return play_episodes(self.eval_simulator, policy, seed, count, self.discount, first)
+        return self.play(policy, seed, count, first)
 
     def play(self, policy: Policy, seed: int, count: int, first: int) -> Iterator[Episodes]:
         """As `play_episodes`. A learner whose simulator is compiled can do it faster."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from qrover.core.arrays import Arrays
+from qrover.core.estimate import Estimate
 from qrover.envs.score import Score
 from qrover.policies.base import Policy
 
@@ -24,6 +25,7 @@ class TrainingInfo:
     earlier_score: float | None = None  # a saved score that did not repeat when the run was resumed
     unused_threshold: float | None = None  # the simulator's registered one, where it was no target
     task_change: str | None = None  # why it was none
+    eval_problem: str | None = None  # the simulator that chose and scored the policy, if it was another
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -41,4 +43,5 @@ class TrainingResult:
     cost: bool
     columns: Arrays  # of the history
     info: TrainingInfo
+    metrics: dict[str, Estimate] = field(default_factory=dict)  # of the last `info` of the scored episodes
     arrays: Arrays = field(default_factory=dict)  # the learner's artifacts

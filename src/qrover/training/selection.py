@@ -8,13 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qrover.core.arrays import Arrays, nest, unnest
+from qrover.core.arrays import Arrays, Floats, nest, unnest
+from qrover.core.errors import InputError, did_you_mean
 from qrover.core.estimate import Estimate
+from qrover.core.objective import signed
 from qrover.envs.evaluation import Episodes
+from qrover.envs.metrics import by_metric, values_of
 from qrover.envs.rollout import OutOfTime
 from qrover.envs.score import episodes_within
 from qrover.policies.base import Policy, UnsavedPolicy
 from qrover.policies.packing import pack_policy, unpack_policy
+from qrover.training.history import metric_column
 from qrover.training.learner import Learner
 
 FIRST_BATCH = 4
@@ -75,18 +79,24 @@ class TimeBudget:
 
 
 class EvaluatedPolicy(NamedTuple):
-    """Ordered by score, and then by lateness."""
+    """Ordered by score, then by `tie_break`, and then by lateness."""
 
     score: float
     steps: int
     policy: Policy
+    tie_break: float = 0.0
 
 
 class PolicySelection:
-    """Short evaluations make a shortlist. Its leaders are partly lucky, so a final evaluation picks one."""
+    """Short evaluations make a shortlist. Its leaders are partly lucky, so a final evaluation picks one.
 
-    def __init__(self, learner: Learner, target: float | None, time_budget: TimeBudget) -> None:
-        self.learner, self.target, self.time_budget = learner, target, time_budget
+    Policies are ranked by their mean return or, with `select`, by the mean of that metric and then by return.
+    """
+
+    def __init__(
+        self, learner: Learner, target: float | None, time_budget: TimeBudget, select: str | None = None
+    ) -> None:
+        self.learner, self.target, self.time_budget, self.select = learner, target, time_budget, select
         self.shortlist: list[EvaluatedPolicy] = []
         self.confirmed: EvaluatedPolicy | None = None
         self.last = self.spent = 0  # the step of the last evaluation, and the steps that it took
@@ -98,7 +108,7 @@ class PolicySelection:
         learner, fewest = self.learner, self.learner.evaluation_interval
         if time.monotonic() + 2 * self.time_budget.episode_seconds > self.deadline.at:
             return False
-        if self.target is not None and training_return >= self.target:
+        if self.target is not None and not self.select and training_return >= self.target:
             wait = min(max(self.last / 20, self.spent), self.last / 3)
         else:
             wait = min(max(self.last / 10, self.spent / EVALUATION_SHARE), max(self.last, 5 * fewest))
@@ -115,11 +125,11 @@ class PolicySelection:
                 self.time_budget.episode_seconds, time.monotonic() - started
             )
             return learner.exact_metrics(policy)
-        turns = math.ceil(len(episodes.returns) / learner.simulator.parallel)
+        turns = math.ceil(len(episodes.returns) / (learner.eval_simulator or learner.simulator).parallel)
         self.time_budget.episode_seconds, self.timed = (time.monotonic() - started) / turns, True
         metrics = learner.exact_metrics(policy) | self._metrics(policy, episodes)
-        candidate = EvaluatedPolicy(float(episodes.returns.mean()), steps, policy)
-        if not learner.keeps_latest_policy:
+        candidate = self._evaluated(episodes, steps, policy)
+        if self.select or not learner.keeps_latest_policy:
             earlier = [each for each in self.shortlist if each.steps != steps]
             self.shortlist = sorted([*earlier, candidate], key=_rank)[-SHORTLIST:]
         self.confirmed = candidate if met else None
@@ -132,7 +142,11 @@ class PolicySelection:
             batches = list(
                 self._batches(each.policy, "trial", counts.get(each.steps, FIRST_BATCH), each.steps)
             )
-            self.shortlist[place] = each._replace(score=batches[-1].returns.mean() if batches else -math.inf)
+            self.shortlist[place] = (
+                self._evaluated(batches[-1], each.steps, each.policy)
+                if batches
+                else each._replace(score=-math.inf)
+            )
         self.shortlist.sort(key=_rank)
 
     def best_so_far(self) -> EvaluatedPolicy:
@@ -153,12 +167,29 @@ class PolicySelection:
                 break
             count = count or len(episodes.returns)
             if len(episodes.returns) == count:
-                results.append(EvaluatedPolicy(float(episodes.returns.mean()), steps, policy))
+                results.append(self._evaluated(episodes, steps, policy))
         if len(results) > 1:
             return max(results, key=_rank)
         if 2 * self.last < self.learner.steps:  # time ran out, and most of training was never evaluated
             return EvaluatedPolicy(-math.inf, self.learner.steps, self.learner.policy())
         return self.best_so_far()
+
+    def _evaluated(self, episodes: Episodes, steps: int, policy: Policy) -> EvaluatedPolicy:
+        tie_break = float(episodes.returns.mean()) if self.select else 0.0
+        return EvaluatedPolicy(float(self._measured(episodes).mean()), steps, policy, tie_break)
+
+    def _measured(self, episodes: Episodes) -> Floats:
+        """What each episode is judged by. More is better."""
+        if not self.select:
+            return episodes.returns
+        name = self.select.removeprefix("-")
+        if np.isnan(values := values_of(name, episodes.metrics)).any():
+            others = [other for other in by_metric(episodes.metrics) if other != name]
+            raise InputError(
+                f"select needs a number or a flag {name!r} in the last info of every episode, and "
+                f"{self.learner.simulator.name} gave none. {did_you_mean(name, others, 20) if others else ''}".strip()
+            )
+        return signed(values, name != self.select)
 
     def _batches(
         self, policy: Policy, purpose: str, count: int, steps: int | None = None
@@ -176,7 +207,7 @@ class PolicySelection:
         allowance, episodes = EVALUATION_SHARE / 2 * (self.learner.steps - self.last), None
         for episodes in self._batches(policy, "trial", MOST_TO_CONFIRM):
             if self.target is not None and self._promising(episodes, self.target):
-                if _confirms(episodes, self.target):
+                if _confirms(episodes, self._measured(episodes), self.target):
                     return episodes, True
             elif 2 * episodes.lengths.sum() > allowance:
                 break
@@ -188,7 +219,8 @@ class PolicySelection:
         affordable = max(affordable, _fewest_to_confirm(episodes))
         if len(episodes.returns) >= affordable + FEWEST_TO_CONFIRM:
             return False
-        return bool(episodes.returns.mean() - target >= 3 * episodes.returns.std() / math.sqrt(affordable))
+        measured = self._measured(episodes)
+        return bool(measured.mean() - target >= 3 * measured.std() / math.sqrt(affordable))
 
     def _play_final(self, policy: Policy, count: int) -> Episodes | None:
         """`count` episodes or, for the first finalist, as many as the run can afford."""
@@ -204,7 +236,9 @@ class PolicySelection:
         if starts:
             metrics["predicted"] = float(np.mean([self.learner.predicted_value(policy, *x) for x in starts]))
             metrics["realised"] = float(episodes.discounted[: len(starts)].mean())
-        return metrics
+        return metrics | {
+            metric_column(name): float(x.mean()) for name, x in by_metric(episodes.metrics).items()
+        }
 
     def state(self) -> Arrays:
         state = {
@@ -230,13 +264,14 @@ def _fewest_to_confirm(episodes: Episodes) -> int:
     return max(FEWEST_TO_CONFIRM, episodes_within(CONFIRMING_STEPS, episodes.lengths))
 
 
-def _confirms(episodes: Episodes, target: float) -> bool:
-    returns, count = episodes.returns, len(episodes.returns)
+def _confirms(episodes: Episodes, measured: Floats, target: float) -> bool:
+    count = len(measured)
     if count < _fewest_to_confirm(episodes):
         return False
-    error = float(returns.std(ddof=1)) / math.sqrt(count)
-    return Estimate.around(float(returns.mean()), error, count, CONFIDENCE).low >= target
+    error = float(measured.std(ddof=1)) / math.sqrt(count)
+    return Estimate.around(float(measured.mean()), error, count, CONFIDENCE).low >= target
 
 
-def _rank(candidate: EvaluatedPolicy) -> tuple[float, int]:
-    return float(f"{candidate.score:.10g}"), candidate.steps  # rounding noise must not break a tie
+def _rank(candidate: EvaluatedPolicy) -> tuple[float, float, int]:
+    """Rounding noise must not break a tie."""
+    return float(f"{candidate.score:.10g}"), candidate.tie_break, candidate.steps

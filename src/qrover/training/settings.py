@@ -32,4 +32,7 @@ class StoppingSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings(StoppingSettings, SimulatorSettings):
-    pass
+    select: str | None = setting(
+        None,
+        "choose the policy by this number or flag in the last info, and apply target to it; -NAME for the lowest",
+    )

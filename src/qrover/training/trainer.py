@@ -9,11 +9,12 @@ from typing import TypeVar
 
 from qrover.core.arrays import Arrays, nest, unnest
 from qrover.core.errors import StopTraining
+from qrover.core.estimate import Estimate
 from qrover.core.objective import signed
 from qrover.core.progress import Callback, Progress
 from qrover.envs.evaluation import Episodes, EpisodesCutShort
 from qrover.envs.rollout import OutOfTime
-from qrover.envs.score import Score, score_episodes
+from qrover.envs.score import Score, estimate_metrics, score_episodes
 from qrover.policies.base import Policy
 from qrover.training.history import TrainingHistory
 from qrover.training.learner import Learner
@@ -34,18 +35,21 @@ class Trainer:
     """
 
     def __init__(self, learner: Learner, settings: TrainSettings, called: float | None = None) -> None:
-        self.learner, self.settings, simulator = learner, settings, learner.simulator
+        self.learner, self.settings = learner, settings
+        self.scored_on = simulator = learner.eval_simulator or learner.simulator
         self.budget = settings.steps or settings.max_steps or learner.max_steps
-        threshold = None if learner.keeps_latest_policy else simulator.threshold
+        threshold = None if learner.keeps_latest_policy or settings.select else simulator.threshold
         self.target = threshold if settings.target is None else settings.target
         self.time_budget, self.deadline = TimeBudget(settings.time_limit, called), simulator.deadline
-        stops_at = None if settings.steps or self.target is None else signed(self.target, simulator.cost)
-        self.selection = PolicySelection(learner, stops_at, self.time_budget)
+        lowest = settings.select.startswith("-") if settings.select else simulator.cost
+        stops_at = None if settings.steps or self.target is None else signed(self.target, lowest)
+        self.selection = PolicySelection(learner, stops_at, self.time_budget, settings.select)
         self.history = TrainingHistory(simulator.cost)
         self.info = self._first_info()
         self.earlier_steps, self._earlier_seconds = 0, 0.0  # of the run that this one resumes
         self._step_seconds, self._started = math.inf, time.monotonic()
         self.episode_length = 0.0  # the mean of the scored episodes
+        self._metrics: dict[str, Estimate] = {}  # of the same
 
     def run(self, notify: Callback, save_checkpoint: Callable[[], object] | None = None) -> TrainingResult:
         """Train, choose and score. `save_checkpoint` is called from time to time, between two advances."""
@@ -89,7 +93,7 @@ class Trainer:
             return None
         if score.count == count:
             self._note(earlier_score=earlier.score.mean)
-        return dataclasses.replace(earlier, score=score, capped=capped, info=self.info)
+        return dataclasses.replace(earlier, score=score, capped=capped, info=self.info, metrics=self._metrics)
 
     def _train(self, notify: Callback, save_checkpoint: Callable[[], object] | None) -> StopReason:
         learner, selection, history = self.learner, self.selection, self.history
@@ -97,6 +101,8 @@ class Trainer:
         self.deadline.at = self.time_budget.end_of_training
         checkpoint_due = self._started + self.settings.checkpoint_seconds
         selection.evaluate_shortlist_again(history.evaluation_sizes())
+        if learner.warm_started and not self.earlier_steps:
+            history.add(learner.steps, learner.metrics() | selection.evaluate())
         while not (stopped := self._reason_to_stop()):
             self._advance()
             evaluation_due = learner.steps < self.budget and selection.is_due(history.training_return)
@@ -169,15 +175,17 @@ class Trainer:
         assert episodes is not None
         episodes = episodes.first(most) if most else episodes
         score = Score.of_episodes(signed(episodes.returns, learner.simulator.cost), episodes.repeated)
-        self.episode_length = float(episodes.lengths.mean())
+        self.episode_length, self._metrics = float(episodes.lengths.mean()), estimate_metrics(episodes)
         self._note(repeated=score.repeated, cut_by_time=cut_by_time)
         if episodes.starts:
-            self._note(needs_mask=learner.simulator.masking.policy_needs_masks(episodes.starts[0][1]))
+            self._note(needs_mask=self.scored_on.masking.policy_needs_masks(episodes.starts[0][1]))
         return score, int(episodes.capped.sum())
 
     def _first_info(self) -> TrainingInfo:
-        learner, simulator = self.learner, self.learner.simulator
-        unused = self.target is None and not (learner.keeps_latest_policy or self.settings.steps)
+        learner, simulator, settings = self.learner, self.scored_on, self.settings
+        unused = self.target is None and not (
+            learner.keeps_latest_policy or settings.steps or settings.select
+        )
         change = simulator.registered_threshold.change if unused else None
         return TrainingInfo(
             max_episode_steps=simulator.max_episode_steps,
@@ -187,6 +195,7 @@ class Trainer:
             needs_mask=learner.needs_masks,
             unused_threshold=simulator.registered_threshold.value if change else None,
             task_change=change,
+            eval_problem=None if simulator is learner.simulator else simulator.name,
         )
 
     def _note(self, **facts: float | None) -> None:
@@ -215,5 +224,6 @@ class Trainer:
             cost=self.learner.simulator.cost,
             columns=self.history.columns(),
             info=self.info,
+            metrics=self._metrics,
             arrays=self.learner.artifacts(),
         )

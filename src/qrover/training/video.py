@@ -18,7 +18,7 @@ from qrover.core.arrays import Array, Arrays, nest
 from qrover.core.concurrency import environment_variables
 from qrover.core.seeds import derive_seed, random_stream
 from qrover.envs.checks import make_env
-from qrover.envs.evaluation import batch_policy
+from qrover.envs.evaluation import batch_policy, new_episode
 from qrover.envs.inspection import Env
 from qrover.envs.rollout import Rollout
 from qrover.envs.simulator import Simulator
@@ -71,7 +71,7 @@ class _Recording:
 def _record_video(
     reopen: Callable[[], Simulator], policy: Policy, seed: int, usual_length: float
 ) -> tuple[Drawing, Arrays]:
-    with _headless() as may_close, reopen() as simulator:
+    with _headless() as may_close, reopen() as simulator, new_episode(policy):
         env = make_env(str(simulator.id), simulator.keywords | {"render_mode": "rgb_array"})
         with contextlib.closing(env) if may_close else contextlib.nullcontext():
             frames, whole = _render_episode(simulator, env, policy, seed, usual_length)
@@ -87,7 +87,6 @@ def _render_episode(
     rollout = Rollout(envs, simulator.deadline, autoreset=False, max_length=simulator.max_episode_steps)
     act = batch_policy(policy, simulator, random_stream(seed, "film"))
     rollout.reset(derive_seed(seed, "film"))
-    policy.reset()
     frames.add(env.render(), 0, 0.0)  # the first is slow, as it loads the drawing library
     started, due, drawing_seconds = _clock(), 1, 0.0
     for _ in rollout.run(rollout.acting_by(act)):

@@ -10,7 +10,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
-from qrover.agents.methods import METHODS, choose_method
+from qrover.agents.methods import (
+    METHODS,
+    OPTIONS,
+    PROBLEM_KEYWORDS,
+    choose_method,
+    is_compiled,
+    with_schedule,
+)
 from qrover.core.errors import InputError
 from qrover.core.serialization import JsonObject, jsonable
 from qrover.core.settings import Settings, SettingSpec, setting, setting_specs, unknown_setting, with_default
@@ -33,7 +40,6 @@ MAY_CHANGE = (
     "round_size",
     "confidence",
 )
-_PROBLEM_KEYWORDS = ("env_kwargs", "vary")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +91,7 @@ class Configuration:
 def normalised_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """A sweep's keywords as they are recorded. Several values for a setting that takes one join the grid."""
     given = {name: x for name, x in keywords.items() if x is not None and not (isinstance(x, dict) and not x)}
+    given = with_schedule(given)
     for name in given.keys() & {"grid", "search"}:
         if not isinstance(given[name], Mapping):
             raise InputError(f'{name} maps settings to values, as in {name}={{"n_step": [1, 3]}}.')
@@ -103,7 +110,7 @@ def normalised_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
 class SweepPlan:
     """Which runs a sweep's `normalised_keywords` ask for. `fixed` holds the keywords that all runs share."""
 
-    def __init__(self, keywords: Mapping[str, Any], simulator: Simulator) -> None:
+    def __init__(self, keywords: Mapping[str, Any], simulator: Simulator, init: object = None) -> None:
         self.simulator, self.fixed = simulator, dict(keywords)
         own = {name: self.fixed.pop(name) for name in SweepSettings.names() if name in keywords}
         self.settings = SweepSettings(**own)
@@ -112,10 +119,12 @@ class SweepPlan:
         self.seeds = _seeds(self.fixed.pop("seeds", DEFAULT_SEEDS), self.settings.seed)
         asked = self.fixed.pop("method", [None])
         self._check_names()
-        hyperparameters = self._given() - {*TrainSettings.names(), *_PROBLEM_KEYWORDS}
-        self.methods = list(dict.fromkeys(choose_method(each, simulator, hyperparameters) for each in asked))
+        hyperparameters = self._given() - {*TrainSettings.names(), *PROBLEM_KEYWORDS}
+        self.methods = list(
+            dict.fromkeys(choose_method(each, simulator, hyperparameters, init) for each in asked)
+        )
         self.specs = _specs_of(self.methods)
-        for name in hyperparameters - self.specs.keys() - {"features"}:
+        for name in hyperparameters - self.specs.keys() - OPTIONS.keys():
             raise InputError(f"{name} is no setting of {' or '.join(self.methods)}. Leave it out.")
         count = self.settings.trials if self.search else math.prod(map(len, [asked, *self.grid.values()]))
         if (runs := count * len(self.seeds)) > MOST_RUNS:
@@ -128,7 +137,7 @@ class SweepPlan:
         On a model at one discount, that is the exact "value", if each run is sure to have one.
         """
         mdp, tabular = self.simulator.mdp, all(METHODS[name].tabular for name in self.methods)
-        if mdp is None or not tabular or "max_episode_steps" in self._given():
+        if mdp is None or not tabular or self._given() & {"max_episode_steps", "eval_env", "eval_env_kwargs"}:
             return "score"
         if self.fixed.get("discount", 1) == 1:
             return "score"
@@ -169,7 +178,7 @@ class SweepPlan:
     def seeds_a_program(self, configuration: Configuration) -> int:
         """How many seeds learn together in one JAX program. Others go one by one, to keep all cores busy."""
         fixed_length = "steps" in configuration.keywords and "time_limit" not in configuration.keywords
-        if not (configuration.method == "dqn" and fixed_length and self.simulator.is_jax):
+        if not (fixed_length and is_compiled(configuration.method, self.simulator, configuration.keywords)):
             return 1
         from qrover.agents.deep.jax_learner import seeds_a_program
 
@@ -187,7 +196,7 @@ class SweepPlan:
         if "agent" in self._given():
             raise InputError("A sweep takes no agent of your own. Call train with a new one for each seed.")
         sweepable = _specs_of(METHODS).keys() - {"seed"}
-        others = [*_PROBLEM_KEYWORDS, "features", *MAY_CHANGE, "prune", *SweepWorkerSettings.names()]
+        others = [*PROBLEM_KEYWORDS, *OPTIONS, *MAY_CHANGE, "prune", *SweepWorkerSettings.names()]
         for name in self.fixed.keys() - {*sweepable, *others}:
             raise unknown_setting(name, [*sweepable, *others], "sweep", "A simulator's own go in env_kwargs.")
         for name in [*self.grid, *self.search]:

@@ -11,6 +11,7 @@ from qrover.core.errors import InputError
 from qrover.core.seeds import derive_seed
 from qrover.envs.simulator import Simulator
 from qrover.envs.vector_env import Step
+from qrover.policies.memory import Memory
 from qrover.policies.spaces import Action, Observation
 
 # From features and masks to the learner's record of each env's action, and the action to send.
@@ -27,7 +28,6 @@ class Trajectories(NamedTuple):
     terminated: Flags
     done: Flags  # the next transition does not continue this one
     valid: Flags  # false where the env made no transition
-    mask: Flags | None
     next_mask: Flags | None
 
 
@@ -41,8 +41,8 @@ def concatenated(parts: list[Trajectories]) -> Trajectories:
 class Collector:
     """Runs a training rollout, and encodes what it shows.
 
-    `prepare` changes each batch of encoded observations. `offset` is told how long the episodes last. With
-    `whole_episodes`, an env that ends its episode waits until all have.
+    `prepare` changes each batch of features, which a `memory` makes of the steps so far. `offset` is told
+    how long the episodes last. With `whole_episodes`, an env that ends its episode waits until all have.
     """
 
     def __init__(
@@ -53,8 +53,9 @@ class Collector:
         prepare: Callable[[Array], Array] = np.asarray,
         offset: RewardOffset | None = None,
         whole_episodes: bool = False,
+        memory: Memory | None = None,
     ) -> None:
-        self.simulator, self.seed, self.prepare = simulator, seed, prepare
+        self.simulator, self.seed, self.prepare, self.memory = simulator, seed, prepare, memory
         self.offset = offset or RewardOffset(1.0, enabled=False)
         self.rollout = simulator.training_rollout(envs, self.offset.reached, autoreset=not whole_episodes)
         self.envs = self.rollout.envs
@@ -64,19 +65,21 @@ class Collector:
         envs, rollout = self.envs, self.rollout
         if rollout.needs_reset:
             rollout.reset(derive_seed(self.seed, "training", earlier_steps))
+            self._carried = self.memory.initial(envs.num_envs) if self.memory else np.empty(0)
             self._features = self._encode(envs.observations)
-        before: list[tuple[Array, Array, Flags | None]] = []
+        before: list[tuple[Array, Array]] = []
 
         def act(moving: list[int]) -> Sequence[Action]:
-            masks = envs.stack(envs.masks)
-            recorded, actions = policy(self._features, masks)
-            before.append((self._features, recorded, masks))
+            recorded, actions = policy(self._features, envs.stack(envs.masks))
+            before.append((self._features, recorded))
+            if self.memory:
+                self._carried[moving] = self.memory.carry(self._state, envs.actions.encode(actions))[moving]
             return actions if len(moving) == len(actions) else [actions[env] for env in moving]
 
         outcomes: list[float] = []
         after = [self._arrive(results, outcomes) for results in rollout.run(act, steps)]
         self.offset.reached(max(rollout.lengths[env] for env in rollout.running) if rollout.running else 0)
-        (observation, action, masks), (reached, next_masks) = (
+        (observation, action), (reached, next_masks) = (
             zip(*before, strict=True),
             zip(*after, strict=True),
         )
@@ -92,7 +95,6 @@ class Collector:
             terminated=terminated,
             done=done | ~valid,
             valid=valid,
-            mask=envs.stack(masks),
             next_mask=envs.stack(next_masks),
         )
 
@@ -108,11 +110,18 @@ class Collector:
             if step.done:
                 reached[env], masks[env], any_done = step.observation, step.mask, True
         features = self._encode(reached)
+        if self.memory:  # an episode also starts anew where its env spent the step restarting, or crashed
+            starting = np.equal(self.rollout.lengths, 0)
+            self._carried[starting], any_done = 0, bool(starting.any())
         self._features = self._encode(envs.observations) if any_done else features
         return features, envs.stack(masks)
 
     def _encode(self, observations: list[Observation]) -> Array:
         try:
-            return self.prepare(self.simulator.observations.encode(observations))
+            features = self.simulator.encoding.encode(observations)
         except InputError as error:
             raise InputError(f"{self.simulator.name} gave a bad observation. {error}") from None
+        if self.memory:
+            self._state = self.memory.observe(self._carried, features)
+            features = self.memory.read(self._state)
+        return self.prepare(features)

@@ -6,50 +6,43 @@ Q-learning, a dueling head (Wang et al., 2016) and n-step returns, and one refin
 `noise_weighted_loss`.
 """
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Literal, NamedTuple, Self
+from typing import ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 
 from qrover.agents.deep.collector import Trajectories
 from qrover.agents.deep.network_learner import (
-    NetworkLearner,
-    NetworkSettings,
-    check_memory,
+    ADOPTED_COUNT,
     network_for,
-    stored_type,
-    transition_bytes,
 )
+from qrover.agents.deep.off_policy import OffPolicyLearner, ReplaySettings, noise_weighted_loss
 from qrover.agents.deep.optimisation import AdamState, adamw_step, cached_on_disk
 from qrover.agents.deep.replay import (
-    NStep,
     ReplayBatch,
-    ReplayBuffer,
-    n_step_transitions,
-    one_step_transitions,
 )
-from qrover.agents.deep.scaling import CORRECTION_ROWS, Moments, offset_correction, reward_scale
+from qrover.agents.deep.scaling import (
+    CORRECTION_ROWS,
+    moments_of_scale,
+    offset_correction,
+)
 from qrover.agents.tabulation import tabulate
-from qrover.core.arrays import Array, Arrays, Flags, nest, unnest
-from qrover.core.concurrency import uninterrupted
-from qrover.core.errors import InputError
+from qrover.core.arrays import Array, Arrays, Flags
 from qrover.core.settings import setting
 from qrover.envs.simulator import Simulator
 from qrover.policies.base import Policy
 from qrover.policies.network import Image, Network, standardise
-from qrover.policies.neural import QNetworkPolicy
+from qrover.policies.neural import NetworkPolicy, QNetworkPolicy
 from qrover.policies.spaces import Action, Observation
 from qrover.rl import Tensor
 from qrover.rl.exploration import epsilon_greedy, exponential_schedule, greedy, linear_schedule
-from qrover.rl.losses import double_dqn_target, dqn_loss, dqn_target, of_action
+from qrover.rl.losses import double_dqn_target, dqn_loss, dqn_target, large_margin_loss, of_action
 from qrover.training.learner import greedy_value
 
-STEPS_AN_ADVANCE = 128
-BUFFER_SIZE, BUFFER_BYTES = 200_000, 2 * 10**9
-NOISE_FLOOR = 0.1  # of the batch's mean: keeps exact targets from taking all of the weight
-NOISE_LOSS_SHARE = 0.1
+MARGIN = 0.1  # by which a demonstrated action should lead, in the network's units
 
 PRESETS: dict[str, dict[str, object]] = {
     "textbook": {
@@ -90,27 +83,9 @@ PRESETS: dict[str, dict[str, object]] = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class DQNSettings(NetworkSettings):
+class DQNSettings(ReplaySettings):
     preset: Literal["tuned", "textbook", "pixels"] = setting(
         "tuned", "the recipe that the other settings adjust; images get pixels"
-    )
-    batch_size: int = setting(64, "transitions in each update", at_least=1, at_most=65_536)
-    buffer_size: int | None = setting(
-        None,
-        "transitions kept for replay (default: 200,000, or what fits in 2 GB)",
-        at_least=1,
-        at_most=10**9,
-    )
-    warmup_steps: int = setting(1_000, "steps before the first update", at_least=0)
-    updates: int = setting(64, "updates in each round", at_least=1, at_most=10_000)
-    tau: float = setting(
-        0.05, "how far the target network follows each update (Polyak averaging)", above=0, at_most=1
-    )
-    n_step: int = setting(
-        6,
-        "n-step returns: the most rewards that a target adds up before it bootstraps",
-        at_least=1,
-        at_most=1000,
     )
     epsilon: float = setting(1.0, "the chance of a random action (ε-greedy), at first", at_least=0, at_most=1)
     epsilon_end: float = setting(0.06, "the chance of a random action, in the end", at_least=0, at_most=1)
@@ -118,17 +93,14 @@ class DQNSettings(NetworkSettings):
     epsilon_episode_rate: float | None = setting(
         None, "instead, let epsilon fall as exp(-this × episodes)", above=0
     )
-    weight_decay: float = setting(0.05, "pulls the weights towards 0, as in AdamW", at_least=0, at_most=1)
     double: bool = setting(True, "double DQN: one network chooses the next action, the other values it")
     dueling: bool = setting(True, "learn a state's value and each action's advantage apart")
     noise_weighting: bool = setting(True, "weigh each error by how exact its target is expected to be")
-    scale_rewards: bool = setting(True, "learn values in units of the rewards' own size")
-    overlap: bool = setting(True, "step the simulator while the last round of updates is still running")
+
+    FINE_TUNING: ClassVar[Mapping[str, object]] = {"epsilon": 0.06, "learning_rate": 0.001}
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.buffer_size and self.buffer_size < self.batch_size:
-            raise InputError(f"buffer_size must hold a batch: raise it to {self.batch_size:,} or more.")
         if self.epsilon < self.epsilon_end:
             object.__setattr__(self, "epsilon_end", self.epsilon)  # it never rises
 
@@ -148,12 +120,14 @@ class DQNSettings(NetworkSettings):
             )
         return linear_schedule(self.epsilon, self.epsilon_end, self.epsilon_steps, steps, xp)
 
-    def buffer_size_for(self, simulator: Simulator) -> int:
-        return self.buffer_size or min(BUFFER_SIZE, BUFFER_BYTES // transition_bytes(simulator))
-
     @staticmethod
     def defaults_for(simulator: Simulator) -> dict[str, object]:
-        return {"preset": "pixels"} if Image.of(simulator.observations) else {}
+        return {"preset": "pixels"} if Image.of(simulator.encoding) else {}
+
+    @classmethod
+    def defaults_like(cls, policy: NetworkPolicy) -> dict[str, object]:
+        heads = {"dueling": policy.network.dueling, "noise_weighting": bool(policy.network.side_outputs)}
+        return super().defaults_like(policy) | (heads if isinstance(policy, QNetworkPolicy) else {})
 
     @classmethod
     def of(cls, keywords: Mapping[str, object], owner: str) -> Self:
@@ -179,23 +153,7 @@ class DQNHyperparameters(NamedTuple):
     learning_rate: Tensor
     weight_decay: Tensor
     tau: Tensor
-
-
-def noise_weighted_loss(error: Tensor, log_noise: Tensor) -> Tensor:
-    """Squared TD errors, each divided by the square of the size that an auxiliary head expects it to have.
-
-    Large errors, as before a crash, then no longer drown the fine differences between actions. The Huber
-    loss does the same, but shrinks rare losses and so favours risk; these weights depend only on the state
-    and action, so Q stays a mean. The second term trains that head, as the scale of a Laplace distribution.
-    """
-    from jax import lax
-    from jax import numpy as jnp
-
-    noise = jnp.exp(jnp.minimum(log_noise, 10.0)) + 1e-3
-    size, expected = lax.stop_gradient((jnp.abs(error), noise))
-    weight = (expected + NOISE_FLOOR * expected.mean()) ** -2
-    fit = (weight * error**2).sum() / (2 * (weight * size).sum() + 1e-12)
-    return fit + NOISE_LOSS_SHARE * jnp.mean(jnp.log(noise) + size / noise)
+    demonstrated: Tensor = 0  # the first so many rows of a batch are imitated
 
 
 @dataclass(frozen=True)
@@ -205,6 +163,7 @@ class DQNUpdate:
     network: Network
     double: bool
     noise_weighting: bool  # the network then has an auxiliary output for each action
+    imitates: bool = False
 
     @classmethod
     def of(cls, simulator: Simulator, settings: DQNSettings) -> Self:
@@ -236,11 +195,14 @@ class DQNUpdate:
 
         def loss(online: Arrays) -> tuple[Tensor, Tensor]:
             q, log_noise = network.heads(online, state, jnp)
-            squared_error = dqn_loss(q, batch.action, target, jnp)
-            if not self.noise_weighting:
-                return squared_error, squared_error
-            error = of_action(q, batch.action, jnp) - target
-            return noise_weighted_loss(error, of_action(log_noise, batch.action, jnp)), squared_error
+            total = squared_error = dqn_loss(q, batch.action, target, jnp)
+            if self.noise_weighting:
+                error = of_action(q, batch.action, jnp) - target
+                total = noise_weighted_loss(error, of_action(log_noise, batch.action, jnp))
+            if self.imitates:
+                demonstrated = jnp.arange(len(q)) < hyper.demonstrated
+                total += jnp.mean(demonstrated * large_margin_loss(q, batch.action, MARGIN, jnp))
+            return total, squared_error
 
         gradient, squared_error = jax.grad(loss, has_aux=True)(online)
         weights, optimiser = adamw_step(
@@ -257,7 +219,7 @@ class DQNUpdate:
     def steps(
         self, parameters: DQNParameters, batches: ReplayBatch, scaling: Tensor, hyper: Tensor
     ) -> tuple[DQNParameters, Tensor]:
-        """A step for each batch in turn. `hyper` is one array, which is quicker to pass than four."""
+        """A step for each batch in turn. `hyper` is one array, which is quicker to pass than several."""
         from jax import lax
 
         return lax.scan(
@@ -280,110 +242,69 @@ def q_offset_correction(
     return offset_correction(offset, hidden, next_hidden, replay["discount"][rows])
 
 
-class DQN(NetworkLearner[DQNParameters]):
-    def __init__(self, simulator: Simulator, settings: DQNSettings, seed: int) -> None:
-        super().__init__(simulator, settings, seed, centre_rewards=settings.scale_rewards)
-        self.settings, self.max_steps = settings, settings.budget
+class DQN(OffPolicyLearner[DQNParameters]):
+    settings: DQNSettings
+
+    def __init__(
+        self, simulator: Simulator, settings: DQNSettings, seed: int, steps: int | None = None
+    ) -> None:
         self.update = DQNUpdate.of(simulator, settings)
-        self.network = self.update.network
-        self._initialise_network()
-        check_memory(settings.updates * settings.batch_size, simulator, "updates × batch_size")
-        space, capacity = simulator.observations, settings.buffer_size_for(simulator)
-        try:
-            self.replay = ReplayBuffer(
-                capacity, space.width, stored_type(space), simulator.actions.count, settings.n_step > 1
-            )
-        except MemoryError:
-            raise InputError(
-                f"Replay of {capacity:,} steps does not fit in memory. Lower buffer_size."
-            ) from None
-        self._scaling = self.scaler.scaling()
-        self._explored: list[Flags] = []  # at each step of a collection, the envs that took no greedy action
+        super().__init__(simulator, settings, seed, self.update.network)
+        self.max_steps = settings.budget
 
-    def advance(self, until: int) -> None:
-        period = self.settings.train_every
-        for _ in range(max(1, STEPS_AN_ADVANCE // period)):
-            if self.steps >= until:
-                return
-            self._explored, self._epsilon = [], self.epsilon
-            trajectories = self.collector.collect(self._act, min(period, until - self.steps), self.steps)
-            with uninterrupted():
-                self._store(trajectories)
-                if self.steps >= self.settings.warmup_steps and len(self.replay):
-                    self._learn()
+    def initial_parameters(self, weights: Array | None = None) -> DQNParameters:
+        gain = self.settings.output_gain
+        return DQNParameters.initial(self.network.initial(self.rng, gain) if weights is None else weights)
 
-    def _act(self, features: Array, mask: Flags | None) -> tuple[Array, list[Action]]:
-        best = greedy(self.network(self._acting, standardise(features, self._scaling)), mask)
+    def weights_of(self, parameters: DQNParameters) -> tuple[Tensor, Tensor]:
+        return parameters.online, parameters.target
+
+    def act(self, features: Array, mask: Flags | None) -> tuple[Array, list[Action]]:
+        if not self.explored:  # ε is held through a collection
+            self._epsilon = self.epsilon
+        best = greedy(self.network(self.acting, standardise(features, self.scaling)), mask)
         chosen = epsilon_greedy(best, self.network.outputs, mask, self._epsilon, self.rng)
-        self._explored.append(chosen != best)
+        self.explored.append(chosen != best)
         actions = self.simulator.actions.values
         return chosen, [actions[index] for index in chosen.tolist()]
 
-    def _store(self, trajectories: Trajectories) -> None:
+    def burst(self, batches: ReplayBatch, demonstrated: int) -> tuple[DQNParameters, Tensor]:
         settings = self.settings
-        if change := self.offset.update(trajectories.reward[trajectories.valid]):
-            self._follow_offset(change)
-        trajectories = self.centred(trajectories)
-        transitions, n_step = one_step_transitions(trajectories, self.discount), None
-        if settings.n_step > 1:
-            joined = n_step_transitions(
-                trajectories, self.discount, settings.n_step, np.array(self._explored)
-            )
-            n_step = NStep._make(column[trajectories.valid] for column in joined)
-        self.replay.add(transitions, n_step)
-        self.steps += len(transitions.action)
-        self.scaler.add(transitions.observation)
-        self._scaling = self.scaler.scaling()
-        if settings.scale_rewards:
-            self.output_moments.add(transitions.reward[:, None])
-
-    def _learn(self) -> None:
-        """JAX returns at once and works in the background; reading weights waits for it."""
-        settings, before = self.settings, self.parameters
-        batches = self.replay.sample(self.rng, (settings.updates, settings.batch_size))
-        learning_rate = settings.learning_rate_at(self.steps)
-        hyper = DQNHyperparameters(self.reward_scale, learning_rate, settings.weight_decay, settings.tau)
-        self.parameters, losses = self.update.steps(
-            before, batches, self._scaling, np.array(hyper, np.float32)
+        update = dataclasses.replace(self.update, imitates=True) if self.demonstrations else self.update
+        hyper = DQNHyperparameters(
+            self.reward_scale, self.learning_rate, settings.weight_decay, settings.tau, demonstrated
         )
-        self.losses.append(losses)
-        ready = before if settings.overlap else self.parameters
-        self._acting = self.network.unflatten(np.asarray(ready.online))
-        steady = np.asarray(ready.target if settings.average_steps else ready.online)
-        self.average = settings.polyak_average(self.average, steady, self.steps - settings.warmup_steps)
+        return update.steps(self.parameters, batches, self.scaling, np.array(hyper, np.float32))
 
-    def _initialise_network(self) -> None:
-        self.parameters = DQNParameters.initial(self.network.initial(self.rng, self.settings.output_gain))
-        self._acting = self.network.unflatten(self.parameters.online)
-        self.average = self.parameters.online
+    def copy_weights(self, policy: NetworkPolicy) -> None:
+        assert isinstance(policy, QNetworkPolicy)
+        self.set_parameters(self.initial_parameters(self.network.flatten(policy.weights)))
+        self.output_moments.state = moments_of_scale(policy.unit, ADOPTED_COUNT)
+        self.scaling = self.scaler.scaling()
 
-    def _follow_offset(self, change: float) -> None:
-        """Every value has changed, and a new network learns them from replay sooner than the old one."""
-        self.replay.shift_rewards(-change)
-        self.output_moments = Moments(1)
-        self.output_moments.add(self.replay.state()["reward"][:, None])
-        if self.steps >= self.settings.warmup_steps:
-            self._initialise_network()
+    def imitate(self, demonstrations: Trajectories) -> None:
+        """A log holds no masks, so a target takes the next demonstrated action, which surely was allowed."""
+        action = demonstrations.action[..., 0].astype(int)
+        following = np.where(demonstrations.done, action, np.roll(action, -1, axis=0))
+        next_mask = following[..., None] == np.arange(self.network.outputs)
+        super().imitate(demonstrations._replace(action=action, next_mask=next_mask))
 
     @property
     def epsilon(self) -> float:
         return float(self.settings.epsilon_at(self.steps, self.collector.rollout.episodes))
 
-    @property
-    def reward_scale(self) -> float:
-        return float(reward_scale(self.output_moments.state)) if self.settings.scale_rewards else 1.0
-
     def policy(self) -> Policy:
         simulator, weights = self.simulator, self.network.unflatten(self.average)
         policy = QNetworkPolicy(
-            simulator.observations,
+            simulator.encoding,
             simulator.actions,
             self.network,
             weights,
-            scaling=self.scaler.for_policy(self._scaling),
+            scaling=self.scaler.for_policy(self.scaling),
+            memory=self.memory,
             unit=self.reward_scale,
             baseline=q_offset_correction(
-                self.network, weights, self._scaling, self.offset.value, self.replay.state()
+                self.network, weights, self.scaling, self.offset.value, self.replay.state()
             ),
         )
         if simulator.mdp is None:
@@ -395,12 +316,3 @@ class DQN(NetworkLearner[DQNParameters]):
 
     def metrics(self) -> dict[str, float]:
         return super().metrics() | {"epsilon": self.epsilon}
-
-    def state(self) -> Arrays:
-        return super().state() | nest("replay", self.replay.state())
-
-    def restore(self, state: Arrays) -> None:
-        super().restore(state)
-        self.replay.restore(unnest("replay", state))
-        self._scaling = self.scaler.scaling()
-        self._acting = self.network.unflatten(self.parameters.online)

@@ -184,7 +184,6 @@ class CompiledDQN:
                 terminated=terminated,
                 done=done,
                 valid=done | True,
-                mask=None,
                 next_mask=None,
             )
             return following, (made, action != best, reached.total * done, reached.length)

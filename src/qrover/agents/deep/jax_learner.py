@@ -111,7 +111,7 @@ class MultiSeedDQN:
             capped,
             played.digest.astype(float),
         )
-        return [Episodes._make([*row, []]) for row in zip(*columns, strict=True)]
+        return [Episodes._make([*row, [], ()]) for row in zip(*columns, strict=True)]
 
     def metrics(self) -> list[dict[str, float]]:
         """A row of the history for each seed."""
@@ -157,7 +157,9 @@ def _accumulated(play: Callable[[int], Episodes], count: int) -> Iterator[Episod
 class JaxDQN(Learner):
     """Its checkpoints hold the simulator too, so a resumed run equals an unbroken one."""
 
-    def __init__(self, simulator: Simulator, settings: DQNSettings, seed: int) -> None:
+    def __init__(
+        self, simulator: Simulator, settings: DQNSettings, seed: int, steps: int | None = None
+    ) -> None:
         super().__init__(simulator, settings.discount, seed)
         self.settings, self.max_steps = settings, settings.budget
 

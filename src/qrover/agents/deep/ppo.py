@@ -5,6 +5,7 @@ The loss is the policy's (`ppo_loss` or `reinforce_loss`), less an entropy bonus
 error.
 """
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from types import ModuleType
@@ -13,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qrover.agents.deep.collector import Trajectories, concatenated
-from qrover.agents.deep.network_learner import NetworkLearner, NetworkSettings, check_memory, network_for
+from qrover.agents.deep.network_learner import NetworkLearner, NetworkSettings, check_size, network_for
 from qrover.agents.deep.optimisation import AdamState, adamw_step, cached_on_disk
 from qrover.agents.deep.replay import one_step_transitions
 from qrover.agents.deep.scaling import Moments, offset_correction
@@ -25,15 +26,24 @@ from qrover.core.objective import discount_setting
 from qrover.core.settings import setting, with_default
 from qrover.envs.simulator import Simulator
 from qrover.policies.base import Policy
+from qrover.policies.heads import ActionHeads, log_softmax
 from qrover.policies.network import Network, standardise
-from qrover.policies.neural import ActionScale, ActorPolicy, ContinuousPolicy, correction_of, log_softmax
-from qrover.policies.spaces import Action, Box, Observation, Values
+from qrover.policies.neural import (
+    ActorPolicy,
+    FactoredPolicy,
+    NetworkPolicy,
+    QNetworkPolicy,
+    correction_of,
+    factored_policy,
+)
+from qrover.policies.spaces import Action, Observation, Values
 from qrover.rl import Tensor
-from qrover.rl.exploration import greedy
 from qrover.rl.losses import of_action, ppo_loss, reinforce_loss
 from qrover.rl.returns import generalised_advantage, td_error
 
 STEPS_AN_ADVANCE = 256
+MOST_JOINT_ACTIONS = 32
+IMITATION_UPDATES, IMITATION_BATCH = 4_000, 128
 GRADIENT_LIMIT = 0.5  # on the norm of each network's gradient
 CRITIC_RATE = 3.0  # its learning rate, as a multiple of the actor's
 LOG_STD_GAIN, LOG_STD_RANGE = 2.0, (-5.0, 1.2)  # of a state's own part in the log standard deviation
@@ -45,6 +55,26 @@ class PolicyGradientSettings(NetworkSettings):
     action_noise: float = setting(0.5, "the spread of continuous actions at first, in half-ranges", above=0)
     noise_by_state: bool = setting(True, "learn that spread for each state, and not one for all")
     stochastic: bool = setting(False, "the trained policy draws discrete actions, not always the likeliest")
+    factored: bool | None = setting(
+        None,
+        "give each part of a discrete action its own head (default: where they have over 32 combinations)",
+    )
+
+    @classmethod
+    def defaults_like(cls, policy: NetworkPolicy) -> dict[str, object]:
+        like = super().defaults_like(policy)
+        if isinstance(policy, FactoredPolicy) and policy.heads.continuous:
+            return like | {"noise_by_state": bool(policy.network.side_outputs)}
+        return (
+            like
+            if isinstance(policy, QNetworkPolicy)
+            else like | {"factored": isinstance(policy, FactoredPolicy)}
+        )
+
+    def heads_for(self, simulator: Simulator) -> ActionHeads:
+        actions = simulator.actions
+        factored = actions.count > MOST_JOINT_ACTIONS if self.factored is None else self.factored
+        return ActionHeads(actions, joint=actions.listed and not (factored and len(actions.sizes) > 1))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,8 +118,8 @@ class ReinforceSettings(PolicyGradientSettings):
 
 class Samples(NamedTuple):
     observation: Array
-    action: Array
-    mask: Flags | None
+    action: Array  # its continuous entries, and then the option of each choice
+    mask: Flags  # the allowed options of each choice
     log_probability: Floats  # under the policy that acted
     advantage: Floats
     value_target: Floats
@@ -122,11 +152,11 @@ class PolicyGradientUpdate:
 
     actor: Network
     critic: Network
-    continuous: bool
-    clipped: bool  # PPO, or else REINFORCE
+    heads: ActionHeads
+    clipped: bool = True  # PPO, or else REINFORCE
 
     def initial(self, rng: np.random.Generator, std: float) -> ActorCriticParameters:
-        log_std = np.full(self.actor.outputs * self.continuous, math.log(std), np.float32)
+        log_std = np.full(self.heads.continuous, math.log(std), np.float32)
         actor = np.concatenate([self.actor.initial(rng, 0.05), log_std])
         critic = self.critic.initial(rng, 0.1)
         return ActorCriticParameters(actor, critic, AdamState.initial(actor), AdamState.initial(critic))
@@ -135,7 +165,7 @@ class PolicyGradientUpdate:
         return self.actor.unflatten(flat), flat[self.actor.size :]
 
     def distribution(self, actor: ActorWeights, x: Tensor, xp: ModuleType = np) -> tuple[Tensor, Tensor]:
-        """The logits of discrete actions; or the means of continuous ones, and their `log_std`.
+        """The outputs of the heads, and the `log_std` of those that are continuous.
 
         A spread that depends on the state allows little noise where precision matters.
         """
@@ -148,13 +178,17 @@ class PolicyGradientUpdate:
     def log_probability_and_entropy(
         self, actor: ActorWeights, x: Tensor, action: Tensor, mask: Tensor, xp: ModuleType = np
     ) -> tuple[Tensor, Tensor]:
-        """Of a softmax or a Gaussian. The Gaussian's additive constants are left out."""
-        outputs, log_std = self.distribution(actor, x, xp)
-        if self.continuous:
-            distance = (action - outputs) / xp.exp(log_std)
-            return (-0.5 * distance**2 - log_std).sum(-1), log_std.sum(-1)
-        logs = log_softmax(outputs, mask, xp)
-        return of_action(logs, action, xp), -(xp.exp(logs) * logs).sum(-1)
+        """Sums over the heads, each a Gaussian or a softmax. A Gaussian's additive constants are left out."""
+        (outputs, log_std), continuous = self.distribution(actor, x, xp), self.heads.continuous
+        log_probability = entropy = 0.0
+        if continuous:
+            distance = (action[:, :continuous] - outputs[:, :continuous]) / xp.exp(log_std)
+            log_probability, entropy = (-0.5 * distance**2 - log_std).sum(-1), log_std.sum(-1)
+        if self.heads.choices:
+            logs = log_softmax(self.heads.by_choice(outputs[:, continuous:]), mask, xp)
+            log_probability += of_action(logs, action[:, continuous:], xp).sum(-1)
+            entropy -= (xp.exp(logs) * logs).sum((1, 2))
+        return log_probability, entropy
 
     def loss(
         self,
@@ -224,28 +258,24 @@ class PolicyGradientUpdate:
 class ActorCritic(NetworkLearner[ActorCriticParameters]):
     """What PPO and REINFORCE share. REINFORCE is the one that waits for `whole_episodes`."""
 
+    settings: PolicyGradientSettings
     max_steps = 1_000_000
 
     def __init__(
         self, simulator: Simulator, settings: PolicyGradientSettings, seed: int, whole_episodes: bool
     ) -> None:
         super().__init__(simulator, settings, seed, whole_episodes=whole_episodes)
-        self.settings, actions = settings, simulator.actions
-        self.box = actions if isinstance(actions, Box) else None
-        outputs = actions.width if self.box else actions.count
+        self.settings, self.heads = settings, settings.heads_for(simulator)
         actor = network_for(
-            simulator, settings, outputs, outputs if self.box and settings.noise_by_state else 0
+            simulator, settings, self.heads.outputs, self.heads.continuous * settings.noise_by_state
         )
         critic = network_for(simulator, settings, 1)
-        self.update = PolicyGradientUpdate(
-            actor, critic, continuous=bool(self.box), clipped=not whole_episodes
-        )
+        self.update = PolicyGradientUpdate(actor, critic, self.heads)
         self.parameters = self.update.initial(self.rng, settings.action_noise)
         self.average = self.parameters.actor
         self.collected: list[Trajectories] = []
         self._latest: Trajectories | None = None  # the last that were learned from
         self._correction: list[float] = []
-        self.any_unit = True  # see `ActionScale.of`
         self._fetch_weights()
 
     @property
@@ -263,13 +293,25 @@ class ActorCritic(NetworkLearner[ActorCriticParameters]):
             self.steps += int(trajectories.valid.sum())
 
     def _act(self, features: Array, mask: Flags | None) -> tuple[Array, list[Action]]:
+        """It records each action, and then the options that were allowed."""
         outputs, log_std = self.update.distribution(self._actor, standardise(features, self._scaling))
-        if self._action_scale:
-            drawn = outputs + np.exp(log_std) * self.rng.standard_normal(outputs.shape, np.float32)
-            return drawn, list(self._action_scale(drawn))
-        drawn = greedy(outputs + self.rng.gumbel(size=outputs.shape), mask)  # the Gumbel-max trick
-        actions = self.simulator.actions.values
-        return drawn, [actions[index] for index in drawn.tolist()]
+        heads, rng = self.heads, self.rng
+        drawn, logits = outputs[:, : heads.continuous], outputs[:, heads.continuous :]
+        if heads.continuous:
+            drawn = drawn + np.exp(log_std) * rng.standard_normal(drawn.shape, np.float32)
+        digits, allowed = heads.choose(logits + rng.gumbel(size=logits.shape), mask)  # the Gumbel-max trick
+        return self._with_allowed(np.concatenate([drawn, digits], axis=1), allowed), heads.actions(
+            drawn, digits
+        )
+
+    def _with_allowed(self, actions: Array, allowed: Flags | None) -> Array:
+        exists, width = self.heads.exists, actions.shape[-1]
+        recorded = np.empty((len(actions), width + exists.size), np.float32)
+        recorded[:, :width] = actions
+        recorded[:, width:] = (
+            exists.ravel() if allowed is None else (allowed & exists).reshape(len(actions), -1)
+        )
+        return recorded
 
     def samples(self, gae_lambda: float, size: int) -> Samples:
         """What was collected, padded to `size` rows so that one compiled update serves every batch."""
@@ -281,8 +323,9 @@ class ActorCritic(NetworkLearner[ActorCriticParameters]):
         errors = td_error(value, seen.reward, next_value, self.discount, seen.terminated) * seen.valid
         advantage = generalised_advantage(errors, seen.done, self.discount, gae_lambda)[seen.valid]
         returns = advantage + value[seen.valid]
-        observation, action = seen.observation[seen.valid], seen.action[seen.valid]
-        mask = None if seen.mask is None else seen.mask[seen.valid]
+        observation, heads = seen.observation[seen.valid], self.heads
+        action, flags = np.hsplit(seen.action[seen.valid], [heads.continuous + len(heads.choices)])
+        mask = flags.astype(bool).reshape(len(flags), *heads.exists.shape)
         scaled = standardise(observation, self._scaling)
         log_probability, _ = self.update.log_probability_and_entropy(self._actor, scaled, action, mask)
         self.scaler.add(observation)
@@ -293,29 +336,44 @@ class ActorCritic(NetworkLearner[ActorCriticParameters]):
         return Samples(
             observation=observation[rows],
             action=action[rows],
-            mask=None if mask is None else mask[rows],
+            mask=mask[rows],
             log_probability=log_probability.astype(np.float32)[rows],
             advantage=advantage.astype(np.float32)[rows],
             value_target=((returns - self.output_moments.mean) / self._value_scale).astype(np.float32)[rows],
             weight=(np.arange(size) < len(action)) * np.float32(size / len(action)),
         )
 
-    def learn(self, samples: Samples, minibatches: Indices, clip: float = math.inf) -> None:
-        settings = self.settings
-        hyper = PolicyGradientHyperparameters(settings.learning_rate_at(self.steps), clip, settings.entropy)
-        self.parameters, losses = self.update.steps(
+    def learn(self, samples: Samples, minibatches: Indices, clip: float | None = None) -> None:
+        """With `clip` by the loss of PPO, and otherwise by that of REINFORCE."""
+        settings, update = self.settings, dataclasses.replace(self.update, clipped=clip is not None)
+        hyper = PolicyGradientHyperparameters(self.learning_rate, clip or math.inf, settings.entropy)
+        self.parameters, losses = update.steps(
             self.parameters, samples, minibatches, self.scaler.scaling(), np.array(hyper, np.float32)
         )
         self.losses.append(losses)
         self.average = settings.polyak_average(self.average, np.asarray(self.parameters.actor), self.steps)
         self._fetch_weights()
 
+    def copy_weights(self, policy: NetworkPolicy) -> None:
+        assert isinstance(policy, ActorPolicy | FactoredPolicy)
+        self.parameters.actor[: self.update.actor.size] = self.update.actor.flatten(policy.weights)
+        self.heads = dataclasses.replace(self.heads, any_unit=getattr(policy, "any_unit", True))
+        self._fetch_weights()
+
+    def imitate(self, demonstrations: Trajectories) -> None:
+        """Behaviour cloning is REINFORCE with every advantage at 1. The critic learns the returns meanwhile."""
+        action = self._with_allowed(demonstrations.action[:, 0], None)[:, None]
+        self.collected, count = [demonstrations._replace(action=action)], len(action)
+        self.offset.disable()
+        samples = self.samples(1.0, count)._replace(advantage=np.ones(count, np.float32))
+        self.learn(samples, self.rng.integers(count, size=(IMITATION_UPDATES, IMITATION_BATCH)))
+        self.average = np.asarray(self.parameters.actor)
+
     def _fetch_weights(self) -> None:
         """Copy to NumPy all that acting needs."""
         self._actor = self.update.actor_weights(np.array(self.parameters.actor))
         self._critic = self.update.critic.unflatten(np.array(self.parameters.critic))
         self._scaling = self.scaler.scaling()
-        self._action_scale = self.box and ActionScale.of(self.box, self.any_unit)
 
     @property
     def _value_scale(self) -> float:
@@ -344,7 +402,10 @@ class ActorCritic(NetworkLearner[ActorCriticParameters]):
     def _reported_values(self, observations: Values) -> Floats:
         """The critic's values, with what the rewards' offset adds to them."""
         self._fit_correction()
-        features = self.scaler.centred(self.simulator.observations.encode(observations))
+        features, memory = self.simulator.encoding.encode(observations), self.memory
+        if memory:  # they are taken as the first of their episodes
+            features = memory.read(memory.observe(memory.initial(len(features)), features))
+        features = self.scaler.centred(features)
         added = correction_of(self._hidden(features), self._correction)[:, 0] if self._correction else 0.0
         return self._values(features) + added
 
@@ -353,10 +414,16 @@ class ActorCritic(NetworkLearner[ActorCriticParameters]):
 
     def policy(self) -> Policy:
         simulator, actor, stochastic = self.simulator, self.update.actor, self.settings.stochastic
-        network = actor, actor.unflatten(self.average), self.scaler.for_policy(self._scaling)
-        if self.box:
-            return ContinuousPolicy(simulator.observations, self.box, *network, any_unit=self.any_unit)
-        policy = ActorPolicy(simulator.observations, simulator.actions, *network, stochastic=stochastic)
+        weights, scaling, heads = (
+            actor.unflatten(self.average),
+            self.scaler.for_policy(self._scaling),
+            self.heads,
+        )
+        parts = simulator.encoding, simulator.actions, actor, weights, scaling, self.memory
+        if not heads.joint:
+            stochastic &= bool(heads.choices)
+            return factored_policy(heads.space)(*parts, stochastic=stochastic, any_unit=heads.any_unit)
+        policy = ActorPolicy(*parts, stochastic=stochastic)
         if simulator.mdp is None:
             return policy
         return tabulate(
@@ -369,11 +436,15 @@ class ActorCritic(NetworkLearner[ActorCriticParameters]):
 
     def state(self) -> Arrays:
         self._fit_correction()
-        return super().state() | {"any_unit": np.array(self.any_unit), "baseline": np.array(self._correction)}
+        return super().state() | {
+            "any_unit": np.array(self.heads.any_unit),
+            "baseline": np.array(self._correction),
+        }
 
     def restore(self, state: Arrays) -> None:
         super().restore(state)
-        self.any_unit, self._correction = bool(state["any_unit"]), state["baseline"].tolist()
+        self.heads = dataclasses.replace(self.heads, any_unit=bool(state["any_unit"]))
+        self._correction = state["baseline"].tolist()
         self._fetch_weights()
 
 
@@ -384,7 +455,7 @@ class PPO(ActorCritic):
 
     def __init__(self, simulator: Simulator, settings: PPOSettings, seed: int, steps: int | None) -> None:
         super().__init__(simulator, settings, seed, whole_episodes=False)
-        check_memory(settings.batch_size, simulator, "batch_size")
+        check_size(settings.batch_size, simulator, settings, "batch_size")
 
     def advance(self, until: int) -> None:
         settings = self.settings

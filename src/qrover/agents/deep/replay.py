@@ -107,27 +107,35 @@ def batch_at(
 
 
 class ReplayBuffer:
-    """The latest `capacity` transitions, sampled uniformly (Lin, 1992). Memory is used only as it fills."""
+    """The latest `capacity` transitions, sampled uniformly (Lin, 1992). Memory is used only as it fills.
 
-    def __init__(self, capacity: int, width: int, dtype: DTypeLike, actions: int, n_step: bool) -> None:
+    An action is the position of one of the `actions`, or else a row of `continuous` entries.
+    """
+
+    def __init__(
+        self, capacity: int, width: int, dtype: DTypeLike, actions: int, n_step: bool, continuous: int = 0
+    ) -> None:
         self.capacity, self.added, self.n_step = capacity, 0, n_step
         types: dict[str, DTypeLike] = {
             "observation": dtype,
             "next_observation": dtype,
-            "action": "i4",
+            "action": "f4" if continuous else "i4",
             "n_step_offset": "i4",
             "next_mask": bool,
         }
+        shapes = column_shapes(width, actions, n_step) | ({"action": (continuous,)} if continuous else {})
         self.columns: Arrays = {
-            name: np.empty((capacity, *shape), types.get(name, "f4"))
-            for name, shape in column_shapes(width, actions, n_step).items()
+            name: np.empty((capacity, *shape), types.get(name, "f4")) for name, shape in shapes.items()
         }
 
     def __len__(self) -> int:
         return min(self.added, self.capacity)
 
-    def add(self, transitions: ReplayBatch, n_step: NStep | None) -> None:
+    def add(self, transitions: ReplayBatch, n_step: NStep | None = None) -> None:
+        """Without `n_step`, each transition is replayed alone."""
         count = len(transitions.action)
+        if self.n_step and n_step is None:
+            n_step = NStep(transitions.reward, transitions.discount, np.zeros(count, int))
         rows = np.arange(self.added, self.added + count) % self.capacity
         for name, new in (transitions._asdict() | (n_step._asdict() if n_step else {})).items():
             self.columns[name][rows] = True if new is None else new

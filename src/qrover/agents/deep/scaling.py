@@ -30,6 +30,11 @@ def reward_scale(moments: Tensor, xp: ModuleType = np, offset: Tensor = 0.0) -> 
     return xp.where(size > 0, REWARDS_AN_OUTPUT * size, 1.0)
 
 
+def moments_of_scale(scale: float, count: int) -> Floats:
+    """Those of `count` rewards that have this `reward_scale`."""
+    return np.array([[count], [0.0], [count * (scale / REWARDS_AN_OUTPUT) ** 2]])
+
+
 def offset_correction(offset: float, hidden: Array, next_hidden: Array, discount: Floats) -> list[float]:
     """What `offset` in each reward adds to a value, as `correction_of` takes it.
 
@@ -48,7 +53,7 @@ class Moments:
     """The running mean and variance of each column."""
 
     def __init__(self, width: int) -> None:
-        self.state = np.zeros((3, width))
+        self.state: Floats = np.zeros((3, width))
 
     def add(self, rows: Array) -> None:
         if len(rows):
@@ -75,7 +80,7 @@ class ObservationScaler(Moments):
     """
 
     def __init__(self, space: Space, enabled: bool = True) -> None:
-        self.measured = np.concatenate([np.full(leaf.width, isinstance(leaf, Box)) for leaf in space.leaves])
+        self.measured = space.measured
         self.fixed: Array | None = None
         if enabled and isinstance(space, Box) and Image.of(space):
             dark = float(np.clip(0, min(space.low), max(space.high)))
@@ -84,6 +89,7 @@ class ObservationScaler(Moments):
                 self.fixed = np.array([[dark], [1 / brightest]], np.float32).repeat(space.width, axis=1)
         self.running = enabled and self.fixed is None and bool(self.measured.any())
         self.origin: Floats | None = None
+        self._wide = space.dtype is np.float64
         super().__init__(space.width * self.running)
 
     def centred(self, rows: Array) -> Array:
@@ -99,6 +105,13 @@ class ObservationScaler(Moments):
         if scaling is None or self.origin is None:
             return scaling
         return np.stack([scaling[0] + self.origin, scaling[1]])
+
+    def adopt(self, scaling: Array | None, count: int) -> None:
+        """Go on from a policy's scaling, as if it came from `count` observations."""
+        if self.running and scaling is not None:
+            mean, gain = scaling.astype(float)
+            self.origin = mean if self._wide else None
+            self.state = np.stack([np.full(len(mean), count), mean * (not self._wide), count / gain**2])
 
     def add(self, rows: Array) -> None:
         if self.running:

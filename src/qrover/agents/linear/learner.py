@@ -1,7 +1,5 @@
 """What the linear learners share: choosing the features for a simulator, and the policy of some weights."""
 
-import copy
-import functools
 from abc import abstractmethod
 from dataclasses import dataclass
 
@@ -11,11 +9,11 @@ from qrover.agents.tabulation import tabulate
 from qrover.core.arrays import Arrays, Flags, Floats, Indices, nest, unnest
 from qrover.core.errors import InputError
 from qrover.core.objective import SIMULATOR_DISCOUNT, discount_setting, signed
-from qrover.core.seeds import derive_seed, random_stream
 from qrover.core.settings import Settings, setting
-from qrover.envs.rollout import Deadline, Rollout
+from qrover.envs.probing import RandomPlay
 from qrover.envs.simulator import Simulator
 from qrover.policies.base import Policy
+from qrover.policies.encodings import function_name, numbers_from
 from qrover.policies.linear import (
     ActiveFeatures,
     Basis,
@@ -26,17 +24,13 @@ from qrover.policies.linear import (
     ObservationBasis,
     OfferedBasis,
     TileCoding,
-    measurements,
-    numbers_from,
     offered_features,
     takes_action,
 )
 from qrover.policies.packing import pack_policy, unpack_policy
-from qrover.policies.spaces import Action, Box, Observation
-from qrover.rl.exploration import greedy
+from qrover.policies.spaces import Box, Observation
 from qrover.training.learner import Learner
 
-RANDOM_STEPS = 500
 TILINGS = 16
 MOST_TILED = 32  # measurements
 # In standard deviations of a measurement:
@@ -69,44 +63,10 @@ class LinearQSettings(Settings):
     )
 
 
-class RandomPlay:
-    """What a simulator shows under a uniformly random policy. No step is taken until one is needed."""
-
-    def __init__(self, simulator: Simulator, seed: int) -> None:
-        self.simulator, self.seed = simulator, seed
-
-    @functools.cached_property
-    def first(self) -> tuple[Observation, Flags | None]:
-        return self._play(0)[0]
-
-    @functools.cached_property
-    def seen(self) -> list[tuple[Observation, Flags | None]]:
-        """Observations, each with its mask."""
-        return self._play(RANDOM_STEPS - 1)
-
-    @functools.cached_property
-    def encoded(self) -> Floats:
-        return self.simulator.observations.encode([observation for observation, _ in self.seen]).astype(float)
-
-    def _play(self, steps: int) -> list[tuple[Observation, Flags | None]]:
-        """It has no deadline, because no learner can be made without it."""
-        envs, rng = self.simulator.vector_env("training", 1), random_stream(self.seed, "survey actions")
-        rollout, actions = Rollout(envs, Deadline(), autoreset=True), self.simulator.actions.values
-        rollout.reset(derive_seed(self.seed, "survey"), 1)
-
-        def act(moving: list[int]) -> list[Action]:
-            return [actions[greedy(rng.random(len(actions)), envs.masks[0])]]
-
-        def shown() -> tuple[Observation, Flags | None]:
-            return copy.deepcopy((envs.observations[0], envs.masks[0]))
-
-        return [shown(), *(shown() for _ in rollout.run(act, steps))]
-
-
 def function_basis(function: FeatureFunction, play: RandomPlay) -> FunctionBasis:
     """The function is tried on a first state, to learn the shape of what it gives."""
     simulator, by_action = play.simulator, takes_action(function)
-    name = getattr(function, "__name__", "features").replace("<lambda>", "features")
+    name = function_name(function)
     if (mdp := simulator.mdp) is None:
         state, mask = play.first
         action = simulator.actions.values[0 if mask is None else int(mask.argmax())]
@@ -128,7 +88,7 @@ def function_basis(function: FeatureFunction, play: RandomPlay) -> FunctionBasis
 def observation_basis(play: RandomPlay) -> ObservationBasis:
     """A measurement that keeps far from 0 is taken from its mean, or it would look like the constant."""
     observations, mean = play.simulator.observations, play.encoded.mean(0)
-    origin = mean * (measurements(observations) & (np.abs(mean) > FAR_FROM_ZERO * play.encoded.std(0)))
+    origin = mean * (observations.measured & (np.abs(mean) > FAR_FROM_ZERO * play.encoded.std(0)))
     return ObservationBasis(observations, play.simulator.actions, origin.tolist())
 
 
@@ -144,7 +104,7 @@ def tile_coding(play: RandomPlay, tilings: int | None, tiles: int | None) -> Til
             f"{count:,}. Give linear_q a feature function (features=), or use dqn or ppo."
         )
     low, high = np.hstack([box.bounds for box in boxes])
-    rows = play.encoded[:, measurements(observations)]
+    rows = play.encoded[:, observations.measured]
     mean, deviation = rows.mean(0), np.where(np.ptp(rows, axis=0) > 0, rows.std(0), np.inf)
     reach = TILED_RANGE * np.where(np.isfinite(deviation), deviation, 1.0)
     low = np.where(mean - low < NO_BOUND * deviation, low, mean - reach)

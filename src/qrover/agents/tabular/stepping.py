@@ -16,6 +16,7 @@ from qrover.core.seeds import derive_seed, random_stream
 from qrover.envs.evaluation import KEPT_STARTS, Episodes, EpisodesCutShort, batch_policy, play_episodes
 from qrover.envs.inspection import Info
 from qrover.envs.masks import MASK_METHOD, mask_reader
+from qrover.envs.metrics import Metrics, metrics_in
 from qrover.envs.simulator import Simulator
 from qrover.envs.vector_env import SerialVectorEnv, checked_reward, simulator_error
 from qrover.policies.base import Policy
@@ -105,7 +106,7 @@ class SingleEnvLoop:
         step, actions, width, state_of = self.env.step, self.actions, len(self.actions), self.index.of
         row, total, length, update_and_act = self.row, self.total, self.length, self.update_and_act
         timed, has_method, (key, other_key) = self.deadline.at < math.inf, self._has_mask_method, MASK_KEYS
-        last, terminated, done = length + steps, False, False
+        last, terminated, done, info = length + steps, False, False, Info()
         while length < last and not done and not (timed and self.deadline.passed):
             observation, reward, terminated, truncated, info = step(actions[row % width])
             reward, done = checked_reward(reward), terminated or truncated
@@ -117,7 +118,7 @@ class SingleEnvLoop:
             row = update_and_act(row, learned, reached, TERMINATED if done else reached)
             length += 1
         taken, self.terminated, self.done = length - self.length, bool(terminated), bool(done)
-        self.row, self.total, self.length = row, total, length
+        self.row, self.total, self.length, self.info = row, total, length, info
         return taken
 
     def _note_mask(self, state: int, info: Info, observation: Observation, done: bool) -> None:
@@ -281,6 +282,7 @@ class SteppedExperience:
             yield from play_episodes(self.simulator, policy, seed, count, self.discount, first)
             return
         envs.reset(seed, 1)  # to seed every episode would take longer than to play a short one
+        metrics: list[Metrics] = []
         actor, played, starts, steps = _GreedyActor(policy, self.discount), [], [], 0
         with _as_simulator_error(self.simulator):
             loop = SingleEnvLoop(self.simulator, envs, self.index, actor.set_mask, actor.step)
@@ -293,14 +295,15 @@ class SteppedExperience:
                     starts.append((self.index.labels[state], actor.masks.get(state)))
                 steps += loop.run(sys.maxsize)
             played.append((loop.total, actor.discounted, loop.length, loop.terminated, float(actor.digest)))
+            metrics.append(metrics_in(loop.info))
             if not loop.done:
                 if number:
-                    yield self._as_episodes(played[:-1], starts)
+                    yield self._as_episodes(played[:-1], starts)._replace(metrics=metrics[:-1])
                 raise EpisodesCutShort(
                     self._as_episodes(played[-1:], starts)._replace(capped=np.ones(1, bool))
                 )
             if number + 1 in (first, count) or steps >= STEPS_A_YIELD:
-                yield self._as_episodes(played, starts)
+                yield self._as_episodes(played, starts)._replace(metrics=metrics.copy())
                 steps = -len(played) // 4  # so that copying them all stays a small share of the time
 
     def _as_episodes(

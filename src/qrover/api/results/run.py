@@ -8,9 +8,10 @@ from qrover.api.results.base import Result
 from qrover.core.arrays import Arrays
 from qrover.core.estimate import Estimate
 from qrover.core.serialization import JsonObject
+from qrover.envs.score import metric_text
 from qrover.mdp.description import Drawing
 from qrover.policies.table import TablePolicy
-from qrover.storage.record import Invocation, Record, SweepInfo, recorded_score
+from qrover.storage.record import Invocation, Record, SweepInfo, recorded_metrics, recorded_score
 from qrover.training.history import last_value
 from qrover.training.result import TrainingResult
 
@@ -26,7 +27,10 @@ class RunDetails(TypedDict):
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Run(TrainingResult, Result):
-    """A trained policy and its `score`: the mean return of episodes that neither trained nor chose it."""
+    """A trained policy and its `score`: the mean return of episodes that neither trained nor chose it.
+
+    `metrics` has the mean of each number and flag in the last `info` of those episodes.
+    """
 
     problem: str
     settings: JsonObject
@@ -51,6 +55,7 @@ class Run(TrainingResult, Result):
     def to_record(self) -> Record:
         score = self.score and {each.name: getattr(self.score, each.name) for each in fields(Estimate)}
         figures = {name: getattr(self, name) for name in _FIGURES}
+        figures["metrics"] = {name: metric.as_dict() for name, metric in self.metrics.items()}
         return Record(
             kind="train",
             problem=self.problem,
@@ -75,6 +80,7 @@ class Run(TrainingResult, Result):
             settings=record.settings,
             policy=record.policy,
             score=recorded_score(record),
+            metrics=recorded_metrics(record),
             columns=record.history,
             arrays=record.arrays,
             invocation=record.invocation,
@@ -99,7 +105,8 @@ class Run(TrainingResult, Result):
             return f"Training on {self.problem} is unfinished after {self.steps:,} steps, and not yet scored."
         verb, lines, info = "costs" if self.cost else "scores", self._exact_value(), self.info
         who = "Without discount, it" if lines and info.discount != 1 else "The policy"
-        score, episodes = self.score, f"fresh episodes of {self.problem}"
+        problem = f"{info.eval_problem}, the held-out simulator" if info.eval_problem else self.problem
+        score, episodes = self.score, f"fresh episodes of {problem}"
         if info.cut_by_time is not None:
             lines.append(
                 f"The policy has no score, as no episode of {self.problem} ended within the time limit. The "
@@ -109,14 +116,15 @@ class Run(TrainingResult, Result):
         elif score.unvaried:
             lines.append(f"{who} {verb} {score.mean:z,.10g} {score.in_all(episodes)}.")
         else:
-            played = (
-                f"{score.count:,} {episodes}" if score.count > 1 else f"one fresh episode of {self.problem}"
-            )
+            played = f"{score.count:,} {episodes}" if score.count > 1 else f"one fresh episode of {problem}"
             lines.append(f"{who} {verb} {score} on {played}.")
         if self.capped and info.cut_by_time is None:
             lines.append(
                 f"{self.capped:,} of them had not ended, and were cut at {info.max_episode_steps:,} steps."
             )
+        for name in dict.fromkeys([self._selected, "is_success"]):  # the report has the others
+            if name in self.metrics:
+                lines.append(f"The mean of {name} is {metric_text(self.metrics[name])}.")
         if info.earlier_score is not None:
             lines.append(
                 f"The saved score of {info.earlier_score:.6g} did not repeat: the simulator has changed, "
@@ -129,6 +137,10 @@ class Run(TrainingResult, Result):
                 "may change the task. To stop at a score, give --target (target=)."
             )
         return "\n".join(lines)
+
+    @property
+    def _selected(self) -> str:
+        return (self.settings.get("select") or "").removeprefix("-")
 
     def _exact_value(self) -> list[str]:
         """On a model, the discount is part of the problem, and the score is not what was asked for."""
@@ -145,7 +157,9 @@ class Run(TrainingResult, Result):
         if self.stopped == "target":
             assert self.score is not None
             assert self.target is not None
-            if self.score.low > self.target if self.cost else self.score.high < self.target:
+            measure = self.metrics.get(self._selected, self.score)
+            lowest = self.settings["select"].startswith("-") if self._selected else self.cost
+            if measure.low > self.target if lowest else measure.high < self.target:
                 return f"trials reached the target of {self.target:g}, but the fresh episodes do not"
             return f"the target of {self.target:g} was met"
         reason = {

@@ -1,0 +1,256 @@
+"""What DQN and SAC share: collecting steps into replay, and sending JAX bursts of updates from it."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+
+from qrover.agents.deep.collector import Trajectories
+from qrover.agents.deep.hindsight import Hindsight
+from qrover.agents.deep.network_learner import (
+    NetworkLearner,
+    NetworkSettings,
+    Parameters,
+    check_size,
+    stored_type,
+    transition_bytes,
+)
+from qrover.agents.deep.replay import (
+    NStep,
+    ReplayBatch,
+    ReplayBuffer,
+    n_step_transitions,
+    one_step_transitions,
+)
+from qrover.agents.deep.scaling import Moments, reward_scale
+from qrover.core.arrays import Array, Arrays, Flags, nest, unnest
+from qrover.core.concurrency import uninterrupted
+from qrover.core.errors import InputError
+from qrover.core.settings import setting
+from qrover.envs.simulator import Simulator
+from qrover.policies.heads import ActionHeads
+from qrover.policies.network import Network
+from qrover.policies.spaces import Action
+from qrover.rl import Tensor
+
+STEPS_AN_ADVANCE = 128
+BUFFER_SIZE, BUFFER_BYTES = 200_000, 2 * 10**9
+NOISE_FLOOR = 0.1  # of the batch's mean: keeps exact targets from taking all of the weight
+NOISE_LOSS_SHARE = 0.1
+IMITATION_UPDATES = 4_000  # on the demonstrations alone, before the first step
+# Demonstrations then fill half of each batch, and less and less over so many steps, so that the agent can
+# come to do better than they do.
+DEMONSTRATED_SHARE, DEMONSTRATION_STEPS = 0.5, 50_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplaySettings(NetworkSettings):
+    batch_size: int = setting(64, "transitions in each update", at_least=1, at_most=65_536)
+    buffer_size: int | None = setting(
+        None,
+        "transitions kept for replay (default: 200,000, or what fits in 2 GB)",
+        at_least=1,
+        at_most=10**9,
+    )
+    warmup_steps: int = setting(1_000, "steps before the first update", at_least=0)
+    updates: int = setting(64, "updates in each round", at_least=1, at_most=10_000)
+    tau: float = setting(
+        0.05, "how far the target network follows each update (Polyak averaging)", above=0, at_most=1
+    )
+    n_step: int = setting(
+        6,
+        "n-step returns: the most rewards that a target adds up before it bootstraps",
+        at_least=1,
+        at_most=1000,
+    )
+    weight_decay: float = setting(0.05, "pulls the weights towards 0, as in AdamW", at_least=0, at_most=1)
+    scale_rewards: bool = setting(True, "learn values in units of the rewards' own size")
+    overlap: bool = setting(True, "step the simulator while the last round of updates is still running")
+    hindsight: int = setting(
+        4,
+        "in a goal task, replay each step with so many goals that were achieved (HER)",
+        at_least=0,
+        at_most=64,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.buffer_size and self.buffer_size < self.batch_size:
+            raise InputError(f"buffer_size must hold a batch: raise it to {self.batch_size:,} or more.")
+
+    def buffer_size_for(self, simulator: Simulator) -> int:
+        return self.buffer_size or min(BUFFER_SIZE, BUFFER_BYTES // transition_bytes(simulator, self))
+
+
+def noise_weighted_loss(error: Tensor, log_noise: Tensor) -> Tensor:
+    """Squared TD errors, each divided by the square of the size that an auxiliary head expects it to have.
+
+    Large errors, as before a crash, then no longer drown the fine differences between actions. The Huber
+    loss does the same, but shrinks rare losses and so favours risk; these weights depend only on the state
+    and action, so Q stays a mean. The second term trains that head, as the scale of a Laplace distribution.
+    """
+    from jax import lax
+    from jax import numpy as jnp
+
+    noise = jnp.exp(jnp.minimum(log_noise, 10.0)) + 1e-3
+    size, expected = lax.stop_gradient((jnp.abs(error), noise))
+    weight = (expected + NOISE_FLOOR * expected.mean()) ** -2
+    fit = (weight * error**2).sum() / (2 * (weight * size).sum() + 1e-12)
+    return fit + NOISE_LOSS_SHARE * jnp.mean(jnp.log(noise) + size / noise)
+
+
+class OffPolicyLearner(NetworkLearner[Parameters]):
+    """The `network` that acts is always one burst behind the updates, so timing cannot change the result."""
+
+    settings: ReplaySettings
+
+    def __init__(self, simulator: Simulator, settings: ReplaySettings, seed: int, network: Network) -> None:
+        copies = 0 if settings.memory else settings.hindsight
+        self.hindsight = Hindsight.of(simulator, copies, settings.discount)
+        super().__init__(
+            simulator, settings, seed, centre_rewards=settings.scale_rewards and not self.hindsight
+        )
+        self.settings, self.network = settings, network
+        self.heads = ActionHeads(simulator.actions, joint=simulator.actions.listed)
+        self.set_parameters(self.initial_parameters())
+        check_size(settings.updates * settings.batch_size, simulator, settings, "updates × batch_size")
+        self.replay = self._new_buffer(settings.buffer_size_for(simulator), settings.n_step > 1)
+        self.demonstrations: ReplayBuffer | None = None
+        self.scaling = self.scaler.scaling()
+        self.explored: list[
+            Flags
+        ] = []  # at each step of a collection, the envs that must end an n-step return
+
+    @abstractmethod
+    def initial_parameters(self, weights: Array | None = None) -> Parameters:
+        """With these `weights` for the network that acts, or else random ones."""
+
+    @abstractmethod
+    def weights_of(self, parameters: Parameters) -> tuple[Tensor, Tensor]:
+        """Those to act with, and those to average into the policy."""
+
+    @abstractmethod
+    def act(self, features: Array, mask: Flags | None) -> tuple[Array, list[Action]]:
+        """The behaviour policy, as `Collector.collect` takes it."""
+
+    @abstractmethod
+    def burst(self, batches: ReplayBatch, demonstrated: int) -> tuple[Parameters, Tensor]:
+        """The parameters after an update for each batch, and the losses.
+
+        The first `demonstrated` rows of each batch are to be imitated.
+        """
+
+    @property
+    def period(self) -> int:
+        """The steps between two bursts."""
+        return self.settings.train_every
+
+    @property
+    def reward_scale(self) -> float:
+        return float(reward_scale(self.output_moments.state)) if self.settings.scale_rewards else 1.0
+
+    def advance(self, until: int) -> None:
+        period = self.period
+        for _ in range(max(1, STEPS_AN_ADVANCE // period)):
+            if self.steps >= until:
+                return
+            if self.hindsight and self.collector.rollout.needs_reset:
+                self.hindsight.forget()
+            self.explored = []
+            trajectories = self.collector.collect(self.act, min(period, until - self.steps), self.steps)
+            with uninterrupted():
+                self._store(trajectories)
+                if self.steps >= self.settings.warmup_steps and len(self.replay):
+                    self.learn(period)
+
+    def _store(self, trajectories: Trajectories) -> None:
+        settings = self.settings
+        if change := self.offset.update(trajectories.reward[trajectories.valid]):
+            self._follow_offset(change)
+        trajectories = self.centred(trajectories)
+        transitions, n_step = one_step_transitions(trajectories, self.discount), None
+        if settings.n_step > 1:
+            explored = np.array(self.explored) if self.explored else np.zeros_like(trajectories.valid)
+            joined = n_step_transitions(trajectories, self.discount, settings.n_step, explored)
+            n_step = NStep._make(column[trajectories.valid] for column in joined)
+        self.add(self.replay, transitions, n_step)
+        self.steps += len(transitions.action)
+        if self.hindsight:
+            for relabelled in self.hindsight.relabelled(trajectories, self.scaler.origin, self.rng):
+                self.add(self.replay, relabelled)
+
+    def add(self, buffer: ReplayBuffer, transitions: ReplayBatch, n_step: NStep | None = None) -> None:
+        buffer.add(transitions, n_step)
+        self.scaler.add(transitions.observation)
+        self.scaling = self.scaler.scaling()
+        if self.settings.scale_rewards:
+            self.output_moments.add(transitions.reward[:, None])
+
+    def learn(self, period: int) -> None:
+        """JAX returns at once and works in the background; reading weights waits for it."""
+        settings, before = self.settings, self.parameters
+        batches, demonstrated = self.replay.sample(self.rng, (settings.updates, settings.batch_size)), 0
+        if self.demonstrations and self.steps < DEMONSTRATION_STEPS:
+            demonstrated = int(
+                settings.batch_size * DEMONSTRATED_SHARE * (1 - self.steps / DEMONSTRATION_STEPS)
+            )
+            shown = self.demonstrations.sample(self.rng, (settings.updates, demonstrated))
+            for column, own in zip(batches, shown, strict=True):
+                np.asarray(column)[:, :demonstrated] = own
+        self.parameters, losses = self.burst(batches, demonstrated)
+        self.losses.append(losses)
+        self.settled = before if settings.overlap else self.parameters  # reading these waits for no burst
+        acting, steady = map(np.asarray, self.weights_of(self.settled))
+        self.acting = self.network.unflatten(acting)
+        steady = steady if settings.average_steps else acting
+        self.average = settings.polyak_average(
+            self.average, steady, self.steps - settings.warmup_steps, period=period
+        )
+
+    def set_parameters(self, parameters: Parameters) -> None:
+        self.parameters = self.settled = parameters
+        self.average = np.asarray(self.weights_of(parameters)[0])
+        self.acting = self.network.unflatten(self.average)
+
+    def imitate(self, demonstrations: Trajectories) -> None:
+        """Rewards are then learned as they are, since a new offset would discard what was imitated."""
+        settings, transitions = self.settings, one_step_transitions(demonstrations, self.discount)
+        self.offset.disable()
+        self.demonstrations = self._new_buffer(len(transitions.reward), n_step=False)
+        self.add(self.demonstrations, transitions)
+        for _ in range(max(1, IMITATION_UPDATES // settings.updates)):
+            batches = self.demonstrations.sample(self.rng, (settings.updates, settings.batch_size))
+            self.set_parameters(self.burst(batches, settings.batch_size)[0])
+
+    def _follow_offset(self, change: float) -> None:
+        """Every value has changed, and a new network learns them from replay sooner than the old one."""
+        self.replay.shift_rewards(-change)
+        self.output_moments = Moments(1)
+        self.output_moments.add(self.replay.state()["reward"][:, None])
+        if self.steps >= self.settings.warmup_steps:
+            self.set_parameters(self.initial_parameters())
+
+    def _new_buffer(self, capacity: int, n_step: bool) -> ReplayBuffer:
+        width, dtype, actions = self.inputs.width, stored_type(self.inputs), self.simulator.actions
+        try:
+            return ReplayBuffer(capacity, width, dtype, actions.count, n_step, self.heads.continuous)
+        except MemoryError:
+            raise InputError(
+                f"Replay of {capacity:,} steps does not fit in memory. Lower buffer_size."
+            ) from None
+
+    def state(self) -> Arrays:
+        shown = self.demonstrations.state() if self.demonstrations else {}
+        return super().state() | nest("replay", self.replay.state()) | nest("demonstrations", shown)
+
+    def restore(self, state: Arrays) -> None:
+        super().restore(state)
+        self.replay.restore(unnest("replay", state))
+        if shown := unnest("demonstrations", state):
+            self.demonstrations = self._new_buffer(int(shown["added"]), n_step=False)
+            self.demonstrations.restore(shown)
+        self.scaling = self.scaler.scaling()
+        self.settled, self.acting = (
+            self.parameters,
+            self.network.unflatten(self.weights_of(self.parameters)[0]),
+        )
