@@ -7,6 +7,7 @@ import pytest
 from gymnasium import spaces
 
 import qrover as qr
+from control_tasks import Aim, Dials, Errand, Recall
 from probes import fork
 from qrover.envs.inspection import translate
 from qrover.policies.linear import FunctionBasis, ObservationBasis, OfferedBasis, TileCoding
@@ -238,3 +239,30 @@ def test_a_model_keeps_to_an_observed_mask_and_fails_on_what_the_policy_refuses(
     ]:
         with pytest.raises(Exception, match=message):
             act(**bad)
+
+
+@pytest.mark.parametrize(
+    ("make", "keywords"),
+    [
+        (lambda: Aim(-3, 8), {}),
+        (Errand, {}),
+        (lambda: Errand(12), {"memory": True}),
+        (Recall, {"memory": True}),
+        (lambda: Recall(continuous=True), {"memory": True}),
+        (lambda: Dials(forbid="options"), {}),
+        (lambda: Dials((3, 5, 4), "parts", mixed=True), {"memory": True}),
+        (lambda: Dials((3, 5, 4), "joint"), {}),
+    ],
+)
+def test_a_model_follows_its_policy_step_by_step(make, keywords, tmp_path):
+    run, env = qr.train(make, steps=2_100, episodes=2, **keywords), make()
+    onnx.checker.check_model(path := qr.export(run, tmp_path / "policy.onnx"), full_check=True)
+    session, policy = runtime.InferenceSession(path), run.policy
+    carried = {x.name: np.zeros((2, x.shape[1])) for x in session.get_inputs() if x.name == "memory"}
+    for step in range(10):
+        seen, infos = zip(*(env.reset(seed=2 * step + row) for row in range(2)), strict=True)
+        masks = [policy.actions.flags(x["action_mask"]) for x in infos] if infos[0] else None
+        found = answers(session, columns("observation", seen) | carried | ({"mask": masks} if masks else {}))
+        for name, expected in columns("action", policy.batch(seen, masks)).items():
+            assert found[name] == pytest.approx(expected, abs=1e-4)
+        carried = {"memory": found["next_memory"]} if carried else {}

@@ -15,6 +15,7 @@ from qrover.agents.linear.learner import LinearQSettings
 from qrover.agents.tabular.settings import TABLE_METHODS
 from qrover.core.errors import InputError, did_you_mean
 from qrover.core.objective import missing_discount
+from qrover.core.serialization import jsonable
 from qrover.core.settings import Settings
 from qrover.envs.probing import choose_encoding
 from qrover.envs.simulator import Simulator
@@ -148,7 +149,7 @@ def make_learner(
     common: TrainSettings,
     like: object,
 ) -> tuple[Settings, Learner]:
-    """`own` are the method's among the `keywords`. A network is shaped `like` a policy that it goes on from."""
+    """`own` are the method's among the `keywords`. A network is shaped `like` the policy that it follows."""
     method, features = METHODS[name], keywords.get("features")
     if not issubclass(method.settings, NetworkSettings):
         settings, given = (
@@ -160,8 +161,12 @@ def make_learner(
     simulator.encoding = choose_encoding(
         simulator, common.seed, features, earlier.observations if earlier else None
     )
-    defaults = dict(method.settings.FINE_TUNING if "init" in keywords else {})
-    defaults |= method.settings.defaults_like(earlier) if earlier else {}
+    defaults = method.settings.defaults_like(earlier) if earlier else {}
+    if "init" in keywords:
+        same = all(jsonable(own.get(setting, x)) == jsonable(x) for setting, x in defaults.items())
+        defaults |= (
+            method.settings.FINE_TUNING if same and _method_of(earlier) == name else method.settings.IMITATION
+        )
     settings = method.settings_for(simulator, defaults | dict(own), name)
     make = _compiled_dqn if is_compiled(name, simulator, keywords) else method.learner
     return settings, make(simulator, settings, common.seed, common.steps)

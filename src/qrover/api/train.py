@@ -336,9 +336,7 @@ def _eval_simulator(
         )
 
     if shape(simulator) != shape(training):
-        raise InputError(
-            f"eval_env must have the observations and actions of {training.name}, and {simulator.name} has not."
-        )
+        raise InputError(f"eval_env must have the observations and actions of {training.name}.")
     simulator.deadline = training.deadline
     simulator.start_workers(workers)
     return simulator
@@ -355,9 +353,7 @@ def initial_source(
             return Log.read(init)
         init, folder = read_record(init).policy, init
         if init is None:
-            raise InputError(
-                f"{folder} holds no policy to start from. Give the folder of a train, fit or solve run."
-            )
+            raise InputError(f"{folder} holds no policy to start from. Give the folder of a trained agent.")
     try:
         return with_features(policy_for(simulator, init), features)
     except InputError as error:

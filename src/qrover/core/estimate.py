@@ -42,7 +42,7 @@ class Estimate:
 
     @classmethod
     def of_flags(cls, flags: ArrayLike, confidence: float = 0.95) -> Self:
-        """The share that is set, with the interval of Clopper and Pearson (1934), which holds at 0 and 1 too."""
+        """The share that is set, with the exact interval of Clopper and Pearson (1934)."""
         from scipy.special import betaincinv
 
         hits, count, tail = int(np.count_nonzero(flags)), int(np.size(flags)), (1 - confidence) / 2

@@ -62,7 +62,7 @@ class RandomPlay:
 def choose_encoding(
     simulator: Simulator, seed: int, features: Callable[..., object] | None, earlier: Space | None
 ) -> Space:
-    """How a network takes the observations: by the user's `features`, as an `earlier` policy did, or as suits.
+    """How a network takes observations: by the user's `features`, as an `earlier` policy did, or as suits.
 
     A declared space does not tell a grid of codes from a picture, nor how many texts there are.
     """

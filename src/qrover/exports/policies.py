@@ -61,7 +61,7 @@ class _ObservationInputs:
         space = space or policy.observations
         if isinstance(space, Computed):
             raise InputError(f"This policy calls your function {space.name}, which ONNX cannot hold.")
-        self.count, self.leaves = space.count, space.leaves
+        self.count, self.leaves, self.measured = space.count, space.leaves, space.measured
         self.floats = np.float64 if space.dtype is np.float64 and _needs_float64(policy) else np.float32
         self.inputs: dict[str, Traced] = {
             name: graph.input(name, *_shape_and_type(leaf, self.floats))

@@ -64,8 +64,8 @@ def record(
     with Simulator(problem, env_kwargs, settings.max_episode_steps) as simulator:
         if settings.epsilon and not simulator.actions.listed:
             raise InputError(
-                f"epsilon draws from a list of actions, and those of {simulator.name} are continuous or too many. "
-                "Leave it out, and add noise in the policy."
+                f"epsilon draws from a list of actions, and those of {simulator.name} are continuous or too "
+                "many. Leave it out, and add noise in the policy."
             )
         rng, seed = random_stream(settings.seed, "recording"), derive_seed(settings.seed, "recording", 1)
         policy, propensities = policy_for(simulator, given), list[float]()

@@ -1,4 +1,4 @@
-"""Encodings of observations that a declared space does not imply: labels, grids of codes, and the user's own."""
+"""Encodings that a declared space does not imply: labels, grids of codes, and the user's own features."""
 
 import functools
 import math
@@ -74,7 +74,7 @@ class Codes(Space):
 
     @functools.cached_property
     def _layout(self) -> tuple[Indices, Array, Array]:
-        """Each feature's entry; its code, or NaN for all others; and in each entry's column, its known codes."""
+        """Each feature's entry, and its code or NaN; and a column for each entry, with its known codes."""
         entries = entries_by_channel(self.box, self.channel_axis).reshape(-1, len(self.known))
         channel, code = zip(
             *[(i, x) for i, own in enumerate(self.known) for x in (*own, math.nan)], strict=True

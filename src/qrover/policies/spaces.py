@@ -335,7 +335,7 @@ class Opaque(Space):
     def refusal(self) -> InputError:
         return InputError(
             f"A {self.name} observation space is not supported as it is. Give features=, a function from an "
-            "observation to a list of numbers, or use Box, Discrete, MultiDiscrete, MultiBinary, Tuple or Dict."
+            "observation to a list of numbers."
         )
 
     def to_json(self) -> JsonObject:

@@ -72,12 +72,12 @@ def squashed_gaussian(
 def soft_q_target(
     reward: Tensor, discount: Tensor, next_q: Tensor, next_log_probability: Tensor, temperature: Tensor
 ) -> Tensor:
-    """y = r + γ (Q⁻(s', a') - α log π(a'|s')), where a' is drawn from π. Haarnoja et al. (2018), equation 3."""
+    """y = r + γ (Q⁻(s', a') - α log π(a'|s')), with a' drawn from π. Haarnoja et al. (2018)."""
     return reward + discount * (next_q - temperature * next_log_probability)
 
 
 def sac_actor_loss(q: Tensor, log_probability: Tensor, temperature: Tensor) -> Tensor:
-    """α log π(a|s) - Q(s, a) for each transition, where a is drawn from π. Haarnoja et al. (2018), equation 9."""
+    """α log π(a|s) - Q(s, a) for each transition, with a drawn from π. Haarnoja et al. (2018)."""
     return temperature * log_probability - q
 
 

@@ -185,10 +185,8 @@ class PolicySelection:
         name = self.select.removeprefix("-")
         if np.isnan(values := values_of(name, episodes.metrics)).any():
             others = [other for other in by_metric(episodes.metrics) if other != name]
-            raise InputError(
-                f"select needs a number or a flag {name!r} in the last info of every episode, and "
-                f"{self.learner.simulator.name} gave none. {did_you_mean(name, others, 20) if others else ''}".strip()
-            )
+            hint = f" {did_you_mean(name, others, 20)}" if others else " The simulator gave none."
+            raise InputError(f"select needs a number or a flag {name!r} in each episode's last info.{hint}")
         return signed(values, name != self.select)
 
     def _batches(

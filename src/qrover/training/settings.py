@@ -34,5 +34,5 @@ class StoppingSettings(Settings):
 class TrainSettings(StoppingSettings, SimulatorSettings):
     select: str | None = setting(
         None,
-        "choose the policy by this number or flag in the last info, and apply target to it; -NAME for the lowest",
+        "choose the policy by this number or flag in info, and apply target to it; -NAME for the lowest",
     )

@@ -1,4 +1,4 @@
-"""Demonstrations for `init=`: episodes from a log or a policy, in the form that a learner collects them in."""
+"""Demonstrations for `init=`: episodes from a log or a policy, as a learner would collect them."""
 
 import itertools
 from collections.abc import Iterator
@@ -72,8 +72,8 @@ def _values(labels: Labels | Values, space: Space, known: Labels | None, role: s
             values.append(space.from_leaves(_part(leaf, remaining) for leaf in space.leaves))
         except (TypeError, ValueError):
             raise InputError(
-                f"The log in init has the {role} {short_repr(label)}, but the simulator's are {width} numbers. "
-                f"Give the {role}'s columns as numbers, in the simulator's order."
+                f"The log in init has the {role} {short_repr(label)}, but the simulator's are {width} "
+                f"numbers. Give the {role}'s columns as numbers, in the simulator's order."
             ) from None
     return values
 

@@ -97,7 +97,14 @@ class DQNSettings(ReplaySettings):
     dueling: bool = setting(True, "learn a state's value and each action's advantage apart")
     noise_weighting: bool = setting(True, "weigh each error by how exact its target is expected to be")
 
-    FINE_TUNING: ClassVar[Mapping[str, object]] = {"epsilon": 0.06, "learning_rate": 0.001}
+    # A small replay of good episodes says nothing of bad actions, and large steps would forget those.
+    FINE_TUNING: ClassVar[Mapping[str, object]] = {
+        "epsilon": 0.02,
+        "learning_rate": 0.0003,
+        "average_steps": 8_000,
+        "weight_decay": 0.0,
+    }
+    IMITATION: ClassVar[Mapping[str, object]] = {"epsilon": 0.06}
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -25,7 +25,7 @@ LEAST_AGREEMENT = 0.75  # of the true rewards with those of `compute_reward`
 
 
 class Hindsight:
-    """Each transition gets `copies` goals from later in its episode, which is the paper's "future" strategy."""
+    """Each transition gets `copies` goals from later in its episode: the paper's "future" strategy."""
 
     def __init__(self, simulator: Simulator, env: Env, copies: int, discount: float) -> None:
         space = simulator.encoding
@@ -115,7 +115,7 @@ class Hindsight:
         return copies._replace(reward=reward, discount=self.discount * ~ended[steps])
 
     def _rewards(self, achieved: Array, desired: Array) -> Floats:
-        """The convention takes batches, but a simulator that was never relabelled may take only single goals."""
+        """The convention takes batches, but some simulators take only single goals."""
         function: Callable[..., Array] = self.env.get_wrapper_attr("compute_reward")
         achieved, desired, infos = (
             self._goals(achieved),

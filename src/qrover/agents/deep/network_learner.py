@@ -56,7 +56,9 @@ class NetworkSettings(Settings):
     )
     memory: bool = setting(False, "a recurrent policy, for a simulator that hides a part of its state")
 
-    FINE_TUNING: ClassVar[Mapping[str, object]] = {}  # the defaults that differ where a run has `init`
+    # The defaults that differ where a run starts from an earlier network's weights, or from demonstrations.
+    FINE_TUNING: ClassVar[Mapping[str, object]] = {}
+    IMITATION: ClassVar[Mapping[str, object]] = {}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -143,7 +145,7 @@ def check_size(transitions: int, simulator: Simulator, settings: NetworkSettings
 
 
 def checked_schedule(schedule: Callable[[int], float], budget: int) -> Callable[[int], float]:
-    """A user's learning rate. It is tried at both ends now, which catches one that expects the share left."""
+    """A user's learning rate. Trying both ends now catches one that expects the share that is left."""
 
     def rate(steps: int) -> float:
         value = finite_number(schedule(steps), f"learning_rate({steps})")
@@ -199,6 +201,11 @@ class NetworkLearner(Learner, Generic[Parameters]):
     @property
     def learning_rate(self) -> float:
         return self.schedule(self.steps) if self.schedule else self.settings.learning_rate_at(self.steps)
+
+    def update_average(self, weights: Array, learning_steps: int, period: int = 0) -> None:
+        """A network that starts out good is averaged over the whole window from the first."""
+        steps = math.inf if self.warm_started else learning_steps
+        self.average = self.settings.polyak_average(self.average, weights, steps, period=period)
 
     def start_from(self, init: Policy | Log, most_steps: int) -> None:
         """Copy a policy's weights if they fit. Otherwise imitate the log, or some episodes of the policy.

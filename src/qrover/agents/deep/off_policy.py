@@ -37,7 +37,10 @@ STEPS_AN_ADVANCE = 128
 BUFFER_SIZE, BUFFER_BYTES = 200_000, 2 * 10**9
 NOISE_FLOOR = 0.1  # of the batch's mean: keeps exact targets from taking all of the weight
 NOISE_LOSS_SHARE = 0.1
-IMITATION_UPDATES = 4_000  # on the demonstrations alone, before the first step
+IMITATION_UPDATES, IMITATION_EPOCHS = (
+    8_000,
+    200,
+)  # the most, on the demonstrations alone, before the first step
 # Demonstrations then fill half of each batch, and less and less over so many steps, so that the agent can
 # come to do better than they do.
 DEMONSTRATED_SHARE, DEMONSTRATION_STEPS = 0.5, 50_000
@@ -203,9 +206,7 @@ class OffPolicyLearner(NetworkLearner[Parameters]):
         acting, steady = map(np.asarray, self.weights_of(self.settled))
         self.acting = self.network.unflatten(acting)
         steady = steady if settings.average_steps else acting
-        self.average = settings.polyak_average(
-            self.average, steady, self.steps - settings.warmup_steps, period=period
-        )
+        self.update_average(steady, self.steps - settings.warmup_steps, period)
 
     def set_parameters(self, parameters: Parameters) -> None:
         self.parameters = self.settled = parameters
@@ -218,7 +219,10 @@ class OffPolicyLearner(NetworkLearner[Parameters]):
         self.offset.disable()
         self.demonstrations = self._new_buffer(len(transitions.reward), n_step=False)
         self.add(self.demonstrations, transitions)
-        for _ in range(max(1, IMITATION_UPDATES // settings.updates)):
+        updates = min(
+            IMITATION_UPDATES, 1_000 + IMITATION_EPOCHS * len(transitions.reward) // settings.batch_size
+        )
+        for _ in range(max(1, updates // settings.updates)):
             batches = self.demonstrations.sample(self.rng, (settings.updates, settings.batch_size))
             self.set_parameters(self.burst(batches, settings.batch_size)[0])
 

@@ -92,7 +92,7 @@ class PPOSettings(PolicyGradientSettings):
     clip: float = setting(0.25, "ε: an update clips each action's probability ratio to 1 ± ε", above=0)
     gae_lambda: float = setting(
         0.96,
-        "the λ of GAE: advantages trust rewards at 1, and the critic at 0; 0.98 for continuous actions",
+        "the λ of GAE: advantages trust rewards at 1, and the critic at 0; 0.98 for continuous actions, 0.75 for those of many parts",
         at_least=0,
         at_most=1,
     )
@@ -104,8 +104,13 @@ class PPOSettings(PolicyGradientSettings):
 
     @staticmethod
     def defaults_for(simulator: Simulator) -> dict[str, object]:
-        """A small change of force shows its effect late, so advantages need more experience."""
-        return {} if simulator.actions.count else {"train_every": 1024, "epochs": 10, "gae_lambda": 0.98}
+        actions = simulator.actions
+        mixed = actions.choices and not actions.count
+        if mixed or (len(actions.sizes) > 1 and actions.count > MOST_JOINT_ACTIONS):
+            # Each part's advantage is blurred by what the others did, so it needs less noise and more steps.
+            return {"train_every": 1024, "batch_size": 256, "gae_lambda": 0.75, "average_steps": 50_000}
+        # A small change of force shows its effect late, so advantages need more experience.
+        return {} if actions.count else {"train_every": 1024, "epochs": 10, "gae_lambda": 0.98}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -361,7 +366,7 @@ class ActorCritic(NetworkLearner[ActorCriticParameters]):
         self._fetch_weights()
 
     def imitate(self, demonstrations: Trajectories) -> None:
-        """Behaviour cloning is REINFORCE with every advantage at 1. The critic learns the returns meanwhile."""
+        """Behaviour cloning is REINFORCE with every advantage at 1. The critic learns the returns."""
         action = self._with_allowed(demonstrations.action[:, 0], None)[:, None]
         self.collected, count = [demonstrations._replace(action=action)], len(action)
         self.offset.disable()

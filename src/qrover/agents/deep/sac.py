@@ -9,8 +9,8 @@ These parts are our own:
 - There is one critic, with normalised layers, where the paper takes the lower of two at twice the cost. In
   a task whose episodes terminate, as by a fall, it learns by the `noise_weighted_loss`, and each target is
   lowered by a share of the error that the critic expects.
-- Q has a learned cost of each action's square, and a weak prior draws the actor to the middle of the range.
-  Without them the actor follows the critic's noise to the ends of the range, and pays for the effort.
+- Q has a learned cost of each action's square. Without it, the actor follows the critic's noise to the ends
+  of the range, and pays for the effort.
 - Exploration noise is correlated in time, and far more so while the rewards are sparse.
 """
 
@@ -42,7 +42,6 @@ from qrover.rl.losses import sac_actor_loss, soft_q_target, squashed_gaussian
 LOG_STD_RANGE = -5.0, 1.0
 VALUE_UNIT = 2.5  # of the reward scale, since a robot's rewards add up over many steps
 ACTION_COST_GAIN, TYPICAL_SQUARE = 0.3, 0.4  # the cost is learned slowly, and from a typical action's
-PRIOR = 0.5  # its weight, as a multiple of the temperature
 CLONING = 4.0  # the weight of the squared distance from a demonstrated action
 TEMPERATURE_RATE = 0.002
 WARMUP_STD = 0.8
@@ -71,11 +70,12 @@ class SACSettings(ReplaySettings):
         at_least=0,
     )
     policy_delay: int = setting(2, "updates of the critic for each one of the actor", at_least=1)
-    target_entropy: float = setting(-0.25, "the policy's entropy, for each entry of an action", at_most=0.69)
+    target_entropy: float = setting(-0.5, "the policy's entropy, for each entry of an action", at_most=0.69)
     initial_temperature: float = setting(0.02, "α, the weight of the entropy bonus, at first", above=0)
     noise_correlation: float = setting(0.3, "of the exploration noise, between steps", at_least=0, below=1)
 
     FINE_TUNING: ClassVar[Mapping[str, object]] = {"learning_rate": 0.001, "initial_temperature": 0.003}
+    IMITATION: ClassVar[Mapping[str, object]] = {"initial_temperature": 0.003}
 
 
 class SACParameters(NamedTuple):
@@ -180,10 +180,9 @@ class SACUpdate:
             mean, log_std = gaussian(self.actor, actor, batch.observation, jnp)
             action, log_probability = squashed_gaussian(mean, log_std, noise, jnp)
             q, _ = self.q_value(self.critic_weights(now.critic), batch.observation, action)
-            prior = PRIOR * temperature * jnp.square(mean).sum(-1)
             cloning = CLONING * demonstrated * jnp.square(jnp.tanh(mean) - batch.action).mean(-1)
             return jnp.mean(
-                sac_actor_loss(q, log_probability, temperature) + prior + cloning
+                sac_actor_loss(q, log_probability, temperature) + cloning
             ), -log_probability.mean()
 
         by_weights, entropy = jax.grad(loss, has_aux=True)(self.actor.unflatten(now.actor))
