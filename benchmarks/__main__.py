@@ -8,6 +8,7 @@ import time
 ON_CPU = (
     "everything",
     "training",
+    "control",
     "robustness",
     "solving",
     "reading",

@@ -75,6 +75,8 @@ class Referee:
             raise Over
         if mean_return(policy, self.name, THRESHOLDS[self.name], 10**9 + steps) >= THRESHOLDS[self.name]:
             self.result["seconds"] = paused - self.started
+            if self.name in ROBOTS:  # their long episodes make it slow to referee the final policy too
+                raise Over
         self.started += time.time() - paused
 
 

@@ -41,7 +41,7 @@ class FarGoal(gym.Env):
 
 
 class Reach(gym.Env):
-    """A point moves towards a goal in a cube, by Gymnasium's goal convention, and pays 1 until it is there."""
+    """A point moves towards a goal by Gymnasium's goal convention, and pays 1 until it is there."""
 
     action_space = spaces.Box(-1, 1, (3,))
     observation_space = spaces.Dict(
@@ -89,7 +89,7 @@ class Recall(gym.Env):
 
 
 class Dials(gym.Env):
-    """One step, which pays for each dial that is set to the number shown. `forbid` masks that option's successor.
+    """One step, which pays for each dial that is set to the number shown. `forbid` names a form of mask.
 
     With `mixed`, a lever must also be pulled to a half.
     """
@@ -122,7 +122,7 @@ class Dials(gym.Env):
 
 
 class Errand(gym.Env):
-    """One step. A grid of codes has a key (5) and a ball (6) on its two sides, and a text says which to fetch."""
+    """One step. A grid has a key (5) on one side and a ball (6) on the other. A text says which to fetch."""
 
     action_space = spaces.Discrete(2)
 

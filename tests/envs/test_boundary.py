@@ -51,8 +51,7 @@ def test_every_transition_is_one_that_happened(form):
     rng = np.random.default_rng(0)
 
     def act(features, mask):
-        chosen = (rng.random(mask.shape) * mask).argmax(-1)
-        return chosen, chosen.tolist()
+        return mask, (rng.random(mask.shape) * mask).argmax(-1).tolist()
 
     rollout = Collector(Simulator(FORMS[form]()), 4, seed=0).collect(act, 300, 0)
     live = rollout.valid
@@ -61,7 +60,7 @@ def test_every_transition_is_one_that_happened(form):
     assert np.array_equal(rollout.reward[live], state)
     assert np.array_equal(rollout.terminated[live], reached == 3)
     assert np.array_equal(rollout.done[live], reached >= 2)
-    assert np.array_equal(rollout.mask[live], np.take(MASKS, state, axis=0))
+    assert np.array_equal(rollout.action[live], np.take(MASKS, state, axis=0))
     going = reached < 3
     assert np.array_equal(rollout.next_mask[live][going], np.take(MASKS, reached[going], axis=0))
 
@@ -178,7 +177,11 @@ def with_observation(space, value):
         (one_choice(np.nan, np.nan), {}, "gave the reward nan"),
         (with_observation(spaces.Box(0, 1, (2,)), [0, np.nan]), {}, "Entry 1 of the observation is nan"),
         (with_observation(spaces.Discrete(2, start=1), 0), {}, "from 1 to 2"),
-        (with_observation(spaces.Text(3), "a"), {}, "Text observation space is not supported"),
+        (
+            with_observation(spaces.Sequence(spaces.Discrete(2)), (0,)),
+            {},
+            "Sequence observation space is not",
+        ),
         (one_choice(0, 0, mask=lambda state: [0, 0]), {}, "allows nothing"),
         (one_choice(0, 0, mask=lambda state: [1, 1, 1]), {}, "3 flags, but there are 2 actions"),
         ("Pendulum-v1", {}, "dqn needs discrete actions"),

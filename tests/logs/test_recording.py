@@ -31,9 +31,13 @@ def test_a_time_limit_is_recorded_as_a_cut_off_and_a_seed_repeats():
     assert len(np.unique(one.points, axis=0)) == 30
 
 
-def test_continuous_actions_are_refused():
-    with pytest.raises(qr.InputError, match="continuous"):
-        qr.Log.record(lambda x: np.zeros(1), "Pendulum-v1", 1)
+def test_continuous_actions_are_kept_for_demonstrations_but_not_fitted():
+    log = qr.Log.record(lambda x: x[2:] / 8, "Pendulum-v1", 3)
+    assert np.ravel(log.actions.take(log.action)) == pytest.approx(log.points[log.state, 2] / 8)
+    with pytest.raises(qr.InputError, match="continuous.*init="):
+        qr.fit(log, discount=0.9)
+    with pytest.raises(qr.InputError, match="epsilon draws from a list of actions"):
+        qr.Log.record(lambda x: np.zeros(1), "Pendulum-v1", 1, epsilon=0.1)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -10,7 +10,7 @@ from gymnasium import spaces
 import qrover as qr
 from probes import Probe, seen
 from qrover.agents.reward_offset import RewardOffset
-from qrover.policies.neural import ActionScale
+from qrover.policies.heads import ActionScale
 from qrover.policies.spaces import Box
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"

@@ -13,7 +13,7 @@ from qrover.core.seeds import derive_seed
 from qrover.core.settings import setting
 from qrover.envs.score import Score, bands, estimate_metrics, score_episodes
 from qrover.envs.settings import SimulatorSettings, WorkerSettings
-from qrover.logs.log import Log
+from qrover.logs.log import Log, check_log
 from qrover.mdp.model import MDP
 from qrover.policies.adapter import policy_of
 
@@ -66,7 +66,9 @@ def evaluate(
 
         if env_kwargs or vary:
             raise InputError("env_kwargs and vary go with a simulator, not with a log. Leave them out.")
-        return evaluate_on_log(policy_of(policy), problem, callback=callback, progress=progress, **given)
+        return evaluate_on_log(
+            policy_of(policy), check_log(problem, "evaluate"), callback=callback, progress=progress, **given
+        )
     problem, env_kwargs = resolve(problem, env_kwargs)
     if isinstance(problem, MDP) and episodes is None and not (vary or given.get("watch")):
         from qrover.api.evaluate_policy import evaluate_policy

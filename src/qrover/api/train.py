@@ -302,7 +302,8 @@ def _learner(
     if "agent" in keywords:
         if keywords.keys() & OPTIONS or keywords.get("method", "custom") != "custom":
             raise InputError(
-                "An agent of your own takes the place of method, features, init and learning_rate. Leave those out."
+                "An agent of your own takes the place of method and features, and takes no init or "
+                "learning_rate. Leave those out."
             )
         custom = CustomSettings.of(own, "train with an agent of your own")
         return "custom", custom, CustomLearner(simulator, keywords["agent"], custom, common.seed)

@@ -191,6 +191,10 @@ _SYNONYMS = {
     "tau, which moves the target network by a share after every update": (
         "target_update_interval target_network_frequency target_network_update_freq"
     ),
+    "initial_temperature, which is then adjusted to hold target_entropy": "ent_coef alpha_init initial_alpha",
+    "policy_delay": "policy_frequency",
+    "hindsight": "n_sampled_goal replay_buffer_class",
+    "memory": "use_lstm recurrent lstm_hidden_size",
     "double": "double_q double_dqn",
     "clip": "clip_range clip_coef clip_param clip_ratio",
     "gae_lambda": "lambda lambda_ lam λ",

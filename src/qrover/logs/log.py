@@ -59,6 +59,7 @@ class Log:
     features: Features | None = None
     points: Floats = field(default_factory=lambda: np.empty((0, 0)))
     observations: Sequence[Label] | None = None  # for each point, as a simulator gave it
+    continuous_actions: bool = False  # those of a simulator, so each label is a tuple of its numbers
     binning: Binning | None = None
     covariates: "Covariates | None" = None
     paths: tuple[str, ...] = ()  # the files that it was read from
@@ -258,6 +259,11 @@ def check_log(log: object, caller: str, *, labelled: bool = False) -> Log:
     """`labelled` is for the methods that count states."""
     if not isinstance(log, Log):
         raise InputError(f"{caller} needs a Log, not {short_repr(log)}. Read one with Log.read.")
+    if log.continuous_actions:
+        raise InputError(
+            f"the actions of {log.name} are continuous, and {caller} needs a list of actions to choose from. "
+            "To learn from them as demonstrations, give the log to train as init=."
+        )
     if labelled and log.features:
         raise InputError(
             f"{caller} counts states, but those of {log.name} are measurements. Put them in bins, with bins= "

@@ -49,6 +49,7 @@ class RecordedRows(NamedTuple):
     features: Features | None = None
     points: Floats = np.empty((0, 0))
     observations: list[Observation] | None = None
+    continuous_actions: bool = False
 
 
 class Episode(NamedTuple):
@@ -78,7 +79,7 @@ def record(
             with new_episode(policy):
                 rollout = simulator.evaluation_rollout(seed + len(episodes), min(left, largest))
                 episodes += play_and_keep(rollout, act)
-    rows = _as_rows(simulator.name, episodes, simulator.observations)
+    rows = _as_rows(simulator.name, episodes, simulator.observations, simulator.actions)
     if len(propensities) == len(rows.action):
         rows = rows._replace(propensity=np.array(propensities))
     if (mdp := simulator.mdp) is None:
@@ -155,7 +156,8 @@ def from_minari(dataset: Any) -> RecordedRows:
     ]
     if not episodes:
         raise InputError(f"{dataset.id} has no episodes.")
-    return _as_rows(dataset.id, episodes, translate(dataset.observation_space, "observation"))
+    spaces = translate(dataset.observation_space, "observation"), translate(dataset.action_space, "action")
+    return _as_rows(dataset.id, episodes, *spaces)
 
 
 def _by_step(parts: Any) -> Iterator[Any]:
@@ -165,7 +167,7 @@ def _by_step(parts: Any) -> Iterator[Any]:
     return zip(*map(_by_step, parts), strict=True) if isinstance(parts, tuple) else iter(parts)
 
 
-def _as_rows(name: str, episodes: Sequence[Episode], space: Space) -> RecordedRows:
+def _as_rows(name: str, episodes: Sequence[Episode], space: Space, action_space: Space) -> RecordedRows:
     observations = list(itertools.chain.from_iterable(each.observations for each in episodes))
     actions, action = _labelled([action for each in episodes for action in each.actions])
     sizes = np.array([len(each.actions) for each in episodes])
@@ -191,6 +193,7 @@ def _as_rows(name: str, episodes: Sequence[Episode], space: Space) -> RecordedRo
         terminated=terminated,
         episode_start=episode_start,
         unit=np.arange(len(sizes)),
+        continuous_actions=not action_space.count,
     )
     if space.count:
         return rows

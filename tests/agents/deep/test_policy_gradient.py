@@ -15,12 +15,16 @@ from qrover.agents.deep.ppo import (
     Samples,
 )
 from qrover.envs.simulator import Simulator
+from qrover.policies.heads import ActionHeads
 from qrover.policies.network import Network
+from qrover.policies.spaces import Box, Discrete
 
 
-def gradient(continuous, outputs, log_spread, action, mask):
+def gradient(space, outputs, log_spread, action, mask):
     """Of the objective, for a policy that is only a bias, one sample and an advantage of 2."""
-    update = PolicyGradientUpdate(Network(1, (), len(outputs)), Network(1, (), 1), continuous, clipped=False)
+    update = PolicyGradientUpdate(
+        Network(1, (), len(outputs)), Network(1, (), 1), ActionHeads(space), clipped=False
+    )
     actor = {"weight0": np.zeros((1, len(outputs))), "bias0": np.array(outputs)}, np.array(log_spread)
     x, one = np.zeros((1, 1)), np.ones(1)
     logs, _ = update.log_probability_and_entropy(actor, x, action, mask)
@@ -32,12 +36,14 @@ def gradient(continuous, outputs, log_spread, action, mask):
 
 
 def test_the_softmax_gradient_by_hand():
-    found = gradient(False, [0.0, np.log(3), 50.0], [], np.array([0]), np.array([[True, True, False]]))
+    found = gradient(
+        Discrete((3,), (0,)), [0.0, np.log(3), 50.0], [], np.array([[0]]), np.array([[[True, True, False]]])
+    )
     assert found == pytest.approx([2 * 0.75, 2 * -0.75, 0])
 
 
 def test_the_gaussian_gradient_by_hand():
-    found = gradient(True, [1.0], [np.log(2)], np.array([[5.0]]), None)
+    found = gradient(Box((1,), (-1,), (1,)), [1.0], [np.log(2)], np.array([[5.0]]), None)
     assert found == pytest.approx([2 * 4 / 2**2, 2 * (4**2 / 2**2 - 1)])
 
 
@@ -72,8 +78,8 @@ class Aim(gym.Env):
         return self.shown, action[1] - abs(action[0] - 150 - 30 * self.shown[0]) / 20, True, False, {}
 
 
-def test_continuous_actions_get_ppo_and_stay_in_bounds(tmp_path):
-    qr.train(Aim, steps=6_000, out=tmp_path)
+def test_continuous_actions_stay_in_bounds(tmp_path):
+    qr.train(Aim, method="ppo", steps=6_000, out=tmp_path)
     qr.train(Aim, steps=14_000, out=tmp_path, resume=True)
     run = qr.load(tmp_path)
     assert run.settings["method"] == "ppo"
@@ -113,5 +119,5 @@ def test_whole_episodes_are_one_from_each_env():
 
 
 def test_an_unfit_method_names_those_that_would_work():
-    with pytest.raises(qr.InputError, match="needs discrete actions.*These would work: ppo, reinforce"):
+    with pytest.raises(qr.InputError, match="needs discrete actions.*These would work: sac, ppo, reinforce"):
         qr.train(Aim, method="dqn")

@@ -33,7 +33,7 @@ def test_n_step_transitions_match_a_plain_loop(n, seed):
     here, there = rng.random((2, 20, 3, 1))
     terminated, truncated, idle, explored = rng.random((4, 20, 3)) < 0.1
     flags = terminated, terminated | truncated, ~idle
-    rollout = Trajectories(here, np.zeros((20, 3), int), rng.normal(size=(20, 3)), there, *flags, None, None)
+    rollout = Trajectories(here, np.zeros((20, 3), int), rng.normal(size=(20, 3)), there, *flags, None)
     found = NStep(*(x[~idle] for x in n_step_transitions(rollout, 0.9, n, explored)))
     reached = one_step_transitions(rollout, 0.9).next_observation[
         np.arange(len(found.n_step_offset)) + found.n_step_offset

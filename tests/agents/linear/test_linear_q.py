@@ -129,7 +129,10 @@ def test_divergence_is_named():
         ({"features": lambda state, action: [1] * (action + 1)}, "Always give the same features"),
         ({"features": lambda state: [1, np.nan]}, "nan as feature 1"),
         ({"features": lambda state: [1], "tiles": 4}, "set up tile coding"),
-        ({"features": lambda state: [1], "method": "dqn"}, "no feature function.*linear_q, cross_entropy"),
+        (
+            {"features": lambda state: [1], "method": "q_learning"},
+            "no feature function.*linear_q, cross_entropy",
+        ),
     ],
 )
 def test_bad_features_are_refused(settings, message):

@@ -21,7 +21,7 @@ from qrover.policies.spaces import Box, Composite, Discrete
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 LONGEST_WAIT = 200  # steps; a longer episode is relabelled in parts
-LEAST_AGREEMENT = 0.75  # of the true rewards with those of `compute_reward`
+MOST_DISAGREEMENT = 0.25  # the share of an episode's rewards that may differ from those of `compute_reward`
 
 
 class Hindsight:
@@ -42,17 +42,12 @@ class Hindsight:
     def of(cls, simulator: Simulator, copies: int, discount: float) -> Self | None:
         """None unless the simulator follows the convention."""
         space = simulator.encoding
-        parts = (
-            dict(zip(space.keys, space.parts, strict=True))
-            if isinstance(space, Composite) and space.keys
-            else {}
-        )
-        goals = [parts.get(ACHIEVED), parts.get(DESIRED)]
-        if not (
-            copies
-            and all(isinstance(x, Box | Discrete) for x in goals)
-            and parts[ACHIEVED].width == parts[DESIRED].width
-        ):
+        if not (copies and isinstance(space, Composite) and space.keys):
+            return None
+        goals = [
+            part for key, part in zip(space.keys, space.parts, strict=True) if key in (ACHIEVED, DESIRED)
+        ]
+        if [isinstance(x, Box | Discrete) for x in goals] != [True, True] or goals[0].width != goals[1].width:
             return None
         with inner_envs(simulator.env) as inside:
             env = inside[0] if inside else simulator.env
@@ -67,13 +62,10 @@ class Hindsight:
         self, trajectories: Trajectories, origin: Floats | None, rng: np.random.Generator
     ) -> Iterator[ReplayBatch]:
         """Copies of the episodes that have now ended. Features were taken from `origin`, if there is one."""
+        origin = np.zeros(trajectories.observation.shape[-1]) if origin is None else origin
         for episode in self._ended(trajectories):
             real = one_step_transitions(episode, self.discount)
-            if self.copies and (
-                copies := self._relabel(
-                    real, np.zeros(real.observation.shape[1]) if origin is None else origin, rng
-                )
-            ):
+            if self.copies and (copies := self._relabel(real, origin, rng)):
                 yield copies
 
     def _ended(self, trajectories: Trajectories) -> Iterator[Trajectories]:
@@ -103,11 +95,8 @@ class Hindsight:
         except Exception as error:
             self._give_up(f"its compute_reward raised {type(error).__name__} ({error})")
             return None
-        if (
-            length >= 8
-            and np.isclose(own_reward, real.reward, 1e-3, 1e-3 * np.abs(real.reward).max()).mean()
-            < LEAST_AGREEMENT
-        ):
+        agrees = np.isclose(own_reward, real.reward, rtol=1e-3, atol=1e-3 * np.abs(real.reward).max())
+        if np.count_nonzero(~agrees) > max(1, MOST_DISAGREEMENT * length):
             self._give_up("its compute_reward does not give the rewards that its step does")
             return None
         copies = ReplayBatch._make(None if column is None else column[steps] for column in real)
@@ -117,11 +106,8 @@ class Hindsight:
     def _rewards(self, achieved: Array, desired: Array) -> Floats:
         """The convention takes batches, but some simulators take only single goals."""
         function: Callable[..., Array] = self.env.get_wrapper_attr("compute_reward")
-        achieved, desired, infos = (
-            self._goals(achieved),
-            self._goals(desired),
-            np.array([{} for _ in achieved]),
-        )
+        achieved, desired = self._goals(achieved), self._goals(desired)
+        infos = np.array([{} for _ in achieved])
         with contextlib.suppress(Exception):
             if (
                 np.shape(answers := function(achieved, desired, infos))

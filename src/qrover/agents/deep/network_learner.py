@@ -145,14 +145,14 @@ def check_size(transitions: int, simulator: Simulator, settings: NetworkSettings
 
 
 def checked_schedule(schedule: Callable[[int], float], budget: int) -> Callable[[int], float]:
-    """A user's learning rate. Trying both ends now catches one that expects the share that is left."""
+    """A user's learning rate. Trying both ends now catches one that expects the share left."""
 
     def rate(steps: int) -> float:
         value = finite_number(schedule(steps), f"learning_rate({steps})")
         if not 0 <= value <= 1:
             raise InputError(
-                f"learning_rate({steps}) gave {value:g}, and a rate is from 0 to 1. Its argument is the number "
-                "of steps so far, as in lambda steps: 0.001 * max(0, 1 - steps / 100_000)."
+                f"learning_rate({steps}) gave {value:g}, and a rate is from 0 to 1. Its argument is the "
+                "number of steps so far, as in lambda steps: 0.001 * max(0, 1 - steps / 100_000)."
             )
         return value
 

@@ -92,7 +92,8 @@ class PPOSettings(PolicyGradientSettings):
     clip: float = setting(0.25, "ε: an update clips each action's probability ratio to 1 ± ε", above=0)
     gae_lambda: float = setting(
         0.96,
-        "the λ of GAE: advantages trust rewards at 1, and the critic at 0; 0.98 for continuous actions, 0.75 for those of many parts",
+        "the λ of GAE: advantages trust rewards at 1, and the critic at 0; 0.98 for continuous actions, and "
+        "0.75 for those of many parts",
         at_least=0,
         at_most=1,
     )
