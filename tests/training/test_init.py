@@ -99,3 +99,13 @@ def test_a_schedule_sets_the_rate_from_the_steps_so_far(method, tmp_path):
 def test_a_schedule_of_the_share_that_is_left_is_caught_at_once():
     with pytest.raises(qr.InputError, match="gave 300.*number of steps so far"):
         qr.train(Aim, learning_rate=lambda left: 3e-4 * left)
+
+
+def test_a_list_of_actions_demonstrates_and_a_rate_that_starts_at_0_does_not_stop_imitation():
+    keywords = {"steps": 20, "episodes": 4, "learning_rate": lambda steps: min(steps, 1_000) / 1e6}
+    assert qr.train(fork(discrete=True), init=np.array([1, 1]), **keywords).score.mean == 4
+
+
+def test_weights_are_not_copied_onto_other_features():
+    earlier = qr.train(Aim, features=lambda x: x, steps=3_000, warmup_steps=500, episodes=2)
+    assert qr.train(Aim, features=lambda x: -x, init=earlier, steps=100, episodes=20).score.mean > -0.02

@@ -129,3 +129,17 @@ def test_a_sweep_passes_them_to_its_workers(tmp_path):
         Aim, seeds=2, steps=10, episodes=20, workers=1, select="-miss", out=tmp_path, **keywords
     )
     assert result.score.mean == pytest.approx(-4, abs=0.4)
+
+
+def test_a_flag_that_appears_only_once_it_is_set_can_be_selected():
+    run = qr.train(Reports(one_choice(1.0, 0.0)), agent=Fickle(), steps=15_000, select="second", episodes=4)
+    assert run.score.mean == 0
+    with pytest.raises(qr.InputError, match="no episode's last info had it. They had no metrics"):
+        qr.train(fork, select="won", steps=10)
+
+
+def test_the_training_env_as_eval_env_is_shared_in_turns():
+    env = fork()
+    assert qr.train(env, eval_env=env, steps=10, episodes=2).info.eval_problem is None
+    with pytest.raises(qr.InputError, match="a copy of its own"):
+        qr.train(env, eval_env=Reports(env))

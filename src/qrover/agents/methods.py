@@ -137,7 +137,8 @@ METHODS = {
 
 def is_compiled(name: str, simulator: Simulator, keywords: Mapping[str, object]) -> bool:
     """Whether the whole loop runs in JAX. These keywords need Python between the steps."""
-    in_python = any(keywords.get(x) for x in (*OPTIONS, "memory", "select", "eval_env", "eval_env_kwargs"))
+    given = keywords.keys() & {*OPTIONS, "select", "eval_env", "eval_env_kwargs"}
+    in_python = keywords.get("memory") or any(keywords[name] is not None for name in given)
     return name == "dqn" and simulator.is_jax and not in_python
 
 

@@ -106,8 +106,8 @@ def claim_folder(
 
 def with_features(saved: Policy, features: Callable[..., object] | None) -> Policy:
     """A saved policy with the feature function that its folder could not hold."""
-    computed = isinstance(saved, NetworkPolicy) and isinstance(saved.observations, Computed)
-    takes = isinstance(saved, LinearPolicy) and isinstance(saved.basis, FunctionBasis)
-    if features and (computed or takes) and isinstance(saved, NetworkPolicy | LinearPolicy):
-        return saved.with_features(features)
+    if features and isinstance(saved, NetworkPolicy | LinearPolicy):
+        inputs = saved.basis if isinstance(saved, LinearPolicy) else saved.observations
+        if isinstance(inputs, Computed | FunctionBasis) and inputs.function is None:
+            return saved.with_features(features)
     return saved

@@ -87,6 +87,9 @@ def sweep(
             recorded = {name: as_recorded(x) for name, x in keywords.items()}
             if (init := initial_source(keywords.get("init"), simulator, features)) is not None:
                 keywords["init"] = init  # a worker may be on a machine that lacks its folder
+            if resolved is not problem and "eval_env_kwargs" in keywords and "eval_env" not in keywords:
+                changed = {**keywords.get("env_kwargs", {}), **keywords["eval_env_kwargs"]}
+                keywords["eval_env"], keywords["eval_env_kwargs"] = resolve(problem, changed)
             plan = SweepPlan(keywords, simulator, init)
         if saved:
             saved.check_problem(simulator.name)

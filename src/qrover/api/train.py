@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -59,7 +60,7 @@ def train(
     vary: Mapping[str, object] | None = None,
     features: Callable[..., object] | None = None,
     init: object = None,
-    memory: bool | None = None,
+    memory: bool = False,
     eval_env: Problem = None,
     eval_env_kwargs: Mapping[str, object] | None = None,
     select: str | None = None,
@@ -105,7 +106,7 @@ def train(
     }
     settings |= {"method": None if method == "auto" else method, "features": features, "agent": agent}
     settings |= {"env_kwargs": env_kwargs or None, "vary": ranges_as_text(vary) or None}
-    settings |= {"init": init, "memory": memory, "select": select}
+    settings |= {"init": init, "memory": memory or None, "select": select}
     settings |= {"eval_env": eval_env, "eval_env_kwargs": eval_env_kwargs or None}
     keywords = with_schedule({name: value for name, value in settings.items() if value is not None})
     with contextlib.ExitStack() as stack:
@@ -183,11 +184,11 @@ class TrainingJob:
         learner.eval_simulator = held_out or (simulator if common.select else None)
         if isinstance(learner, NetworkLearner):
             budget = common.steps or common.max_steps or learner.max_steps
-            learner.schedule = (
-                checked_schedule(keywords["schedule"], budget) if "schedule" in keywords else None
-            )
+            schedule = checked_schedule(keywords["schedule"], budget) if "schedule" in keywords else None
             if init is not None:
+                simulator.deadline.at = time.monotonic() + (common.time_limit or math.inf) / 2
                 learner.start_from(init, budget // 2)
+            learner.schedule = schedule  # imitation takes no steps, and so has the usual rate
         recorded = {
             "method": method,
             "env_kwargs": env_kwargs,
@@ -326,6 +327,11 @@ def _eval_simulator(
         changed = {**keywords.get("env_kwargs", {}), **changed}
     opened = resolve(keywords.get("eval_env", problem), changed)
     simulator = stack.enter_context(Simulator(*opened, keywords.get("max_episode_steps")))
+
+    if simulator.env.unwrapped is training.env.unwrapped:
+        if simulator.env is training.env:  # training and evaluation then take turns with it, as usual
+            return None
+        raise InputError("eval_env wraps the very env that training steps. Give it a copy of its own.")
 
     def shape(x: Simulator) -> tuple[object, ...]:
         return (

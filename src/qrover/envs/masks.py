@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 
-import numpy as np
-
 from qrover.core.arrays import Flags
 from qrover.envs.inspection import Env, Info, translate
 from qrover.policies.scoring import MASK_KEYS, ObservedMask
@@ -59,11 +57,11 @@ def masks_in_batch(info: Info | list[Info], count: int) -> list[Mask]:
     return [key and _entry(info, key, place) for place in range(count)]
 
 
-def info_of(info: Info | list[Info], place: int) -> Info:
-    """One copy's part of the `info` of a vector."""
+def info_of(info: Info | list[Info], place: int, count: int) -> Info:
+    """One copy's part of the `info` of a vector of `count`, where that is a single value."""
     if not isinstance(info, dict):
         return info[place] or {}
-    columns = (key for key, column in info.items() if isinstance(column, np.ndarray) and column.ndim)
+    columns = (key for key, column in info.items() if getattr(column, "shape", None) == (count,))
     return {key: _entry(info, key, place) for key in columns if not _flags_another(key, info)}
 
 

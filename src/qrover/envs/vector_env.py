@@ -255,7 +255,7 @@ class GymnasiumVectorEnv(VectorEnv):
             return (
                 None
                 if autoreset
-                else metrics_in(info_of(_column(info, "final_info") if final else info, index))
+                else metrics_in(info_of(_column(info, "final_info") if final else info, index, self.num_envs))
             )
 
         return [

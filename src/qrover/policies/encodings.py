@@ -101,7 +101,7 @@ class Computed(Space):
     source: Space
     name: str = field(compare=False)
     size: int
-    function: Callable[[Observation], object] | None = field(default=None, compare=False)
+    function: Callable[[Observation], object] | None = None
 
     @property
     def width(self) -> int:

@@ -51,7 +51,6 @@ def _manifest_from_1(old: JsonObject) -> JsonObject:
     new["invocation"] = _picked(details, given="given", named="named") | {"model": _model_source(old)}
     new["drawing"] = _drawing(details)
     if kind == "train":
-        new["result"] = old["result"] | {"metrics": {}}
         threshold = details.get("unused_threshold") or {}
         new["training"] = {
             **_picked(details, max_episode_steps="cap", on_model="model", needs_mask="masked"),

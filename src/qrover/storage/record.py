@@ -66,4 +66,4 @@ def recorded_score(record: Record) -> Score | None:
 
 
 def recorded_metrics(record: Record) -> dict[str, Estimate]:
-    return {name: Estimate.from_dict(saved) for name, saved in record.result["metrics"].items()}
+    return {name: Estimate.from_dict(saved) for name, saved in record.result.get("metrics", {}).items()}

@@ -3,7 +3,8 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from difflib import get_close_matches
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ FIRST_BATCH = 4
 EVALUATION_SHARE = 0.2  # steps spent on evaluation, for each step of training
 SHORTLIST = 3
 FINAL_EPISODES = 16
+NEAR_SPELLING = 0.85  # a missing metric that is so like another one is a slip of the hand
 # A run looks at its target many times, so each look must be far surer than 95%.
 CONFIDENCE = 0.998
 # Fewer episodes too often miss a failure that strikes one in twenty.
@@ -101,6 +103,7 @@ class PolicySelection:
         self.confirmed: EvaluatedPolicy | None = None
         self.last = self.spent = 0  # the step of the last evaluation, and the steps that it took
         self.deadline = learner.simulator.deadline
+        self._seen_metrics: set[str] = set()
         self.timed = False  # whether an evaluation has shown how long an episode takes
 
     def is_due(self, training_return: float) -> bool:
@@ -183,11 +186,27 @@ class PolicySelection:
         if not self.select:
             return episodes.returns
         name = self.select.removeprefix("-")
-        if np.isnan(values := values_of(name, episodes.metrics)).any():
-            others = [other for other in by_metric(episodes.metrics) if other != name]
-            hint = f" {did_you_mean(name, others, 20)}" if others else " The simulator gave none."
-            raise InputError(f"select needs a number or a flag {name!r} in each episode's last info.{hint}")
+        values = values_of(name, episodes.metrics or [{}] * len(episodes.returns))
+        if np.isnan(values).all():  # it may be a flag that is given only once it is set
+            self._seen_metrics |= by_metric(episodes.metrics).keys()
+            if get_close_matches(name, self._seen_metrics - {name}, cutoff=NEAR_SPELLING):
+                self.check_selected()
+            return np.zeros(len(values))
+        if np.isnan(values).any():
+            raise InputError(f"select needs {name!r} in the last info of every episode, and some lack it.")
+        self._seen_metrics.add(name)
         return signed(values, name != self.select)
+
+    def check_selected(self, earlier: Collection[str] = ()) -> None:
+        """Raise if no episode has shown the selected metric. `earlier` are the columns of the history."""
+        name = (self.select or "").removeprefix("-")
+        if name and name not in self._seen_metrics and metric_column(name) not in earlier:
+            hint = (
+                did_you_mean(name, self._seen_metrics, 20) if self._seen_metrics else "They had no metrics."
+            )
+            raise InputError(
+                f"select needs a number or a flag {name!r}, and no episode's last info had it. {hint}"
+            )
 
     def _batches(
         self, policy: Policy, purpose: str, count: int, steps: int | None = None

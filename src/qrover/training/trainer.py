@@ -61,6 +61,8 @@ class Trainer:
         if learner.steps > selection.last or learner.steps == self.earlier_steps:
             history.add(learner.steps, selection.evaluate())
         best, seconds = selection.best(), self._seconds()
+        if selection.timed:
+            selection.check_selected(history.columns())
         self.deadline.at = end
         score, capped = self._score(best.policy, learner.steps, notify)
         return self._result(best, "target" if selection.confirmed else stopped, seconds, score, capped)

@@ -10,6 +10,7 @@ from qrover.core.errors import InputError
 from qrover.core.labels import Label, Labels, short_repr
 from qrover.core.seeds import derive_seed, random_stream
 from qrover.envs.evaluation import batch_policy, new_episode
+from qrover.envs.rollout import OutOfTime
 from qrover.envs.simulator import Simulator
 from qrover.logs.log import Log
 from qrover.logs.recording import Episode, play_and_keep
@@ -27,8 +28,11 @@ def episodes_of_policy(policy: Policy, simulator: Simulator, seed: int, most_ste
     episodes, left = list[Episode](), min(most_steps, POLICY_STEPS)
     while left > 0 and len(episodes) < POLICY_EPISODES:
         rollout = simulator.evaluation_rollout(derive_seed(seed, "demonstrations", len(episodes)), 1)
-        with new_episode(policy):
-            episodes += play_and_keep(rollout, act, left)
+        try:
+            with new_episode(policy):
+                episodes += play_and_keep(rollout, act, left)
+        except OutOfTime:
+            break
         left -= len(episodes[-1].actions)
     return episodes
 

@@ -223,6 +223,8 @@ class OffPolicyLearner(NetworkLearner[Parameters]):
             IMITATION_UPDATES, 1_000 + IMITATION_EPOCHS * len(transitions.reward) // settings.batch_size
         )
         for _ in range(max(1, updates // settings.updates)):
+            if self.simulator.deadline.passed:
+                break
             batches = self.demonstrations.sample(self.rng, (settings.updates, settings.batch_size))
             self.set_parameters(self.burst(batches, settings.batch_size)[0])
 
@@ -231,7 +233,7 @@ class OffPolicyLearner(NetworkLearner[Parameters]):
         self.replay.shift_rewards(-change)
         self.output_moments = Moments(1)
         self.output_moments.add(self.replay.state()["reward"][:, None])
-        if self.steps >= self.settings.warmup_steps:
+        if self.steps >= self.settings.warmup_steps and not self.warm_started:  # whose weights are worth more
             self.set_parameters(self.initial_parameters())
 
     def _new_buffer(self, capacity: int, n_step: bool) -> ReplayBuffer:

@@ -7,9 +7,10 @@ error.
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from types import ModuleType
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -59,6 +60,8 @@ class PolicyGradientSettings(NetworkSettings):
         None,
         "give each part of a discrete action its own head (default: where they have over 32 combinations)",
     )
+
+    FINE_TUNING: ClassVar[Mapping[str, object]] = {"learning_rate": 0.0007, "action_noise": 0.3}
 
     @classmethod
     def defaults_like(cls, policy: NetworkPolicy) -> dict[str, object]:
@@ -357,7 +360,7 @@ class ActorCritic(NetworkLearner[ActorCriticParameters]):
             self.parameters, samples, minibatches, self.scaler.scaling(), np.array(hyper, np.float32)
         )
         self.losses.append(losses)
-        self.average = settings.polyak_average(self.average, np.asarray(self.parameters.actor), self.steps)
+        self.update_average(np.asarray(self.parameters.actor), self.steps)
         self._fetch_weights()
 
     def copy_weights(self, policy: NetworkPolicy) -> None:

@@ -297,7 +297,9 @@ class SAC(OffPolicyLearner[SACParameters]):
             target_entropy=settings.target_entropy,
             demonstrated=demonstrated,
         )
-        update = dataclasses.replace(self.update, noise_weighting=self.offset.ending < math.inf)
+        # Where rewards were sparse, a large error is the rare prize, and must keep its weight.
+        falls = self.offset.ending < math.inf and not self.rewards.ever_sparse
+        update = dataclasses.replace(self.update, noise_weighting=falls)
         noise = self.rng.standard_normal(batches.action.shape, np.float32)
         return update.steps(self.parameters, batches, noise, self.scaling, np.array(hyper, np.float32))
 

@@ -16,7 +16,7 @@ class SparseRewardTest:
     """
 
     def __init__(self) -> None:
-        self._informative_steps = 0
+        self._informative_steps, self.ever_sparse = 0, False
         self._first: list[Floats] = []  # steps, until there are enough for the fit
         self._cost: Floats = np.empty(0)
 
@@ -38,9 +38,15 @@ class SparseRewardTest:
         self._informative_steps += int(
             np.count_nonzero(np.abs(rows[:, -1] - rows[:, :-1] @ self._cost) > rounding)
         )
+        self.ever_sparse |= self.sparse
 
     def state(self) -> Arrays:
-        return {"informative_steps": np.array(self._informative_steps), "cost": self._cost}
+        return {
+            "informative_steps": np.array(self._informative_steps),
+            "ever_sparse": np.array(self.ever_sparse),
+            "cost": self._cost,
+        }
 
     def restore(self, state: Arrays) -> None:
         self._informative_steps, self._cost = int(state["informative_steps"]), state["cost"]
+        self.ever_sparse = bool(state["ever_sparse"])
