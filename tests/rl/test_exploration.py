@@ -1,7 +1,13 @@
 import numpy as np
 import pytest
 
-from qrover.rl.exploration import epsilon_greedy, exponential_schedule, greedy, linear_schedule
+from qrover.rl.exploration import (
+    autoregressive_noise,
+    epsilon_greedy,
+    exponential_schedule,
+    greedy,
+    linear_schedule,
+)
 
 
 def test_greedy_passes_over_a_forbidden_action():
@@ -17,3 +23,11 @@ def test_epsilon_greedy_spreads_epsilon_over_the_allowed_actions():
 def test_the_schedules_by_hand():
     assert linear_schedule(1.0, 0.2, 100, np.array([0, 50, 100, 500])) == pytest.approx([1, 0.6, 0.2, 0.2])
     assert exponential_schedule(1.0, 0.2, np.log(2), np.arange(3)) == pytest.approx([1, 0.6, 0.4])
+
+
+@pytest.mark.parametrize("correlation", [0.0, 0.9])
+def test_autoregressive_noise_stays_standard_and_has_its_correlation(correlation):
+    rng = np.random.default_rng(0)
+    before = rng.standard_normal(40_000)
+    after = autoregressive_noise(before, np.array(correlation), rng)
+    assert (after.std(), np.corrcoef(before, after)[0, 1]) == pytest.approx((1, correlation), abs=0.02)

@@ -12,7 +12,7 @@ def aim_well(observation):
     return observation
 
 
-@pytest.mark.parametrize(("method", "steps"), [("sac", 5_000), ("ppo", 12_000)])
+@pytest.mark.parametrize(("method", "steps"), [("sac", 5_000), ("ppo", 24_000)])
 def test_a_run_goes_on_from_anothers_weights_in_a_changed_simulator(method, steps, tmp_path):
     earlier = qr.train(Aim, method=method, steps=steps, hidden=[32], episodes=20, out=tmp_path / "earlier")
     for init in (earlier, earlier.policy, tmp_path / "earlier"):

@@ -153,10 +153,8 @@ def make_learner(
     """`own` are the method's among the `keywords`. A network is shaped `like` the policy that it follows."""
     method, features = METHODS[name], keywords.get("features")
     if not issubclass(method.settings, NetworkSettings):
-        settings, given = (
-            method.settings_for(simulator, own, name),
-            {"features": features} if features else {},
-        )
+        settings = method.settings_for(simulator, own, name)
+        given = {} if features is None else {"features": features}
         return settings, method.learner(simulator, settings, common.seed, common.steps, **given)
     earlier = like if isinstance(like, NetworkPolicy) else None
     simulator.encoding = choose_encoding(

@@ -1,4 +1,4 @@
-"""Going on from a folder, for `train` and `sweep` alike."""
+"""Going on from a folder, or from what `init` names, for `train` and `sweep` alike."""
 
 import contextlib
 import os
@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 from qrover.core.errors import InputError
 from qrover.core.serialization import jsonable
+from qrover.envs.evaluation import policy_for
+from qrover.envs.simulator import Simulator
+from qrover.logs.log import Log
 from qrover.policies.base import Policy
 from qrover.policies.encodings import Computed
 from qrover.policies.linear import FunctionBasis, LinearPolicy
@@ -111,3 +114,21 @@ def with_features(saved: Policy, features: Callable[..., object] | None) -> Poli
         if isinstance(inputs, Computed | FunctionBasis) and inputs.function is None:
             return saved.with_features(features)
     return saved
+
+
+def initial_source(
+    init: object, simulator: Simulator, features: Callable[..., object] | None
+) -> Policy | Log | None:
+    """What `init` stands for."""
+    if init is None or isinstance(init, Log):
+        return init
+    if isinstance(init, str | os.PathLike):
+        if Path(init).expanduser().is_file():
+            return Log.read(init)
+        init, folder = read_record(init).policy, init
+        if init is None:
+            raise InputError(f"{folder} holds no policy to start from. Give the folder of a trained agent.")
+    try:
+        return with_features(policy_for(simulator, init), features)
+    except InputError as error:
+        raise InputError(f"init takes a result, a policy, a run folder or a Log, and {error}") from None

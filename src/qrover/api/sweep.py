@@ -12,8 +12,8 @@ from qrover.api.problem import Problem, name_of, resolve
 from qrover.api.results.base import result_files
 from qrover.api.results.comparison import Comparison
 from qrover.api.results.run import Run
-from qrover.api.resuming import as_recorded, claim_folder, with_features
-from qrover.api.train import TrainingJob, initial_source
+from qrover.api.resuming import as_recorded, claim_folder, initial_source, with_features
+from qrover.api.train import TrainingJob
 from qrover.core.arrays import Arrays
 from qrover.core.errors import InputError, Interrupted, StopTraining
 from qrover.core.progress import Callback, Progress, check_callback, progress_reporter

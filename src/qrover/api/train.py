@@ -23,19 +23,17 @@ from qrover.agents.methods import (
 from qrover.api.problem import Problem, name_of, resolve
 from qrover.api.results.base import result_files
 from qrover.api.results.run import Run
-from qrover.api.resuming import CODE, SavedRun, as_recorded, claim_folder, with_features
+from qrover.api.resuming import CODE, SavedRun, as_recorded, claim_folder, initial_source, with_features
 from qrover.core.concurrency import uninterrupted
 from qrover.core.errors import InputError, Interrupted, QroverError
 from qrover.core.progress import Callback, check_callback, progress_reporter
 from qrover.core.serialization import JsonObject, jsonable
 from qrover.core.settings import Settings, unknown_setting
-from qrover.envs.evaluation import policy_for
 from qrover.envs.settings import WorkerSettings, ranges_as_text
 from qrover.envs.simulator import Simulator
-from qrover.logs.log import Log
 from qrover.mdp.description import Drawing
-from qrover.policies.base import Policy, UnsavedPolicy
-from qrover.storage.folder import RunFolder, read_checkpoint, read_record
+from qrover.policies.base import UnsavedPolicy
+from qrover.storage.folder import RunFolder, read_checkpoint
 from qrover.storage.record import Invocation, SweepInfo
 from qrover.training.history import logging_to
 from qrover.training.learner import Learner
@@ -137,16 +135,8 @@ def split_settings(keywords: Mapping[str, object], owner: str) -> tuple[TrainSet
     common = TrainSettings.of({name: own.pop(name) for name in TrainSettings.names() if name in own}, owner)
     known = {name for each in METHODS.values() for name in each.settings.names()}
     for name in own.keys() - known:
-        names = [
-            *known,
-            *TrainSettings.names(),
-            "method",
-            *PROBLEM_KEYWORDS,
-            "init",
-            "workers",
-            "progress",
-            "tensorboard",
-        ]
+        others = "method", "init", "workers", "progress", "tensorboard"
+        names = [*known, *TrainSettings.names(), *PROBLEM_KEYWORDS, *others]
         raise unknown_setting(name, names, owner, "A simulator's own go in env_kwargs.")
     return common, own
 
@@ -334,34 +324,11 @@ def _eval_simulator(
         raise InputError("eval_env wraps the very env that training steps. Give it a copy of its own.")
 
     def shape(x: Simulator) -> tuple[object, ...]:
-        return (
-            x.observations.width,
-            x.observations.choices,
-            x.actions,
-            x.cost,
-            x.mdp and (x.mdp.states, x.mdp.actions),
-        )
+        labels = x.mdp and (x.mdp.states, x.mdp.actions)
+        return x.observations.width, x.observations.choices, x.actions, x.cost, labels
 
     if shape(simulator) != shape(training):
         raise InputError(f"eval_env must have the observations and actions of {training.name}.")
     simulator.deadline = training.deadline
     simulator.start_workers(workers)
     return simulator
-
-
-def initial_source(
-    init: object, simulator: Simulator, features: Callable[..., object] | None
-) -> Policy | Log | None:
-    """What `init` stands for."""
-    if init is None or isinstance(init, Log):
-        return init
-    if isinstance(init, str | os.PathLike):
-        if Path(init).expanduser().is_file():
-            return Log.read(init)
-        init, folder = read_record(init).policy, init
-        if init is None:
-            raise InputError(f"{folder} holds no policy to start from. Give the folder of a trained agent.")
-    try:
-        return with_features(policy_for(simulator, init), features)
-    except InputError as error:
-        raise InputError(f"init takes a result, a policy, a run folder or a Log, and {error}") from None

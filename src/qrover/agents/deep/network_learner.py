@@ -202,11 +202,6 @@ class NetworkLearner(Learner, Generic[Parameters]):
     def learning_rate(self) -> float:
         return self.schedule(self.steps) if self.schedule else self.settings.learning_rate_at(self.steps)
 
-    def update_average(self, weights: Array, learning_steps: int, period: int = 0) -> None:
-        """A network that starts out good is averaged over the whole window from the first."""
-        steps = math.inf if self.warm_started else learning_steps
-        self.average = self.settings.polyak_average(self.average, weights, steps, period=period)
-
     def start_from(self, init: Policy | Log, most_steps: int) -> None:
         """Copy a policy's weights if they fit. Otherwise imitate the log, or some episodes of the policy.
 

@@ -1,5 +1,6 @@
 """What DQN and SAC share: collecting steps into replay, and sending JAX bursts of updates from it."""
 
+import math
 from abc import abstractmethod
 from dataclasses import dataclass
 
@@ -206,7 +207,9 @@ class OffPolicyLearner(NetworkLearner[Parameters]):
         acting, steady = map(np.asarray, self.weights_of(self.settled))
         self.acting = self.network.unflatten(acting)
         steady = steady if settings.average_steps else acting
-        self.update_average(steady, self.steps - settings.warmup_steps, period)
+        # A network that starts out good is averaged over the whole window from the first.
+        steps = math.inf if self.warm_started else self.steps - settings.warmup_steps
+        self.average = settings.polyak_average(self.average, steady, steps, period=period)
 
     def set_parameters(self, parameters: Parameters) -> None:
         self.parameters = self.settled = parameters

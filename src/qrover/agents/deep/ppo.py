@@ -360,7 +360,7 @@ class ActorCritic(NetworkLearner[ActorCriticParameters]):
             self.parameters, samples, minibatches, self.scaler.scaling(), np.array(hyper, np.float32)
         )
         self.losses.append(losses)
-        self.update_average(np.asarray(self.parameters.actor), self.steps)
+        self.average = settings.polyak_average(self.average, np.asarray(self.parameters.actor), self.steps)
         self._fetch_weights()
 
     def copy_weights(self, policy: NetworkPolicy) -> None:

@@ -47,6 +47,7 @@ TEMPERATURE_RATE = 0.002
 WARMUP_STD = 0.8
 SPARSE_STD, SPARSE_CORRELATIONS = 1.2, np.array([0.95, 0.98, 0.9, 0.99])  # the envs take these in turn
 CRITIC_WARMUP_BURSTS = 30
+STEPS_AN_ENTRY, LEAST_BUDGET, MOST_BUDGET = 125_000, 200_000, 1_000_000  # the budget grows with the action
 EARLY_STEPS = 20_000  # bursts come twice as often, while replay is small
 
 
@@ -226,7 +227,6 @@ class SACUpdate:
 
 class SAC(OffPolicyLearner[SACParameters]):
     settings: SACSettings
-    max_steps = 1_000_000
 
     def __init__(
         self, simulator: Simulator, settings: SACSettings, seed: int, steps: int | None = None
@@ -236,6 +236,7 @@ class SAC(OffPolicyLearner[SACParameters]):
         critic = Network(features + entries, settings.critic_hidden, 1, settings.layer_norm, side_outputs=1)
         self.update = SACUpdate(actor, check_weights(critic, "critic_hidden"), settings.policy_delay)
         super().__init__(simulator, settings, seed, actor)
+        self.max_steps = min(max(STEPS_AN_ENTRY * entries, LEAST_BUDGET), MOST_BUDGET)
         self.rewards = SparseRewardTest()
         self._noise: Floats = self.rng.standard_normal((self.collector.envs.num_envs, entries))
 
