@@ -12,7 +12,7 @@ def aim_well(observation):
     return observation
 
 
-@pytest.mark.parametrize(("method", "steps"), [("sac", 5_000), ("ppo", 24_000)])
+@pytest.mark.parametrize(("method", "steps"), [("sac", 5_000), ("ppo", 12_000)])
 def test_a_run_goes_on_from_anothers_weights_in_a_changed_simulator(method, steps, tmp_path):
     earlier = qr.train(Aim, method=method, steps=steps, hidden=[32], episodes=20, out=tmp_path / "earlier")
     for init in (earlier, earlier.policy, tmp_path / "earlier"):
@@ -97,7 +97,7 @@ def test_a_schedule_sets_the_rate_from_the_steps_so_far(method, tmp_path):
 
 
 def test_a_schedule_of_the_share_that_is_left_is_caught_at_once():
-    with pytest.raises(qr.InputError, match="gave 300.*number of steps so far"):
+    with pytest.raises(qr.InputError, match="gave 60.*number of steps so far"):
         qr.train(Aim, learning_rate=lambda left: 3e-4 * left)
 
 

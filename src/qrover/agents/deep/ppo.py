@@ -364,8 +364,11 @@ class ActorCritic(NetworkLearner[ActorCriticParameters]):
         self._fetch_weights()
 
     def copy_weights(self, policy: NetworkPolicy) -> None:
+        """The spread that it had learned is too narrow to find a change with, so that starts anew."""
         assert isinstance(policy, ActorPolicy | FactoredPolicy)
         self.parameters.actor[: self.update.actor.size] = self.update.actor.flatten(policy.weights)
+        for last_layer in list(self.update.actor.unflatten(self.parameters.actor).values())[-2:]:
+            last_layer[..., self.heads.outputs :] = 0
         self.heads = dataclasses.replace(self.heads, any_unit=getattr(policy, "any_unit", True))
         self._fetch_weights()
 
