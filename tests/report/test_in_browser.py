@@ -104,7 +104,8 @@ def test_a_film_is_the_same_whichever_way_it_is_wound(visit):
     page = visit(result("film"))
     page.wait_for_selector(".player > output:has-text('Step')")
     pictures = []
-    for frame in (3, 0, 2, 3):
+    last = int(page.get_attribute("input[type=range]", "max"))  # in the first frames, nothing may have moved
+    for frame in (last, 0, last // 2, last):
         page.fill("input[type=range]", str(frame))
         pictures.append(page.evaluate("document.querySelector('canvas').toDataURL()"))
     assert pictures[0] == pictures[3] != pictures[1]
