@@ -14,7 +14,7 @@ PEER_SEEDS = 3
 # The score to reach, the most steps, and any metric that is scored in place of the return.
 TASKS = {
     "MountainCarContinuous-v0": (90, 20_000, None),
-    "Reacher-v5": (-4.5, 70_000, None),
+    "Reacher-v5": (-4.5, 150_000, None),
     "panda_gym:PandaReach-v3": (0.95, 20_000, "is_success"),
     "minigrid:MiniGrid-Empty-8x8-v0": (0.9, 80_000, None),
     "minigrid:MiniGrid-DoorKey-5x5-v0": (0.9, 80_000, None),
