@@ -3,11 +3,10 @@
 import functools
 import math
 import statistics
-import tempfile
 
-from benchmarks.harness import print_table, run_parts, run_python
+from benchmarks.harness import print_table, run_parts
 from benchmarks.recipes import NO_VELOCITY, REPEAT_PREVIOUS, ROBOTS
-from benchmarks.training import LANDER, SEEDS
+from benchmarks.training import LANDER, SEEDS, race
 
 PATIENCE = 600  # seconds
 PEER_SEEDS = 3
@@ -22,16 +21,9 @@ TASKS = {
 OTHER_WEATHER = {"gravity": -8.0, "enable_wind": True, "wind_power": 10.0}
 
 
-def race(library, recipe, name, seed):
-    with tempfile.TemporaryDirectory() as cache:  # every race is a first run
-        words = "-m", "benchmarks.racer", library, recipe, name, seed, PATIENCE
-        finished = run_python(*words, env={"XDG_CACHE_HOME": cache})
-    return finished.json() | {"megabytes": finished.megabytes}
-
-
 def against(name, recipe, peers):
     def row(library, recipe, seeds):
-        runs = [race(library, recipe, name, seed) for seed in seeds]
+        runs = [race(library, recipe, name, seed, PATIENCE) for seed in seeds]
         return (
             f"{library} {recipe}",
             ", ".join(f"{run['seconds']:.1f}" if run["seconds"] < math.inf else "–" for run in runs),

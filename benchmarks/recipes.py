@@ -30,6 +30,20 @@ def _recipe(names, *values, **more):
 
 
 _LANDER_PPO = _recipe(_PPO, 10**6, 16, 3e-4, 1024, 64, 4, 0.999, 0.98, 0.01)
+_CART_POLE_PPO = _recipe(
+    _PPO,
+    100_000,
+    8,
+    lambda left: 1e-3 * left,
+    32,
+    256,
+    20,
+    0.98,
+    0.8,
+    0.0,
+    clip_range=lambda left: 0.2 * left,
+)
+_LSTM = {"net_arch": [64], "lstm_hidden_size": 64, "ortho_init": False}
 _ROBOT = {
     "steps": 10**6,
     "envs": 8,
@@ -50,26 +64,9 @@ RECIPES = {
         for name in ROBOTS
     },
     **{("crossq-tuned", name): _ROBOT for name in ROBOTS},  # it has batch norm, and no target network
-    ("recurrent-zoo", NO_VELOCITY): _recipe(
-        _PPO,
-        200_000,
-        8,
-        lambda left: 1e-3 * left,
-        32,
-        256,
-        20,
-        0.98,
-        0.8,
-        0.0,
-        clip_range=lambda left: 0.2 * left,
-        net_arch=[64],
-        lstm_hidden_size=64,
-        ortho_init=False,
-    ),
+    ("recurrent-zoo", NO_VELOCITY): _CART_POLE_PPO | {"steps": 200_000} | _LSTM,
     # RL Zoo has no entry for this task. A reward follows its action at once, so a short horizon suits it.
-    ("recurrent-zoo", REPEAT_PREVIOUS): _recipe(
-        _PPO, 10**6, 8, 3e-3, 32, 256, 10, 0.9, 0.5, 0.0, net_arch=[64], lstm_hidden_size=64, ortho_init=False
-    ),
+    ("recurrent-zoo", REPEAT_PREVIOUS): _recipe(_PPO, 10**6, 8, 3e-3, 32, 256, 10, 0.9, 0.5, 0.0, **_LSTM),
     ("dqn-tuned", "LunarLander-v3"): _recipe(
         _DQN, 300_000, 8, [64, 64], 1e-3, 128, 200_000, 1000, 0.99, 256, 16, 32, 0.05, 0.02, n_steps=3
     ),
@@ -90,19 +87,7 @@ RECIPES = {
     ),
     ("ppo-zoo", "LunarLander-v3"): _LANDER_PPO,
     ("ppo-zoo", "LunarLanderContinuous-v3"): _LANDER_PPO,
-    ("ppo-zoo", "CartPole-v1"): _recipe(
-        _PPO,
-        100_000,
-        8,
-        lambda left: 1e-3 * left,
-        32,
-        256,
-        20,
-        0.98,
-        0.8,
-        0.0,
-        clip_range=lambda left: 0.2 * left,
-    ),
+    ("ppo-zoo", "CartPole-v1"): _CART_POLE_PPO,
     ("ppo-zoo", "Pendulum-v1"): _recipe(
         _PPO, 100_000, 4, 1e-3, 1024, 64, 10, 0.9, 0.95, 0.0, use_sde=True, sde_sample_freq=4
     ),

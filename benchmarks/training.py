@@ -18,7 +18,8 @@ LANDER_PATIENCE = 35  # seconds for the peer
 def race(library, recipe, name, seed, seconds):
     with tempfile.TemporaryDirectory() as cache:  # every race is a first run
         words = "-m", "benchmarks.racer", library, recipe, name, seed, seconds
-        return run_python(*words, env={"XDG_CACHE_HOME": cache}).json()
+        finished = run_python(*words, env={"XDG_CACHE_HOME": cache})
+    return finished.json() | {"megabytes": finished.megabytes}
 
 
 def peer_times(library, recipe, name, count, seconds):

@@ -38,10 +38,8 @@ STEPS_AN_ADVANCE = 128
 BUFFER_SIZE, BUFFER_BYTES = 200_000, 2 * 10**9
 NOISE_FLOOR = 0.1  # of the batch's mean: keeps exact targets from taking all of the weight
 NOISE_LOSS_SHARE = 0.1
-IMITATION_UPDATES, IMITATION_EPOCHS = (
-    8_000,
-    200,
-)  # the most, on the demonstrations alone, before the first step
+# The most that is learned from the demonstrations alone, before the first step.
+IMITATION_UPDATES, IMITATION_EPOCHS = 8_000, 200
 # Demonstrations then fill half of each batch, and less and less over so many steps, so that the agent can
 # come to do better than they do.
 DEMONSTRATED_SHARE, DEMONSTRATION_STEPS = 0.5, 50_000
@@ -121,9 +119,8 @@ class OffPolicyLearner(NetworkLearner[Parameters]):
         self.replay = self._new_buffer(settings.buffer_size_for(simulator), settings.n_step > 1)
         self.demonstrations: ReplayBuffer | None = None
         self.scaling = self.scaler.scaling()
-        self.explored: list[
-            Flags
-        ] = []  # at each step of a collection, the envs that must end an n-step return
+        # At each step of a collection, the envs that must end an n-step return.
+        self.explored: list[Flags] = []
 
     @abstractmethod
     def initial_parameters(self, weights: Array | None = None) -> Parameters:
@@ -217,7 +214,7 @@ class OffPolicyLearner(NetworkLearner[Parameters]):
         self.acting = self.network.unflatten(self.average)
 
     def imitate(self, demonstrations: Trajectories) -> None:
-        """Rewards are then learned as they are, since a new offset would discard what was imitated."""
+        """Rewards are then learned as they are, since the demonstrations are stored without an offset."""
         settings, transitions = self.settings, one_step_transitions(demonstrations, self.discount)
         self.offset.disable()
         self.demonstrations = self._new_buffer(len(transitions.reward), n_step=False)
@@ -259,7 +256,5 @@ class OffPolicyLearner(NetworkLearner[Parameters]):
             self.demonstrations = self._new_buffer(int(shown["added"]), n_step=False)
             self.demonstrations.restore(shown)
         self.scaling = self.scaler.scaling()
-        self.settled, self.acting = (
-            self.parameters,
-            self.network.unflatten(self.weights_of(self.parameters)[0]),
-        )
+        self.settled = self.parameters
+        self.acting = self.network.unflatten(self.weights_of(self.parameters)[0])
