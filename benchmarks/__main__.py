@@ -11,6 +11,7 @@ ON_CPU = (
     "control",
     "robustness",
     "solving",
+    "modelling",
     "reading",
     "tabular",
     "bandits",

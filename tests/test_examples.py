@@ -1,5 +1,6 @@
 """The scripts in examples/ run from any folder, and their answers are right."""
 
+import json
 import runpy
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import openpyxl
 import pytest
 
 import qrover as qr
+from qrover.cli.main import main
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -53,3 +55,18 @@ def test_an_agent_of_ones_own_plays_blackjack_nearly_as_well_as_it_can_be_played
     assert (run.policy((20, 10, 0)), run.policy((11, 10, 0))) == (0, 1)
     assert "loss" in run.history.columns
     assert Path("runs/blackjack/report.html").exists()
+
+
+def test_the_reservoir_keeps_its_promise_at_a_price(example, capsys):
+    names = example("reservoir")
+    solution = names["solution"]
+    assert solution.measures["short"] == pytest.approx(0.02)
+    assert solution.mean < qr.solve(names["model"], average=True).mean
+    assert qr.evaluate(solution, names["reservoir"](401), average=True).measures["short"] < 0.021
+    model = f"{EXAMPLES / 'reservoir.py'}:reservoir"
+    main(["solve", model, "--set", "points=51", "--average", "--constraints", "short=:0.02", "--out", "run"])
+    assert "Its short is 0.02, the most allowed." in capsys.readouterr().out
+    main(["evaluate", "run", model, "--episodes", "500", "--horizon", "52", "--json"])
+    printed = json.loads(capsys.readouterr().out)
+    assert printed["quantiles"]["0.05"] < printed["mean"] < printed["quantiles"]["0.95"]
+    assert 0 < printed["measures"]["short"]["mean"] < 0.02 * 52

@@ -1,42 +1,28 @@
 """`evaluate`: how good a policy is, on a model, in a simulator or from a log."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from qrover.api.problem import Problem, resolve
 from qrover.api.results.solution import Solution
 from qrover.core.errors import InputError
-from qrover.core.objective import discount_setting, signed
+from qrover.core.objective import signed
 from qrover.core.progress import Callback, Progress, progress_reporter
 from qrover.core.seeds import derive_seed
-from qrover.core.settings import setting
 from qrover.envs.score import Score, bands, estimate_metrics, score_episodes
-from qrover.envs.settings import SimulatorSettings, WorkerSettings
+from qrover.envs.settings import EvaluationSettings
 from qrover.logs.log import Log, check_log
 from qrover.mdp.model import MDP
+from qrover.planning.settings import SolveSettings
 from qrover.policies.adapter import policy_of
+from qrover.policies.scoring import ScoringPolicy
 
 if TYPE_CHECKING:
     from qrover.api.results.solution import PolicyValues
     from qrover.offline.evaluation import LogScore
 
 VARIED_EPISODES, WATCHED_EPISODES = 300, 5
-
-
-@dataclass(frozen=True, kw_only=True)
-class EvaluationSettings(WorkerSettings, SimulatorSettings):
-    episodes: int | None = setting(
-        None,
-        "episodes to play (default: 100, and more where they are short; 300 with vary; 5 when watched)",
-        at_least=1,
-        at_most=10**9,
-    )
-    watch: bool | None = setting(
-        None, "show the agent in the simulator's own window (default: if its render_mode is human)"
-    )
-    discount: float = discount_setting(1.0)
-    confidence: float = setting(0.95, "of the interval", above=0, below=1)
 
 
 def evaluate(
@@ -54,10 +40,11 @@ def evaluate(
 ) -> "Score | PolicyValues | LogScore":
     """The value of a `Policy`, a result that holds one, a mapping from state to action, or a function.
 
-    On an MDP it is exact (`.values`, `.value(state)`, `.mean`), unless `episodes` are asked for. In a
-    simulator it is the Monte Carlo mean return of fresh episodes (`.mean`, `.low`, `.high`), with the
-    `.metrics` of their last `info`; with `vary`, `.across` has the score in each part of each range, and
-    `watch=True` shows the agent in a window. On a `Log` it is an off-policy estimate.
+    On an MDP it is exact (`.values`, `.value(state)`, `.mean`, `.measures`), unless `episodes` are asked
+    for. For those, and in a simulator, it is the Monte Carlo mean return (`.mean`, `.low`, `.high`) with its
+    `.quantiles`, and the model's `.measures` or the `.metrics` of the last `info`. With `vary`, `.across` has
+    the score in each part of each range, and `watch=True` shows the agent in a window. On a `Log` it is an
+    off-policy estimate.
     """
     settings |= {"discount": discount, "episodes": episodes, "seed": seed}
     given: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
@@ -77,9 +64,25 @@ def evaluate(
             given.pop(name, None)
         policy = policy if isinstance(policy, Solution) and "horizon" in given else policy_of(policy)
         return evaluate_policy(problem, policy, callback=callback, progress=progress, **given)
+    # A network knows a model as its simulator shows it, by the positions of states and actions.
+    sampled = isinstance(problem, MDP) and not (
+        vary or given.get("watch") or isinstance(policy, ScoringPolicy)
+    )
+    horizon = _horizon(given) if sampled else None
     checked = EvaluationSettings.of(given, "evaluate")
     with progress_reporter(callback, progress) as notify:
+        if sampled and isinstance(problem, MDP):
+            from qrover.api.evaluate_episodes import sample_episodes
+
+            return sample_episodes(policy, problem, horizon, checked, notify)
         return _monte_carlo(policy, problem, env_kwargs, vary, checked, notify)
+
+
+def _horizon(given: dict[str, Any]) -> int | None:
+    """Take the criterion out of the keywords for episodes of a model."""
+    if given.pop("average", False):
+        raise InputError("episodes have no long-run average. Give them a horizon, or leave out episodes.")
+    return SolveSettings(discount=1, horizon=given.pop("horizon", None)).horizon
 
 
 def _monte_carlo(

@@ -1,13 +1,21 @@
 """The exact value of a given policy, the policy that given values imply, and discounted returns."""
 
+import collections
 from collections.abc import Iterable
 from typing import Literal, SupportsFloat, Unpack
 
 import numpy as np
 
 from qrover.api.results.solution import PolicyValues, Solution
-from qrover.api.solve import GivenValues, check_model, dynamics_for, read_values, solver_options, table_policy
-from qrover.core.arrays import Flags, Floats
+from qrover.api.solve import (
+    GivenValues,
+    check_model,
+    measures_from_start,
+    read_values,
+    solver_options,
+    table_policy,
+)
+from qrover.core.arrays import Arrays, Flags, Floats
 from qrover.core.errors import InputError, NotConverged, did_you_mean
 from qrover.core.labels import short_repr
 from qrover.core.objective import signed
@@ -18,8 +26,10 @@ from qrover.planning.discounted import evaluate_over_horizon
 from qrover.planning.given import row_chances
 from qrover.planning.graph import can_reach, nearest_goal
 from qrover.planning.infinite_values import split_off_infinite
+from qrover.planning.measures import measure_values
 from qrover.planning.plan import Iterate
 from qrover.planning.policy_evaluation import induced_chain
+from qrover.planning.semi_markov import DiscreteTimeModel, discrete_time_model
 from qrover.planning.settings import SolverKeywords, SolveSettings
 from qrover.planning.solvers import improve_policy, run_solver
 from qrover.policies.table import TablePolicy
@@ -51,12 +61,14 @@ def evaluate_policy(
         {"discount": discount, "method": _SOLVER_METHODS[method], **keywords}, "evaluate"
     )
     check_model(mdp, "evaluate")
-    options, horizon = solver_options(mdp, settings), settings.horizon
+    model = discrete_time_model(mdp, settings)
+    options, horizon = solver_options(mdp, model, settings), settings.horizon
     if isinstance(policy, Solution):
         if policy.settings.horizon and horizon:
-            return _evaluate_by_step(mdp, policy, horizon, options.discount)
+            return _evaluate_by_step(mdp, model, policy, horizon)
         policy = policy.policy
-    chain, unknown = _policy_chain(mdp, dynamics_for(mdp, settings), policy)
+    chances = row_chances(mdp, policy)
+    chain, unknown = _policy_chain(mdp, model.dynamics, chances)
     not_finite: Floats = np.where(unknown, np.nan, 0.0)
     if settings.criterion == "undiscounted":
         chain, infinite = split_off_infinite(chain, options)
@@ -71,15 +83,16 @@ def evaluate_policy(
         plan, _, failure = run_solver(
             chain, options, horizon=horizon, average=settings.average, max_sweeps=limit, on_sweep=report
         )
-    result = _result(mdp, plan.values + not_finite, plan.error_bound)
+    measures = {name: np.where(unknown, np.nan, x) for name, x in measure_values(model, chances).items()}
+    result = _result(mdp, plan.values + not_finite, model.for_original(plan).error_bound, measures)
     if failure:
         raise NotConverged(failure, result)
     return result
 
 
-def _policy_chain(mdp: MDP, dynamics: Dynamics, policy: object) -> tuple[Dynamics, Flags]:
+def _policy_chain(mdp: MDP, dynamics: Dynamics, chances: Floats) -> tuple[Dynamics, Flags]:
     """The policy's chain, and the states whose value it leaves open by having no action somewhere ahead."""
-    chain = induced_chain(dynamics, row_chances(mdp, policy))
+    chain = induced_chain(dynamics, chances)
     if not (missing := chain.is_terminal() & ~dynamics.is_terminal()).any():
         return chain, missing
     unknown = can_reach(chain, missing)
@@ -90,17 +103,21 @@ def _policy_chain(mdp: MDP, dynamics: Dynamics, policy: object) -> tuple[Dynamic
     return chain, unknown
 
 
-def _evaluate_by_step(mdp: MDP, solution: Solution, horizon: int, discount: float) -> PolicyValues:
-    if horizon != solution.settings.horizon:
-        raise InputError(f"the solution is for a horizon of {solution.settings.horizon:,}, not {horizon:,}.")
-    policies = map(solution.policy_at, reversed(range(horizon)))
-    chains = (_policy_chain(mdp, mdp.dynamics, policy)[0] for policy in policies)
-    return _result(mdp, *evaluate_over_horizon(chains, discount))
+def _evaluate_by_step(mdp: MDP, model: DiscreteTimeModel, solution: Solution, horizon: int) -> PolicyValues:
+    solution.check_horizon(horizon)
+
+    def chances(step: int) -> Floats:
+        return row_chances(mdp, solution.policy_at(step))
+
+    chains = (_policy_chain(mdp, model.dynamics, chances(step))[0] for step in reversed(range(horizon)))
+    (first_step,) = collections.deque(evaluate_over_horizon(chains, model.discount), maxlen=1)
+    return _result(mdp, *first_step, measure_values(model, chances))
 
 
-def _result(mdp: MDP, values: Floats, error_bound: float) -> PolicyValues:
-    values = signed(values, mdp.cost)
-    return PolicyValues(mdp.states, values, mdp.start_value(values), error_bound)
+def _result(mdp: MDP, values: Floats, error_bound: float, measures: Arrays | None = None) -> PolicyValues:
+    values, measures = signed(values, mdp.cost), measures or {}
+    from_start = measures_from_start(mdp, measures)
+    return PolicyValues(mdp.states, values, mdp.start_value(values), error_bound, from_start, measures)
 
 
 def greedy_policy(mdp: MDP, values: GivenValues, discount: float) -> TablePolicy:
@@ -108,9 +125,10 @@ def greedy_policy(mdp: MDP, values: GivenValues, discount: float) -> TablePolicy
 
     At discount 1, where that one would never end, it takes an equal one that does.
     """
-    discount = _checked_discount(discount)
+    settings = SolveSettings(discount=discount)
     check_model(mdp, "greedy_policy")
-    greedy = improve_policy(mdp.dynamics, discount, read_values(mdp, values, "values", finite=False))
+    model = discrete_time_model(mdp, settings)
+    greedy = improve_policy(model.dynamics, model.discount, read_values(mdp, values, "values", finite=False))
     return table_policy(mdp, greedy.q, greedy.rows, greedy.values)
 
 

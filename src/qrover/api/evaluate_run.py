@@ -62,12 +62,17 @@ def evaluate_run(
     name = problem or recorded_problem(record, folder)
     keywords = {**(env_kwargs or {}), **{x: settings[x] for x in TABLE_KEYWORDS & settings.keys()}}
     source = record.invocation.model
-    if not problem or (source and source.kind == "table" and Path(name).is_file()):
+    if (
+        not problem
+        or (source and source.kind == "table" and Path(name).is_file())
+        or (source and source.kind == "function" and source.name == name)
+    ):
         keywords = _recorded_env_kwargs(record) | keywords
     opened, remaining = resolve(name, keywords)
     settings = _without(settings, TABLE_KEYWORDS)
     exact = isinstance(opened, MDP) and not (vary or settings.get("watch") or "episodes" in settings)
-    if exact and not settings.keys() & _CRITERION:
+    finite = isinstance(opened, MDP) and record.settings.get("horizon")  # its episodes end there too
+    if (exact or finite) and not settings.keys() & _CRITERION:
         settings |= {x: record.settings[x] for x in _CRITERION if record.settings.get(x) is not None}
     value = evaluate(policy, opened, env_kwargs=remaining, vary=vary, progress=progress, **settings)
     return RunEvaluation(name, value)
@@ -82,9 +87,7 @@ def recorded_problem(record: Record, folder: str) -> str:
             "Name one on the command line."
         )
     if ":" in name and not Path(name).is_file():
-        raise InputError(
-            f"{folder} was trained on {name}, which imports a module. Name it on the command line."
-        )
+        raise InputError(f"{folder} is of {name}, which imports a module. Name it on the command line.")
     return name
 
 

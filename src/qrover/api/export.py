@@ -67,8 +67,10 @@ def _table(source: Result | Policy, policy: Policy | None, q_values: bool) -> "p
         raise InputError("This policy is not a table, so it has no rows. Export it as .onnx.")
     if q_values:
         return q_frame(policy)
-    # A fit's table has the evidence for its advice, and that of a finite horizon has every step.
-    if isinstance(source, Fit) or (isinstance(source, Solution) and source.settings.horizon):
+    # A fit's table has the evidence for its advice, and a solution's every step, chance and measure.
+    if isinstance(source, Fit) or (
+        isinstance(source, Solution) and (source.settings.horizon or source.measures)
+    ):
         return source.to_frame()
     return policy.to_frame()
 

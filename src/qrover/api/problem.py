@@ -1,12 +1,13 @@
 """What a name stands for, where either a model or a simulator would do."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
 
 from qrover.core.errors import InputError
-from qrover.problems.loader import builtin_name, open_model
+from qrover.problems.loader import builtin_name, is_function_name, open_model, python_object
 from qrover.problems.registry import SIMULATORS
 
 # A name or a path, an MDP, a Gymnasium env or vector, a function that makes one, or a JAX simulator. That
@@ -45,4 +46,9 @@ def _written_in_jax(env: object) -> bool:
 def _names_a_model(name: str) -> bool:
     """A missing file counts, so that the error is about a file."""
     path = Path(name).expanduser()
+    if is_function_name(name) and not path.is_file():
+        if ".py:" in name:
+            return True
+        with contextlib.suppress(InputError):
+            return not isinstance(python_object(name), type)  # Gymnasium's ids have the same form
     return bool(builtin_name(name)) or path.is_file() or (path.suffix[1:].isalpha() and ":" not in name)

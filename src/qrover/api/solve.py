@@ -1,7 +1,8 @@
 """`solve`, and the textbook methods by name."""
 
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Unpack
 
@@ -14,14 +15,25 @@ from qrover.core.errors import InputError, NotConverged
 from qrover.core.labels import Label, short_repr
 from qrover.core.objective import signed
 from qrover.core.progress import Callback, Progress, progress_reporter
-from qrover.mdp.dynamics import Dynamics
 from qrover.mdp.model import MDP
 from qrover.planning.bellman import greedy_rows
+from qrover.planning.constrained import (
+    NOT_RANDOM,
+    ColumnGeneration,
+    ConstrainedResult,
+    Limits,
+    checked_limits,
+)
 from qrover.planning.given import row_chances
-from qrover.planning.infinite_values import zero_fair_bets
+from qrover.planning.graph import policy_chain
+from qrover.planning.measures import measure_values
+from qrover.planning.occupancy import long_run_shares
 from qrover.planning.plan import Iterate, Plan, SolverOptions, default_tolerance
+from qrover.planning.policy_evaluation import induced_chain
+from qrover.planning.semi_markov import DiscreteTimeModel, discrete_time_model
 from qrover.planning.settings import Method, SolverKeywords, SolveSettings
 from qrover.planning.solvers import run_solver, sweeper_for
+from qrover.policies.grid import GridPolicy
 from qrover.policies.table import TablePolicy
 
 SNAPSHOT_ROWS = 10_000  # a model that can be drawn, with up to so many rows, keeps sweeps for the report
@@ -33,6 +45,7 @@ GivenValues = ArrayLike | Mapping[Label, float]  # in the order of the states, o
 class MethodKeywords(SolverKeywords, total=False):
     """What `solve` takes, apart from `discount` and `method`."""
 
+    constraints: Limits | None
     initial_values: GivenValues | None
     initial_policy: object
     callback: Callback | None
@@ -54,6 +67,7 @@ def solve(
     mdp: MDP,
     discount: float | None = None,
     *,
+    constraints: Limits | None = None,
     method: Method = SolveSettings.method,
     initial_values: GivenValues | None = None,
     initial_policy: object = None,
@@ -68,28 +82,38 @@ def solve(
     `initial_values`, which a horizon pays at its end, and policy iteration from `initial_policy`. `callback`
     sees each sweep.
 
+    `constraints` maps some of the model's measures to their `(lowest, highest)` levels, with None for no
+    limit. They hold in expectation from the start, under the same criterion. The policy may then be random.
+
     Raises `NotConverged`, with the solution so far as `partial`, or `Unbounded`, which is one kind of it.
     """
     settings = SolveSettings.of({"discount": discount, "method": method, **keywords}, "solve")
     check_model(mdp, "solve")
-    options = solver_options(mdp, settings)._replace(
+    limits = {} if constraints is None else checked_limits(constraints, list(mdp.measures))
+    model = discrete_time_model(mdp, settings)
+    options = solver_options(mdp, model, settings)._replace(
         initial_values=None if initial_values is None else read_values(mdp, initial_values, "initial_values"),
         initial_rows=None if initial_policy is None else _initial_rows(mdp, settings, initial_policy),
     )
     if settings.horizon:  # the solution works out later steps from the model
         mdp.stop_sharing()
     with progress_reporter(callback, progress) as notify:
-        history = _SweepHistory(mdp, settings, notify, detailed=callback is not None)
-        plan, sweeps, failure = run_solver(
-            dynamics_for(mdp, settings),
-            options,
-            horizon=settings.horizon,
-            average=settings.average,
-            max_sweeps=settings.max_sweeps,
-            on_sweep=history.record,
-        )
+        history = _SweepHistory(mdp, settings, notify, detailed=callback is not None, animate=not limits)
+        if limits:
+            start = _start_for_constraints(mdp, settings)
+            found = ColumnGeneration(
+                model, limits, start, options, settings.max_sweeps, history.record
+            ).solve()
+        else:
+            found = _unconstrained(model, options, settings.max_sweeps, history)
+    plan, sweeps, failure = found.result
+    plan = model.for_original(plan)
+    chances = found.random.chances(mdp.dynamics.state_start, plan.rows, 0) if limits else None
+    arrays = (
+        _criterion_arrays(mdp, plan, options) | history.snapshots(plan) | nest("measures", found.measures)
+    )
     solution = Solution(
-        policy=_policy(mdp, plan),
+        policy=table_policy(mdp, plan.q, plan.rows, plan.values, chances),
         error_bound=plan.error_bound,
         settings=settings,
         sweeps=sweeps,
@@ -98,11 +122,64 @@ def solve(
         problem=mdp.name,
         drawing=mdp.drawing,
         source=mdp.source,
-        arrays=_criterion_arrays(mdp, plan, options) | history.snapshots(plan),
+        arrays=arrays | (nest("random", found.random._asdict()) if limits and settings.horizon else {}),
+        measures=measures_from_start(mdp, found.measures),
+        constraints=limits,
+        shadow_prices={name: signed(price, mdp.cost) for name, price in found.shadow_prices.items()},
+        timed=mdp.duration is not None,
+        find_time_shares=_time_shares(mdp, model, plan, chances) if settings.average else None,
     )
     if failure:
         raise NotConverged(failure, solution)
     return solution
+
+
+def _unconstrained(
+    model: DiscreteTimeModel, options: SolverOptions, max_sweeps: int, history: "_SweepHistory"
+) -> ConstrainedResult:
+    result = run_solver(
+        model.dynamics,
+        options,
+        horizon=model.horizon,
+        average=model.average,
+        max_sweeps=max_sweeps,
+        on_sweep=history.record,
+    )
+    measures = {}
+    if model.measures and not result.failure:
+        rows = result.plan.rows_by_step(model.dynamics)
+
+        def chances(step: int) -> Floats:
+            return NOT_RANDOM.chances(model.dynamics.state_start, rows[step], step)
+
+        measures = measure_values(model, chances if model.horizon else chances(0))
+    return ConstrainedResult(result, NOT_RANDOM, measures, shadow_prices={})
+
+
+def _start_for_constraints(mdp: MDP, settings: SolveSettings) -> Floats:
+    if mdp.start is None and not settings.average:
+        raise InputError("a constraint holds from the start, and the model has none. Give it start=.")
+    return np.full(len(mdp.states), 1 / len(mdp.states)) if mdp.start is None else mdp.start
+
+
+def _time_shares(
+    mdp: MDP, model: DiscreteTimeModel, plan: Plan, chances: Floats | None
+) -> Callable[[], Floats]:
+    """They take another linear solve, so that waits until they are asked for."""
+    dynamics = model.dynamics
+    chain = policy_chain(dynamics, plan.rows) if chances is None else induced_chain(dynamics, chances)
+    return functools.partial(long_run_shares, chain, mdp.start)
+
+
+def measures_from_start(mdp: MDP, measures: Arrays) -> dict[str, float | None]:
+    """Without a start, a measure has one value only if all states agree on it, as they may on an average."""
+
+    def from_start(values: Floats) -> float | None:
+        if mdp.start is None and np.allclose(values, values[0], rtol=1e-8, atol=0):
+            return float(values[0])
+        return mdp.start_value(values)
+
+    return {name: from_start(values) for name, values in measures.items()}
 
 
 def value_iteration(mdp: MDP, discount: float | None = None, **keywords: Unpack[MethodKeywords]) -> Solution:
@@ -136,15 +213,10 @@ def check_model(mdp: object, caller: str) -> None:
     mdp.check_unchanged()
 
 
-def dynamics_for(mdp: MDP, settings: SolveSettings) -> Dynamics:
-    undiscounted = settings.criterion == "undiscounted"
-    return zero_fair_bets(mdp.dynamics, mdp.outcomes) if undiscounted else mdp.dynamics
-
-
-def solver_options(mdp: MDP, settings: SolveSettings) -> SolverOptions:
+def solver_options(mdp: MDP, model: DiscreteTimeModel, settings: SolveSettings) -> SolverOptions:
     return SolverOptions(
-        discount=1.0 if settings.discount is None else settings.discount,
-        tolerance=settings.tolerance or default_tolerance(mdp.dynamics),
+        discount=model.discount,
+        tolerance=settings.tolerance or default_tolerance(model.dynamics),
         method=settings.method,
         evaluation_sweeps=settings.evaluation_sweeps if settings.method == "modified_policy_iteration" else 0,
         sweeper=sweeper_for(settings.device),
@@ -176,9 +248,15 @@ def read_values(mdp: MDP, values: GivenValues, name: str, finite: bool = True) -
     return signed(array, mdp.cost)
 
 
-def table_policy(mdp: MDP, q: Floats, rows: Indices, values: Floats) -> TablePolicy:
-    state_start, action = mdp.dynamics.state_start, mdp.dynamics.action
-    return TablePolicy(mdp.states, mdp.actions, state_start, action, q, rows, value=values, cost=mdp.cost)
+def table_policy(
+    mdp: MDP, q: Floats, rows: Indices, values: Floats, chances: Floats | None = None
+) -> TablePolicy:
+    """With `chances` for the rows, the likeliest ones take the place of `rows`."""
+    kind, dynamics = GridPolicy if mdp.states.grid else TablePolicy, mdp.dynamics
+    layout = mdp.states, mdp.actions, dynamics.state_start, dynamics.action
+    return kind(
+        *layout, q, rows if chances is None else None, probability=chances, value=values, cost=mdp.cost
+    )
 
 
 def _policy(mdp: MDP, plan: Plan) -> TablePolicy:
@@ -208,12 +286,14 @@ def _criterion_arrays(mdp: MDP, plan: Plan, options: SolverOptions) -> Arrays:
 class _SweepHistory:
     """Records the figures of each sweep, keeps snapshots of some for the report, and reports progress."""
 
-    def __init__(self, mdp: MDP, settings: SolveSettings, notify: Callback, detailed: bool) -> None:
+    def __init__(
+        self, mdp: MDP, settings: SolveSettings, notify: Callback, detailed: bool, animate: bool
+    ) -> None:
         self._mdp, self._horizon, self._notify, self._detailed = mdp, settings.horizon, notify, detailed
         self._figures: list[tuple[float, float, int]] = []
         self._snapshots: dict[int, Plan] = {}
         animated = mdp.drawing.animated and mdp.dynamics.row_count <= SNAPSHOT_ROWS and not settings.average
-        self._next_snapshot = 1 if animated else math.inf
+        self._next_snapshot = 1 if animate and animated else math.inf
 
     def record(self, number: int, iterate: Iterate) -> None:
         bound, changed, sweep = iterate.error_bound, iterate.changed_actions, None

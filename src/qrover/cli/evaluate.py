@@ -4,13 +4,13 @@ import argparse
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
-from qrover.api.evaluate import EvaluationSettings
 from qrover.api.evaluate_run import evaluate_run
 from qrover.cli.flags import add_log_flags, add_settings, add_simulator_flags, simulator_keywords
 from qrover.cli.output import JSON_STATES, SHOWN_STATES, print_json, print_table, print_text
 from qrover.core.serialization import as_text, json_label
 from qrover.core.settings import Settings, setting, with_default
 from qrover.envs.score import Band, Score, metric_text
+from qrover.envs.settings import EvaluationSettings
 from qrover.offline.settings import OffPolicySettings
 from qrover.planning.settings import SolveSettings
 
@@ -69,12 +69,20 @@ def _print_score(score: Score, problem: str, as_json: bool) -> None:
         return
     verb = "costs" if score.cost else "scores"
     print_text(f"On {score.count:,} episodes of {problem}, the policy {verb} {score}.")
+    if len(score.returns) > 1 and (score.measures or not score.unvaried):
+        totals = {"cost" if score.cost else "return": score} | score.measures
+        rows = [(name, *_spread(total)) for name, total in totals.items()]
+        print_table(["", "mean", *(f"{100 * x:g}%" for x in score.quantiles)], rows)
     if score.metrics:
         print_table(["info", "mean"], [(name, metric_text(x)) for name, x in score.metrics.items()])
     if score.across:
         print_table(
             ["varied", "values", "episodes", "score", "low", "high", ""], map(_band_row, score.across)
         )
+
+
+def _spread(score: Score) -> list[float]:
+    return [float(f"{x:.4g}") for x in (score.mean, *score.quantiles.values())]
 
 
 def _band_row(band: Band) -> tuple[object, ...]:
@@ -87,15 +95,18 @@ def _print_values(exact: "PolicyValues", problem: str, as_json: bool) -> None:
     rows = list(zip(exact.states[:most], exact.values[:most].tolist(), strict=True))
     if as_json:
         values = [{"state": json_label(state), "value": x} for state, x in rows] if count <= most else None
-        print_json(
-            {"problem": problem, "mean": exact.mean, "error_bound": exact.error_bound, "values": values}
-        )
+        figures = {"mean": exact.mean, "error_bound": exact.error_bound, "values": values}
+        print_json({"problem": problem} | figures | ({"measures": exact.measures} if exact.measures else {}))
         return
     print_table(["state", "value"], [(as_text(state), x) for state, x in rows])
     if count > most:
         print(f"... and {count - most:,} more states.\n")
     start = "" if exact.mean is None else f" From the start, the value is {exact.mean:.6g}."
     print_text(f"These are the policy's values on {problem}, to within {exact.error_bound:.2g}.{start}")
+    for name, value in exact.measures.items():
+        values_of = exact.measure_values[name]
+        span = f"{values_of.min():.6g} to {values_of.max():.6g}, by state"
+        print_text(f"Its {name} is {span if value is None else format(value, '.6g')}.")
 
 
 def _print_log_score(score: "LogScore", problem: str, cost: bool, as_json: bool) -> None:

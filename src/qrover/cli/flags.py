@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from qrover.core.errors import InputError
+from qrover.core.progress import shown_by_default
 from qrover.core.settings import Settings, SettingSpec, flag, setting_specs
 
 if TYPE_CHECKING:
@@ -164,13 +165,24 @@ def _vary_argument(text: str) -> tuple[str, Any]:
 
 
 @contextlib.contextmanager
+def running_users_code(arguments: argparse.Namespace) -> Iterator[None]:
+    """Keep what it prints out of the results, and show the progress of any model that it builds."""
+    token = shown_by_default.set(not arguments.quiet)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        shown_by_default.reset(token)
+
+
+@contextlib.contextmanager
 def simulator_keywords(problem: str | None, arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    """The flags as keywords. Meanwhile, what the simulator prints is kept out of the results."""
+    """The flags as keywords, for as long as the user's simulator runs."""
     if ":" in (problem or "") + getattr(
         arguments, "eval_env", ""
     ):  # `module:Env-v0` may be in the current folder, as with `python -m`
         sys.path.append(str(Path.cwd()))
-    with contextlib.redirect_stdout(sys.stderr):
+    with running_users_code(arguments):
         yield {
             "problem": problem,
             "env_kwargs": dict(arguments.env_kwargs),

@@ -26,6 +26,8 @@ EXAMPLES = [
     "qrover solve gridworld --discount 0.9 --horizon 5",
     "qrover solve forest --average",
     "qrover solve Taxi-v4 --discount 1",
+    "qrover solve plant.csv --measures fuel --start new --discount 0.9 --constraints fuel=:3.5",
+    "qrover solve stock:model --set life=3 --discount 0.99",
 ]
 
 _REPEATED_TABLE_FLAGS = {
@@ -36,6 +38,8 @@ _REPEATED_TABLE_FLAGS = {
 _TABLE_FLAGS = {
     "action": "the action's column",
     "probability": "the probability's column",
+    "rate": "a column of rates, in place of probabilities",
+    "duration": "a column with the time that each outcome takes",
     "reward": "a column to maximise",
     "cost": "a column to minimise",
     "terminated": "a column that marks the transitions that end an episode",
@@ -51,7 +55,9 @@ MOST_GRID_ROWS = 60
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a table, a grid's map, a built-in problem or a Gymnasium id")
+    parser.add_argument(
+        "model", help="a table, a grid's map, a built-in problem, a Gymnasium id or module:function"
+    )
     parser.add_argument(
         "--set",
         type=flags.keyword,
@@ -60,7 +66,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=VALUE",
         help="a parameter of the problem; see qrover problems",
     )
-    flags.add_settings(parser, "solving", SolveSettings)
+    constraints = {
+        "type": _constraint,
+        "nargs": "+",
+        "action": "extend",
+        "metavar": "NAME=LOW:HIGH",
+        "help": "keep a measure within limits; leave out one of them for no limit on that side",
+    }
+    flags.add_settings(parser, "solving", SolveSettings, constraints=constraints)
     table = {
         name: {
             "action": "append" if name in _REPEATED_TABLE_FLAGS else "store",
@@ -69,20 +82,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         }
         for name, help in (_REPEATED_TABLE_FLAGS | _TABLE_FLAGS).items()
     }
-    flags.add_keywords(parser, "reading a table", table)
+    measures = {"nargs": "+", "action": "extend", "metavar": "TEXT", "help": "columns to value as well"}
+    flags.add_keywords(parser, "reading a table", table | {"measures": measures})
     flags.add_out(parser)
+
+
+def _constraint(text: str) -> tuple[str, object]:
+    name, given = flags.keyword(text)
+    if isinstance(given, str) and given.count(":") == 1:
+        given = [flags.literal(limit.strip() or "none") for limit in given.split(":")]
+    return name, given
 
 
 def run(arguments: argparse.Namespace) -> None:
     settings, table_keywords = flags.split_settings(arguments, SolveSettings)
+    constraints = dict(table_keywords.pop("constraints", ()))
 
     from qrover.api.results.base import result_files
     from qrover.api.solve import solve
     from qrover.problems import open_model
 
     with flags.claimed_out(arguments) as folder:
-        mdp = open_model(arguments.model, **table_keywords | dict(arguments.set))
-        solution = solve(mdp, progress=not arguments.quiet, **settings)
+        with flags.running_users_code(arguments):
+            mdp = open_model(arguments.model, **table_keywords | dict(arguments.set))
+        solution = solve(mdp, constraints=constraints, progress=not arguments.quiet, **settings)
         if folder:
             folder.put(result_files(solution))
     if not arguments.json:
@@ -104,10 +127,14 @@ def _json_policy(solution: "Solution") -> "list[JsonObject] | None":
     if len(solution.states) > JSON_STATES:
         return None
     rows = _first_rows(solution, JSON_STATES)
-    return [
+    entries = [
         {"state": json_label(state), "action": json_label(action), "value": value}
         for state, action, value in rows
     ]
+    for index in solution.policy.random_states().tolist():
+        chances = solution.policy.probabilities(solution.states[index]).items()
+        entries[index]["probabilities"] = [[json_label(action), p] for action, p in chances if p]
+    return entries
 
 
 def _print_policy(solution: "Solution") -> None:
@@ -118,11 +145,17 @@ def _print_policy(solution: "Solution") -> None:
         return
     rows = _first_rows(solution, SHOWN_STATES)
     header = [
-        "state",
+        *(solution.states.columns or ["state"]),
         "first action" if solution.settings.horizon else "action",
         "cost" if solution.policy.cost else "value",
     ]
-    print_table(header, [(as_text(s), "(end)" if a is None else as_text(a), value) for s, a, value in rows])
+    actions = ["(end)" if action is None else as_text(action) for _, action, _ in rows]
+    for index in (x for x in solution.policy.random_states().tolist() if x < len(rows)):
+        chances = solution.policy.probabilities(solution.states[index]).items()
+        actions[index] = " or ".join(f"{as_text(action)} ({100 * p:.3g}%)" for action, p in chances if p)
+    cells = [state if solution.states.columns else [state] for state, _, _ in rows]
+    cells = [[x if isinstance(x, float) else as_text(x) for x in parts] for parts in cells]
+    print_table(header, [(*x, action, row[2]) for x, action, row in zip(cells, actions, rows, strict=True)])
     if more := len(solution.states) - len(rows):
         print(f"... and {more:,} more states. A run folder (--out) has them all, in policy.csv.\n")
 

@@ -1,5 +1,6 @@
 """The user's names for states and actions, and the numbers that kernels know them by."""
 
+import collections
 import contextlib
 import datetime as dt
 import functools
@@ -15,6 +16,7 @@ from qrover.core import serialization
 from qrover.core.arrays import Array, Arrays, Floats, Indices, nest, unnest
 from qrover.core.concurrency import refuse_if_forked
 from qrover.core.errors import InputError, did_you_mean
+from qrover.core.interpolation import bracket, weighted_sum
 from qrover.core.serialization import JsonObject
 
 if TYPE_CHECKING:
@@ -45,6 +47,7 @@ class Labels(Sequence[Label]):
     """
 
     columns: tuple[str, ...] = ()  # where each label is a tuple from several columns, their names
+    grid: tuple[str, ...] = ()  # the columns between whose values there are others
 
     def __init__(self, labels: Iterable[Label]) -> None:
         self._items: Any  # a range, an array of integers or a list
@@ -64,9 +67,30 @@ class Labels(Sequence[Label]):
         return Labels(range(labels) if isinstance(labels, int | np.integer) else labels)
 
     @staticmethod
-    def of_columns(columns: Mapping[str, "Labels"], codes: Indices) -> "Labels":
-        """Tuples: label i has, from column j, the value at `codes[i, j]`. No two rows are the same."""
-        return _TupleLabels(columns, codes)
+    def of_columns(
+        columns: Mapping[str, "Labels"], codes: Indices, kind: type = tuple, grid: Sequence[str] = ()
+    ) -> "Labels":
+        """Tuples: label i has, from column j, the value at `codes[i, j]`. No two rows are the same.
+
+        `kind` may be a named tuple's class. With a `grid`, all combinations must be there, in order.
+        """
+        return _TupleLabels(columns, codes, kind, grid)
+
+    @staticmethod
+    def of_named_tuples(labels: Sequence[Label]) -> "Labels":
+        """With a column for each field, if all are named tuples of one class."""
+        kinds = set(map(type, labels))
+        if (
+            len(kinds) != 1
+            or not (issubclass(kind := kinds.pop(), tuple) and hasattr(kind, "_fields"))
+            or not labels[0]
+        ):
+            return Labels(labels)
+        columns, codes = {}, []
+        for name, values in zip(labels[0]._fields, zip(*labels, strict=True), strict=True):
+            columns[name] = Labels(dict.fromkeys(values))
+            codes.append(np.fromiter(map(columns[name]._positions.__getitem__, values), np.int32))
+        return _TupleLabels(columns, np.stack(codes, axis=1), kind)
 
     def __len__(self) -> int:
         return len(self._items)
@@ -128,6 +152,23 @@ class Labels(Sequence[Label]):
             self.index(known[int(found.argmin())], what)
         return found
 
+    def neighbours(self, labels: Iterable[Label], what: str = "label") -> tuple[Indices, Floats]:
+        """A row of positions and of weights for each label: its own, or on a grid the corners of its cell."""
+        positions = self.indices(labels, what)[:, None]
+        return positions, np.ones(positions.shape)
+
+    def describe(self, index: int) -> str:
+        """A label in words, with the names of its parts: "stock 3 and ordered 0"."""
+        if not self.columns:
+            return short_repr(self[index])
+        texts = (f"{x:.6g}" if isinstance(x, float) else short_repr(x) for x in self[index])
+        return " and ".join(map("{} {}".format, self.columns, texts))
+
+    def interpolate(self, values: Array, label: Label, what: str = "label") -> float:
+        """The entry of a label, given one for each."""
+        positions, weights = self.neighbours([label], what)
+        return float(weighted_sum(weights, values[positions])[0])
+
     def take(self, indices: Indices) -> list[Label]:
         """The labels at some positions."""
         if isinstance(self._items, list):
@@ -182,7 +223,7 @@ class Labels(Sequence[Label]):
         if "columns" in spec:
             parts = enumerate(spec["columns"])
             columns = {name: Labels.from_stored(part, unnest(str(j), arrays)) for j, (name, part) in parts}
-            return _TupleLabels(columns, arrays["codes"])
+            return _TupleLabels(columns, arrays["codes"], grid=spec.get("grid", ()))
         if "range" in spec:
             return Labels(range(*spec["range"]))
         return Labels(
@@ -249,11 +290,29 @@ def distinct_labels(labels_or_count: Iterable[Label] | int, what: str) -> Labels
     return labels
 
 
+@functools.cache
+def named_tuple(name: str, fields: tuple[str, ...]) -> Any:
+    """A class of named tuples. It is in no module, so they are pickled as plain ones."""
+    methods = {
+        "__slots__": (),
+        "__reduce__": lambda self: (tuple, (tuple(self),)),
+        "__repr__": lambda self: f"({', '.join(map('{}={!r}'.format, fields, self))})",
+    }
+    return type(name, (collections.namedtuple(name, fields),), methods)
+
+
 def is_blank(cell: object) -> bool:
     """Whether a value stands for an empty cell: None, NaN, pandas' NA, or text of spaces alone."""
     if isinstance(cell, str):
         return not cell.strip()
     return cell is None or (isinstance(cell, float | np.floating) and cell != cell) or repr(cell) == "<NA>"
+
+
+def _as_number(label: Label) -> float:
+    try:
+        return float(label)
+    except (TypeError, ValueError):
+        return math.nan
 
 
 def _spellings(label: Label) -> Iterator[Label]:
@@ -280,22 +339,27 @@ def _spellings(label: Label) -> Iterator[Label]:
 class _TupleLabels(Labels):
     """Tuples from named columns, stored as an integer code for each column."""
 
-    def __init__(self, columns: Mapping[str, Labels], codes: Indices) -> None:
-        self.columns, self._parts = tuple(columns), list(columns.values())
+    def __init__(
+        self, columns: Mapping[str, Labels], codes: Indices, kind: type = tuple, grid: Sequence[str] = ()
+    ) -> None:
+        self.columns, self._parts, self.grid = tuple(columns), list(columns.values()), tuple(grid)
+        self._kind = kind
         self._items = self._codes = np.ascontiguousarray(codes, np.int32)
 
     def __getitem__(self, index: SupportsIndex | slice) -> Label:
         if isinstance(index, slice):
             return super().__getitem__(index)
-        return tuple(part[code] for part, code in zip(self._parts, self._codes[index].tolist(), strict=True))
+        return tuple.__new__(self._kind, map(operator.getitem, self._parts, self._codes[index].tolist()))
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_kind": tuple}  # pickle cannot name a class that was made for the columns
 
     def __iter__(self) -> Iterator[Label]:
         return iter(self[:])
 
     def take(self, indices: Indices) -> list[Label]:
-        return list(
-            zip(*(part.take(self._codes[indices, j]) for j, part in enumerate(self._parts)), strict=True)
-        )
+        rows = zip(*(part.take(self._codes[indices, j]) for j, part in enumerate(self._parts)), strict=True)
+        return list(rows if self._kind is tuple else map(functools.partial(tuple.__new__, self._kind), rows))
 
     def take_array(self, indices: Indices) -> Array:
         return np.fromiter(self.take(indices), object, len(indices))
@@ -304,13 +368,39 @@ class _TupleLabels(Labels):
         return {name: (self._parts[j], self._codes[:, j]) for j, name in enumerate(self.columns)}
 
     def find(self, label: Label) -> int:
-        if isinstance(label, Mapping):
-            by_name = {str(key): part for key, part in label.items()}
-            label = [by_name[name] for name in self.columns if name in by_name]
-        label = label.tolist() if isinstance(label, np.ndarray) else label
-        if not isinstance(label, tuple | list) or len(label) != len(self._parts):
+        if len(label := self._as_row(label)) != len(self._parts):
             return -1
         return int(self._search(np.array([[p.find(x) for p, x in zip(self._parts, label, strict=True)]]))[0])
+
+    def neighbours(self, labels: Iterable[Label], what: str = "label") -> tuple[Indices, Floats]:
+        if not self.grid:
+            return super().neighbours(labels, what)
+        rows = [self._as_row(label) for label in labels]
+        for row in (row for row in rows if len(row) != len(self._parts)):
+            self.index(row, what)
+        positions, weights = np.zeros((len(rows), 1), np.int64), np.ones((len(rows), 1))
+        for j, (name, part) in enumerate(zip(self.columns, self._parts, strict=True)):
+            values, positions = [row[j] for row in rows], positions * len(part)
+            if name not in self.grid:
+                positions += part.indices(values, name)[:, None]
+                continue
+            below, weight = bracket(np.array(part[:]), np.fromiter(map(_as_number, values), float)[:, None])
+            if np.isnan(weight).any():
+                raise InputError(
+                    f"the {what} {short_repr(tuple(rows[np.isnan(weight).argmax()]))} is off the grid: "
+                    f"{name} runs from {part[0]:,.10g} to {part[-1]:,.10g}."
+                )
+            positions = np.hstack([positions + below, positions + below + 1])
+            weights = np.hstack([weights * (1 - weight), weights * weight])
+        return positions, weights
+
+    def _as_row(self, label: Label) -> Sequence[Label]:
+        """The parts of a label that is given by name, as an array, or as its only part."""
+        if isinstance(label, Mapping):
+            by_name = {str(key): part for key, part in label.items()}
+            return [by_name[name] for name in self.columns if name in by_name]
+        label = label.tolist() if isinstance(label, np.ndarray | np.generic) else label
+        return label if isinstance(label, tuple | list) else [label]
 
     def find_all(self, labels: Iterable[Label]) -> Indices:
         width = len(self._parts)
@@ -344,7 +434,7 @@ class _TupleLabels(Labels):
         for j, (spec, stored) in enumerate(part.to_stored() for part in self._parts):
             specs.append([self.columns[j], spec])
             arrays |= nest(str(j), stored)
-        return {"columns": specs}, arrays
+        return {"columns": specs} | ({"grid": list(self.grid)} if self.grid else {}), arrays
 
     def _suggest(self, label: Label) -> str:
         return f"Each is ({', '.join(self.columns)}), as in {self!r}."

@@ -1,6 +1,7 @@
 """Progress events, and the bar that shows them on standard error."""
 
 import contextlib
+import contextvars
 import inspect
 import sys
 import time
@@ -30,6 +31,9 @@ Callback = Callable[[Progress], object]
 
 SECONDS_BETWEEN_LINES = 2.0
 
+# The command sets this while a user's function builds a model, since it cannot pass a keyword there.
+shown_by_default = contextvars.ContextVar("shown_by_default", default=False)
+
 
 def check_callback(callback: object) -> None:
     if callback is None:
@@ -51,12 +55,12 @@ def check_callback(callback: object) -> None:
 
 
 @contextlib.contextmanager
-def progress_reporter(callback: Callback | None, progress: bool) -> Iterator[Callback]:
+def progress_reporter(callback: Callback | None, progress: bool | None) -> Iterator[Callback]:
     """One function that passes each event to the user's callback and, if `progress`, to the screen."""
     check_callback(callback)
     with contextlib.ExitStack() as stack:
         listeners = [callback] if callback else []
-        if progress:
+        if shown_by_default.get() if progress is None else progress:
             listeners.append(stack.enter_context(_bar()) if sys.stderr.isatty() else _lines())
 
         def notify(event: Progress) -> None:

@@ -7,8 +7,11 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from qrover.core.arrays import Floats, Indices
+from qrover.core.errors import InputError
 from qrover.core.estimate import Estimate
 from qrover.core.seeds import random_stream
+from qrover.core.serialization import JsonObject
+from qrover.core.settings import finite_number
 from qrover.envs.metrics import are_flags, by_metric
 
 if TYPE_CHECKING:
@@ -21,6 +24,7 @@ SCORE_STEPS, UNVARIED_STEPS = 30_000, 50_000
 RESET_STEPS = 3  # what starting an episode is taken to cost
 BANDS = 5
 FEWEST_TO_JUDGE = 5
+QUANTILES = 0.05, 0.25, 0.5, 0.75, 0.95
 
 
 @dataclass(frozen=True)
@@ -47,10 +51,31 @@ class Score(Estimate):
     cost: bool = False
     repeated: bool = False
     metrics: dict[str, Estimate] = field(default_factory=dict, hash=False)  # of the episodes' last `info`
+    measures: "dict[str, Score]" = field(default_factory=dict, hash=False)  # each one's totals, on a model
+    returns: Floats = field(default_factory=lambda: np.empty(0), compare=False, repr=False)  # not saved
 
     @classmethod
     def of_episodes(cls, returns: Floats, repeated: bool, confidence: float = 0.95) -> Self:
-        return cls(**Estimate.of(returns, confidence).as_dict(), repeated=repeated and len(returns) > 1)
+        mean = Estimate.of(returns, confidence).as_dict()
+        return cls(**mean, repeated=repeated and len(returns) > 1, returns=returns)
+
+    def quantile(self, level: float) -> float:
+        """The least return that this share of the episodes did not exceed."""
+        if not len(self.returns):
+            raise InputError("a saved score has no returns. Evaluate the policy again.")
+        if not 0 <= finite_number(level, "a quantile's level") <= 1:
+            raise InputError(f"a quantile's level is from 0 to 1, as in 0.95, not {level!r}.")
+        return float(np.quantile(self.returns, level, method="inverted_cdf"))
+
+    @property
+    def quantiles(self) -> dict[float, float]:
+        return {level: self.quantile(level) for level in QUANTILES} if len(self.returns) else {}
+
+    def as_dict(self) -> JsonObject:
+        fields = {name: x for name, x in super().as_dict().items() if name not in ("measures", "returns")}
+        measures = {name: each.as_dict() for name, each in self.measures.items()}
+        spread = {"quantiles": self.quantiles, "measures": measures}
+        return fields | {name: x for name, x in spread.items() if x}
 
     @property
     def unvaried(self) -> bool:

@@ -4,9 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from qrover.core.errors import InputError
+from qrover.core.objective import discount_setting
 from qrover.core.settings import Settings, setting
 
 MOST_WORKERS = 4096
+
+EPISODE_CAP = 10_000  # steps, for a simulator that declares no time limit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,3 +50,18 @@ def ranges_as_text(vary: Mapping[str, object] | None) -> dict[str, object]:
     if not isinstance(vary, Mapping | None):
         raise InputError('vary maps names to ranges, as in vary={"gravity": (-11, -9)}.')
     return {name: ":".join(map(str, x)) if isinstance(x, tuple) else x for name, x in (vary or {}).items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationSettings(WorkerSettings, SimulatorSettings):
+    episodes: int | None = setting(
+        None,
+        "episodes to play (default: 100, and more where they are short; 300 with vary; 5 when watched)",
+        at_least=1,
+        at_most=10**9,
+    )
+    watch: bool | None = setting(
+        None, "show the agent in the simulator's own window (default: if its render_mode is human)"
+    )
+    discount: float = discount_setting(1.0)
+    confidence: float = setting(0.95, "of the interval", above=0, below=1)

@@ -29,7 +29,7 @@ from qrover.envs.masks import Masking
 from qrover.envs.randomisation import Randomisation, RandomisedEnv, default_keywords, switch_for
 from qrover.envs.reward_threshold import Threshold, reward_threshold
 from qrover.envs.rollout import Deadline, Rollout
-from qrover.envs.settings import WorkerSettings
+from qrover.envs.settings import EPISODE_CAP, WorkerSettings
 from qrover.envs.vector_env import (
     GymnasiumVectorEnv,
     SerialVectorEnv,
@@ -41,8 +41,6 @@ from qrover.envs.vector_env import (
 from qrover.envs.workers import WorkerVectorEnv, env_worker_pool
 from qrover.mdp.model import MDP
 from qrover.workers.pool import WorkerPool
-
-EPISODE_CAP = 10_000  # steps, for a simulator that declares no time limit
 
 
 class Simulator(contextlib.AbstractContextManager["Simulator"]):

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from qrover.core import concurrency
-from qrover.core.arrays import Array, Flags, Floats, Indices
+from qrover.core.arrays import Array, Arrays, Flags, Floats, Indices
 from qrover.core.errors import InputError
 from qrover.core.labels import Labels, short_repr
 from qrover.core.objective import signed
-from qrover.mdp.dynamics import Dynamics, Outcomes, row_sums
+from qrover.mdp.dynamics import DURATION, Amount, Dynamics, Outcomes, row_sums
 
 SUM_TOLERANCE = 1e-6  # wide enough for single precision, and far too narrow for a lost outcome
 ROUNDING = 2 * float(np.finfo(float).eps)  # what each term of an exact sum may be off by
@@ -37,6 +37,9 @@ class RawModel:
     reward: Floats | None = None  # or this, for each outcome
     terminated: Flags | None = None  # for each outcome
     terminal_value: Floats | None = None  # for each state
+    amounts: Arrays = field(default_factory=dict)  # measures and the duration, for each outcome,
+    row_amounts: Arrays = field(default_factory=dict)  # or for each row
+    continuous_time: bool = False  # a duration is the mean of an exponential distribution
     cost: bool = False  # the rewards and terminal values above are costs
     from_table: bool = False  # a table takes far longer to read than NumPy does to check it
     # By how much some rows may miss a sum of 1, and where some outcomes are in the user's file.
@@ -54,7 +57,7 @@ class RawModel:
         return int(self.row_start.searchsorted(outcome, "right")) - 1
 
 
-def assemble(raw: RawModel) -> tuple[Dynamics, Outcomes]:
+def assemble(raw: RawModel) -> tuple[Dynamics, Outcomes, dict[str, Amount]]:
     """Check a model and lay it out. Arrays that are right are shared, not changed."""
     if not 0 < len(raw.states) <= MAX_STATES:
         raise InputError(f"a model needs from 1 to {MAX_STATES:,} states, not {len(raw.states):,}.")
@@ -68,7 +71,7 @@ def assemble(raw: RawModel) -> tuple[Dynamics, Outcomes]:
         raw = select_rows(raw, np.argsort(raw.state * len(raw.actions) + raw.action, kind="stable"))
         if (row := index_rows(raw.state, raw.action, state_start)) >= 0:
             raise raw.refuse(row, "{} is given twice. Give each pair one row, with all its outcomes.")
-    return _lay_out(raw, state_start)
+    return *_lay_out(raw, state_start), _amounts(raw)
 
 
 def check_rows(raw: RawModel) -> RawModel:
@@ -122,6 +125,8 @@ def select_rows(raw: RawModel, rows: Indices) -> RawModel:
         probability=moved(raw.probability),
         reward=None if raw.reward is None else moved(raw.reward),
         terminated=None if raw.terminated is None else moved(raw.terminated),
+        amounts={name: moved(x) for name, x in raw.amounts.items()},
+        row_amounts={name: x[rows] for name, x in raw.row_amounts.items()},
     )
 
 
@@ -191,6 +196,7 @@ def _normalised(raw: RawModel) -> RawModel:
         probability=probability[kept],
         reward=None if raw.reward is None else raw.reward[kept],
         terminated=None if raw.terminated is None else raw.terminated[kept],
+        amounts={name: x[kept] for name, x in raw.amounts.items()},
         place=lambda outcomes: place(np.flatnonzero(kept)[outcomes]),
     )
 
@@ -257,6 +263,20 @@ def _lay_out(raw: RawModel, state_start: Indices) -> tuple[Dynamics, Outcomes]:
         else maximised(raw.terminal_value),
     )
     return dynamics, outcomes
+
+
+def _amounts(raw: RawModel) -> dict[str, Amount]:
+    amounts = {name: Amount(x, np.empty(0)) for name, x in raw.row_amounts.items()}
+    for name, values in raw.amounts.items():
+        if not (valid := np.isfinite(values) & ((values >= 0) | (name != DURATION))).all():
+            k, least = int(valid.argmin()), ", 0 or more" * (name == DURATION)
+            text = f"for {{}}, {name} is {values[k]:g}. Give a finite number{least}."
+            raise raw.refuse(raw.row_of(k), text, k)
+        amounts[name] = Amount(*_expected_rewards(raw.row_start, raw.probability, values))
+    if DURATION in amounts and not (takes_time := amounts[DURATION].by_row > 0).all():
+        text = "{} takes no time. Give it a duration above 0, or join it to the step that follows."
+        raise raw.refuse(int(takes_time.argmin()), text)
+    return amounts
 
 
 def _expected_rewards(row_start: Indices, probability: Floats, reward: Floats) -> tuple[Floats, Floats]:

@@ -10,8 +10,8 @@ from qrover.core.serialization import JsonObject
 class ModelSource:
     """How a model is opened again from the command line."""
 
-    kind: Literal["builtin", "table", "env"]
-    name: str  # of the built-in problem, the file or the environment
+    kind: Literal["builtin", "table", "env", "function"]
+    name: str  # of the built-in problem, the file, the environment or the `module:function`
     parameters: JsonObject = field(default_factory=dict)
     given: JsonObject = field(default_factory=dict)  # the parameters that are not at their defaults
 

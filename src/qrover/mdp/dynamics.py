@@ -4,8 +4,10 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from qrover.core.arrays import Array, Flags, Floats, Indices
+from qrover.core.arrays import Array, Arrays, Flags, Floats, Indices
 from qrover.core.labels import Labels
+
+DURATION = "duration"  # the name of the amount that is no measure
 
 
 class Dynamics(NamedTuple):
@@ -73,6 +75,25 @@ class Outcomes(NamedTuple):
     terminated: Flags  # the transition itself ends the episode, or empty where none does
 
 
+class Amount(NamedTuple):
+    """A number that comes with each transition, such as a measure or a duration."""
+
+    by_row: Floats  # its mean
+    by_outcome: Floats  # empty where only the mean is kept, or it is the same whatever follows
+
+    def of_outcomes(self, outcomes: Outcomes) -> Floats:
+        return self.by_outcome if len(self.by_outcome) else self.by_row.repeat(np.diff(outcomes.row_start))
+
+
+class Transitions(NamedTuple):
+    """One sampled step from each of several states."""
+
+    next_state: Indices
+    reward: Floats  # as the user gave it, so a cost is not negated
+    terminated: Flags
+    amounts: Arrays  # the measures, and any duration, which for rates is the mean
+
+
 class LabelledModel(Protocol):
     """The part of an `MDP` that the modules below it read."""
 
@@ -80,6 +101,9 @@ class LabelledModel(Protocol):
     actions: Labels
     dynamics: Dynamics
     outcomes: Outcomes
+    measures: dict[str, Amount]
+    duration: Amount | None
+    continuous_time: bool
     start: Floats | None
     cost: bool
 

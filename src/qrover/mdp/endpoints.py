@@ -20,10 +20,9 @@ def start_distribution(start: object, states: Labels) -> Floats | None:
     if start is None:
         return None
     chances: Floats = np.zeros(len(states))
-    if isinstance(start, Mapping):
-        np.add.at(
-            chances, states.indices(list(start), "start state"), real_array(list(start.values()), "start")
-        )
+    if isinstance(start, Mapping) and not (states.columns and start.keys() == set(states.columns)):
+        indices, weights = states.neighbours(list(start), "start state")
+        np.add.at(chances, indices, weights * real_array(list(start.values()), "start")[:, None])
     elif isinstance(start, list) or (hasattr(start, "__array__") and np.ndim(start)):
         chances = real_array(start, "start")
         if chances.shape != (len(states),):
@@ -32,7 +31,7 @@ def start_distribution(start: object, states: Labels) -> Floats | None:
                 f"each of the {len(states):,} states, not {short_repr(start)}."
             )
     else:
-        chances[states.index(start, "start state")] = 1.0
+        np.add.at(chances, *states.neighbours([start], "start state"))
     if not ((chances >= 0).all() and abs(chances.sum() - 1) <= SUM_TOLERANCE):
         raise InputError(
             f"the start probabilities must be 0 or more and add up to 1, not {chances.sum():.10g}."

@@ -11,7 +11,9 @@ from qrover.core.arrays import Floats
 from qrover.core.errors import InputError
 from qrover.core.labels import Label, Labels, short_repr
 from qrover.core.serialization import check_size
+from qrover.mdp.amounts import in_time
 from qrover.mdp.assemble import RawModel, check_rows, real_array
+from qrover.mdp.dynamics import DURATION
 
 OUTCOMES_PER_STATE = 10  # times `max_states` limits the outcomes, so that an infinite model is soon refused
 FIRST_CHECK_AFTER = 1_000  # states, so that a large broken model fails at once
@@ -39,6 +41,7 @@ class StateExplorer:
         outcomes: OutcomeFunction,
         max_states: int,
         cost: bool,
+        rate: bool = False,
     ) -> None:
         if not callable(outcomes) or not (callable(actions) or isinstance(actions, Iterable)):
             raise InputError("from_function takes two functions: actions(state) and outcomes(state, action).")
@@ -50,6 +53,7 @@ class StateExplorer:
         else:
             self.actions_of = actions
         self.outcomes_of, self.max_states, self.cost = outcomes, max_states, cost
+        self.rate = rate
         self.max_outcomes = OUTCOMES_PER_STATE * max_states
         self.states: list[Label] = []
         self.state_codes: dict[Label, int] = {}
@@ -57,6 +61,9 @@ class StateExplorer:
         self.state, self.action, self.row_start = array("q"), array("i"), array("q", [0])
         self.next_state, self.probability, self.reward = array("i"), array("d"), array("d")
         self.endings: dict[int, Label] = {}  # the outcomes that end the episode, and where they lead
+        self.amounts: dict[
+            str, tuple[array[int], array[float]]
+        ] = {}  # the outcomes that have each, and its values
 
     def explore(self, roots: Iterable[Label], terminal_value: Callable[[Label], float] | None) -> RawModel:
         for root in roots:
@@ -78,9 +85,13 @@ class StateExplorer:
     def _model_so_far(self, terminal_value: Floats | None = None) -> RawModel:
         terminated = np.zeros(len(self.probability), bool)
         terminated[list(self.endings)] = True
-        return RawModel(
-            states=Labels(self.states),
-            actions=Labels(self.action_codes),
+        amounts = {}
+        for name, (outcomes, values) in self.amounts.items():
+            amounts[name] = np.full(len(self.probability), float(name == DURATION))
+            amounts[name][np.array(outcomes)] = values
+        raw = RawModel(
+            states=Labels.of_named_tuples(self.states),
+            actions=Labels.of_named_tuples(list(self.action_codes)),
             state=np.array(self.state),
             action=np.array(self.action),
             row_start=np.array(self.row_start),
@@ -89,8 +100,10 @@ class StateExplorer:
             reward=np.array(self.reward),
             terminated=terminated,
             terminal_value=terminal_value,
+            amounts=amounts,
             cost=self.cost,
         )
+        return in_time(raw, self.rate)
 
     def _allowed(self, state: Label) -> Iterable[Label]:
         allowed = self.actions_of(state)
@@ -123,7 +136,7 @@ class StateExplorer:
                         chance, target, reward = outcome
                         ends = False
                     else:
-                        chance, target, reward, ends = outcome
+                        chance, target, reward, ends = self._without_amounts(outcome)
                     if chance == 0:  # it may name a state that does not exist
                         continue
                     chances.append(chance)
@@ -137,6 +150,16 @@ class StateExplorer:
             self.state.append(code)
             self.row_start.append(len(chances))
         return len(self.state) - rows
+
+    def _without_amounts(self, outcome: Sequence[Any]) -> Sequence[Any]:
+        """Keep the measures and the duration that an outcome may end with."""
+        if type(outcome[-1]) is bool or not isinstance(outcome[-1], Mapping):
+            return outcome
+        for name, value in outcome[-1].items() if outcome[0] != 0 else ():
+            outcomes, values = self.amounts.setdefault(str(name), (array("q"), array("d")))
+            outcomes.append(len(self.probability))
+            values.append(value)
+        return outcome[:-1] if len(outcome) > 4 else (*outcome[:3], False)
 
     def _add_action(self, action: Label) -> int:
         check_size(_hashable(action, "an action"))

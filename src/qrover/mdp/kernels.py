@@ -3,7 +3,7 @@
 import numpy as np
 from numba.extending import register_jitable
 
-from qrover.core.arrays import Array, Floats, Indices
+from qrover.core.arrays import Array, Flags, Floats, Indices
 from qrover.core.jit import kernel
 
 SPLITTER = 2.0**27 + 1
@@ -100,3 +100,58 @@ def counting_sort(row: Indices, row_start: Indices, places: Indices) -> None:
     for item in range(len(row)):
         places[item] = row_start[row[item] + 1]
         row_start[row[item] + 1] += 1
+
+
+@kernel
+def merge_outcomes(
+    allowed: Flags,
+    offset: Indices,
+    index: Indices,
+    chance: Floats,
+    place: Indices,
+    sizes: Indices,
+    next_state: Indices,
+    probability: Floats,
+) -> int:
+    """Write a row for each allowed pair, with one outcome for each next state. Gives the outcomes' count.
+
+    `place` tells where each state was last written. It needs no clearing, since what it says is checked.
+    """
+    row, filled = 0, 0
+    same_for_all_actions = index.shape[1] == 1 and chance.shape[1] == 1
+    for state in range(allowed.shape[0]):
+        begin, size, previous_offset = filled, 0, 0
+        for action in range(allowed.shape[1]):
+            if not allowed[state, action]:
+                continue
+            if size and same_for_all_actions:
+                shift = offset[state, action] - previous_offset
+                for k in range(np.uint64(filled - size), np.uint64(filled)):
+                    next_state[k + np.uint64(size)] = next_state[k] + shift
+                    probability[k + np.uint64(size)] = probability[k]
+                filled += size
+            else:
+                targets = index[min(state, len(index) - 1), min(action, index.shape[1] - 1)]
+                chances = chance[min(state, len(chance) - 1), min(action, chance.shape[1] - 1)]
+                begin = filled
+                for j in range(len(targets)):
+                    if chances[j] > 0:
+                        target = offset[state, action] + targets[j]
+                        at = place[np.uint64(target)]
+                        if begin <= at < filled and next_state[np.uint32(at)] == target:
+                            probability[np.uint32(at)] += chances[j]
+                        else:
+                            place[target], next_state[filled], probability[filled] = (
+                                filled,
+                                target,
+                                chances[j],
+                            )
+                            filled += 1
+                size, total = filled - begin, 0.0
+                for k in range(np.uint64(begin), np.uint64(filled)):
+                    total += probability[k]
+                for k in range(np.uint64(begin), np.uint64(filled)):
+                    probability[k] /= total
+            sizes[row], previous_offset = size, offset[state, action]
+            row += 1
+    return filled

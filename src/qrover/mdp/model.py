@@ -1,6 +1,6 @@
 """The MDP: states, actions, and what each action may lead to."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -9,16 +9,19 @@ from numpy.typing import ArrayLike
 from qrover.core.arrays import Floats
 from qrover.core.errors import InputError
 from qrover.core.labels import Label, Labels
+from qrover.core.progress import Callback, progress_reporter
 from qrover.mdp import matrices
 from qrover.mdp.assemble import RawModel, assemble
 from qrover.mdp.description import Drawing, ModelSource
-from qrover.mdp.dynamics import Dynamics, Outcomes
+from qrover.mdp.dynamics import DURATION, Amount, Dynamics, Outcomes
 from qrover.mdp.endpoints import start_distribution
 from qrover.mdp.functions import ActionFunction, OutcomeFunction, StateExplorer, start_chances
 
 if TYPE_CHECKING:
     import gymnasium as gym
     import polars as pl
+
+    from qrover.mdp.enumeration import Enumeration
 
 MAX_FUNCTION_STATES = 1_000_000
 
@@ -33,16 +36,21 @@ class MDP:
     actions: Labels
     dynamics: Dynamics
     outcomes: Outcomes
+    measures: dict[str, Amount]
+    duration: Amount | None  # None where each step takes one unit of time
+    continuous_time: bool  # the model has rates, so `duration` is the mean time until the next event
     start: Floats | None  # the chance of starting in each state
     cost: bool
     name: str  # the file, built-in or simulator, as the user named it
     drawing: Drawing
     source: ModelSource | None = None  # None for a model that was made in Python
+    enumeration: "Enumeration | None" = None  # of the function that `from_dynamics` was given
 
     def __init__(
         self, raw: RawModel, start: object = None, name: str = "model", drawing: Drawing | None = None
     ) -> None:
-        self.dynamics, self.outcomes = assemble(raw)
+        self.dynamics, self.outcomes, self.measures = assemble(raw)
+        self.duration, self.continuous_time = self.measures.pop(DURATION, None), raw.continuous_time
         self.states, self.actions, self.cost = raw.states, raw.actions, bool(raw.cost)
         self.start = start_distribution(start, self.states)
         self.name, self.drawing = name, drawing or Drawing(state_columns=tuple(self.states.columns))
@@ -136,6 +144,9 @@ class MDP:
         reward: str | None = None,
         cost: str | None = None,
         terminated: str | None = None,
+        rate: str | None = None,
+        duration: str | None = None,
+        measures: str | Sequence[str] | None = None,
         terminal: object = None,
         start: object = None,
         sheet: str | None = None,
@@ -143,6 +154,9 @@ class MDP:
         decimal: str | None = None,
     ) -> "MDP":
         """From a file or frame with a row for each outcome. A keyword names your own column for its role.
+
+        A `rate` column may stand in place of `probability`, and a `duration` column beside it. `measures`
+        names columns that are valued beside the reward, and that `solve` can constrain.
 
         `terminal` declares the states that end the episode: a list, "dead-ends" (all that have no rows)
         or "none". A next state without rows is refused unless it is declared or its row is `terminated`.
@@ -158,6 +172,9 @@ class MDP:
             reward=reward,
             cost=cost,
             terminated=terminated,
+            rate=rate,
+            duration=duration,
+            measures=measures,
         )
         cells = read_table(source, names.every(), sheet=sheet, encoding=encoding, decimal=decimal)
         keywords = names._asdict() | {"terminal": terminal, "start": start}
@@ -176,19 +193,55 @@ class MDP:
         states: Iterable[Label] = (),
         terminal_value: Callable[[Label], float] | None = None,
         cost: bool = False,
+        rate: bool = False,
         max_states: int = MAX_FUNCTION_STATES,
     ) -> "MDP":
         """From all that can be reached from `start` (a state, a list, or a mapping to chances) and `states`.
 
         `actions(state)` gives the allowed actions: none if the state is terminal, which is then worth
         `terminal_value(state)` or 0. `outcomes(state, action)` yields `(probability, next_state, reward)`,
-        with a fourth item that is true if that step ends the episode.
+        with a fourth item that is true if that step ends the episode, and a last that is a dict of measures
+        and any "duration". With `rate`, the first item is the rate of an event.
         """
         chances, states = start_chances(start), list(states)
         if chances is None and not states:
             raise InputError("from_function needs somewhere to begin: give start, or a list of states.")
-        explorer = StateExplorer(actions, outcomes, max_states, cost)
+        explorer = StateExplorer(actions, outcomes, max_states, cost, rate)
         return cls(explorer.explore([*states, *(chances or ())], terminal_value), chances, "function")
+
+    @classmethod
+    def from_dynamics(
+        cls,
+        step: Callable[..., object],
+        states: Mapping[str, Iterable[Label] | int],
+        actions: Mapping[str, Iterable[Label] | int] | Iterable[Label] | int,
+        noise: object = None,
+        *,
+        allowed: Callable[..., object] | None = None,
+        start: object = None,
+        terminal: object = None,
+        cost: bool = False,
+        rate: bool = False,
+        callback: Callback | None = None,
+        progress: bool | None = None,
+    ) -> "MDP":
+        """From `step(state, action, noise)`, which gives `(next_state, reward)` for NumPy arrays of each.
+
+        `states` maps the name of each part to its values; floats are a grid. `step` may add a dict of
+        measures and any "duration". `noise` maps values to chances (to rates, with `rate`), or is a SciPy
+        distribution, or a function that gives either from the state, or from the state and the action.
+        `allowed(state, action)` and `terminal(state)` give flags; `terminal` may also list states.
+        """
+        from qrover.mdp.enumeration import Enumeration
+        from qrover.mdp.transition_function import TransitionFunction
+
+        function = TransitionFunction(step, states, actions, noise, allowed, bool(cost), bool(rate))
+        enumeration = Enumeration(function, terminal)
+        chances = start_distribution(start, enumeration.labels)
+        with progress_reporter(callback, progress) as notify:
+            mdp = cls(enumeration.build(notify), chances, "the model")
+        mdp.enumeration = enumeration
+        return mdp
 
     @classmethod
     def from_env(
@@ -221,5 +274,10 @@ class MDP:
         """A Gymnasium environment whose observations and actions are positions in `states` and `actions`."""
         from qrover.mdp.env import ModelEnv
 
+        if self.duration:
+            raise InputError(
+                f"the steps of {self.name} take different times, which a simulator cannot tell. Use solve, "
+                "or evaluate on the model itself."
+            )
         self.stop_sharing()
         return ModelEnv(self, max_steps)

@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from qrover.core.arrays import Array, Flags, Floats, Indices
+from qrover.core.arrays import Array, Arrays, Flags, Floats, Indices
 from qrover.core.concurrency import run_in_threads
 from qrover.core.errors import InputError
 from qrover.core.labels import Labels, short_repr
 from qrover.core.objective import signed
 from qrover.mdp import kernels
+from qrover.mdp.amounts import OBJECTIVE_PER_TIME, PER_TIME, in_time
 from qrover.mdp.assemble import SUM_TOLERANCE, RawModel, select_rows
 from qrover.mdp.description import ModelSource
-from qrover.mdp.dynamics import LabelledModel, row_sums
+from qrover.mdp.dynamics import DURATION, LabelledModel, row_sums
 from qrover.mdp.endpoints import declared_terminal, refuse_dead_ends
 from qrover.tables.codes import COMPILED_FROM, fuzzy_key, ranks
 from qrover.tables.table import Table
@@ -36,6 +37,9 @@ class ModelColumns(NamedTuple):
     reward: str | None
     cost: str | None
     terminated: str | None
+    rate: str | None
+    duration: str | None
+    measures: str | Sequence[str] | None
 
     def of(self, role: str) -> list[str]:
         given = getattr(self, role)
@@ -48,7 +52,7 @@ class ModelColumns(NamedTuple):
         )
 
     def every(self) -> list[str]:
-        return [name for role in self._fields for name in self.of(role)]
+        return [name for role in self._fields for name in self.of(role)] + list(OBJECTIVE_PER_TIME)
 
 
 @dataclass(frozen=True)
@@ -104,9 +108,9 @@ def source_of(source: object, name: str, keywords: Mapping[str, object]) -> Mode
 
 
 def read_model(table: Table, names: ModelColumns, terminal: object, start: object) -> RawModel:
-    needed = {role: names.of(role) for role in ("state", "action", "next_state", "probability")}
-    columns = table.columns(needed | {role: names.of(role) for role in names._fields if getattr(names, role)})
-    (chance,), (amount,) = columns["probability"], columns.get("reward") or columns["cost"]
+    columns = _find_columns(table, names)
+    (chance,) = columns.get("probability") or columns["rate"]
+    (amount,) = columns.get("reward") or columns["cost"]
     flag = columns["terminated"][0] if names.terminated else table.find("terminated")
     terminated = None if flag is None else table.flags(flag)
     # The labels and the numbers are read side by side, since each has steps that use only one core.
@@ -127,18 +131,45 @@ def read_model(table: Table, names: ModelColumns, terminal: object, start: objec
         row_start=pairs.row_start,
         next_state=next_state,
         probability=probability,
-        reward=reward,
+        reward=reward * 0 if amount in columns["per_time"] else reward,
         terminated=endings[0] if endings else None,
+        amounts={name: pairs.arranged(x) for name, x in _read_amounts(table, names, columns, chance).items()},
         cost="cost" in columns,
         from_table=True,
         place=lambda outcomes: table.place(pairs.lines(outcomes)),
     )
+    raw = in_time(raw, rates="rate" in columns)
     sum_tolerance = functools.partial(
         _rounding_tolerance, raw, lambda some: table.decimals(chance, pairs.lines(some))
     )
     if flag is None and terminal is None:
         _refuse_unnamed_endings(table, columns, raw, pairs)
     return _with_endings(replace(raw, sum_tolerance=sum_tolerance), terminal, start)
+
+
+def _find_columns(table: Table, names: ModelColumns) -> dict[str, list[str]]:
+    """The columns of each role. One called rate is taken for that only where there is no probability."""
+    if names.rate and names.probability:
+        raise InputError("a model has either probabilities or rates. Name just one of those columns.")
+    wanted = {role: names.of(role) for role in names._fields if getattr(names, role)}
+    taken = {table.find(name) for given in wanted.values() for name in given} | {None}
+    rates = names.rate or not (names.probability or table.find("probability") or table.find("rate") in taken)
+    needed = ["state", "action", "next_state", "rate" if rates else "probability"]
+    needed += ["duration"] * (table.find("duration") not in taken)
+    per_time = {name: found for name in OBJECTIVE_PER_TIME if (found := table.find(name))}
+    if per_time and not any(getattr(names, role) or table.find(role) for role in ("reward", "cost")):
+        name, found = next(iter(per_time.items()))
+        wanted[name.removesuffix(PER_TIME)] = [found]
+    columns = table.columns({role: names.of(role) for role in needed} | wanted)
+    return columns | {"per_time": list(per_time.values())}
+
+
+def _read_amounts(table: Table, names: ModelColumns, columns: Mapping[str, list[str]], chance: str) -> Arrays:
+    """The measures, under the user's spelling of their names; the duration; and what accrues with time."""
+    named = dict(zip(names.of("measures"), columns["measures"], strict=True)) if names.measures else {}
+    named |= {name: found for name in OBJECTIVE_PER_TIME if (found := table.find(name))}
+    named |= {DURATION: columns["duration"][0]} if "duration" in columns else {}
+    return {name: table.numbers(column, beside=[chance]) for name, column in named.items()}
 
 
 def _read_labels(
@@ -255,13 +286,28 @@ def model_frame(mdp: LabelledModel) -> pl.DataFrame:
     reward = np.concatenate([reward, dynamics.terminal_value[exits]])
     actions = mdp.actions if len(mdp.actions) else Labels(["exit"])
     ending: Flags = np.concatenate([terminated, np.ones(len(exits), bool)])
-    figures = {
-        "probability": np.concatenate([outcomes.probability, np.ones(len(exits))]),
-        "cost" if mdp.cost else "reward": signed(reward, mdp.cost),
-    } | ({"terminated": ending} if ending.any() else {})
+    figures = _chance_and_time(mdp, len(exits)) | {"cost" if mdp.cost else "reward": signed(reward, mdp.cost)}
+    for name, amount in mdp.measures.items():
+        values = amount.of_outcomes(outcomes)
+        if name.endswith(PER_TIME) and mdp.duration:
+            values = values / np.maximum(mdp.duration.of_outcomes(outcomes), np.finfo(float).tiny)
+        figures[name] = np.append(values, np.zeros(len(exits)))
+    figures |= {"terminated": ending} if ending.any() else {}
     chosen = actions.to_columns("action", np.concatenate([dynamics.action[row], exits * 0]), taken=[*figures])
     origin = mdp.states.to_columns("state", np.concatenate([state, exits]), taken=[*chosen, *figures])
     target = mdp.states.to_columns("state", np.concatenate([outcomes.next_state, exits])).values()
     return pl.DataFrame(
         origin | chosen | {f"next_{x}": y for x, y in zip(origin, target, strict=True)} | figures
     )
+
+
+def _chance_and_time(mdp: LabelledModel, exits: int) -> Arrays:
+    """The probability and any duration, or else the rate. What a terminal state is worth comes at once."""
+    probability = np.append(mdp.outcomes.probability, np.ones(exits))
+    if mdp.duration is None:
+        return {"probability": probability}
+    instant = np.full(exits, 1e-12 * mdp.duration.by_row.min(initial=1.0))
+    duration = np.append(mdp.duration.of_outcomes(mdp.outcomes), instant)
+    if mdp.continuous_time:
+        return {"rate": probability / duration}
+    return {"probability": probability, DURATION: duration}

@@ -128,12 +128,16 @@ def backward_induction(dynamics: Dynamics, options: SolverOptions, horizon: int)
         yield Iterate(bound, sweeper.largest_change, changed, functools.partial(plan, step, bound))
 
 
-def evaluate_over_horizon(chains: Iterable[Dynamics], discount: float) -> tuple[Floats, float]:
-    """What following one chain at each step earns, given the last first, and the bound on the rounding."""
-    values, bound = None, 0.0
+def evaluate_over_horizon(
+    chains: Iterable[Dynamics], discount: float, values: Floats | None = None
+) -> Iterator[tuple[Floats, float]]:
+    """What following one chain at each step earns from that step on, and the bound on the rounding.
+
+    The last step comes first, and `values` are paid after it.
+    """
+    bound = 0.0
     for chain in chains:
         sweeper = Sweeper(chain, discount, values)
         sweeper.sweep()
         values, bound = sweeper.arrays().new_values, discount * bound + sweeper.rounding
-    assert values is not None
-    return values, bound
+        yield values, bound

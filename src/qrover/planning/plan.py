@@ -64,6 +64,12 @@ class Plan(NamedTuple):
     stage_choices: Indices | None = None  # likewise, which of its own rows each state takes
     greedy: Indices | None = None  # the rows that a textbook sweep chose, if the bound does not cover them
 
+    def rows_by_step(self, dynamics: Dynamics) -> Indices:
+        """The chosen rows at each step of a horizon, and otherwise those of the one policy."""
+        if self.stage_choices is None:
+            return self.rows[None]
+        return np.where(self.rows >= 0, dynamics.state_start[:-1] + self.stage_choices, -1)
+
 
 class Iterate(NamedTuple):
     """What a solver yields after each sweep. `plan` costs time, and holds only until the solver goes on."""

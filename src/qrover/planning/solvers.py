@@ -114,16 +114,32 @@ def plan(
 
 
 def policy_values(
-    dynamics: Dynamics, chances: Floats, discount: float, values: Floats | None = None
+    dynamics: Dynamics,
+    chances: Floats,
+    discount: float,
+    values: Floats | None = None,
+    *,
+    tolerance: float | None = None,
+    horizon: int | None = None,
+    average: bool = False,
 ) -> Floats:
     """V_π for the policy that takes each row with these chances. `values` near to it make it quicker."""
-    options = SolverOptions(discount, default_tolerance(dynamics), initial_values=values, relaxable=True)
-    chain = induced_chain(dynamics, chances)
-    chain, infinite = split_off_infinite(chain, options) if discount == 1 else (chain, 0.0)
-    result = run_solver(chain, options)
+    tolerance = tolerance or default_tolerance(dynamics)
+    options = SolverOptions(discount, tolerance, initial_values=values, relaxable=True)
+    result = evaluate_chain(induced_chain(dynamics, chances), options, horizon=horizon, average=average)
     if result.failure:
-        raise NotConverged(result.failure, result.plan.values + infinite)
-    return result.plan.values + infinite
+        raise NotConverged(result.failure, result.plan.values)
+    return result.plan.values
+
+
+def evaluate_chain(
+    chain: Dynamics, options: SolverOptions, *, horizon: int | None = None, average: bool = False
+) -> SolverResult:
+    """Solve a model with one row for each state. At discount 1, its values may be infinite."""
+    undiscounted = options.discount == 1 and not (horizon or average)
+    chain, infinite = split_off_infinite(chain, options) if undiscounted else (chain, 0.0)
+    result = run_solver(chain, options, horizon=horizon, average=average)
+    return result._replace(plan=result.plan._replace(values=result.plan.values + infinite))
 
 
 class GreedyStep(NamedTuple):

@@ -107,15 +107,9 @@ def as_policy(
 
 def policy_of(source: object) -> object:
     """A result's policy, or anything else as it is. Episodes and logs cannot follow one that changes."""
-    if not hasattr(source, "to_record"):
-        return source
-    record = source.to_record()
-    if (choices := record.arrays.get("stage_choices")) is not None and (choices != choices[0]).any():
-        raise InputError(
-            "This solution's actions change with the step, so only its model can value it: give "
-            f"horizon={len(choices)} and no episodes. To follow its first step throughout, give its .policy."
-        )
-    return record.policy
+    if hasattr(source, "stationary_policy"):
+        return source.stationary_policy()
+    return source.to_record().policy if hasattr(source, "to_record") else source
 
 
 def _check_shape(given: Values, states: Labels, actions: Labels) -> None:

@@ -8,6 +8,7 @@ from qrover.core.arrays import Array, Arrays
 from qrover.core.serialization import JsonObject
 from qrover.policies.base import Policy, StoredPolicy, UnsavedPolicy
 from qrover.policies.fitted import BinnedPolicy, FittedTable
+from qrover.policies.grid import GridPolicy
 from qrover.policies.linear import LinearPolicy
 from qrover.policies.measured import BoostedPolicy, SupportedPolicy
 from qrover.policies.neural import ActorPolicy, ContinuousPolicy, FactoredPolicy, QNetworkPolicy
@@ -18,6 +19,7 @@ POLICIES: dict[str, type[Policy]] = {
     for each in (
         TablePolicy,
         CompoundActionPolicy,
+        GridPolicy,
         FittedTable,
         BinnedPolicy,
         BoostedPolicy,

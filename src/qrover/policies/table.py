@@ -124,6 +124,10 @@ class TablePolicy(Policy):
         chances = np.ones(len(rows)) if self.probability is None else self.probability[rows]
         return self.state_start.searchsorted(rows, "right") - 1, self.action[rows], chances
 
+    def random_states(self) -> Indices:
+        """The positions of the states in which it may take more than one action."""
+        return np.flatnonzero(np.bincount(self.choices()[0]) > 1)
+
     def state_values(self) -> Floats:
         """What the table expects from each state, in the order of `states`. A cost is shown as a cost."""
         if self.value is not None:

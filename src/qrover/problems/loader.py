@@ -1,12 +1,17 @@
 """From what the user typed on the command line to a model."""
 
+import importlib
 import inspect
 import os
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
 from qrover.core.errors import InputError, did_you_mean
+from qrover.core.labels import short_repr
+from qrover.core.serialization import jsonable
+from qrover.mdp.description import ModelSource
 from qrover.mdp.model import MDP
 from qrover.problems.grid import gridworld
 from qrover.problems.registry import PROBLEMS, SIMULATORS
@@ -21,17 +26,20 @@ def builtin_name(name: str) -> str | None:
 
 
 def open_model(source: str | os.PathLike[str], /, **parameters: Any) -> MDP:
-    """A built-in, a table, a gridworld's map or a Gymnasium id, each with its own parameters."""
+    """A built-in, a table, a gridworld's map, a Gymnasium id or a `module:function`, with its parameters."""
     name = os.fspath(source)
     path = Path(name).expanduser()
     if builtin := builtin_name(name):
         return PROBLEMS[builtin].build(**parameters)
     if name.lower() in SIMULATORS and not path.is_file():
         raise InputError(f"{name} has too many states for a model. Use train: qrover train {name}")
+    if not path.exists() and is_function_name(name):
+        return _from_python(name, parameters)
     if path.suffix == ".py":
         raise InputError(
-            f"{name} is a program, not a table. For a simulator that it registers with Gymnasium, "
-            f"run from its folder: qrover train {path.stem}:Env-v0"
+            f"{name} is a program, not a table. Name the function that makes its model, as in "
+            f"{name}:model. For a simulator that it registers with Gymnasium, run from its folder: "
+            f"qrover train {path.stem}:Env-v0"
         )
     if path.is_file() and _is_map(path):
         mdp = gridworld(str(path), **parameters)
@@ -45,6 +53,50 @@ def open_model(source: str | os.PathLike[str], /, **parameters: Any) -> MDP:
     for unknown in parameters.keys() - known:
         raise InputError(f"a table has no parameter {unknown!r}. {did_you_mean(unknown, known, 20)}")
     return MDP.from_table(name, **parameters)
+
+
+def is_function_name(name: str) -> bool:
+    """Whether a name has the form `module:function` or `file.py:function`."""
+    module, _, function = name.rpartition(":")
+    return function.isidentifier() and (
+        module.endswith(".py") or all(map(str.isidentifier, module.split(".")))
+    )
+
+
+def python_object(name: str) -> object:
+    """What `module:function` names. This runs the module's code."""
+    place, _, attribute = name.rpartition(":")
+    if place.endswith(".py") and not Path(place).is_file():
+        raise InputError(f"there is no file {place}.")
+    folder, module_name = (Path(place).parent, Path(place).stem) if place.endswith(".py") else (Path(), place)
+    sys.path.insert(0, str(folder.resolve()))  # as `python -m` does
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        raise InputError(f"{name} cannot be imported: {error}. Is it in this folder?") from error
+    finally:
+        sys.path.append(sys.path.pop(0))
+    if not hasattr(module, attribute):
+        own = [key for key, x in vars(module).items() if isinstance(x, MDP) or inspect.isfunction(x)]
+        raise InputError(f"{place} has no {attribute!r}. {did_you_mean(attribute, own) if own else ''}")
+    return getattr(module, attribute)
+
+
+def _from_python(name: str, parameters: dict[str, Any]) -> MDP:
+    found = python_object(name)
+    function = found if callable(found) else lambda: found
+    try:
+        inspect.signature(function).bind(**parameters)
+    except TypeError as error:
+        known = ", ".join(inspect.signature(function).parameters) or "none"
+        raise InputError(
+            f"{name} cannot be called: {error}. It must return an MDP. Its parameters, which --set gives, "
+            f"are: {known}."
+        ) from None
+    if not isinstance(mdp := function(**parameters), MDP):
+        raise InputError(f"{name} must give an MDP, not {short_repr(mdp)}.")
+    mdp.name, mdp.source = name, ModelSource("function", name, jsonable(parameters), jsonable(parameters))
+    return mdp
 
 
 def _is_map(path: Path) -> bool:

@@ -1,5 +1,6 @@
 """From a record to its page. Those of `fit` and `sweep` have modules of their own."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,7 @@ from qrover.report.policies import (
     label_column,
     policy_maps,
     policy_table,
+    random_choices_table,
     value_name,
 )
 from qrover.report.replays import animation_of
@@ -94,17 +96,44 @@ def _solve_page(record: Record) -> Page:
     assert isinstance(policy, TablePolicy)
     finite_horizon = result["criterion"] == "horizon"
     note = "These are the actions for the first step; policy_by_step.csv has them all." * finite_horizon
-    table = policy_table(policy, record.drawing, note, tie=2 * (result["error_bound"] or 0))
+    more = unnest("measures", record.arrays)
+    more |= {"share of time": record.arrays["time_shares"]} if "time_shares" in record.arrays else {}
+    tie = None if "constraints" in record.settings else 2 * (result["error_bound"] or 0)
+    table = policy_table(policy, record.drawing, note, tie, more)
     animation = animation_of(record)
     maps, plot_only = _shown_and_plot_only(_solution_maps(record, policy), animation)
     return record_page(
         record,
         f"{record.problem}: the best policy",
         facts=_solution_facts(record, policy),
-        blocks=[animation, *maps, table, _error_bound_chart(record), _changed_actions_chart(record)],
+        blocks=[
+            animation,
+            _measures_table(record),
+            random_choices_table(policy, record.drawing),
+            *maps,
+            table,
+            *([] if tie is None else [_error_bound_chart(record), _changed_actions_chart(record)]),
+        ],
         plot_only=plot_only,
         score=_solution_score(record, policy),
     )
+
+
+def _measures_table(record: Record) -> TableBlock | None:
+    measures, limits = record.result.get("measures", {}), record.settings.get("constraints", {})
+
+    def column(title: str, by_name: Mapping[str, float | None]) -> Column:
+        return Column.of_numbers(title, np.array([by_name.get(name) for name in measures], float))
+
+    columns = [Column("measure", list(measures)), column("from the start", measures)]
+    note = "Each is an expected value under the policy, counted as the objective is."
+    if limits:
+        for side, title in enumerate(("lowest", "highest")):
+            columns.append(column(title, {name: pair[side] for name, pair in limits.items()}))
+        columns.append(column("shadow price", record.result["shadow_prices"]))
+        note += " A shadow price is the change in the objective for each unit by which a binding limit rises."
+    known = any(value is not None for value in measures.values())
+    return TableBlock("Measures", note, wide=False, columns=columns) if known else None
 
 
 def _solution_maps(record: Record, policy: TablePolicy) -> list[Figure]:
@@ -116,6 +145,8 @@ def _solution_maps(record: Record, policy: TablePolicy) -> list[Figure]:
     if "bias" in arrays:  # the long-run average is usually the same in every state, so its map says little
         maps[0] = layout.figure("Bias of each state", "bias", signed(arrays["bias"], policy.cost))
         maps[0].note += f" Differences are the extra {value_name(policy)}, in all, of starting there."
+        if "time_shares" in arrays:
+            maps.append(layout.figure("Share of time in each state", "share of time", arrays["time_shares"]))
     elif by_step := layout.by_step(len(arrays["stage_choices"])):
         rows = np.where(policy.chosen >= 0, policy.state_start[:-1] + arrays["stage_choices"], -1)
         maps[1:] = by_step.actions(policy.actions, {"Action at each step": actions_at(policy, rows.ravel())})
@@ -127,16 +158,20 @@ def _solution_score(record: Record, policy: TablePolicy) -> ComparedScore | None
     mean, bound, settings = record.result["start_value"], record.result["error_bound"], record.settings
     if mean is None or bound is None:
         return None
-    aim = "a step" if settings["average"] else f"at discount {settings['discount']:.12g}"
+    aim = _unit_of_time(record) if settings["average"] else f"at discount {settings['discount']:.12g}"
     aim += f" over {settings['horizon']:,} steps" if settings["horizon"] else ""
     return ComparedScore(
         f"{value_name(policy)} {aim}", Estimate(mean, mean - bound, mean + bound, count=0), policy.cost
     )
 
 
+def _unit_of_time(record: Record) -> str:
+    return "for each unit of time" if record.result.get("timed") else "a step"
+
+
 def _solution_facts(record: Record, policy: TablePolicy) -> list[Fact]:
     result, name = record.result, value_name(policy).capitalize()
-    each = "a step, in the long run" if result["criterion"] == "average" else ""
+    each = f"{_unit_of_time(record)}, in the long run" if result["criterion"] == "average" else ""
     if result["start_value"] is not None:
         start_value = Fact(f"{name} from the start", number(result["start_value"], 6), each)
     else:
@@ -147,7 +182,11 @@ def _solution_facts(record: Record, policy: TablePolicy) -> list[Fact]:
     method = record.settings["method"].replace("_", " ")
     return [
         start_value,
-        Fact("Error bound", bound, "the most that any value is off"),
+        Fact(
+            "Error bound",
+            bound,
+            "the most that any value is off" + " on this grid" * bool(policy.states.grid),
+        ),
         Fact("States", f"{result['states']:,}", counted(result["actions"], "action")),
         Fact("Sweeps", f"{result['sweeps']:,}", "" if method == "auto" else method),
     ]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qrover.core.arrays import Floats, Indices
+from qrover.core.arrays import Arrays, Floats, Indices
 from qrover.core.labels import Labels
 from qrover.core.serialization import as_text
 from qrover.mdp.description import Drawing
@@ -18,8 +18,13 @@ MOST_COMPARED_ROWS = 5_000_000
 ESTIMATES_NOTE = "The values are the learner's own estimates."
 
 
-def policy_table(policy: TablePolicy, drawing: Drawing, note: str = "", tie: float = 0.0) -> TableBlock:
-    """A row for each state. Two values that differ by no more than `tie` count as equal."""
+def policy_table(
+    policy: TablePolicy, drawing: Drawing, note: str = "", tie: float | None = 0.0, more: Arrays | None = None
+) -> TableBlock:
+    """A row for each state, with `more` figures of each.
+
+    Two values that differ by no more than `tie` count as equal. Without one, no next-best action is shown.
+    """
     widest = int(np.diff(policy.state_start).max(initial=1))
     shown = evenly_spaced(len(policy.states), max(1, min(MOST_ROWS, MOST_COMPARED_ROWS // max(widest, 1))))
     columns = [
@@ -28,13 +33,29 @@ def policy_table(policy: TablePolicy, drawing: Drawing, note: str = "", tie: flo
     ]
     if has_values := _has_values(policy):
         columns.append(Column.of_numbers(value_name(policy), policy.state_values()[shown]))
+    columns += [Column.of_numbers(name, values[shown]) for name, values in (more or {}).items()]
     note *= has_values
-    if not np.isnan(policy.q).all():  # a method that learns no Q-values knows no next best
+    if (
+        tie is not None and not np.isnan(policy.q).all()
+    ):  # a method that learns no Q-values knows no next best
         second, gap = runners_up(policy, shown)
         gap = np.where(np.abs(gap) <= tie, 0, gap)
         columns += [action_column("next best", policy, second), Column.of_numbers("worse by", gap, 4)]
         note += " “Worse by” is what it loses to take the next-best action once, and follow the policy after."
     return TableBlock("Policy", note + sampling_note(len(shown), len(policy.states)), columns=columns)
+
+
+def random_choices_table(policy: TablePolicy, drawing: Drawing) -> TableBlock | None:
+    states, actions, chances = policy.choices()
+    if not len(shown := np.flatnonzero(np.isin(states, policy.random_states()))[:MOST_ROWS]):
+        return None
+    columns = [
+        *state_columns(policy.states, states[shown], drawing),
+        label_column("action", policy.actions, actions[shown]),
+        Column.of_numbers("probability", chances[shown], 4),
+    ]
+    note = "In these states the action must be drawn at random. The other tables show the likeliest one."
+    return TableBlock("Random choices", note, wide=False, columns=columns)
 
 
 def policy_maps(policy: TablePolicy, drawing: Drawing) -> list[Figure]:
@@ -84,7 +105,9 @@ def state_columns(states: Labels, shown: Indices, drawing: Drawing) -> list[Colu
     """A column for each of the user's own, where they have names."""
     labels = states.take(shown)
     names: Sequence[str] = drawing.state_columns or states.columns or ["state"]
-    if len(names) > 1 and all(isinstance(x, tuple) and len(x) == len(names) for x in labels):
+    if (len(names) > 1 or states.columns) and all(
+        isinstance(x, tuple) and len(x) == len(names) for x in labels
+    ):
         return [Column(name, [as_text(label[j]) for label in labels]) for j, name in enumerate(names)]
     return [Column(names[0] if len(names) == 1 else "state", list(map(as_text, labels)))]
 

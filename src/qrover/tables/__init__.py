@@ -3,5 +3,5 @@
 # The keywords that say how a model's table is read, other than its start state.
 TABLE_KEYWORDS = frozenset(
     {"state", "action", "next_state", "probability", "reward", "cost", "terminated", "terminal"}
-    | {"sheet", "encoding", "decimal"}
+    | {"rate", "duration", "measures", "sheet", "encoding", "decimal"}
 )

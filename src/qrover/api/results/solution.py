@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Self
 
@@ -9,12 +10,13 @@ import numpy as np
 
 from qrover.api.results.base import Result
 from qrover.core.arrays import Arrays, Floats, unnest
-from qrover.core.errors import InputError
+from qrover.core.errors import InputError, counted
 from qrover.core.labels import Label, Labels, short_repr
 from qrover.core.objective import signed
 from qrover.mdp.description import Drawing, ModelSource
 from qrover.mdp.dynamics import Dynamics
 from qrover.planning.settings import SolveSettings
+from qrover.policies.grid import GridPolicy
 from qrover.policies.table import TablePolicy
 from qrover.storage.record import Invocation, Record
 
@@ -32,6 +34,9 @@ class Solution(Result):
     At discount 1, a state that the policy never reaches from the start may be worth an infinity or NaN.
     For the average criterion a value is the gain: the long-run average for each step. With a horizon,
     `policy` and `values` are those of the first step, and `step` counts from 0.
+
+    Under `constraints` the bound is that of `mean`, and `values` are what the policy earns. It may be random.
+    A shadow price is the change in `mean` for each unit by which its constraint's binding limit rises.
     """
 
     policy: TablePolicy
@@ -44,6 +49,11 @@ class Solution(Result):
     drawing: Drawing
     source: ModelSource | None
     arrays: Arrays = field(default_factory=dict)  # maximised, like the policy's own
+    measures: dict[str, float | None] = field(default_factory=dict)  # from the start, like `mean`
+    constraints: dict[str, tuple[float | None, float | None]] = field(default_factory=dict)
+    shadow_prices: dict[str, float] = field(default_factory=dict)
+    timed: bool = False  # the model has durations or rates, so averages are for each unit of time
+    find_time_shares: Callable[[], Floats] | None = None
 
     @property
     def states(self) -> Labels:
@@ -61,15 +71,33 @@ class Solution(Result):
             raise InputError("only a solution with average=True has a bias.")
         return signed(self.arrays["bias"], self.policy.cost)
 
+    @property
+    def measure_values(self) -> Arrays:
+        """Each measure from each state, in the order of `states`."""
+        by_name = unnest("measures", self.arrays)
+        return {name: by_name[name] for name in self.measures}
+
+    @functools.cached_property
+    def time_shares(self) -> Floats:
+        """For the average criterion: the long-run share of time in each state, or stationary distribution."""
+        if "time_shares" in self.arrays:
+            return self.arrays["time_shares"]
+        if self.find_time_shares is None:
+            raise InputError("this solution has no shares of time. Solve the model with average=True.")
+        return self.find_time_shares()
+
+    def time_share(self, state: Label) -> float:
+        return float(self.time_shares[self.states.index(state, "state")])
+
     def value(self, state: Label, step: int = 0) -> float:
         values = self.arrays["stage_values"][step] if self._differs_at(step) else self.policy.value
         assert values is not None
-        return signed(float(values[self.states.index(state, "state")]), self.policy.cost)
+        return signed(self.states.interpolate(values, state, "state"), self.policy.cost)
 
     def q(self, state: Label, action: Label, step: int = 0) -> float:
         """The value of taking an action once and the best ones after it, or a terminal state's own."""
         index = self.policy.actions.index(action, "action")
-        if self.policy.chosen[self.states.index(state, "state")] < 0:
+        if self.states.interpolate(self.policy.chosen < 0, state, "state") == 1:
             return self.value(state, step)
         if (allowed := list(self.policy.probabilities(state))).count(self.policy.actions[index]) == 0:
             choices = ", ".join(map(short_repr, allowed[:12]))
@@ -82,9 +110,15 @@ class Solution(Result):
         """Every action that the bound cannot tell from the best.
 
         At discount 1 that includes steps round a free loop, which are harmless unless they go on for ever.
+        Under constraints it is the actions that the policy draws from.
         """
-        policy, index = self.policy_at(step), self.states.index(state, "state")
+        policy = self.policy_at(step)
+        if isinstance(policy, GridPolicy):
+            policy, state = policy.table_at([state]), 0
+        index = policy.states.index(state, "state")
         rows = slice(*policy.state_start[index : index + 2])
+        if self.constraints and policy.probability is not None:
+            return policy.actions.take(policy.action[rows][policy.probability[rows] > 0])
         q, best = policy.q[rows], policy.q[rows].max(initial=-math.inf)
         margin = 2 * self.error_bound + 1e-14 * abs(best) if math.isfinite(best) else 0.0
         return policy.actions.take(policy.action[rows][~(q < best - margin)])
@@ -94,44 +128,69 @@ class Solution(Result):
         if not self._differs_at(step):
             return self.policy
         from qrover.planning.bellman import q_values
+        from qrover.planning.constrained import RandomChoices
 
         first, values = self.policy, self.arrays["stage_values"]
         next_values = values[step + 1] if step + 1 < len(values) else self.arrays["final_values"]
         model = Dynamics(**unnest("model", self.arrays))
         q = q_values(model, self.settings.discount or 0.0, next_values)
         chosen = np.where(first.chosen >= 0, first.state_start[:-1] + self.arrays["stage_choices"][step], -1)
-        return TablePolicy(
+        chances = None
+        if random := unnest("random", self.arrays):
+            chances = RandomChoices(**random).chances(first.state_start, chosen, step)
+        return type(first)(
             first.states,
             first.actions,
             first.state_start,
             first.action,
             q,
-            chosen,
+            None if random else chosen,
+            probability=chances,
             value=values[step],
             cost=first.cost,
         )
 
+    def stationary_policy(self) -> TablePolicy:
+        """The policy, unless it changes with the step."""
+        choices = self.arrays.get("stage_choices")
+        if choices is not None and ((choices != choices[0]).any() or len(self.arrays.get("random/row", ()))):
+            raise InputError(
+                "This solution's actions change with the step, so only its model can value it: give "
+                f"horizon={len(choices)}. To follow its first step throughout, give its .policy."
+            )
+        return self.policy
+
+    def check_horizon(self, horizon: int) -> None:
+        if horizon != self.settings.horizon:
+            raise InputError(f"the solution is for a horizon of {self.settings.horizon:,}, not {horizon:,}.")
+
     def to_frame(self) -> "pl.DataFrame":
-        """A row for each state: `state`, `action` and `value`. With a horizon, for each `step` too."""
+        """A row for each state: `state`, `action`, `value` and any measures.
+
+        With a horizon there is one for each `step` too. Under constraints there is one for each action that
+        the policy may draw, with its `probability`.
+        """
         import polars as pl
 
         if "stage_values" not in self.arrays:
-            frame = self.policy.to_frame()
-            return (
-                frame.with_columns(pl.Series(_unused_name("bias", frame), self.bias))
-                if self.settings.average
-                else frame
-            )
-        frames = [self.policy_at(step).to_frame() for step in range(len(self.arrays["stage_values"]))]
+            bias = {"bias": self.bias} if self.settings.average else {}
+            return _policy_frame(self.policy, bias, self.measure_values)
+        frames = [_policy_frame(self.policy_at(step)) for step in range(len(self.arrays["stage_values"]))]
         name = _unused_name("step", frames[0])
         return pl.concat(
             frame.select(pl.lit(step).alias(name), pl.all()) for step, frame in enumerate(frames)
         )
 
     def tables(self) -> dict[str, "pl.DataFrame"]:
-        entries = (self.settings.horizon or math.inf) * len(self.states)
-        by_step = {"policy_by_step": self.to_frame()} if entries <= MOST_ROWS_BY_STEP else {}
-        return {"policy": self.policy.to_frame(), **by_step}
+        import polars as pl
+
+        tables = {"policy": _policy_frame(self.policy, self.measure_values)}
+        if (self.settings.horizon or math.inf) * len(self.states) <= MOST_ROWS_BY_STEP:
+            tables["policy_by_step"] = self.to_frame()
+        if self.find_time_shares or "time_shares" in self.arrays:
+            states = self.states.to_columns("state", taken=["time_share"])
+            tables["time_shares"] = pl.DataFrame(states | {"time_share": self.time_shares})
+        return tables
 
     def to_record(self) -> Record:
         result = {
@@ -143,16 +202,22 @@ class Solution(Result):
             "error_bound": self.error_bound if self.error_bound < math.inf else None,
             "sweeps": self.sweeps,
         }
+        optional = {"measures": self.measures, "shadow_prices": self.shadow_prices, "timed": self.timed}
+        limits = (
+            {"constraints": {name: list(x) for name, x in self.constraints.items()}}
+            if self.constraints
+            else {}
+        )
         return Record(
             kind="solve",
             problem=self.problem,
-            settings=self.settings.as_dict(),
-            result=result,
+            settings=self.settings.as_dict() | limits,
+            result=result | {name: x for name, x in optional.items() if x},
             answer=self._answer(),
             policy=self.policy,
             history=self.history,
-            arrays=self.arrays,
-            invocation=Invocation(given=tuple(self.settings.changed()), model=self.source),
+            arrays=self.arrays | ({"time_shares": self.time_shares} if self.find_time_shares else {}),
+            invocation=Invocation(given=(*self.settings.changed(), *limits), model=self.source),
             drawing=self.drawing,
         )
 
@@ -172,7 +237,14 @@ class Solution(Result):
             drawing=record.drawing,
             source=record.invocation.model,
             arrays=record.arrays,
+            measures=record.result.get("measures", {}),
+            constraints={name: tuple(x) for name, x in record.settings.get("constraints", {}).items()},
+            shadow_prices=record.result.get("shadow_prices", {}),
+            timed=record.result.get("timed", False),
         )
+
+    def __str__(self) -> str:
+        return self._answer()
 
     def __repr__(self) -> str:
         return (
@@ -183,7 +255,9 @@ class Solution(Result):
         settings, values = self.settings, self.policy.state_values()
         aim = "for the long-run average" if settings.average else f"at discount {settings.discount:.12g}"
         aim += f" over {settings.horizon:,} steps" if settings.horizon else ""
-        verb, each = "costs" if self.policy.cost else "earns", " a step" if settings.average else ""
+        aim += " for each unit of time" * (self.timed and not settings.average)
+        verb = "costs" if self.policy.cost else "earns"
+        each = (" for each unit of time" if self.timed else " a step") * settings.average
         low, high = (_format_value(x, self.error_bound) for x in (values.min(), values.max()))
         infinite = int(np.count_nonzero(~np.isfinite(values)))
         if low == high and not infinite:
@@ -197,10 +271,43 @@ class Solution(Result):
             first = short_repr(self.states[np.isfinite(values).argmin()])
             which = f"State {first} has" if infinite == 1 else f"{infinite:,} states, such as {first}, have"
             every = f"{which} no finite value. Every other value"
-        return (
-            f"The best policy for {self.problem} {aim} {verb} {worth}. "
-            f"{every} is within {_rounded_up(self.error_bound)} of the optimum."
+        every, within = ("That", " within the constraints") if self.constraints else (every, "")
+        grid = f" on the grid of {' and '.join(self.states.grid)}" * bool(self.states.grid)
+        headline = (
+            f"The best policy for {self.problem} {aim}{within} {verb} {worth}. "
+            f"{every} is within {_rounded_up(self.error_bound)} of the optimum{grid}."
         )
+        caveat = ["The bound is for the grid: a finer one shows how much it matters."] * bool(grid)
+        return "\n".join(
+            [headline, *map(self._measure_sentence, self.measures), *self._randomness(), *caveat]
+        )
+
+    def _measure_sentence(self, name: str) -> str:
+        value, values = self.measures[name], self.measure_values[name]
+        ends = [values.min(), values.max()] if value is None else [value]
+        sentence = f"Its {name} is {' to '.join(_format_value(x, 1e-12) for x in ends)}"
+        if name not in self.constraints:
+            return f"{sentence}{', by state' * (value is None)}."
+        if not (price := self.shadow_prices[name]):
+            return f"{sentence}, and the constraint on it does not bind."
+        highest, what = (price > 0) != self.policy.cost, "cost" if self.policy.cost else "value"
+        return (
+            f"{sentence}, the {'most' if highest else 'least'} allowed. For each unit more, the {what} "
+            f"{'rises' if price > 0 else 'falls'} by {abs(price):,.4g}."
+        )
+
+    def _randomness(self) -> list[str]:
+        if self.policy.probability is None:
+            return []
+        if random := unnest("random", self.arrays):
+            steps = len(np.unique(random["step"]))
+            return [f"It chooses at random in some states, at {counted(steps, 'step')}."] * bool(steps)
+        states = self.policy.random_states()
+        choices = self.policy.probabilities(self.states[states[0]]) if len(states) else {}
+        shares = " and ".join(f"{short_repr(x)} ({100 * p:.3g}%)" for x, p in choices.items() if p)
+        where = "With" if self.states.columns else "In state"
+        more = f", and likewise in {counted(len(states) - 1, 'more state')}" * (len(states) > 1)
+        return [f"{where} {self.states.describe(x)} it draws from {shares}{more}." for x in states[:1]]
 
     def _differs_at(self, step: int) -> bool:
         """Whether a step has its own policy and values, which only the later ones of a horizon do."""
@@ -222,13 +329,34 @@ class PolicyValues:
     values: Floats
     mean: float | None  # from the model's start, if it has one
     error_bound: float
+    measures: dict[str, float | None] = field(default_factory=dict)  # from the start, like `mean`
+    measure_values: Arrays = field(default_factory=dict)  # from each state
 
     def value(self, state: Label) -> float:
-        return float(self.values[self.states.index(state, "state")])
+        return self.states.interpolate(self.values, state, "state")
 
     def __repr__(self) -> str:
         start = "" if self.mean is None else f", {self.mean:.6g} from the start"
         return f"<PolicyValues: {len(self.states):,} states{start}, error bound {self.error_bound:.2g}>"
+
+
+def _policy_frame(policy: TablePolicy, *by_state: Arrays) -> "pl.DataFrame":
+    """The policy's own frame with more columns. A random one gets a row for each action that it may take."""
+    import polars as pl
+
+    frame = policy.to_frame()
+    for name, values in (item for columns in by_state for item in columns.items()):
+        frame = frame.with_columns(pl.Series(_unused_name(name, frame), values))
+    if policy.probability is None:
+        return frame
+    states, actions, chances = policy.choices()
+    ends = np.flatnonzero(policy.chosen < 0)
+    order = np.append(states, ends).argsort(kind="stable")
+    states, actions = np.append(states, ends)[order], np.append(actions, -np.ones_like(ends))[order]
+    chance = pl.Series(_unused_name("probability", frame), np.append(chances, np.ones(len(ends)))[order])
+    return frame[states].with_columns(
+        *policy.actions.to_columns("action", actions, taken=["state", "value"]).values(), chance
+    )
 
 
 def _unused_name(name: str, frame: "pl.DataFrame") -> str:
