@@ -69,4 +69,5 @@ def test_the_reservoir_keeps_its_promise_at_a_price(example, capsys):
     main(["evaluate", "run", model, "--episodes", "500", "--horizon", "52", "--json"])
     printed = json.loads(capsys.readouterr().out)
     assert printed["quantiles"]["0.05"] < printed["mean"] < printed["quantiles"]["0.95"]
-    assert 0 < printed["measures"]["short"]["mean"] < 0.02 * 52
+    exact = qr.evaluate(qr.load("run"), names["reservoir"](51), discount=1, horizon=52).measures["short"]
+    assert printed["measures"]["short"]["low"] < exact < printed["measures"]["short"]["high"]

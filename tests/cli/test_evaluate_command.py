@@ -57,7 +57,9 @@ def test_a_run_finds_its_workbook_of_several_sheets_again(verb, table, flags, ca
     assert f"qrover {verb} {path} " in (tmp_path / "run" / "report.html").read_text()
 
 
-def test_a_plan_that_changes_with_the_step_is_not_played_as_its_first(capsys, tmp_path):
+def test_a_plan_that_changes_with_the_step_is_played_over_its_horizon(capsys, tmp_path):
     result(capsys, "solve", "forest", "--discount", 1, "--horizon", 3, "--out", tmp_path)
-    assert main(["evaluate", str(tmp_path), "--episodes", "2"]) == 2
+    exact, played = (result(capsys, "evaluate", tmp_path, *more) for more in ([], ["--episodes", 5000]))
+    assert played["low"] < exact["mean"] < played["high"]
+    assert main(["evaluate", str(tmp_path), "--episodes", "2", "--discount", "1"]) == 2
     assert "--horizon 3" in capsys.readouterr().err

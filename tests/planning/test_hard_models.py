@@ -227,7 +227,7 @@ def test_a_stalled_linear_solve_costs_only_time(factorised_up_to, monkeypatch):
     monkeypatch.setattr(
         linear,
         "bicgstab",
-        lambda multiply, r, accuracy, move: linear.IterativeSolution(0 * r, 50, converged=False),
+        lambda multiply, r, *rest: linear.IterativeSolution(0 * r, 50, converged=False),
     )
     monkeypatch.setattr(linear, "FACTORISED_UP_TO", factorised_up_to)
     assert qr.solve(maze(16), 0.99).values == pytest.approx(expected, abs=2e-6)

@@ -5,7 +5,12 @@ import numpy as np
 import pytest
 from scipy import sparse
 
+import qrover as qr
+from benchmarks.modelling import three_queues
+from qrover.planning.graph import policy_chain
 from qrover.planning.linear import MarkovChain, Preconditioner, recurrent_states
+from qrover.planning.multigrid import Multigrid
+from qrover.planning.occupancy import transition_matrix
 
 
 @pytest.mark.parametrize(
@@ -33,3 +38,26 @@ def test_only_a_loop_with_no_way_out_is_a_trap():
 def test_a_chain_loads_no_compiler():
     code = "import sys, qrover.planning.linear; print('numba' in sys.modules, 'scipy' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False False\n"
+
+
+@pytest.mark.parametrize("discount", [0.999, 1 - 1e-7])
+def test_multigrid_solves_a_slow_chain_in_few_iterations(discount):
+    dynamics = qr.MDP.from_pairs(*three_queues("tandem", 24)[:4]).dynamics
+    rows, b = dynamics.first_rows() + 7, np.random.default_rng(0).normal(size=24**3)
+    found = Multigrid().solve(dynamics, rows, discount, b, 1e-6)
+    assert found.converged
+    assert found.iterations < 30
+    assert found.x - discount * (transition_matrix(policy_chain(dynamics, rows)) @ found.x) == pytest.approx(
+        b, abs=1e-5
+    )
+
+
+@pytest.mark.parametrize("kind", ["tandem", "classes"])
+def test_the_way_of_large_models_gives_the_same_average(kind, monkeypatch):
+    mdp = qr.MDP.from_pairs(*three_queues(kind, 30)[:4])
+    usual = qr.solve(mdp, average=True)
+    for module in ("policy_evaluation", "accelerated", "end_components"):
+        monkeypatch.setattr(f"qrover.planning.{module}.MULTIGRID_FROM", 1000)
+    large = qr.solve(mdp, average=True)
+    assert large.values == pytest.approx(usual.values, abs=2e-6)
+    assert large.time_shares == pytest.approx(usual.time_shares, abs=1e-6)

@@ -27,7 +27,12 @@ from qrover.planning.graph import (
 )
 from qrover.planning.iteration import LARGE_FROM, keep_proper
 from qrover.planning.linear import DENSE_UP_TO
-from qrover.planning.policy_evaluation import SAVE_MEMORY_FROM, PolicyEvaluator, policy_residual
+from qrover.planning.policy_evaluation import (
+    MULTIGRID_FROM,
+    SAVE_MEMORY_FROM,
+    PolicyEvaluator,
+    policy_residual,
+)
 from qrover.planning.sweeper import Sweeper
 
 SLOW_RATE = 0.85  # where an evaluation sweep leaves more of the residual than this, a linear solve is quicker
@@ -41,6 +46,7 @@ FULL_SWEEP_EVERY = 6  # Gauss-Seidel sweeps; the others follow the rows that the
 MAX_COMPONENT_SWEEPS, MAX_COMPONENT_STEPS = 200, 200_000
 SWEEPS_IN_A_BATCH = 2 * FULL_SWEEP_EVERY  # of a whole model, between two looks at the progress
 MAX_BATCHES = 30
+MOST_REORDERED = 50_000_000  # transitions, since those sweeps work on a copy of the model
 
 
 def adaptive_policy_iteration(
@@ -49,12 +55,14 @@ def adaptive_policy_iteration(
     heuristic: Floats | None = None,
     direct: bool = False,
     components: StrongComponents | None = None,
+    evaluator: PolicyEvaluator | None = None,
 ) -> Iterator[None]:
     """Modified policy iteration while the chain mixes well, and then policy iteration by linear solves.
 
     At discount 1 the sweeper must hold a proper policy, and it keeps one. Give a `heuristic` if the values
     say nothing yet: that policy is then evaluated first, and the heuristic rises the way that it goes.
-    `components` are the model's own, if they are known.
+    `components` are the model's own, if they are known. An `evaluator` may come from a model with the same
+    transitions, along with what it has learned of them.
     """
     proper_rows = sweeper.arrays().rows.copy() if sweeper.discount == 1 else None
     if components and components.all_small and sweeper.state_count >= LARGE_FROM:
@@ -79,7 +87,11 @@ def adaptive_policy_iteration(
     if _is_solved(sweeper, target):
         return
     rows, heuristic = _break_ties_towards_best(sweeper) if slow else (sweeper.arrays().rows.copy(), heuristic)
-    yield from _policy_iteration_with_restarts(sweeper, target, rows, heuristic, direct, components)
+    evaluator = evaluator or PolicyEvaluator(sweeper.dynamics, sweeper.discount, direct)
+    evaluator.discount = sweeper.discount
+    yield from _policy_iteration_with_restarts(
+        sweeper, evaluator, target, rows, heuristic, direct, components
+    )
 
 
 def _is_solved(sweeper: Sweeper, target: float) -> bool:
@@ -130,6 +142,7 @@ def _break_ties_towards_best(sweeper: Sweeper) -> tuple[Indices, Floats | None]:
 
 def _policy_iteration_with_restarts(
     sweeper: Sweeper,
+    evaluator: PolicyEvaluator,
     target: float,
     rows: Indices,
     heuristic: Floats | None,
@@ -137,7 +150,6 @@ def _policy_iteration_with_restarts(
     components: StrongComponents | None,
 ) -> Iterator[None]:
     """Inexact policy iteration, which starts again from a better guess whenever it stalls."""
-    evaluator = PolicyEvaluator(sweeper.dynamics, sweeper.discount, direct)
     # The wait grows, so that a bad guess cannot come back for ever. A small model may need no guess at all.
     first_wait = max(STALLED_AFTER, min(LARGE_FROM // sweeper.state_count, 4 * STALLED_AFTER))
     for wait in itertools.count(first_wait):
@@ -168,15 +180,20 @@ def _inexact_policy_iteration(
     """Policy iteration with rough linear solves, made finer whenever a round brings no progress."""
     dynamics, states = sweeper.dynamics, sweeper.state_count
     share, least_residual, highest_total, idle, exact, seen = 0.01, math.inf, -math.inf, 0, False, set()
-    may_gauss_seidel = states >= LARGE_FROM and len(dynamics.next_state) < SAVE_MEMORY_FROM
+    may_gauss_seidel = states >= LARGE_FROM and len(dynamics.next_state) < MOST_REORDERED
+    is_light, creeping = len(dynamics.next_state) < SAVE_MEMORY_FROM, 0
     while idle < PATIENCE:
         values, residual = sweeper.arrays().values, policy_residual(sweeper, rows)
-        rough = max(target / 4, sweeper.residual * min(share, sweeper.changed_actions / states))
+        dear = states >= MULTIGRID_FROM and not evaluator.was_easy  # each digit then costs more than a sweep
+        part = 2 * share if dear else min(share, sweeper.changed_actions / states)
+        rough = max(target / 4, sweeper.residual * part)
         accuracy = max(sweeper.rounding / 16, 0.0 if exact else rough)
         heuristic = sweeper.arrays().new_values if heuristic is None else heuristic
         values += evaluator.solve(rows, residual, accuracy, heuristic)
         # Where solves are dear and the policy has far to go, Gauss-Seidel sweeps save most of them.
-        if may_gauss_seidel and not evaluator.was_easy and sweeper.changed_actions > states / 10:
+        # So they do where a few changes move through a large model, by one layer of states for each solve.
+        far_to_go = (is_light and sweeper.changed_actions > states / 10) or (dear and creeping >= 2)
+        if may_gauss_seidel and not evaluator.was_easy and far_to_go:
             values, may_gauss_seidel = gauss_seidel(dynamics, sweeper.discount, values, target), False
         sweeper.load(values, rows)
         sweeper.sweep()
@@ -185,6 +202,7 @@ def _inexact_policy_iteration(
         if _is_solved(sweeper, target):
             return
         rows, heuristic, progress = sweeper.arrays().rows.copy(), None, sweeper.residual < least_residual / 2
+        creeping = creeping + 1 if not progress and 0 < sweeper.changed_actions < states / 10 else 0
         # Where the solves fail, values can creep up for ever. So a rise counts only with a new policy.
         if not progress and total > highest_total + sweeper.rounding * states:
             progress = (fingerprint := zlib.crc32(rows.data)) not in seen

@@ -23,8 +23,10 @@ from qrover.planning.graph import (
     take_rows,
 )
 from qrover.planning.plan import TOLERANCE, SolverOptions
+from qrover.planning.policy_evaluation import MULTIGRID_FROM, PolicyEvaluator
 
 FIRST_HORIZON, LONGEST_HORIZON = 1e4, 1e14  # 1 / (1 - γ), in the discounted models that stand for the average
+LARGE_FIRST_HORIZON = 1e9
 
 
 class EndComponents(NamedTuple):
@@ -168,7 +170,9 @@ def _improve_bias(inner: Dynamics, group: Indices, options: SolverOptions) -> It
     """
     by_sweeps = options.method in ("value_iteration", "q_iteration")
     bias, horizon, least_error, idle = np.zeros(len(group)), FIRST_HORIZON, math.inf, 0
-    finest = options.tolerance / 4
+    finest, evaluator = options.tolerance / 4, None
+    if len(group) >= MULTIGRID_FROM:  # each round then costs many slow solves, so the early ones are left out
+        horizon, evaluator = LARGE_FIRST_HORIZON, PolicyEvaluator(inner, 1.0)
 
     def group_max(by_state: Floats) -> Floats:
         out = np.full(len(group), -np.inf)
@@ -198,7 +202,10 @@ def _improve_bias(inner: Dynamics, group: Indices, options: SolverOptions) -> It
         else:
             model = model._replace(reward=model.reward - model.for_rows(np.where(rough, gain, change)))
             sweeper = options.sweeper(model, 1 - 1 / horizon, use_span=True)
-            for _ in adaptive_policy_iteration(sweeper, max(finest / 16, largest_error / horizon / 10)):
+            if evaluator:
+                evaluator.potential = bias
+            target = max(finest / 16, largest_error / horizon / 10)
+            for _ in adaptive_policy_iteration(sweeper, target, evaluator=evaluator):
                 pass
             bias, horizon = bias + sweeper.arrays().values, min(100 * horizon, LONGEST_HORIZON)
         bias -= bias[group]

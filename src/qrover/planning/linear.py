@@ -73,7 +73,7 @@ def solve_linear_system(
         raise np.linalg.LinAlgError(str(error)) from error
 
 
-def _move(x: Floats, r: Floats, length: float, direction: Floats, image: Floats) -> float:
+def move_along(x: Floats, r: Floats, length: float, direction: Floats, image: Floats) -> float:
     """Move x along a direction, and its residual r against A times that direction. Gives the norm of r."""
     x += length * direction
     r -= length * image
@@ -85,12 +85,12 @@ def bicgstab(
     r: Floats,
     accuracy: float,
     max_iterations: float = math.inf,
-    move: Callable[[Floats, Floats, float, Floats, Floats], float] = _move,
+    move: Callable[[Floats, Floats, float, Floats, Floats], float] = move_along,
 ) -> IterativeSolution:
     """Solve A x = r by BiCGSTAB, in the symbols of van der Vorst (1992). This uses up `r`.
 
     `multiply(x, out)` puts A x in `out`. `accuracy` is for the largest entry of the residual, which is what
-    the error bounds need. SciPy's version watches the Euclidean norm. `move` may be a compiled `_move`.
+    the error bounds need. SciPy's version watches the Euclidean norm. `move` may be a compiled `move_along`.
     """
     scale = _max_norm(r)
     if not accuracy < scale < math.inf:

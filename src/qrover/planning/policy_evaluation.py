@@ -3,6 +3,7 @@
 No linear solve is trusted. Each solution is put through a sweep, and only the sweep gives an error bound.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -19,9 +20,12 @@ from qrover.planning.bellman import chosen_values, expected_value
 from qrover.planning.dispatch import run_kernel
 from qrover.planning.graph import inverse_permutation, policy_chain, strong_components, take_rows
 from qrover.planning.linear import IterativeSolution, SparseEntries
+from qrover.planning.multigrid import Multigrid
 from qrover.planning.sweeper import Sweeper
 
 SAVE_MEMORY_FROM = 10_000_000  # transitions
+MULTIGRID_FROM = 200_000  # states; for fewer, compiling it costs more than it saves
+SLOW_ITERATIONS = 25  # of BiCGSTAB, after which multigrid is tried
 MAX_STALLS = 2  # of BiCGSTAB, before it is no longer tried
 EASY_ITERATIONS = 10  # after a solve that took more, the next one compares its two orders of the states
 IN_CACHE_UP_TO = 50_000  # transitions, which stay in the cache however they are scattered
@@ -68,6 +72,9 @@ class PolicyEvaluator:
         self.was_easy = False  # whether the last iterative solve took few iterations
         self._stalls = MAX_STALLS if direct else 0
         self._heuristic_wins, self._order_has_failed = 0, False
+        self._multigrid = Multigrid() if dynamics.state_count >= MULTIGRID_FROM else None
+        self._is_slow = False  # whether the incomplete factors have proved so
+        self.potential: Floats | float = 0.0  # for a residual MDP, the values that it has had taken out
 
     def evaluate(self, sweeper: Sweeper, rows: Indices) -> None:
         """Bring the sweeper to a policy's values, to within rounding, and sweep from them."""
@@ -114,7 +121,16 @@ class PolicyEvaluator:
     ) -> Iterator[IterativeSolution]:
         if self._stalls >= MAX_STALLS and transitions <= linear.FACTORISED_UP_TO:
             return
-        for order in self._orders(model, rows, heuristic, transitions):
+        orders = functools.cache(lambda: self._orders(model, rows, heuristic, transitions))
+        if self._multigrid and not self._is_slow:
+            found = self._bicgstab(model, rows, orders()[0], b, accuracy, transitions, SLOW_ITERATIONS)
+            self.was_easy = found.converged and found.iterations <= EASY_ITERATIONS
+            yield found
+            self._is_slow = True
+        if self._multigrid:
+            yield self._multigrid.solve(model, rows, self.discount, b, accuracy / 2, _move)
+            self._multigrid = None
+        for order in orders():
             found = self._bicgstab(model, rows, order, b, accuracy, transitions)
             self.was_easy = found.converged and found.iterations <= EASY_ITERATIONS
             yield found
@@ -128,7 +144,7 @@ class PolicyEvaluator:
         a policy that drifts towards a goal, and depth-first order suits one with few, long cycles.
         """
         component, depth_first = strong_components(*_outcome_ranges(model, rows), model.next_state)
-        falling = np.argsort(-heuristic)
+        falling = np.argsort(-(heuristic + self.potential))
         component_rank = inverse_permutation(depth_first)[component[falling]].astype(np.int64)
         # Sorting keys that carry their own place is a stable argsort, and several times quicker.
         by_component = np.sort(component_rank << 32 | np.arange(len(rows))) & 0xFFFFFFFF
@@ -144,7 +160,14 @@ class PolicyEvaluator:
         return orders[::-1] if by_search < by_heuristic / 2 else orders
 
     def _bicgstab(
-        self, model: Dynamics, rows: Indices, order: Indices, b: Floats, accuracy: float, transitions: int
+        self,
+        model: Dynamics,
+        rows: Indices,
+        order: Indices,
+        b: Floats,
+        accuracy: float,
+        transitions: int,
+        max_iterations: float = math.inf,
     ) -> IterativeSolution:
         """BiCGSTAB, preconditioned on both sides by the incomplete factors."""
         states, steps = len(b), len(b) + transitions
@@ -170,7 +193,7 @@ class PolicyEvaluator:
             return run_kernel(_move, states, x, r, length, direction, image)
 
         run_kernel(_solve_lower, steps, factors, residual)
-        found = linear.bicgstab(multiply, residual, accuracy / 2, move=move)
+        found = linear.bicgstab(multiply, residual, accuracy / 2, max_iterations, move)
         run_kernel(_solve_upper, steps, factors, found.x, scratch)
         found.x[order] = scratch
         return found
