@@ -20,7 +20,7 @@ from benchmarks.harness import print_table, run_parts, run_python
 from benchmarks.solving_models import pairs
 
 MDPAX_SWEEPS = {3: None, 4: 20, 5: 3}  # the larger ones are timed for a few sweeps
-HIGHS_SECONDS = 240
+HIGHS_SECONDS = 120
 
 
 def perishable_stock(life):

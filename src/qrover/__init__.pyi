@@ -11,9 +11,11 @@ from .api.evaluate_policy import evaluate_policy as evaluate_policy
 from .api.evaluate_policy import greedy_policy as greedy_policy
 from .api.export import export as export
 from .api.fit import fit as fit
+from .api.fit_reward import fit_reward as fit_reward
 from .api.load import load as load
 from .api.results.comparison import Comparison as Comparison
 from .api.results.fit import Fit as Fit
+from .api.results.reward import RewardFit as RewardFit
 from .api.results.run import Run as Run
 from .api.results.solution import PolicyValues as PolicyValues
 from .api.results.solution import Solution as Solution
@@ -37,6 +39,8 @@ from .core.labels import Labels as Labels
 from .core.progress import Progress as Progress
 from .envs.rollout import Transition as Transition
 from .envs.score import Score as Score
+from .feedback.comparisons import Clip as Clip
+from .feedback.reward_model import RewardModel as RewardModel
 from .logs.log import Log as Log
 from .mdp.model import MDP as MDP
 from .offline.empirical import estimate_model as estimate_model

@@ -31,7 +31,13 @@ MOST_TABLE_ENTRIES = 20_000_000
 MOST_STATES_PLANNED = 50_000
 MOST_COMBINATIONS = 100_000  # of observations with several parts; beyond it, a network generalises better
 # The keywords of `train` that only some methods take, though they are not settings.
-OPTIONS = {"features": "feature function", "init": "init", "schedule": "learning rate as a function"}
+OPTIONS = {
+    "features": "feature function",
+    "init": "init",
+    "schedule": "learning rate as a function",
+    "preferences": "preferences",
+}
+PREFERENCE_KEYWORDS = ("judge", "answers", "comparisons", "clip_steps")
 PROBLEM_KEYWORDS = ("env_kwargs", "vary", "eval_env", "eval_env_kwargs")  # these concern the simulators
 
 
@@ -64,6 +70,7 @@ class Method:
     tabular: bool = False
     actions: Callable[[Space], str | None] = _needs_listed  # why it cannot take a space, if it cannot
     images: bool = True
+    relabels: bool = False  # it keeps its steps, and so can learn from a reward that changes
     defaults: Callable[[Simulator], Mapping[str, object]] = lambda simulator: {}  # that suit a simulator
 
     @property
@@ -83,7 +90,8 @@ class Method:
         """Why it cannot learn the simulator with these `OPTIONS`, if it cannot."""
         observations, actions = simulator.observations, simulator.actions
         for option in sorted(options):
-            if not self.network and (self.tabular or option != "features"):
+            takes = self.network or (option == "features" and not self.tabular)
+            if not (self.relabels if option == "preferences" else takes):
                 return f"takes no {OPTIONS[option]}"
         if objection := self.actions(actions):
             return objection
@@ -105,10 +113,11 @@ class Method:
 # These learners are imported only when they are chosen, as their modules load Numba or JAX.
 
 
-def _table(*arguments: Any) -> Learner:
+def _table(simulator: Simulator, *arguments: Any) -> Learner:
     from qrover.agents.tabular.learner import TabularLearner
+    from qrover.agents.tabular.relabelling import RelabellingTabularLearner
 
-    return TabularLearner(*arguments)
+    return (RelabellingTabularLearner if simulator.wrapper else TabularLearner)(simulator, *arguments)
 
 
 def _linear_q(*arguments: Any, **features: Any) -> Learner:
@@ -125,9 +134,12 @@ def _compiled_dqn(*arguments: Any) -> Learner:
 
 # In the order of preference.
 METHODS = {
-    **{name: Method(settings, _table, tabular=True) for name, settings in TABLE_METHODS.items()},
-    "dqn": Method(DQNSettings, DQN, defaults=DQNSettings.defaults_for),
-    "sac": Method(SACSettings, SAC, actions=_needs_bounded, images=False),
+    **{
+        name: Method(settings, _table, tabular=True, relabels=True)
+        for name, settings in TABLE_METHODS.items()
+    },
+    "dqn": Method(DQNSettings, DQN, relabels=True, defaults=DQNSettings.defaults_for),
+    "sac": Method(SACSettings, SAC, actions=_needs_bounded, images=False, relabels=True),
     "ppo": Method(PPOSettings, PPO, actions=lambda actions: None, defaults=PPOSettings.defaults_for),
     "reinforce": Method(ReinforceSettings, Reinforce, actions=lambda actions: None),
     "linear_q": Method(LinearQSettings, _linear_q),
@@ -205,6 +217,8 @@ def _suits(name: str, simulator: Simulator, options: Collection[str]) -> bool:
     if "features" in options and not METHODS[name].network:
         return True
     if name == "dqn":  # one output for each combination of many parts learns each of them apart
+        if "preferences" in options:
+            return True
         return "features" not in options and (len(actions.sizes) == 1 or actions.count <= MOST_JOINT_ACTIONS)
     if METHODS[name].network:
         return not ("features" in options and actions.listed)

@@ -14,11 +14,12 @@ if TYPE_CHECKING:
     from qrover.api.live_bandit import Bandit
     from qrover.api.results.comparison import Comparison
     from qrover.api.results.fit import Fit
+    from qrover.api.results.reward import RewardFit
     from qrover.api.results.run import Run
     from qrover.api.results.simulation import Simulation
     from qrover.api.results.solution import Solution
 
-SavedResult: TypeAlias = "Solution | Fit | Run | Comparison | Simulation | Agent | Bandit"
+SavedResult: TypeAlias = "Solution | Fit | Run | Comparison | Simulation | Agent | Bandit | RewardFit"
 
 
 def load(path: str | os.PathLike[str]) -> SavedResult:
@@ -59,4 +60,8 @@ def _from_record(record: Record) -> SavedResult:
             from qrover.api.live_bandit import Bandit
 
             return Bandit.from_record(record)
+        case "reward":
+            from qrover.api.results.reward import RewardFit
+
+            return RewardFit.from_record(record)
     raise Newer

@@ -30,6 +30,7 @@ class CodeKeyword(NamedTuple):
 CODE = {
     "features": CodeKeyword("feature function", "<function>", "features"),
     "schedule": CodeKeyword("learning-rate schedule", "<function>", "learning_rate"),
+    "judge": CodeKeyword("judge", "<function>", "preferences"),
     "agent": CodeKeyword("custom agent", "<agent>", "agent"),
 }
 

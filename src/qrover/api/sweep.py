@@ -8,6 +8,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Mapping
 
+from qrover.agents.methods import PREFERENCE_KEYWORDS
 from qrover.api.problem import Problem, name_of, resolve
 from qrover.api.results.base import result_files
 from qrover.api.results.comparison import Comparison
@@ -75,6 +76,8 @@ def sweep(
     given: dict[str, object] = {"seeds": seeds, "method": method, "grid": grid, "search": search}
     given |= {"trials": trials, "seed": seed, "fresh_seeds": fresh_seeds, "steps": steps}
     given |= {"discount": discount, "env_kwargs": env_kwargs, "vary": vary, "features": features}
+    for name in settings.keys() & {"preferences", *PREFERENCE_KEYWORDS}:
+        raise InputError(f"A sweep ranks by the simulator's reward, so it takes no {name}. Use train.")
     keywords = normalised_keywords(given | settings)
     with contextlib.ExitStack() as stack:
         folder, saved = claim_folder(stack, "sweep", out, resume, overwrite)

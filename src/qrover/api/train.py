@@ -8,13 +8,14 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from qrover.agents.custom import CustomLearner, CustomSettings, TrainableAgent
 from qrover.agents.deep.network_learner import NetworkLearner, checked_schedule
 from qrover.agents.methods import (
     METHODS,
     OPTIONS,
+    PREFERENCE_KEYWORDS,
     PROBLEM_KEYWORDS,
     choose_method,
     make_learner,
@@ -31,9 +32,11 @@ from qrover.core.serialization import JsonObject, jsonable
 from qrover.core.settings import Settings, unknown_setting
 from qrover.envs.settings import WorkerSettings, ranges_as_text
 from qrover.envs.simulator import Simulator
+from qrover.feedback.comparisons import Clip
 from qrover.mdp.description import Drawing
 from qrover.policies.base import UnsavedPolicy
-from qrover.storage.folder import RunFolder, read_checkpoint
+from qrover.storage.answers import set_answers_aside
+from qrover.storage.folder import RunFolder, read_checkpoint, unused_folder
 from qrover.storage.record import Invocation, SweepInfo
 from qrover.training.history import logging_to
 from qrover.training.learner import Learner
@@ -41,6 +44,9 @@ from qrover.training.result import TrainingResult
 from qrover.training.settings import StoppingSettings, TrainSettings
 from qrover.training.trainer import Trainer
 from qrover.training.video import video_recorder
+
+if TYPE_CHECKING:
+    from qrover.api.preferences import PreferenceSetup
 
 _FINISHED = ("target", "budget", "steps", "settled")
 
@@ -62,6 +68,9 @@ def train(
     eval_env: Problem = None,
     eval_env_kwargs: Mapping[str, object] | None = None,
     select: str | None = None,
+    preferences: Callable[[Clip, Clip], object] | str | None = None,
+    comparisons: int | None = None,
+    answers: object = None,
     agent: TrainableAgent | None = None,
     workers: int = 0,
     ray: str | None = None,
@@ -88,6 +97,9 @@ def train(
     `memory=True` gives a recurrent policy, for a simulator that hides a part of its state.
     `eval_env`, with `eval_env_kwargs`, is the simulator on which the policy is chosen and scored.
     `select` names a number or flag in `info` to choose by, such as "is_success"; `target` then applies to it.
+    `preferences` learns the reward, and never looks at the simulator's. It is "browser", or a judge: a
+    function of two clips that gives 0, 1 or None. The judge is asked for so many `comparisons`. `answers`
+    is an earlier such run, or its folder, whose answers are used as well.
     `agent` is a `TrainableAgent` of your own, in place of a `method`.
     `workers` steps copies of a slow simulator in that many processes, here or on the Ray cluster at `ray`.
     With `out`, checkpoints and the result are saved there, and `resume=True` goes on from them.
@@ -106,17 +118,25 @@ def train(
     settings |= {"env_kwargs": env_kwargs or None, "vary": ranges_as_text(vary) or None}
     settings |= {"init": init, "memory": memory or None, "select": select}
     settings |= {"eval_env": eval_env, "eval_env_kwargs": eval_env_kwargs or None}
+    settings |= {"comparisons": comparisons, "answers": answers, "preferences": preferences}
+    if callable(preferences) or (preferences is None and answers is not None):
+        settings |= {"judge": preferences, "preferences": "judge" if preferences else "answers"}
     keywords = with_schedule({name: value for name, value in settings.items() if value is not None})
     with contextlib.ExitStack() as stack:
+        if preferences == "browser" and out is None and not resume:  # a person's answers are always saved
+            out = stack.enter_context(unused_folder(name_of(problem) or "preferences"))
         folder, saved = claim_folder(stack, "train", out, resume, overwrite)
+        if folder and not resume:
+            set_answers_aside(folder.path, overwrite)
         given = {*keywords, "seed"}
         if saved:
             given |= {*(saved.record.invocation.given or saved.record.settings)}
             open_ended = {"steps": None} if {"max_steps", "target"} & keywords.keys() else {}
-            keywords = saved.continued(open_ended | keywords, StoppingSettings.names())
+            keywords = saved.continued(open_ended | keywords, [*StoppingSettings.names(), "comparisons"])
         invocation = Invocation(given=tuple(sorted(given)), named=name_of(problem))
+        pool = WorkerSettings(workers=workers, ray=ray)
         job = TrainingJob.open(
-            stack, problem, keywords, invocation, WorkerSettings(workers=workers, ray=ray), called, saved
+            stack, problem, keywords, invocation, pool, called, saved, folder and folder.path
         )
         if saved and folder and (finished := job.resume(saved, folder.path, features)):
             return finished
@@ -130,12 +150,12 @@ def split_settings(keywords: Mapping[str, object], owner: str) -> tuple[TrainSet
     own = {
         name: x
         for name, x in keywords.items()
-        if name not in ("method", *PROBLEM_KEYWORDS, *OPTIONS, "agent")
+        if name not in ("method", *PROBLEM_KEYWORDS, *OPTIONS, *PREFERENCE_KEYWORDS, "agent")
     }
     common = TrainSettings.of({name: own.pop(name) for name in TrainSettings.names() if name in own}, owner)
     known = {name for each in METHODS.values() for name in each.settings.names()}
     for name in own.keys() - known:
-        others = "method", "init", "workers", "progress", "tensorboard"
+        others = "method", "init", "preferences", "comparisons", "workers", "progress", "tensorboard"
         names = [*known, *TrainSettings.names(), *PROBLEM_KEYWORDS, *others]
         raise unknown_setting(name, names, owner, "A simulator's own go in env_kwargs.")
     return common, own
@@ -160,6 +180,7 @@ class TrainingJob:
         workers: WorkerSettings | None = None,
         called: float | None = None,
         saved: SavedRun | None = None,
+        folder: Path | None = None,
     ) -> "TrainingJob":
         """`keywords` are those of `train`. `stack` closes the simulators. `saved` is a run to resume."""
         env_kwargs, vary = keywords.get("env_kwargs", {}), keywords.get("vary", {})
@@ -168,26 +189,33 @@ class TrainingJob:
         stack.enter_context(simulator).start_workers(workers or WorkerSettings())
         held_out = _eval_simulator(stack, problem, keywords, simulator, workers or WorkerSettings())
         init = None if saved else initial_source(keywords.get("init"), simulator, keywords.get("features"))
+        feedback = _preference_setup(simulator, keywords, common)
+        init = feedback.without_rewards(init) if feedback else init
         like = saved.record.policy if saved else init
         method, settings, learner = _learner(simulator, keywords, common, own, like)
-        # A learner's own way to play episodes may keep no `info`.
-        learner.eval_simulator = held_out or (simulator if common.select else None)
         if isinstance(learner, NetworkLearner):
             budget = common.steps or common.max_steps or learner.max_steps
             schedule = checked_schedule(keywords["schedule"], budget) if "schedule" in keywords else None
             if init is not None:
                 simulator.deadline.at = time.monotonic() + (common.time_limit or math.inf) / 2
-                learner.start_from(init, budget // 2)
+                with feedback.experience.recording([]) if feedback else contextlib.nullcontext():
+                    learner.start_from(init, budget // 2)
             learner.schedule = schedule  # imitation takes no steps, and so has the usual rate
+        if feedback:
+            complete = functools.partial(with_features, features=keywords.get("features"))
+            learner = feedback.around(learner, init, folder, stack, complete)
+        # A learner's own way to play episodes may keep no `info`.
+        learner.eval_simulator = held_out or (simulator if common.select else None)
         recorded = {
             "method": method,
             "env_kwargs": env_kwargs,
             "vary": vary,
             **common.as_dict(),
             **settings.as_dict(),
+            **(feedback.settings.as_dict() if feedback else {}),
             **{
                 name: as_recorded(keywords[name])
-                for name in ("init", "eval_env", "eval_env_kwargs")
+                for name in ("init", "eval_env", "eval_env_kwargs", "preferences", "answers")
                 if name in keywords
             },
             **{name: CODE[name].placeholder for name in CODE if name in keywords},
@@ -280,6 +308,18 @@ class TrainingJob:
             trainer.scored_on, run.policy, trainer.settings.seed, trainer.episode_length
         )
         return dataclasses.replace(run, record_video=recorder)
+
+
+def _preference_setup(
+    simulator: Simulator, keywords: Mapping[str, Any], common: TrainSettings
+) -> "PreferenceSetup | None":
+    if "preferences" not in keywords:
+        for name in keywords.keys() & PREFERENCE_KEYWORDS:
+            raise InputError(f'{name} goes with preferences. Give a judge, or preferences="browser".')
+        return None
+    from qrover.api.preferences import PreferenceSetup
+
+    return PreferenceSetup(simulator, keywords, common)
 
 
 def _learner(

@@ -20,6 +20,7 @@ from qrover.cli.output import print_record
 from qrover.core.errors import InputError, Interrupted
 from qrover.core.jax_cache import program_cache
 from qrover.envs.settings import WorkerSettings
+from qrover.feedback.settings import PreferenceSettings
 from qrover.training.settings import TrainSettings
 
 EXAMPLES = [
@@ -28,6 +29,7 @@ EXAMPLES = [
     "qrover train LunarLander-v3 --preset textbook --env-kwargs enable_wind=true",
     "qrover train LunarLander-v3 --vary gravity=-11.5:-8 action_delay=0:2 --sensor-noise 0.01",
     "qrover train LunarLander-v3 --env-kwargs enable_wind=true --init runs/lander",
+    "qrover train LunarLander-v3 --preferences browser --comparisons 300",
     "qrover train --out runs/pole --resume --steps 80000",
 ]
 
@@ -44,6 +46,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--tensorboard", metavar="FOLDER", help="also write the history here, for TensorBoard"
     )
     add_settings(parser, "every method", TrainSettings)
+    judge = {"metavar": "browser", "help": "learn the reward from your choices between clips, on a page"}
+    answers = {"metavar": "FOLDER", "help": "use the answers of this earlier run as well"}
+    add_settings(parser, "learning from preferences", PreferenceSettings, preferences=judge, answers=answers)
     add_settings(parser, "slow simulators", WorkerSettings)
     add_method_settings(parser)
 

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from qrover.core.errors import QroverError
 
@@ -55,6 +55,18 @@ def _pool(process: int) -> ThreadPoolExecutor:
     It is kept because starting threads anew would double the time of a Bellman sweep of a mid-sized model.
     """
     return ThreadPoolExecutor(core_count(), "qrover")
+
+
+def one_blas_thread() -> contextlib.AbstractContextManager[object]:
+    """For small matrices, on which more threads only wait for one another, and change the rounding."""
+    return _thread_controller().limit(limits=1, user_api="blas")
+
+
+@functools.cache
+def _thread_controller() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
 
 
 @contextlib.contextmanager

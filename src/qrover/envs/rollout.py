@@ -131,14 +131,14 @@ class Rollout:
         def act_and_note(moving: list[int]) -> Sequence[Action]:
             actions = act(moving)
             for env, action in zip(moving, actions, strict=True):
-                taken[env] = _copied(self.envs.observations[env]), action
+                taken[env] = copied(self.envs.observations[env]), action
             return actions
 
         for results in self.run(act_and_note, steps):
             for env, step in enumerate(results):
                 if step is not None:
                     truncated = not step.terminated and (step.done or env not in self.running)
-                    reached = _copied(step.observation)
+                    reached = copied(step.observation)
                     yield (
                         env,
                         Transition(*taken[env], step.reward, reached, step.terminated, truncated, step.mask),
@@ -178,8 +178,8 @@ class Rollout:
         self.returns[env], self.discounted_returns[env], self.lengths[env] = 0.0, 0.0, 0
 
 
-def _copied(observation: Observation) -> Observation:
+def copied(observation: Observation) -> Observation:
     """A simulator may write over its observation."""
     if isinstance(observation, np.ndarray):
         return observation.copy()
-    return observation if isinstance(observation, int) else copy.deepcopy(observation)
+    return observation if isinstance(observation, int | float) else copy.deepcopy(observation)

@@ -72,6 +72,7 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
         self._unused = True  # whether `env` is still free to become a part of a vector env
         self.deadline = Deadline()
         self._workers: WorkerPool | None = None
+        self.wrapper: Callable[[Env], Env] | None = None  # goes round each copy that is stepped
         self.randomisation: Randomisation | None = None
         self.name = self.id or getattr(problem, "__name__", "the simulator")
         if watch and (self.id or _takes_render_mode(problem)):
@@ -167,6 +168,25 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
             env_worker_pool(self.name, self._problem, reopen, settings)
         )
 
+    def wrap_copies(self, wrapper: Callable[[Env], Env], purpose: str) -> None:
+        """Call this before any step. `purpose` names the keyword that needs it."""
+        if self._workers or isinstance(self.env, gym.vector.VectorEnv):
+            raise InputError(
+                f"{purpose} takes no workers and no vector env. Give one environment, or its id."
+            )
+        self.wrapper = wrapper
+
+    def drawing_copy(self) -> Env | None:
+        """A new copy whose `render` gives pictures, if one can be made. The caller closes it."""
+        if self.randomisation or "rgb_array" not in self.env.metadata.get("render_modes", ()):
+            return None
+        if self.id:
+            return make_env(self.id, self.keywords | {"render_mode": "rgb_array"})
+        if self._made:
+            return deepcopy(self.env) if self.env.render_mode == "rgb_array" else None
+        env = self._build(**{"render_mode": "rgb_array"} if _takes_render_mode(self._problem) else {})
+        return env if env.render_mode == "rgb_array" else None
+
     @property
     def is_jax(self) -> bool:
         """Whether it is written in JAX, with nothing around it that a compiled loop would miss."""
@@ -204,7 +224,8 @@ class Simulator(contextlib.AbstractContextManager["Simulator"]):
             if not self.watched:
                 self._cleanup.enter_context(not_rendering(env))
             limited = self.max_episode_steps == self.own_limit
-            envs.append(env if limited else gym.wrappers.TimeLimit(env, self.max_episode_steps))
+            env = env if limited else gym.wrappers.TimeLimit(env, self.max_episode_steps)
+            envs.append(self.wrapper(env) if self.wrapper else env)
         return SerialVectorEnv(self.name, self.masking, envs)
 
     def _make(self) -> Env:

@@ -55,6 +55,7 @@ class LinkedRows(NamedTuple):
     unit: Indices
     inferred_starts: Indices | None
     notes: tuple[str, ...]
+    episode_names: tuple[Labels, Indices] | None
 
 
 def link_rows(
@@ -240,8 +241,12 @@ class _Linker:
         episode_start = np.append(0, np.flatnonzero(self.last) + 1)
         first = episode_start[:-1]
         unit: Indices = np.arange(len(first))
-        if self.columns["episode"]:
+        names = None
+        if self.columns["episode"] and self.order.labels and self.order.label is not None:
             _, (unit,) = ranks([self.unit[first]])
+            label_of_unit = np.empty(len(self.order.labels), np.int32)
+            label_of_unit[self.order.unit] = self.order.label
+            names = self.order.labels, label_of_unit[self.unit[first]]
         return LinkedRows(
             rows=self.rows,
             next_state=self.rows.states.next_state,
@@ -249,6 +254,7 @@ class _Linker:
             unit=unit,
             inferred_starts=self.inferred_starts,
             notes=tuple(self.notes),
+            episode_names=names,
         )
 
     def _acting(self) -> Flags:

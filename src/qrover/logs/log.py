@@ -5,7 +5,7 @@ import numbers
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
@@ -60,6 +60,8 @@ class Log:
     points: Floats = field(default_factory=lambda: np.empty((0, 0)))
     observations: Sequence[Label] | None = None  # for each point, as a simulator gave it
     continuous_actions: bool = False  # those of a simulator, so each label is a tuple of its numbers
+    episode_names: tuple[Labels, Indices] | None = None  # those in the table, and each episode's among them
+    has_rewards: bool = True  # or else they are all 0, and wait for `fit_reward`
     binning: Binning | None = None
     covariates: "Covariates | None" = None
     paths: tuple[str, ...] = ()  # the files that it was read from
@@ -72,7 +74,7 @@ class Log:
         *,
         state: Names = None,
         action: Names = None,
-        reward: str | None = None,
+        reward: str | Literal[False] | None = None,
         cost: str | None = None,
         next_state: Names = None,
         episode: Names = None,
@@ -89,7 +91,8 @@ class Log:
         The table has a row for each decision, and each keyword names the column for a role. `terminal` lists
         the states that end an episode, or is "dead-ends" or "none". An episode that is not marked as ended
         was cut off. `ignore` lists the columns that are consequences of the action, and not causes of it. The
-        `options` are the other fields of `LogSettings`.
+        `options` are the other fields of `LogSettings`. `reward=False` reads a log that has none, for
+        `fit_reward` or as demonstrations.
         """
         from qrover.logs.reading import parse_log
 
@@ -116,6 +119,8 @@ class Log:
             covariates=parsed.covariates,
             paths=parsed.paths,
             notes=linked.notes,
+            episode_names=linked.episode_names,
+            has_rewards=reward is not False,
             layout=parsed.layout,
         )
 
@@ -259,6 +264,8 @@ def check_log(log: object, caller: str, *, labelled: bool = False) -> Log:
     """`labelled` is for the methods that count states."""
     if not isinstance(log, Log):
         raise InputError(f"{caller} needs a Log, not {short_repr(log)}. Read one with Log.read.")
+    if not log.has_rewards:
+        raise InputError(f"{log.name} has no rewards, which {caller} needs. Learn them with fit_reward.")
     if log.continuous_actions:
         raise InputError(
             f"the actions of {log.name} are continuous, and {caller} needs a list of actions to choose from. "

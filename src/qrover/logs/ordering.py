@@ -26,6 +26,8 @@ class RowOrder(NamedTuple):
     rows: Indices | None  # the table's row for each place, or None if it is in order
     unit: Indices  # for each place: the rank of its episode's label
     time: Array | None  # for each place, unless there are no times or they can be read in several ways
+    labels: Labels | None = None  # of the episodes
+    label: Indices | None = None  # for each place: the position of its episode's
 
     def arranged(self, column: Array) -> Array:
         return column if self.rows is None else column[self.rows]
@@ -79,7 +81,7 @@ def put_in_order(
             f"{table.place(pair)}{whose} has two rows at {time} {when}. Remove one, or name finer times or "
             "episodes."
         )
-    return RowOrder(rows, _ranked(labels, code), None if others else times)
+    return RowOrder(rows, _ranked(labels, code), None if others else times, labels, code)
 
 
 def refuse_unnamed_time(

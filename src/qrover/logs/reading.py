@@ -33,6 +33,7 @@ ROLES = (
     "propensity",
 )
 PRIOR = r"(?i:prior|previous|prev|preceding|last)(?:[\W_A-Z]|action)"  # begins the name of a prior action
+NO_REWARD = "(no reward)"
 MOST_COVARIATES = 1_000
 COVARIATE_ROWS, COVARIATE_CELLS = 50_000, 10_000_000  # the most that are kept
 NUMBER_LEVELS, LABEL_LEVELS = 6, 60  # of a covariate
@@ -61,6 +62,8 @@ class ParsedLog(NamedTuple):
 
 def parse_log(source: object, keywords: Mapping[str, object], terminal: object) -> ParsedLog:
     """The `keywords` are those of `LogSettings`."""
+    if unrewarded := keywords["reward"] is False:
+        keywords = {**keywords, "reward": NO_REWARD}
     given = {
         name: _as_names(value) if name in (*ROLES, "ignore") else value
         for name, value in keywords.items()
@@ -71,6 +74,8 @@ def parse_log(source: object, keywords: Mapping[str, object], terminal: object) 
     table = read_table(
         source, expected, sheet=settings.sheet, encoding=settings.encoding, decimal=settings.decimal
     )
+    if unrewarded:
+        table.add_columns({NO_REWARD: pl.zeros(len(table), eager=True)})
     columns = _find_columns(table, settings)
     others = _other_columns(table, columns, settings)
     _check_prior_action(table, columns, settings)

@@ -4,8 +4,6 @@ A learner runs once without each fold, and that fold's rows evaluate the run. So
 a model that it helped to fit (Chernozhukov and others, "Double/debiased machine learning", 2018).
 """
 
-import contextlib
-import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -13,7 +11,6 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 import scipy.linalg  # noqa: F401  # so that the thread controller finds SciPy's own BLAS too
-from threadpoolctl import ThreadpoolController
 
 from qrover.core.arrays import Array, Arrays, Floats, Indices
 from qrover.core.concurrency import core_count
@@ -121,16 +118,6 @@ def map_folds(
     finally:
         pool.shutdown(cancel_futures=True)
     return results
-
-
-def one_blas_thread() -> contextlib.AbstractContextManager[object]:
-    """The folds' matrices are small, so more threads only wait for one another, and change the rounding."""
-    return _thread_controller().limit(limits=1, user_api="blas")
-
-
-@functools.cache
-def _thread_controller() -> ThreadpoolController:
-    return ThreadpoolController()
 
 
 class ActionSummary(NamedTuple):

@@ -14,6 +14,7 @@ import numpy as np
 from scipy import sparse
 
 from qrover.core.arrays import Array, Floats, Indices
+from qrover.core.concurrency import one_blas_thread
 from qrover.core.errors import InputError
 from qrover.core.estimate import Estimate
 from qrover.core.labels import short_repr
@@ -27,7 +28,7 @@ from qrover.offline.checks import (
     suitable_learners,
     truncated_fraction,
 )
-from qrover.offline.cross_fitting import Tick, clustered_estimate, grouped_folds, map_folds, one_blas_thread
+from qrover.offline.cross_fitting import Tick, clustered_estimate, grouped_folds, map_folds
 from qrover.offline.empirical import EvaluatedTable, LogCounts
 from qrover.offline.intervals import (
     ClusteredEstimate,

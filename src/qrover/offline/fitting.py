@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from qrover.core.concurrency import one_blas_thread
 from qrover.core.estimate import Estimate
 from qrover.core.labels import Label
 from qrover.logs.log import Log
@@ -16,7 +17,6 @@ from qrover.offline.cross_fitting import (
     ExplainedPolicy,
     Tick,
     grouped_folds,
-    one_blas_thread,
 )
 from qrover.offline.intervals import (
     ClusteredEstimate,

@@ -26,6 +26,8 @@ def repeat_command(record: Record) -> str:
             return _bandit_command(record, settings)
         case "agent":
             return call("Agent", "actions", settings)
+        case "reward":
+            return call("fit_reward", "log, choices", settings)
         case "live_bandit":
             return call("bandits.Bandit", "arms", settings)
     return f"qrover {record.kind}"
@@ -35,7 +37,10 @@ def _given_settings(record: Record) -> JsonObject:
     """The settings that need typing."""
     names = record.settings if record.invocation.given is None else record.invocation.given
     given = {name: x for name, x in record.settings.items() if name in names and x not in (None, {})}
-    return {"learning_rate" if name == "schedule" else name: x for name, x in given.items()}
+    if given.get("preferences") in ("judge", "answers"):
+        del given["preferences"]
+    keywords = {"schedule": "learning_rate", "judge": "preferences"}
+    return {keywords.get(name, name): x for name, x in given.items()}
 
 
 def _solve_command(record: Record, settings: JsonObject) -> str:

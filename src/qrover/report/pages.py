@@ -30,6 +30,13 @@ from qrover.report.policies import (
     random_choices_table,
     value_name,
 )
+from qrover.report.preferences import (
+    dependence_table,
+    preference_facts,
+    reward_dependence,
+    reward_page,
+    summary_of,
+)
 from qrover.report.replays import animation_of
 from qrover.storage.record import BanditInfo, Record, recorded_metrics, recorded_score
 
@@ -46,6 +53,10 @@ _HISTORY_CHARTS = {
     "epsilon": _HistoryChart("Exploration (ε)", "The chance of a random action while training."),
     "loss": _HistoryChart("Loss", "It need not fall: as the policy improves, its targets move.", log=True),
     "temperature": _HistoryChart("Temperature (α)", "The weight of the entropy bonus.", log=True),
+    "comparisons": _HistoryChart("Comparisons", "The answers that the judge had given about clips."),
+    "agreement": _HistoryChart(
+        "Agreement with the judge", "On the held-out comparisons so far, which are few at first."
+    ),
     "regret": _HistoryChart("Regret", "What learning has lost so far, against acting at best throughout."),
     "q_error": _HistoryChart(
         "Distance from Q*", "The largest error among the actions that were tried.", log=True
@@ -79,6 +90,8 @@ def page_of(record: Record) -> Page:
             return _simulation_page(record)
         case "agent":
             return _agent_page(record)
+        case "reward":
+            return reward_page(record)
         case "live_bandit":
             return _live_bandit_page(record)
     return record_page(record, record.problem)
@@ -218,7 +231,7 @@ def _changed_actions_chart(record: Record) -> Chart | None:
 
 def _train_page(record: Record) -> Page:
     animation, curve, score = animation_of(record), _learning_curve(record), recorded_score(record)
-    table, maps = None, []
+    table, maps, taught = None, [], summary_of(record)
     if isinstance(record.policy, TablePolicy):
         table = policy_table(record.policy, record.drawing, ESTIMATES_NOTE)
         maps = policy_maps(record.policy, record.drawing)
@@ -226,9 +239,10 @@ def _train_page(record: Record) -> Page:
     page = record_page(
         record,
         f"{record.problem}: {record.result['method']}",
-        facts=_training_facts(record),
+        facts=[*(preference_facts(taught) if taught else ()), *_training_facts(record)],
         blocks=[
             animation,
+            reward_dependence(taught) if taught else None,
             curve,
             _metrics_table(record),
             _prediction_chart(record),
@@ -249,7 +263,10 @@ def _training_facts(record: Record) -> list[Fact]:
     result, score = record.result, recorded_score(record)
     facts = []
     if score:
-        facts.append(Fact.of("Cost" if result["cost"] else "Score", score))
+        name = "Cost" if result["cost"] else "Score"
+        facts.append(
+            Fact.of(f"Simulator's {name.lower()}, unused" if "preferences" in result else name, score)
+        )
     if result["target"] is not None:
         met = "met" if result["stopped"] == "target" else ""
         facts.append(
@@ -286,6 +303,9 @@ def _learning_curve(record: Record) -> Chart:
     ]
     target, name = record.result["target"], "cost" if record.result["cost"] else "return"
     note = f"The mean {name} of an episode. Trials are short, so they are noisier than the final score."
+    note += " It is the simulator's own, which took no part in the learning." * (
+        "preferences" in record.result
+    )
     levels = [] if target is None or record.settings.get("select") else [("target", target)]
     return Chart("Learning curve", note, series=series, x="steps", y=name, levels=levels)
 
@@ -334,7 +354,7 @@ def _live_bandit_page(record: Record) -> Page:
         Column.of_numbers("mean reward", mean),
     ]
     note = "A dot for each arm. One that was pulled seldom may only have been unlucky."
-    blocks = [
+    blocks: list[Any] = [
         Chart(
             "Reward against pulls",
             note,
@@ -344,6 +364,16 @@ def _live_bandit_page(record: Record) -> Page:
         ),
         TableBlock("Arms", "The most pulled come first.", wide=False, columns=columns),
     ]
+    if shares := record.result.get("depends_on"):
+        note = "Each column's share in how the arms' expected rewards differ, leaving out joint effects."
+        blocks[0] = dependence_table(shares, "What the choice depends on", note)
+        blocks[1].note += " The arms meet different contexts, so their means do not rank them."
+    if record.history:
+        series = [
+            Series("mean reward", record.history["pulls"], record.history["reward"], style="dotted line")
+        ]
+        note = "The mean over the pulls since the point before."
+        blocks.append(Chart("Reward over time", note, series=series, x="pulls", y="mean reward"))
     facts = [Fact("Pulls", f"{record.result['pulls']:,}"), Fact("Arms", f"{len(arms):,}")]
     return record_page(record, "Bandit", facts=facts, blocks=blocks)
 

@@ -35,16 +35,20 @@ def commit(
     staging.mkdir()
     try:
         for name, content in files.items():
-            with (staging / name).open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
+            _write_through(staging / name, content)
         check_replaceable(folder, [*files, *obsolete])
         for name in first:
             (folder / name).unlink(missing_ok=True)
         staging.rename(folder / ".commit")
     finally:
         recover(folder, obsolete)
+
+
+def _write_through(path: Path, content: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def check_replaceable(folder: Path, names: Iterable[str]) -> None:
@@ -106,7 +110,7 @@ def save_file(path: str | os.PathLike[str], content: bytes, overwrite: bool) -> 
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         try:
-            temporary.write_bytes(content)
+            _write_through(temporary, content)
             temporary.replace(file)
         finally:
             temporary.unlink(missing_ok=True)

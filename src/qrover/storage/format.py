@@ -32,7 +32,7 @@ def encode(record: Record, checkpoint: Arrays | None, views: list[str]) -> dict[
     """`views` names the files for people that go with these. They are never read back, so never checked."""
     sets = {DATA: _data(record), CHECKPOINT: checkpoint and checkpoint | {"version": np.array(FORMAT)}}
     sets[POLICY] = None if record.policy is None else pack_policy(record.policy)
-    files = {name: _tensors(arrays) for name, arrays in sets.items() if arrays is not None}
+    files = {name: tensor_file(arrays) for name, arrays in sets.items() if arrays is not None}
     fields = ("kind", "problem", "answer", "result", "settings")
     manifest = jsonable(
         {
@@ -50,7 +50,7 @@ def encode(record: Record, checkpoint: Arrays | None, views: list[str]) -> dict[
 
 def amend(manifest: JsonObject, record: Record) -> dict[str, bytes]:
     """The files that change when a saved record gains a drawing and its arrays."""
-    data = _tensors(_data(record))
+    data = tensor_file(_data(record))
     files = manifest["files"] | {DATA: _fingerprint(data)}
     return {
         DATA: data,
@@ -113,7 +113,7 @@ def _data(record: Record) -> Arrays:
     return nest("history", record.history) | nest("arrays", record.arrays)
 
 
-def _tensors(arrays: Arrays) -> bytes:
+def tensor_file(arrays: Arrays) -> bytes:
     """safetensors writes an array's memory as it lies, whatever its strides."""
     return safetensors.numpy.save({key: np.require(x, requirements="C") for key, x in arrays.items()})
 

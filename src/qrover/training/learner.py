@@ -2,17 +2,21 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from qrover.core.arrays import Arrays, Flags
+from qrover.core.arrays import Array, Arrays, Flags, Floats
 from qrover.core.objective import signed
 from qrover.core.seeds import derive_seed
 from qrover.envs.evaluation import Episodes, play_episodes
 from qrover.envs.simulator import Simulator
 from qrover.policies.base import Policy
-from qrover.policies.spaces import Observation
+from qrover.policies.spaces import Action, Observation
+
+# The reward of encoded steps: from their states, actions and next states, and whether they terminated.
+RowReward = Callable[[Array, Array, Array, Flags], Floats]
+StepReward = Callable[[Observation, Action, Observation, bool], float]  # of one step, as a simulator has it
 
 
 class Learner(ABC):
@@ -88,6 +92,13 @@ class Learner(ABC):
     def exact_metrics(self, policy: Policy) -> dict[str, float]:
         """Exact figures for the history, where the model is known."""
         return {}
+
+    def relabel(self, reward: RowReward) -> StepReward | None:
+        """From now on learn from this reward, for the steps so far too. Only a learner with replay can.
+
+        Gives what each new step should pay, unless the learner works that out itself.
+        """
+        raise NotImplementedError
 
     def artifacts(self) -> Arrays:
         """What else a report could show."""

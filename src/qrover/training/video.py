@@ -17,7 +17,6 @@ import numpy as np
 from qrover.core.arrays import Array, Arrays, nest
 from qrover.core.concurrency import environment_variables
 from qrover.core.seeds import derive_seed, random_stream
-from qrover.envs.checks import make_env
 from qrover.envs.evaluation import batch_policy, new_episode
 from qrover.envs.inspection import Env
 from qrover.envs.rollout import Rollout
@@ -71,8 +70,9 @@ class _Recording:
 def _record_video(
     reopen: Callable[[], Simulator], policy: Policy, seed: int, usual_length: float
 ) -> tuple[Drawing, Arrays]:
-    with _headless() as may_close, reopen() as simulator, new_episode(policy):
-        env = make_env(str(simulator.id), simulator.keywords | {"render_mode": "rgb_array"})
+    with _quietly(), headless() as may_close, reopen() as simulator, new_episode(policy):
+        env = simulator.drawing_copy()
+        assert env is not None
         with contextlib.closing(env) if may_close else contextlib.nullcontext():
             frames, whole = _render_episode(simulator, env, policy, seed, usual_length)
     fps = float(env.metadata.get("render_fps") or 30)
@@ -160,15 +160,17 @@ class Frames:
 
 
 @contextlib.contextmanager
-def _headless() -> Iterator[bool]:
-    """No window, sound or printing. Says whether the env may be closed, which quits pygame for everyone."""
+def _quietly() -> Iterator[None]:
+    with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+        yield
+
+
+@contextlib.contextmanager
+def headless() -> Iterator[bool]:
+    """No window and no sound. Says whether the env may be closed, which quits pygame for everyone."""
     unused = not _has_display()
     try:
-        with (
-            environment_variables(_HEADLESS),
-            contextlib.redirect_stdout(io.StringIO()),
-            warnings.catch_warnings(action="ignore"),
-        ):
+        with environment_variables(_HEADLESS):
             yield unused
     finally:
         if unused and _has_display():  # or the user's next window would be a dummy

@@ -139,6 +139,17 @@ def choose_arm(arms: Array, rule: BanditRule, draw: float) -> tuple[int, float]:
     return index, arms[index]["probability"]
 
 
+@kernel
+def choose_by_posteriors(arms: Array, floor: float, draw: float) -> tuple[int, float]:
+    """As `choose_arm`, by Thompson sampling from given Gaussian posteriors. All arms share the chance `floor`."""
+    arms = borrowed(arms)
+    _set_thompson_probabilities(arms, True)
+    for arm in arms:
+        arm["probability"] = (1 - floor) * arm["probability"] + floor / len(arms)
+    index = sample_arm(arms, draw)
+    return index, arms[index]["probability"]
+
+
 @kernel(inline=True)
 def set_index_probabilities(arms: Array, rule: BanditRule) -> None:
     """Set each arm's `index`, and its `probability` by that.

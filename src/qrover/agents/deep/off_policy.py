@@ -24,7 +24,7 @@ from qrover.agents.deep.replay import (
     one_step_transitions,
 )
 from qrover.agents.deep.scaling import Moments, reward_scale
-from qrover.core.arrays import Array, Arrays, Flags, nest, unnest
+from qrover.core.arrays import Array, Arrays, Flags, Floats, nest, unnest
 from qrover.core.concurrency import uninterrupted
 from qrover.core.errors import InputError
 from qrover.core.settings import setting
@@ -33,6 +33,7 @@ from qrover.policies.heads import ActionHeads
 from qrover.policies.network import Network
 from qrover.policies.spaces import Action
 from qrover.rl import Tensor
+from qrover.training.learner import RowReward
 
 STEPS_AN_ADVANCE = 128
 BUFFER_SIZE, BUFFER_BYTES = 200_000, 2 * 10**9
@@ -108,9 +109,13 @@ class OffPolicyLearner(NetworkLearner[Parameters]):
 
     def __init__(self, simulator: Simulator, settings: ReplaySettings, seed: int, network: Network) -> None:
         copies = 0 if settings.memory else settings.hindsight
-        self.hindsight = Hindsight.of(simulator, copies, settings.discount)
+        self.own_rewards = simulator.wrapper is None  # or else they are learned, and come from `relabel`
+        self.hindsight = Hindsight.of(simulator, copies * self.own_rewards, settings.discount)
         super().__init__(
-            simulator, settings, seed, centre_rewards=settings.scale_rewards and not self.hindsight
+            simulator,
+            settings,
+            seed,
+            centre_rewards=settings.scale_rewards and self.own_rewards and not self.hindsight,
         )
         self.settings, self.network = settings, network
         self.heads = ActionHeads(simulator.actions, joint=simulator.actions.listed)
@@ -121,6 +126,7 @@ class OffPolicyLearner(NetworkLearner[Parameters]):
         self.scaling = self.scaler.scaling()
         # At each step of a collection, the envs that must end an n-step return.
         self.explored: list[Flags] = []
+        self._reward: RowReward | None = None
 
     @abstractmethod
     def initial_parameters(self, weights: Array | None = None) -> Parameters:
@@ -168,12 +174,18 @@ class OffPolicyLearner(NetworkLearner[Parameters]):
         settings = self.settings
         if change := self.offset.update(trajectories.reward[trajectories.valid]):
             self._follow_offset(change)
+        if self._reward:
+            steps = self._rewards_of(one_step_transitions(trajectories, self.discount))
+            trajectories.reward[trajectories.valid] = steps
         trajectories = self.centred(trajectories)
         transitions, n_step = one_step_transitions(trajectories, self.discount), None
         if settings.n_step > 1:
             explored = np.array(self.explored) if self.explored else np.zeros_like(trajectories.valid)
             joined = n_step_transitions(trajectories, self.discount, settings.n_step, explored)
             n_step = NStep._make(column[trajectories.valid] for column in joined)
+            if not self.own_rewards:
+                two_steps = n_step_transitions(trajectories, self.discount, 2, explored)
+                self.replay.link(two_steps.n_step_offset[trajectories.valid])
         self.add(self.replay, transitions, n_step)
         self.steps += len(transitions.action)
         if self.hindsight:
@@ -228,6 +240,21 @@ class OffPolicyLearner(NetworkLearner[Parameters]):
             batches = self.demonstrations.sample(self.rng, (settings.updates, settings.batch_size))
             self.set_parameters(self.burst(batches, settings.batch_size)[0])
 
+    def relabel(self, reward: RowReward) -> None:
+        """The network's outputs are in units of the rewards' size, so they stay about right."""
+        self._reward, self.output_moments = reward, Moments(1)
+        for buffer in filter(None, (self.replay, self.demonstrations)):
+            rewards = buffer.relabel(self._rewards_of, self.discount)
+            self.output_moments.add(rewards[:, None])
+
+    def _rewards_of(self, steps: ReplayBatch) -> Floats:
+        assert self._reward
+        origin, actions = self.scaler.origin, steps.action.reshape(len(steps.action), -1)
+        states, next_states = (
+            x if origin is None else x + origin for x in (steps.observation, steps.next_observation)
+        )
+        return self._reward(states, actions, next_states, steps.discount == 0)
+
     def _follow_offset(self, change: float) -> None:
         """Every value has changed, and a new network learns them from replay sooner than the old one."""
         self.replay.shift_rewards(-change)
@@ -239,7 +266,15 @@ class OffPolicyLearner(NetworkLearner[Parameters]):
     def _new_buffer(self, capacity: int, n_step: bool) -> ReplayBuffer:
         width, dtype, actions = self.inputs.width, stored_type(self.inputs), self.simulator.actions
         try:
-            return ReplayBuffer(capacity, width, dtype, actions.count, n_step, self.heads.continuous)
+            return ReplayBuffer(
+                capacity,
+                width,
+                dtype,
+                actions.count,
+                n_step,
+                self.heads.continuous,
+                linked=not self.own_rewards,
+            )
         except MemoryError:
             raise InputError(
                 f"Replay of {capacity:,} steps does not fit in memory. Lower buffer_size."

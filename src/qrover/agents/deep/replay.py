@@ -109,11 +109,19 @@ def batch_at(
 class ReplayBuffer:
     """The latest `capacity` transitions, sampled uniformly (Lin, 1992). Memory is used only as it fills.
 
-    An action is the position of one of the `actions`, or else a row of `continuous` entries.
+    An action is the position of one of the `actions`, or else a row of `continuous` entries. A `linked` buffer
+    knows which transition follows each, and so can work out its n-step returns again.
     """
 
     def __init__(
-        self, capacity: int, width: int, dtype: DTypeLike, actions: int, n_step: bool, continuous: int = 0
+        self,
+        capacity: int,
+        width: int,
+        dtype: DTypeLike,
+        actions: int,
+        n_step: bool,
+        continuous: int = 0,
+        linked: bool = False,
     ) -> None:
         self.capacity, self.added, self.n_step = capacity, 0, n_step
         types: dict[str, DTypeLike] = {
@@ -121,9 +129,11 @@ class ReplayBuffer:
             "next_observation": dtype,
             "action": "f4" if continuous else "i4",
             "n_step_offset": "i4",
+            "link": "i4",
             "next_mask": bool,
         }
         shapes = column_shapes(width, actions, n_step) | ({"action": (continuous,)} if continuous else {})
+        shapes |= {"link": ()} if linked and n_step else {}
         self.columns: Arrays = {
             name: np.empty((capacity, *shape), types.get(name, "f4")) for name, shape in shapes.items()
         }
@@ -140,6 +150,25 @@ class ReplayBuffer:
         for name, new in (transitions._asdict() | (n_step._asdict() if n_step else {})).items():
             self.columns[name][rows] = True if new is None else new
         self.added += count
+
+    def link(self, offsets: Indices) -> None:
+        """For the transitions that are added next: how many places later the following step of each comes."""
+        self.columns["link"][np.arange(self.added, self.added + len(offsets)) % self.capacity] = offsets
+
+    def relabel(self, rewards_of: Callable[[ReplayBatch], Floats], discount: float) -> Floats:
+        """Replace every reward, and give the new ones."""
+        columns = {name: column[: len(self)] for name, column in self.columns.items()}
+        reward = columns["reward"]
+        reward[:] = rewards_of(ReplayBatch._make(columns[name] for name in ReplayBatch._fields))
+        if self.n_step:
+            total, weight = columns["n_step_reward"], 1.0
+            total[:], rows = reward, np.flatnonzero(columns["n_step_offset"])
+            ahead, last = rows, (rows + columns["n_step_offset"][rows]) % self.capacity
+            while len(rows):
+                ahead, weight = (ahead + columns["link"][ahead]) % self.capacity, weight * discount
+                total[rows] += weight * reward[ahead]
+                rows, ahead, last = (x[ahead != last] for x in (rows, ahead, last))
+        return reward
 
     def shift_rewards(self, amount: float) -> None:
         """Add to every reward. An n-step return does not tell its n, so it falls back to one step."""

@@ -272,9 +272,10 @@ class SAC(OffPolicyLearner[SACParameters]):
 
     def add(self, buffer: ReplayBuffer, transitions: ReplayBatch, n_step: NStep | None = None) -> None:
         super().add(buffer, transitions, n_step)
-        self.rewards.add(
-            transitions.action, transitions.reward + self.offset.value, transitions.discount == 0
-        )
+        if self.own_rewards:
+            self.rewards.add(
+                transitions.action, transitions.reward + self.offset.value, transitions.discount == 0
+            )
 
     def learn(self, period: int) -> None:
         """A copied actor waits until the new critic has something to tell it."""

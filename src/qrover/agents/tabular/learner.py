@@ -84,7 +84,9 @@ class TabularLearner(Learner):
         self.settings, self._fixed_steps = settings, steps or 0
         self._states = state_labels(simulator)
         self._actions = simulator.mdp.actions if simulator.mdp else labels_of(simulator.actions, "action")
-        mdp, centre = known_model(simulator), _TEXTBOOK_SETTINGS.isdisjoint(settings.changed())
+        own_rewards = simulator.wrapper is None  # or else they are learned, so the model's own are of no use
+        mdp = known_model(simulator) if own_rewards else None
+        centre = own_rewards and _TEXTBOOK_SETTINGS.isdisjoint(settings.changed())
         self.experience: SampledExperience | SteppedExperience
         if mdp:
             self.experience = SampledExperience(simulator, mdp, discount, seed, centre)

@@ -144,7 +144,12 @@ class SteppedExperience:
         self, simulator: Simulator, states: Labels, discount: float, seed: int, centre: bool
     ) -> None:
         self.simulator, self.discount, self.seed = simulator, discount, seed
-        self.index, self.width = StateIndex(states), simulator.actions.count
+        # A model's simulator shows the positions of its states.
+        self.index, self.width = (
+            StateIndex(Labels.of(len(states)) if simulator.mdp else states),
+            simulator.actions.count,
+        )
+        self.seen_masks: dict[int, Flags] = {}  # by the first row of their state
         self.state_start = np.arange(len(states) + 1) * self.width
         self.action = np.tile(np.arange(self.width, dtype=np.int32), len(states))
         self.offset = RewardOffset(discount, centre)
@@ -163,9 +168,13 @@ class SteppedExperience:
 
     def known_masks(self) -> Flags | None:
         """A flag for each row. A mask that is a part of the observation also holds in states never met."""
-        if not (observed := self.simulator.masking.observed):
+        if mdp := self.simulator.mdp:
+            flags = np.zeros((len(mdp.states), self.width), bool)
+            flags[mdp.dynamics.row_states(), mdp.dynamics.action] = True
+        elif observed := self.simulator.masking.observed:
+            flags = observed.of_all(self.simulator.observations)
+        else:
             return None
-        flags = observed.of_all(self.simulator.observations)
         return (flags | ~flags.any(1, keepdims=True)).ravel()
 
     def train(self, agent: TabularAgent, steps: int) -> None:
@@ -176,15 +185,22 @@ class SteppedExperience:
         else:
             self._train_on_rollout(agent, agent.steps + steps)
 
+    def change_agent(self) -> None:
+        """The next steps are a new agent's, and so begin new episodes."""
+        self._started = False
+
     def _start(self, agent: TabularAgent) -> None:
         """Begin an episode in each env."""
         envs, self._update_and_act = self.rollout.envs, step_function(agent)
         self.rollout.reset(derive_seed(self.seed, "training", agent.steps))
+
+        def set_mask(first: int, mask: Flags) -> None:
+            self.seen_masks[first] = mask
+            agent.set_mask(first, mask)
+
         with _as_simulator_error(self.simulator):
             if isinstance(envs, SerialVectorEnv):
-                self._single = SingleEnvLoop(
-                    self.simulator, envs, self.index, agent.set_mask, self._update_and_act
-                )
+                self._single = SingleEnvLoop(self.simulator, envs, self.index, set_mask, self._update_and_act)
             else:
                 self._rows = [self._select_row(agent, env) for env in range(envs.num_envs)]
         self._started = True

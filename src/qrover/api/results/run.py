@@ -1,15 +1,21 @@
 """The result of `train`."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Self, TypedDict
 
 from qrover.api.results.base import Result
-from qrover.core.arrays import Arrays
+from qrover.core.arrays import Arrays, unnest
+from qrover.core.errors import counted
 from qrover.core.estimate import Estimate
 from qrover.core.serialization import JsonObject
 from qrover.envs.score import metric_text
+from qrover.feedback.inputs import SimulatorInputs
+from qrover.feedback.reward_model import RewardModel
+from qrover.feedback.summary import PreferenceSummary
 from qrover.mdp.description import Drawing
+from qrover.policies.packing import unpack_json
 from qrover.policies.table import TablePolicy
 from qrover.storage.record import Invocation, Record, SweepInfo, recorded_metrics, recorded_score
 from qrover.training.history import last_value
@@ -52,10 +58,27 @@ class Run(TrainingResult, Result):
         """How the learner got its experience."""
         return {"sampled": self.info.sampled}
 
+    @functools.cached_property
+    def preferences(self) -> PreferenceSummary | None:
+        """For a run that learned from preferences: what the judge's answers say of its reward and policy."""
+        saved = self.arrays.get("preferences/summary")
+        return None if saved is None else PreferenceSummary.from_dict(unpack_json(saved))
+
+    @functools.cached_property
+    def reward_model(self) -> RewardModel | None:
+        """The reward that such a run learned: a function of an observation, an action and the next one."""
+        if not (arrays := unnest("preferences/reward", self.arrays)):
+            return None
+        model, encoding = RewardModel.from_arrays(arrays), getattr(self.policy, "observations", None)
+        if isinstance(model.inputs, SimulatorInputs) and encoding:  # only the policy has any feature function
+            return replace(model, inputs=replace(model.inputs, observations=encoding))
+        return model
+
     def to_record(self) -> Record:
         score = self.score and {each.name: getattr(self.score, each.name) for each in fields(Estimate)}
         figures = {name: getattr(self, name) for name in _FIGURES}
         figures["metrics"] = {name: metric.as_dict() for name, metric in self.metrics.items()}
+        figures |= {"preferences": self.preferences.as_dict()} if self.preferences else {}
         return Record(
             kind="train",
             problem=self.problem,
@@ -105,6 +128,11 @@ class Run(TrainingResult, Result):
             return f"Training on {self.problem} is unfinished after {self.steps:,} steps, and not yet scored."
         verb, lines, info = "costs" if self.cost else "scores", self._exact_value(), self.info
         who = "Without discount, it" if lines and info.discount != 1 else "The policy"
+        if taught := self.preferences:
+            lines = [taught.policy_sentence(), *taught.reward_sentences()]
+            who = (
+                f"By the simulator's own {'cost' if self.cost else 'reward'}, which took no part, the policy"
+            )
         problem = f"{info.eval_problem}, the held-out simulator" if info.eval_problem else self.problem
         score, episodes = self.score, f"fresh episodes of {problem}"
         if info.cut_by_time is not None:
@@ -162,6 +190,8 @@ class Run(TrainingResult, Result):
             if measure.low > self.target if lowest else measure.high < self.target:
                 return f"trials reached the target of {self.target:g}, but the fresh episodes do not"
             return f"the target of {self.target:g} was met"
+        if self.preferences and self.stopped in ("budget", "settled"):
+            return f"the judge had been asked {counted(self.settings['comparisons'], 'question')}"
         reason = {
             "budget": "the budget was spent",
             "steps": "all the steps asked for",

@@ -1,0 +1,1 @@
+"""Rewards that are learned from preferences between pairs of clips."""
