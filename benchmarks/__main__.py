@@ -15,6 +15,8 @@ ON_CPU = (
     "reading",
     "tabular",
     "bandits",
+    "contextual",
+    "preferences",
     "fitting",
     "fitting_mixed",
     "calibration",

@@ -233,7 +233,7 @@ def speed():
 
 
 def coverage(runs=60, rounds=3_000):
-    """How often the intervals on a bandit's own log hold the truth: for each single arm, and for a fitted policy."""
+    """How often the intervals on a bandit's own log hold the truth, for single arms and a fitted policy."""
 
     def row(name, make):
         future, hits = make(np.random.default_rng(10**6), 20_000), []

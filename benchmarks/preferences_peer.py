@@ -1,4 +1,4 @@
-"""The imitation library's preference comparisons on Pendulum-v1, for an interpreter that need not have qrover.
+"""The imitation library's preference comparisons on Pendulum-v1, for an interpreter without qrover.
 
 It takes the number of comparisons and a seed, and prints the true score. The agent is PPO with RL Zoo's
 settings for this simulator, and the judge is wrong one time in ten, as ours is.

@@ -203,6 +203,7 @@ def test_between_points_the_policy_keeps_to_what_both_allow():
         (lambda s, a, n: (s.stock, s.ordered, 0), "must return"),
         (lambda s, a, n: (s, max(s.stock - n, 0)), r"test_dynamics.py, line \d+.*np.maximum for max"),
         (lambda s, a, n: (s, np.sum(s.stock)), "element by element"),
+        (lambda s, a, n: (s, np.sum(n)), "element by element"),
         (lambda s, a, n: (s, 0, {"lost": "many"}), "must be a number"),
         (lambda s, a, n: (s, 0, {"duration": a}), "action 0 takes no time"),
     ],
@@ -216,6 +217,7 @@ def test_a_bad_step_is_explained(bad, message):
     ("keywords", "message"),
     [
         ({"noise": {0: 0.5, 1: 0.4}}, "add up to 0.9"),
+        ({"noise": [0, 1], "rate": True}, "map each event to its rate"),
         ({"noise": stats.poisson(-1)}, "is nan"),
         ({"allowed": lambda state, order: order < state.stock}, "no action in state .*stock=0"),
         ({"states": {"on hand": range(3)}}, "cannot be called 'on hand'"),
@@ -255,3 +257,32 @@ def test_what_cannot_happen_may_be_nonsense():
 def test_a_fair_bet_is_worth_nothing_at_discount_one():
     mdp = qr.MDP.from_dynamics(lambda s, a, win: (0, win), {"at": [0]}, 1, {9: 0.1, -1: 0.9}, start=0)
     assert qr.solve(mdp, 1).mean == 0
+
+
+def test_beside_a_terminal_point_the_policy_still_acts():
+    def walk(points):
+        grid = {"x": np.linspace(0, 1, points)}
+        return qr.MDP.from_dynamics(
+            lambda s, a, _: (np.maximum(s.x - 0.1, 0), 1), grid, 1, terminal=[0], start=0.3
+        )
+
+    assert qr.evaluate(qr.solve(walk(3), 1), walk(11), discount=1).value(0.3) == pytest.approx(3)
+    assert walk(11).states.index(0.3) == 3
+
+
+def test_the_noise_of_a_terminal_state_is_not_asked_for(monkeypatch):
+    monkeypatch.setattr(enumeration, "CHUNK", 1)
+    mdp = qr.MDP.from_dynamics(
+        lambda s, a, taken: (s.x - taken, 1), {"x": 4}, 1, lambda s: range(1, s.x + 1), terminal=[0], start=3
+    )
+    assert qr.solve(mdp, 1).mean == pytest.approx(1 + 1 / 2 + 1 / 3)
+
+
+def test_the_command_runs_a_file_that_has_the_name_of_another_module(tmp_path):
+    (tmp_path / "queue.py").write_text(
+        "import qrover as qr\ndef model(pay=1):\n    return made(pay)\n"
+        "def made(pay):\n    return qr.MDP.from_dynamics(lambda s, a, n: (s, pay), {'x': 1}, 1)"
+    )
+    assert qr.solve(qr.problems.open_model(f"{tmp_path / 'queue.py'}:model", pay=2), 0.5).value(
+        0
+    ) == pytest.approx(4)

@@ -115,7 +115,9 @@ def test_waiting_for_ever_is_no_way_to_save_fuel():
 def test_an_average_may_be_met_by_a_first_choice_but_not_by_loops_apart():
     def model(moves):
         return qr.MDP.from_function(
-            moves.get, lambda s, to: [(1, to, float(s == to == "b"), {"fuel": float(s == to == "b")})], "a"
+            moves.get,
+            lambda s, to: [(1, to, float(s == to == "b") - (s != to), {"fuel": float(s == to == "b")})],
+            "a",
         )
 
     once = qr.solve(
@@ -160,3 +162,11 @@ def test_episodes_follow_a_policy_that_changes_with_the_step():
     first_step_throughout = qr.evaluate(solution.policy, forest, discount=0.9, horizon=3)
     assert score.low < solution.mean < score.high
     assert first_step_throughout.mean < solution.mean
+
+
+def test_loops_that_equally_good_actions_join_are_mixed():
+    mdp = qr.MDP.from_dynamics(lambda s, a, _: (a, a, {"used": a}), {"last": 2}, 2, start=0)
+    solution = qr.solve(mdp, average=True, constraints={"used": (None, 0.3)})
+    assert (solution.mean, qr.evaluate(solution, mdp, average=True).measures["used"]) == pytest.approx(
+        (0.3, 0.3)
+    )

@@ -138,3 +138,21 @@ def test_shares_of_time_follow_the_start_into_periodic_classes(tmp_path):
     shares = dict(zip(mdp.states, solution.time_shares, strict=True))
     assert shares == pytest.approx({"s": 0, "a": 1 / 6, "b": 1 / 6, "x": 0.5, "end": 1 / 6})
     assert pl.read_csv(tmp_path / "run" / "time_shares.csv")["time_share"].sum() == pytest.approx(1)
+
+
+def test_what_accrues_is_discounted_as_it_comes():
+    rows = {"state": ["s"] * 2, "action": ["long", "short"], "next_state": ["s"] * 2, "probability": [1, 1]}
+    mdp = qr.MDP.from_table(rows | {"duration": [10, 1], "cost_per_time": [1.2, 1]})
+    for each in (mdp, qr.MDP.from_table(mdp.to_frame())):
+        solution = qr.solve(each, 0.9)
+        assert (solution.policy("s"), solution.value("s")) == ("short", pytest.approx(-1 / math.log(0.9)))
+    assert qr.evaluate({"s": "long"}, mdp, horizon=19.5, episodes=2).mean == pytest.approx(1.2 * 19.5)
+
+
+def test_with_rates_what_accrues_follows_the_time_that_was_drawn():
+    mdp = qr.MDP.from_dynamics(
+        lambda s, a, e: (s, 0, {"up_per_time": 1}), {"x": 1}, 1, {"tick": 0.2}, rate=True
+    )
+    assert qr.evaluate(lambda state: 0, mdp, horizon=10, episodes=50).measures[
+        "up_per_time"
+    ].returns == pytest.approx(10)

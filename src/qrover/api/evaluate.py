@@ -10,6 +10,7 @@ from qrover.core.errors import InputError
 from qrover.core.objective import signed
 from qrover.core.progress import Callback, Progress, progress_reporter
 from qrover.core.seeds import derive_seed
+from qrover.core.settings import finite_number
 from qrover.envs.score import Score, bands, estimate_metrics, score_episodes
 from qrover.envs.settings import EvaluationSettings
 from qrover.logs.log import Log, check_log
@@ -68,7 +69,7 @@ def evaluate(
     sampled = isinstance(problem, MDP) and not (
         vary or given.get("watch") or isinstance(policy, ScoringPolicy)
     )
-    horizon = _horizon(given) if sampled else None
+    horizon = _horizon(given, problem) if sampled and isinstance(problem, MDP) else None
     checked = EvaluationSettings.of(given, "evaluate")
     with progress_reporter(callback, progress) as notify:
         if sampled and isinstance(problem, MDP):
@@ -78,11 +79,17 @@ def evaluate(
         return _monte_carlo(policy, problem, env_kwargs, vary, checked, notify)
 
 
-def _horizon(given: dict[str, Any]) -> int | None:
+def _horizon(given: dict[str, Any], mdp: MDP) -> float | None:
     """Take the criterion out of the keywords for episodes of a model."""
     if given.pop("average", False):
         raise InputError("episodes have no long-run average. Give them a horizon, or leave out episodes.")
-    return SolveSettings(discount=1, horizon=given.pop("horizon", None)).horizon
+    if (
+        (horizon := given.pop("horizon", None)) is not None
+        and mdp.duration
+        and finite_number(horizon, "horizon") > 0
+    ):
+        return float(horizon)
+    return SolveSettings(discount=1, horizon=horizon).horizon
 
 
 def _monte_carlo(

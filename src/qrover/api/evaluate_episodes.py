@@ -21,7 +21,7 @@ BATCH = 20_000  # episodes that are played side by side
 
 
 def sample_episodes(
-    given: object, mdp: MDP, horizon: int | None, settings: EvaluationSettings, notify: Callback
+    given: object, mdp: MDP, horizon: float | None, settings: EvaluationSettings, notify: Callback
 ) -> Score:
     mdp.check_unchanged()
     rng, count, batch = random_stream(settings.seed, "evaluate"), settings.episodes or 1, BATCH
@@ -52,7 +52,7 @@ def sample_episodes(
     )
 
 
-def _by_step(solution: Solution, mdp: MDP, horizon: int, rng: np.random.Generator) -> RowChooser:
+def _by_step(solution: Solution, mdp: MDP, horizon: float, rng: np.random.Generator) -> RowChooser:
     solution.check_horizon(horizon)
     if mdp.duration:
         raise InputError(f"the solution counts steps, and those of {mdp.name} take different times.")

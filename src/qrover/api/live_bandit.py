@@ -30,6 +30,7 @@ LARGEST_REWARD = 1e100  # its square must stay finite
 MOST_CONTEXTUAL_ARMS = 1_000
 FIRST_DECISIONS = 6  # besides one for each arm, which are made at random
 POSTERIOR_SCALE = 0.4  # draws from the whole posterior explore more than pays (Chapelle and Li, 2011)
+OPTIMISM = 0.0
 FLOOR = 0.2  # all arms share this × √(arms / decisions) of the choices
 PULLS_A_POINT, MOST_POINTS = 50, 40  # of the page's curve
 _LEARNED = ("pulls", "mean", "squares", "pending")
@@ -46,7 +47,7 @@ class Choice(NamedTuple):
 class ContextChoice(Choice):
     """It unpacks as a `Choice` does, and keeps its context for `update`."""
 
-    cells: Cells
+    cells: Cells | None = None
 
 
 class Bandit(Result):
@@ -113,7 +114,7 @@ class Bandit(Result):
         else:
             mean, spread = model.predict(self._features(model, cells))
             arms["posterior_mean"], arms["posterior_sd"] = (
-                mean,
+                mean + OPTIMISM * thompson * spread,
                 spread * (POSTERIOR_SCALE if thompson else 1e-6),
             )
             floor = (
@@ -154,9 +155,9 @@ class Bandit(Result):
     ) -> None:
         """`arm` is its name, or the `Choice`, which brings its own context and probability."""
         cells = self._cells(context)
-        if isinstance(arm, ContextChoice) and context is None:
+        if isinstance(arm, ContextChoice) and arm.cells is not None and context is None:
             cells, self._contextual = arm.cells, True
-        elif cells is not None and context is None and not isinstance(arm, Choice):
+        elif cells is not None and context is None:
             raise InputError(
                 "This bandit chooses by context. Give update the context= too, or the Choice itself."
             )

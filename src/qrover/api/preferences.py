@@ -1,4 +1,4 @@
-"""`train` with `preferences`: from its keywords to the judge, the answers, and the learner around the method's."""
+"""`train` with `preferences`: from its keywords to the judge, the answers and the learner."""
 
 import contextlib
 import dataclasses
@@ -25,14 +25,14 @@ from qrover.feedback.learner import PreferenceLearner
 from qrover.feedback.settings import PreferenceSettings
 from qrover.logs.log import Log
 from qrover.policies.base import Policy
-from qrover.storage.answers import SavedAnswerBook, answer_files, read_answers
+from qrover.storage.answers import AnswerPlace, SavedAnswerBook, answer_files, read_answers
 from qrover.storage.folder import read_record
 from qrover.training.learner import Learner
 from qrover.training.settings import TrainSettings
 
 
 class PreferenceSetup:
-    """It is made before the method's learner, so that no step of that learner shows the simulator's reward."""
+    """It is made before the method's learner, which therefore never sees the simulator's reward."""
 
     def __init__(self, simulator: Simulator, keywords: Mapping[str, Any], common: TrainSettings) -> None:
         for name in keywords.keys() & {"target", "select", "memory", "agent"}:
@@ -46,7 +46,8 @@ class PreferenceSetup:
         if not (self.function or self.in_browser or "answers" in keywords):
             raise InputError(
                 'preferences takes a function of two clips, or "browser", not '
-                f"{short_repr(keywords['preferences'])}. To learn from an earlier run's answers, give answers=."
+                f"{short_repr(keywords['preferences'])}. To learn from an earlier run's answers, "
+                "give answers=."
             )
         given = {name: keywords[name] for name in PreferenceSettings.names() if name in keywords}
         self.settings = PreferenceSettings(
@@ -67,7 +68,7 @@ class PreferenceSetup:
         self,
         learner: Learner,
         init: Policy | Log | None,
-        folder: Path | None,
+        place: AnswerPlace | None,
         stack: contextlib.ExitStack,
         complete: Callable[[Policy], Policy],
     ) -> PreferenceLearner:
@@ -75,7 +76,7 @@ class PreferenceSetup:
         inputs = SimulatorInputs(simulator.encoding, simulator.actions)
         fix = "Give features=, with the few that a judge could care about."
         check_width(inputs.observations.width, f"An observation of {simulator.name}", fix)
-        book = self._book(folder, jsonable(inputs.to_stored()[0]))
+        book, reused = self._book(place, jsonable(inputs.to_stored()[0]))
         judge: Judge
         if self.in_browser:
             from qrover.feedback.browser import BrowserJudge
@@ -84,25 +85,29 @@ class PreferenceSetup:
         else:
             judge = FunctionJudge(self.function or (lambda a, b: None), book, inputs, simulator.mdp)
         shown = episodes_of_log(init, simulator) if isinstance(init, Log) else []
+        if place:  # only now, when nothing is left that could refuse the run
+            place.make_room()
+        for answer in reused:
+            book.add(answer._replace(steps=-1))
         budget = self.common.steps or self.common.max_steps
         return PreferenceLearner(learner, self.experience, judge, settings, budget, shown, complete)
 
-    def _book(self, folder: Path | None, inputs: JsonObject) -> AnswerBook:
-        own, own_inputs = read_answers(folder) if folder else ([], None)
-        book = SavedAnswerBook(folder, own, inputs) if folder else AnswerBook()
-        reused, reused_inputs = [], None
+    def _book(self, place: AnswerPlace | None, inputs: JsonObject) -> tuple[AnswerBook, list[Answer]]:
+        """The run's own, and the answers of an earlier run that it still lacks."""
+        book = SavedAnswerBook(place, inputs) if place else AnswerBook()
+        own, own_inputs = book.answers, book.saved_inputs if isinstance(book, SavedAnswerBook) else None
+        reused, reused_inputs = list[Answer](), None
         if "answers" in self.keywords and not any(
             x.steps >= 0 for x in own
         ):  # they are copied in at the start
             reused, reused_inputs = _earlier_answers(self.keywords["answers"], needed=not own)
         if own_inputs not in (None, inputs) or reused_inputs not in (None, inputs):
             raise InputError(
-                f"The saved answers are about other observations or actions than those of {self.simulator.name}. "
+                "The saved answers are about other observations or actions than those of "
+                f"{self.simulator.name}. "
                 "Give the simulator, and any features, that they were given for."
             )
-        for answer in [x for x in reused if x.purpose != FINAL][len(own) :]:
-            book.add(answer._replace(steps=-1))
-        return book
+        return book, [x for x in reused if x.purpose != FINAL][len(own) :]
 
 
 def _earlier_answers(source: object, needed: bool) -> tuple[list[Answer], JsonObject | None]:

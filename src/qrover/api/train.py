@@ -35,7 +35,7 @@ from qrover.envs.simulator import Simulator
 from qrover.feedback.comparisons import Clip
 from qrover.mdp.description import Drawing
 from qrover.policies.base import UnsavedPolicy
-from qrover.storage.answers import set_answers_aside
+from qrover.storage.answers import AnswerPlace
 from qrover.storage.folder import RunFolder, read_checkpoint, unused_folder
 from qrover.storage.record import Invocation, SweepInfo
 from qrover.training.history import logging_to
@@ -126,8 +126,6 @@ def train(
         if preferences == "browser" and out is None and not resume:  # a person's answers are always saved
             out = stack.enter_context(unused_folder(name_of(problem) or "preferences"))
         folder, saved = claim_folder(stack, "train", out, resume, overwrite)
-        if folder and not resume:
-            set_answers_aside(folder.path, overwrite)
         given = {*keywords, "seed"}
         if saved:
             given |= {*(saved.record.invocation.given or saved.record.settings)}
@@ -136,7 +134,14 @@ def train(
         invocation = Invocation(given=tuple(sorted(given)), named=name_of(problem))
         pool = WorkerSettings(workers=workers, ray=ray)
         job = TrainingJob.open(
-            stack, problem, keywords, invocation, pool, called, saved, folder and folder.path
+            stack,
+            problem,
+            keywords,
+            invocation,
+            pool,
+            called,
+            saved,
+            AnswerPlace(folder.path, resume, overwrite) if folder else None,
         )
         if saved and folder and (finished := job.resume(saved, folder.path, features)):
             return finished
@@ -180,7 +185,7 @@ class TrainingJob:
         workers: WorkerSettings | None = None,
         called: float | None = None,
         saved: SavedRun | None = None,
-        folder: Path | None = None,
+        answers: AnswerPlace | None = None,
     ) -> "TrainingJob":
         """`keywords` are those of `train`. `stack` closes the simulators. `saved` is a run to resume."""
         env_kwargs, vary = keywords.get("env_kwargs", {}), keywords.get("vary", {})
@@ -203,7 +208,7 @@ class TrainingJob:
             learner.schedule = schedule  # imitation takes no steps, and so has the usual rate
         if feedback:
             complete = functools.partial(with_features, features=keywords.get("features"))
-            learner = feedback.around(learner, init, folder, stack, complete)
+            learner = feedback.around(learner, init, answers, stack, complete)
         # A learner's own way to play episodes may keep no `info`.
         learner.eval_simulator = held_out or (simulator if common.select else None)
         recorded = {

@@ -124,6 +124,8 @@ class Labels(Sequence[Label]):
         found = self._find_exactly(label)
         if found < 0:
             found = next((i for i in map(self._find_exactly, _spellings(label)) if i >= 0), -1)
+        if found < 0 and isinstance(label, float):
+            found = self._rounded.get(f"{label:.14g}", -1)
         return found
 
     def index(self, label: Label, what: str = "label") -> int:  # type: ignore[override]
@@ -223,7 +225,8 @@ class Labels(Sequence[Label]):
         if "columns" in spec:
             parts = enumerate(spec["columns"])
             columns = {name: Labels.from_stored(part, unnest(str(j), arrays)) for j, (name, part) in parts}
-            return _TupleLabels(columns, arrays["codes"], grid=spec.get("grid", ()))
+            kind = named_tuple("Label", tuple(columns)) if spec.get("named") else tuple
+            return _TupleLabels(columns, arrays["codes"], kind, spec.get("grid", ()))
         if "range" in spec:
             return Labels(range(*spec["range"]))
         return Labels(
@@ -249,6 +252,13 @@ class Labels(Sequence[Label]):
     @functools.cached_property
     def _positions(self) -> dict[Label, int]:
         return dict(zip(self, range(len(self)), strict=True))
+
+    @functools.cached_property
+    def _rounded(self) -> dict[str, int]:
+        """Floats by their first digits, so that 0.3 finds the 0.30000000000000004 of `linspace`."""
+        floats = isinstance(self._items, list) and all(isinstance(x, float) for x in self._items)
+        found = {f"{x:.14g}": place for place, x in enumerate(self._items)} if floats else {}
+        return found if len(found) == len(self) else {}
 
     @functools.cached_property
     def _array(self) -> Array:
@@ -298,7 +308,7 @@ def named_tuple(name: str, fields: tuple[str, ...]) -> Any:
         "__reduce__": lambda self: (tuple, (tuple(self),)),
         "__repr__": lambda self: f"({', '.join(map('{}={!r}'.format, fields, self))})",
     }
-    return type(name, (collections.namedtuple(name, fields),), methods)
+    return type(name, (collections.namedtuple(name, fields, rename=True),), methods)
 
 
 def is_blank(cell: object) -> bool:
@@ -434,7 +444,8 @@ class _TupleLabels(Labels):
         for j, (spec, stored) in enumerate(part.to_stored() for part in self._parts):
             specs.append([self.columns[j], spec])
             arrays |= nest(str(j), stored)
-        return {"columns": specs} | ({"grid": list(self.grid)} if self.grid else {}), arrays
+        optional = {"grid": list(self.grid), "named": self._kind is not tuple}
+        return {"columns": specs} | {name: x for name, x in optional.items() if x}, arrays
 
     def _suggest(self, label: Label) -> str:
         return f"Each is ({', '.join(self.columns)}), as in {self!r}."

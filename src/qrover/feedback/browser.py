@@ -1,7 +1,7 @@
 """A person as the judge, through one page that is served to this machine alone.
 
-The page's address holds a random secret, which every request must have. Requests must also name this server as
-their host, and an answer must come from the page's own origin, so no other site can read or answer.
+The page's address holds a random secret, which every request must have. Requests must also name this server
+as their host, and an answer must come from the page's own origin, so no other site can read or answer.
 """
 
 import collections
@@ -188,7 +188,7 @@ class BrowserJudge(Judge):
         return self._agent[1] if name.startswith("agent-") else known.get(name)
 
     def take(self, number: object, choice: float | None) -> None:
-        """An answer, or with None its undoing. One that is for any other question than the present is stale."""
+        """An answer, or with None its undoing. One for any question but the present is ignored."""
         with self._lock:
             if choice is None and self._answered and number == self.book.own_count:
                 self.book.remove_last()

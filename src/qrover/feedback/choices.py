@@ -55,7 +55,8 @@ def read_choices(
         pair = others[0], others[1]
     if not (pair and pair[0] and pair[1] and choice):
         raise InputError(
-            f"{table.name} needs the columns first, second and preferred, or winner and loser. {table.listing()} "
+            f"{table.name} needs the columns first, second and preferred, or winner and loser. "
+            f"{table.listing()} "
             "Name yours with first=, second= and preferred=."
         )
     sides = _episodes(table, pair[0], log), _episodes(table, pair[1], log)

@@ -85,6 +85,6 @@ def unpack_answers(arrays: Arrays) -> list[Answer]:
     actions = np.split(arrays["actions"], arrays["lengths"].cumsum()[:-1])
     segments = list(map(Segment, states, actions, arrays["terminated"].tolist()))
     return [
-        Answer(*segments[2 * place : 2 * place + 2], choice, int(purpose), int(steps))  # type: ignore[call-arg]
+        Answer(segments[2 * place], segments[2 * place + 1], choice, int(purpose), int(steps))
         for place, (choice, purpose, steps) in enumerate(arrays["facts"].tolist())
     ]

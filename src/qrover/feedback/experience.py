@@ -1,4 +1,4 @@
-"""The episodes that a judge is asked about. The wrapper that records them also hides the simulator's reward."""
+"""The episodes that a judge is asked about. What records them also hides the simulator's reward."""
 
 import contextlib
 from collections.abc import Iterator
@@ -60,7 +60,7 @@ class Excerpt(NamedTuple):
 
 
 class Experience:
-    """An episode that begins while it is `recording` is kept, and pays `reward` in place of the simulator's."""
+    """An episode that begins while it is `recording` is kept, and pays `reward` in place of its own."""
 
     def __init__(self, rng: np.random.Generator) -> None:
         self.rng, self.episodes = rng, list[RecordedEpisode]()

@@ -81,7 +81,7 @@ class LogInputs:
 
     @classmethod
     def of(cls, log: Log) -> Self:
-        """A state that is one label has a flag for each value. In one of several columns, numbers are ordered."""
+        """A state that is one label has a flag for each value. In several columns, numbers are ordered."""
         plain = not (log.features or log.states.columns) and len(log.states) <= MOST_FLAGS
         features = Features((log.state_column,), (log.states,)) if plain else as_measured(log).features
         assert features is not None
@@ -92,7 +92,14 @@ class LogInputs:
     def of_log(self, log: Log) -> EncodedSteps:
         """Where the next state is not known, the state is taken to stay as it is."""
         log = log.binning.raw if log.binning else log
-        points = log.points
+        points, names = (
+            log.points,
+            log.features.names if log.features else log.states.columns or (log.state_column,),
+        )
+        if names != self.features.names:
+            raise InputError(
+                f"the reward is for the state ({', '.join(self.features.names)}), not ({', '.join(names)})."
+            )
         if log.features != self.features:
             points = self.features.points(log.features.states(points) if log.features else log.states[:])
         following = np.where(log.next_state < 0, log.state, log.next_state)

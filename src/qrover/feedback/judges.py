@@ -97,7 +97,8 @@ class FunctionJudge(Judge):
         choice = self.function(*(clips[::-1] if question.reversed else clips))
         if choice is not None and not (isinstance(choice, numbers.Real | np.bool_) and choice in (0, 1, TIE)):
             raise InputError(
-                f"The judge gave {short_repr(choice)}. It must give 0 for the first clip, 1 for the second, or "
+                f"The judge gave {short_repr(choice)}. It must give 0 for the first clip, 1 for the "
+                "second, or "
                 "None if it cannot tell."
             )
         self.book.add(self.answer_to(question, TIE if choice is None else float(choice)))

@@ -14,6 +14,7 @@ import numpy as np
 
 from qrover.agents.deep.network_learner import NetworkLearner
 from qrover.core.arrays import Arrays, Flags, nest, unnest
+from qrover.core.errors import InputError
 from qrover.core.seeds import derive_seed, random_stream, restore_stream, stream_state
 from qrover.envs.evaluation import Episodes, batch_policy, new_episode
 from qrover.envs.rollout import BatchPolicy
@@ -41,6 +42,7 @@ RANDOM_STEPS = 2_000  # that are played before the first question
 SNAPSHOTS = 20  # of the policy, evenly spaced
 FINALISTS, FINALIST_EPISODES, LONGEST_EPISODE = 5, 16, 2_000
 DEMONSTRATED_PAIRS = 60  # in which a demonstration beats random play; as many real answers replace them
+TIMED_SHARE = 0.7  # of a time limit; the rest is for choosing and comparing the final policy
 PAUSE_SECONDS = 0.2  # between two advances, while training is ahead of a person's answers
 
 
@@ -50,7 +52,7 @@ class Snapshot(NamedTuple):
 
 
 class PreferenceLearner(Learner):
-    """`budget` is the length of the run, if the user gave one. The `learner` must see no reward of its own."""
+    """`budget` is the length of the run, if the user gave one."""
 
     keeps_latest_policy = True  # so the simulator's reward chooses nothing
 
@@ -79,11 +81,13 @@ class PreferenceLearner(Learner):
         self.chosen: Snapshot | None = None
         self._demonstrations, self._demonstrated = demonstrations, list[Answer]()
         self._complete = complete  # gives a saved policy back any code of the user's
+        self._began = time.monotonic()
         self._fitted_changes, self._hits = -1, list[bool]()  # the book as it was at the last fit
         self._lengths = [
             min(x, self.simulator.max_episode_steps)
             for x in ([settings.clip_steps] if settings.clip_steps else CLIP_STEPS)
         ]
+        self.snapshots.append(Snapshot(self.steps - 1, learner.policy()))
         self.sampled = False if learner.sampled is not None else None
         if isinstance(learner, NetworkLearner) and not learner.schedule:
             learner.schedule = lambda steps: learner.settings.learning_rate_at(self.progress)
@@ -113,6 +117,10 @@ class PreferenceLearner(Learner):
         return max(self.planned, self.steps) / SNAPSHOTS
 
     def advance(self, until: int) -> None:
+        """The last step waits until the last answer, so that a run which is cut short has more to do."""
+        if self.converged:
+            self._train(until, counts=False)
+            return
         if self.chosen:
             self._ask_final_questions()
             return
@@ -120,25 +128,25 @@ class PreferenceLearner(Learner):
             self._play_at_random()
         self._ask()
         self._refit()
-        ahead = self.judge.lookahead and self._due(self.progress) > self.answered + self.round_size
-        complete = self.answered >= self.training_count
-        ahead = ahead or (
-            not complete and self.progress >= ASKING_SHARE * self.planned and self.judge.lookahead
+        complete, is_person = self.answered >= self.training_count, self.judge.lookahead > 0
+        due = self._due(self.progress)
+        ahead = (
+            is_person
+            and not complete
+            and (due > self.answered + self.round_size or due == self.training_count)
         )
-        if self.ensemble or not self.judge.lookahead:
-            self._train(until, counts=not ahead)
-        self.judge.show("asking" if not complete else "training", self.steps, self._latest_episode)
-        if ahead or (self.judge.lookahead and not self.ensemble):
+        waits = (
+            is_person and not complete and (not self.ensemble or (ahead and self.max_steps == self.planned))
+        )
+        if not waits and self.steps < until - 1:
+            self._train(until - 1, counts=not ahead)
+        self.judge.show("training" if complete else "asking", self.steps, self._latest_episode)
+        if ahead or waits:
             time.sleep(PAUSE_SECONDS)
-        if self.steps >= until or (complete and self.progress >= self.planned):
-            self._ask(everything=not self.judge.lookahead)
+        if complete and (self.progress >= self.planned - 1 or self.steps >= until - 1):
             self._refit(at_once=True)
             self.judge.withdraw()
             self.chosen = self._choose_policy()
-            self._ask_final_questions()
-            while self.steps >= until and not self.converged:  # the trainer will not call again
-                self.simulator.deadline.check()
-                self._ask_final_questions()
 
     def _train(self, until: int, counts: bool) -> None:
         """No further than the next round, since a table may take many steps at once."""
@@ -149,20 +157,25 @@ class PreferenceLearner(Learner):
         finally:
             self.steps = self.learner.steps
             self.progress += (self.steps - before) * counts
-        if self.progress >= self.planned * (len(self.snapshots) + 0.2) / SNAPSHOTS:
+        if not self.judge.lookahead:  # a time limit hastens the questions
+            share = (time.monotonic() - self._began) / (
+                TIMED_SHARE * max(self.simulator.deadline.at - self._began, 1e-9)
+            )
+            self.progress = max(self.progress, share * self.planned)
+        if not self.chosen and self.progress >= self.planned * len(self.snapshots) / SNAPSHOTS:
             self.snapshots.append(Snapshot(self.steps, self.learner.policy()))
 
     def _due(self, steps: float) -> int:
         """How many questions should have been asked by now, in whole rounds."""
-        share = min(steps / (ASKING_SHARE * self.planned), 1.0) ** EARLY_BIAS
+        share = min((steps + 1) / (ASKING_SHARE * self.planned), 1.0) ** EARLY_BIAS
         rounds = 2 + int(share * max(self.training_count / self.round_size - 2, 0))
         return self.training_count if share == 1 else min(rounds * self.round_size, self.training_count)
 
-    def _ask(self, everything: bool = False) -> None:
+    def _ask(self) -> None:
         judge = self.judge
         wanted = self.answered + judge.lookahead if judge.lookahead else self._due(self.progress)
-        wanted = self.training_count if everything else min(wanted, self.training_count)
-        # An answer that comes meanwhile is in the book before its question stops waiting, so it is never missed.
+        wanted = min(wanted, self.training_count)
+        # An answer is in the book before its question stops waiting, so this order misses none.
         if (count := wanted - judge.waiting - self.answered) <= 0:
             return
         numbers = np.arange(wanted - count, wanted)
@@ -183,7 +196,7 @@ class PreferenceLearner(Learner):
             pairs = free[[first, (first + self.rng.integers(1, len(free), size=len(first))) % len(free)]]
             pairs = pairs[:, np.argsort([clips[a] == clips[b] for a, b in pairs.T], kind="stable")]
             best = (
-                int(ensemble.disagreement(*returns[pairs], steps[pairs]).argmax())
+                int(ensemble.disagreement(returns[pairs[0]], returns[pairs[1]], steps[pairs]).argmax())
                 if ensemble and not random
                 else 0
             )
@@ -216,7 +229,9 @@ class PreferenceLearner(Learner):
         for excerpt in self.experience.excerpts(
             DEMONSTRATED_PAIRS * bool(self._demonstrations), self._lengths[0]
         ):
-            seen, actions, _, terminated = self._demonstrations[self.rng.integers(len(self._demonstrations))]
+            seen, actions, _, terminated = self._demonstrations[
+                int(self.rng.integers(len(self._demonstrations)))
+            ]
             shown = RecordedEpisode(0, list(seen), list(actions), terminated=terminated)
             length = min(self._lengths[0], len(actions))
             end = (
@@ -224,8 +239,8 @@ class PreferenceLearner(Learner):
                 if excerpt.terminated and terminated
                 else self.rng.integers(length, len(actions) + 1)
             )
-            pair = excerpt, Excerpt(shown, int(end) - length, int(end))
-            self._demonstrated.append(Answer(*(segment_of(x, self.inputs) for x in pair), choice=1.0))
+            better = segment_of(Excerpt(shown, int(end) - length, int(end)), self.inputs)
+            self._demonstrated.append(Answer(segment_of(excerpt, self.inputs), better, choice=1.0))
 
     def _play(self, act: BatchPolicy, count: int, seed: int | None = None) -> list[RecordedEpisode]:
         seed = int(self.rng.integers(2**31 - count)) if seed is None else seed
@@ -246,7 +261,7 @@ class PreferenceLearner(Learner):
 
     def _choose_policy(self) -> Snapshot:
         """The latest, or a recent one whose episodes the learned reward ranks higher."""
-        earlier = [x for x in self.snapshots if x.steps < self.steps][1 - FINALISTS :]
+        earlier = [x for x in self.snapshots[1:] if x.steps < self.steps][1 - FINALISTS :]
         finalists = [Snapshot(self.steps, self.learner.policy()), *reversed(earlier)]
         if (ensemble := self.ensemble) is None:
             return finalists[0]
@@ -262,7 +277,8 @@ class PreferenceLearner(Learner):
     def _ask_final_questions(self) -> None:
         """Whole episodes from one start, of the chosen policy and of one from the first half of training."""
         assert self.chosen
-        judge, earlier = self.judge, self.snapshots[: SNAPSHOTS // 2] or [self.chosen]
+        judge, steps = self.judge, self.chosen.steps
+        earlier = [x for x in self.snapshots[: SNAPSHOTS // 2] if x.steps < steps] or self.snapshots[:1]
         while self._final_questions_left and judge.waiting < (judge.lookahead or 1):
             seed, rival = int(self.rng.integers(2**31 - 1)), earlier[self.rng.integers(len(earlier))]
             first, second = (self._play_policy(x.policy, 1, seed)[0] for x in (rival, self.chosen))
@@ -298,7 +314,7 @@ class PreferenceLearner(Learner):
         kept = [*self.snapshots, *filter(None, [self.chosen])]
         state = nest("learner", self.learner.state()) | {
             "rng": stream_state(self.rng),
-            "progress": np.array([self.progress, self.training_count if self.chosen else -1]),
+            "progress": np.array([self.progress, self.training_count if self.chosen else -1, self.steps]),
             "snapshots": np.array([x.steps for x in kept], np.int64),
         }
         for place, snapshot in enumerate(kept):
@@ -308,11 +324,13 @@ class PreferenceLearner(Learner):
     def restore(self, state: Arrays) -> None:
         self.learner.restore(unnest("learner", state))
         restore_stream(self.rng, state["rng"])
-        self.progress, chosen_after = state["progress"].tolist()
+        self.progress, chosen_after, steps = state["progress"].tolist()
+        if steps >= self.max_steps and self.answered < self.training_count:
+            raise InputError(f"its {steps:,.0f} steps are spent, so more comparisons need more steps too")
         self.snapshots = [
             Snapshot(steps, self._complete(unpack_policy(unnest(str(place), state))))
             for place, steps in enumerate(state["snapshots"].tolist())
         ]
         last = self.snapshots.pop() if chosen_after >= 0 else None
-        self.chosen = last if chosen_after == self.training_count and self.progress >= self.planned else None
+        self.chosen = last if chosen_after == self.training_count and steps >= self.planned - 1 else None
         self._refit(at_once=True)

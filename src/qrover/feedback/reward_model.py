@@ -2,9 +2,10 @@
 
     r(s, a, s') = g(s') + Φ(s') - Φ(s) + h(s') [if the episode ends] + u(a) + aᵀ B s + c
 
-The potential Φ rewards progress (Ng, Harada and Russell, 1999), and g rewards being somewhere. Nothing is paid
-after an ending, so c, and the constant in h, say whether to end is good. Both are learned from the answers
-like the rest, and the features are centred, so that without evidence an ending is neither sought nor shunned.
+The potential Φ rewards progress (Ng, Harada and Russell, 1999), and g rewards being somewhere. Nothing is
+paid after an ending, so c, and the constant in h, say whether to end is good. Both are learned from the
+answers like the rest, and the features are centred, so that without evidence an ending is neither sought nor
+shunned.
 """
 
 from collections.abc import Sequence
@@ -84,8 +85,8 @@ class RewardBasis(NamedTuple):
 class RewardModel:
     """A reward that was learned from preferences. Call it with an observation, an action and the next one.
 
-    Its unit is the judge's log odds: a clip whose total is higher by 1 is preferred e times as often. It ranks
-    behaviour of the kind that the judge saw, and its total is no measure of how good a policy is.
+    Its unit is the judge's log odds: a clip whose total is higher by 1 is preferred e times as often. It
+    ranks behaviour of the kind that the judge saw, and its total is no measure of how good a policy is.
     """
 
     inputs: Inputs

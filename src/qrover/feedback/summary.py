@@ -53,21 +53,25 @@ class PreferenceSummary:
         shares = {
             name: saved[name] and Estimate.from_dict(saved[name]) for name in ("agreement", "preferred")
         }
-        return cls(**saved | shares)
+        fields: JsonObject = saved | shares
+        return cls(**fields)
 
     def policy_sentence(self) -> str:
         ties = f" The judge could not tell {self.final_ties:,} more apart." * bool(self.final_ties)
         if self.preferred:
             return f"The judge preferred the final policy to earlier ones in {_share(self.preferred)}.{ties}"
         if self.final_ties:
-            return f"The judge could not tell the final policy from earlier ones, in {counted(self.final_ties, 'pair')}."
+            return (
+                "The judge could not tell the final policy from earlier ones, in "
+                f"{counted(self.final_ties, 'pair')}."
+            )
         return "The judge has not compared the final policy with earlier ones."
 
     def reward_sentences(self) -> list[str]:
-        learned = f"The reward was learned from {counted(self.comparisons, 'comparison')}"
+        learned = f"The judge made {counted(self.comparisons, 'comparison')}"
         if self.agreement is None:
-            return [f"{learned}. No held-out comparison was decided, so how well it agrees is not known."]
-        lines = [f"{learned}. It agrees with the judge on held-out ones in {_share(self.agreement)}."]
+            return [f"{learned}. No held-out comparison was decided, so the learned reward is untested."]
+        lines = [f"{learned}. The learned reward agrees with held-out ones in {_share(self.agreement)}."]
         lines += ["That may be no better than chance."] * (self.agreement.low <= 0.5)
         named = [f"{name} ({share:.0%})" for name, share in self.depends_on.items() if share >= NAMED_SHARE]
         return lines + [f"It depends most on {', '.join(named[:MOST_NAMED])}."] * bool(named)

@@ -7,9 +7,8 @@ import numpy as np
 from qrover.core.arrays import Arrays, Floats
 from qrover.core.errors import InputError
 from qrover.mdp.assemble import RawModel
-from qrover.mdp.dynamics import DURATION, row_sums
+from qrover.mdp.dynamics import ACCRUED, DURATION, PER_TIME, row_sums
 
-PER_TIME = "_per_time"  # ends the name of an amount that accrues as time passes
 OBJECTIVE_PER_TIME = {"reward_per_time": False, "cost_per_time": True}  # whether each is a cost
 RATES_OR_DURATIONS = "a model has either rates or durations. Leave out one of them."
 NO_EVENT = (
@@ -19,16 +18,16 @@ NO_EVENT = (
 
 
 def accrue(reward: Floats, amounts: Arrays, cost: bool) -> tuple[Floats, Arrays]:
-    """Turn the amounts that are given for each unit of time into amounts for each outcome.
-
-    With rates this is exact under a discount too, since the chance of an event does not change with time.
-    """
+    """Turn the amounts that are given for each unit of time into totals for each outcome."""
     duration = amounts.get(DURATION, 1.0)
     amounts = {name: x * duration if name.endswith(PER_TIME) else x for name, x in amounts.items()}
-    for name, is_cost in OBJECTIVE_PER_TIME.items():
-        if name in amounts:
-            reward = reward + amounts.pop(name) * (1.0 if is_cost == cost else -1.0)
-    return reward, amounts
+    given = [name for name in OBJECTIVE_PER_TIME if name in amounts]
+    if not given:
+        return reward, amounts
+    accrued = np.asarray(
+        sum(amounts.pop(name) * (1.0 if OBJECTIVE_PER_TIME[name] == cost else -1.0) for name in given)
+    )
+    return reward + accrued, amounts | ({ACCRUED: accrued} if DURATION in amounts else {})
 
 
 def in_time(raw: RawModel, rates: bool) -> RawModel:

@@ -7,7 +7,9 @@ import numpy as np
 from qrover.core.arrays import Array, Arrays, Flags, Floats, Indices
 from qrover.core.labels import Labels
 
-DURATION = "duration"  # the name of the amount that is no measure
+# The amounts that are no measures: a step's length, and the part of its reward that came as that time passed.
+DURATION, ACCRUED = "duration", "(accrued)"
+PER_TIME = "_per_time"  # ends the name of an amount that accrues as time passes
 
 
 class Dynamics(NamedTuple):
@@ -103,6 +105,7 @@ class LabelledModel(Protocol):
     outcomes: Outcomes
     measures: dict[str, Amount]
     duration: Amount | None
+    accrued: Amount | None
     continuous_time: bool
     start: Floats | None
     cost: bool

@@ -178,15 +178,16 @@ class Enumeration:
 
     def _check_element_wise(self) -> None:
         """A sum or a maximum over a whole array, or a random draw, would quietly give a wrong model."""
-        half = len(self._sample) // 2
-        if half:
-            first, second = self.rows(self._sample[:half]), self.rows(self._sample[half:])
-            if not _same({name: np.append(first[name], second[name]) for name in first}, self._sampled):
-                raise InputError(
-                    "the outcomes of a state change with the other states that step is given. Work element "
-                    "by element (a + b and np.maximum, not np.sum or np.max), and leave all chance "
-                    "to the noise."
-                )
+        halves = [self.rows(x) for x in np.array_split(self._sample, 2) if len(x)]
+        joined = {name: np.concatenate([each[name] for each in halves]) for name in self._sampled}
+        with np.errstate(all="ignore"):
+            if _same(joined, self._sampled) and self.function.is_element_wise(self._batch(self._sample[:8])):
+                return
+        raise InputError(
+            "what step gives for one state, action and noise changes with the others that it is given. Work "
+            "element by element (a + b and np.maximum, not np.sum or np.max), and leave all chance "
+            "to the noise."
+        )
 
     def _refuse_if_too_large(self, bytes_for_a_state: float, transitions: float | None = None) -> None:
         states, actions = self.function.states, len(self.function.actions)

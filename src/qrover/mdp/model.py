@@ -13,7 +13,7 @@ from qrover.core.progress import Callback, progress_reporter
 from qrover.mdp import matrices
 from qrover.mdp.assemble import RawModel, assemble
 from qrover.mdp.description import Drawing, ModelSource
-from qrover.mdp.dynamics import DURATION, Amount, Dynamics, Outcomes
+from qrover.mdp.dynamics import ACCRUED, DURATION, Amount, Dynamics, Outcomes
 from qrover.mdp.endpoints import start_distribution
 from qrover.mdp.functions import ActionFunction, OutcomeFunction, StateExplorer, start_chances
 
@@ -38,6 +38,7 @@ class MDP:
     outcomes: Outcomes
     measures: dict[str, Amount]
     duration: Amount | None  # None where each step takes one unit of time
+    accrued: Amount | None  # the part of the reward, or of the cost, that comes as time passes
     continuous_time: bool  # the model has rates, so `duration` is the mean time until the next event
     start: Floats | None  # the chance of starting in each state
     cost: bool
@@ -51,6 +52,7 @@ class MDP:
     ) -> None:
         self.dynamics, self.outcomes, self.measures = assemble(raw)
         self.duration, self.continuous_time = self.measures.pop(DURATION, None), raw.continuous_time
+        self.accrued = self.measures.pop(ACCRUED, None)
         self.states, self.actions, self.cost = raw.states, raw.actions, bool(raw.cost)
         self.start = start_distribution(start, self.states)
         self.name, self.drawing = name, drawing or Drawing(state_columns=tuple(self.states.columns))

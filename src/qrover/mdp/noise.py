@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qrover.core.arrays import Array, Floats
+from qrover.core.arrays import Array, Flags, Floats
 from qrover.core.errors import InputError
 from qrover.core.labels import named_tuple, short_repr
 from qrover.mdp.assemble import real_array
@@ -28,23 +28,27 @@ class Noise(NamedTuple):
     chance: Floats  # or the rate
 
 
-NoiseFunction = Callable[[Argument, Argument], Noise]  # of the state and the action
+NoiseFunction = Callable[
+    [Argument, Argument, Flags], Noise
+]  # of the state, the action, and which pairs occur
 
 
-def noise_function(noise: Any) -> NoiseFunction:
+def noise_function(noise: Any, rates: bool) -> NoiseFunction:
     """From what `from_dynamics` takes. A function may have one parameter or two."""
-    if not callable(noise) or _is_distribution(noise):
-        fixed = _tabulate(noise)
-        return lambda state, action: fixed
+    tabulate = _tabulate_rates if rates else _tabulate
+    if not varies(noise):
+        fixed = tabulate(noise)
+        return lambda state, action, allowed: fixed
     required = [x for x in inspect.signature(noise).parameters.values() if x.default is x.empty]
 
-    def function(state: Argument, action: Argument) -> Noise:
+    def function(state: Argument, action: Argument, allowed: Flags) -> Noise:
         arguments = (state, action) if len(required) == 2 else (state,)
         try:
             given = noise(*arguments)
         except (TypeError, ValueError):  # an `if`, or a lookup, needs one state at a time
-            return _one_by_one(noise, arguments)
-        return _tabulate(given)
+            asked = allowed if len(required) == 2 else allowed.any(axis=1, keepdims=True)
+            return _one_by_one(lambda *one: tabulate(noise(*one)), arguments, asked[..., None])
+        return tabulate(given)
 
     return function
 
@@ -55,6 +59,18 @@ def varies(noise: object) -> bool:
 
 def _is_distribution(noise: object) -> bool:
     return hasattr(noise, "ppf") or hasattr(noise, "icdf")
+
+
+def _tabulate_rates(noise: Any) -> Noise:
+    if not isinstance(noise, Mapping) or any(map(_is_noise, noise.values())):
+        raise InputError(
+            'with rate=True, noise must map each event to its rate, as in {"arrival": 3, "service": 4}.'
+        )
+    return _tabulate(noise)
+
+
+def _is_noise(value: object) -> bool:
+    return isinstance(value, Mapping | list | range) or _is_distribution(value)
 
 
 def _tabulate(noise: Any) -> Noise:
@@ -71,7 +87,7 @@ def _tabulate(noise: Any) -> Noise:
             "noise must map values to chances, or be a list of equally likely values, a SciPy distribution "
             f"or a function that gives one of these, not {short_repr(noise)}."
         )
-    if all(isinstance(x, Mapping | list | range) or _is_distribution(x) for x in noise.values()):
+    if all(map(_is_noise, noise.values())):
         return _independent(check_names(noise, "noise"), [_tabulate(x) for x in noise.values()])
     chances = [real_array(chance, f"the chance of the noise {short_repr(x)}") for x, chance in noise.items()]
     chance = np.concatenate(np.broadcast_arrays(*map(_three_axes, chances)), axis=2)
@@ -122,16 +138,16 @@ def _independent(names: tuple[str, ...], parts: list[Noise]) -> Noise:
     return Noise(named_tuple("Noise", names)._make(values), chance)
 
 
-def _one_by_one(noise: Callable[..., object], arguments: tuple[Argument, ...]) -> Noise:
+def _one_by_one(noise: Callable[..., Noise], arguments: tuple[Argument, ...], asked: Flags) -> Noise:
     """Ask about each state alone, and pad the answers to one length with values that have no chance."""
-    shapes: list[tuple[int, ...]] = []
-    map_arrays(lambda array: shapes.append(array.shape), arguments)
-    shape = np.broadcast_shapes(*shapes)
+    shape = asked.shape
     whole = map_arrays(lambda array: np.broadcast_to(array, shape), arguments)
-    found = [
-        _tabulate(noise(*map_arrays(lambda array, at=at: array.item(at), whole)))  # type: ignore[misc]
-        for at in np.ndindex(shape)
-    ]
+    answers = {
+        at: noise(*map_arrays(lambda array, at=at: array.item(at), whole))  # type: ignore[misc]
+        for at in map(tuple, np.argwhere(asked).tolist())
+    }
+    stand_in = next(iter(answers.values()), _tabulate(None))
+    found = [answers.get(at, stand_in) for at in np.ndindex(shape)]
     sizes = np.array([each.chance.shape[2] for each in found])[:, None]
     places = np.arange(sizes.max())
     picks = (sizes.cumsum(axis=0) - sizes + np.minimum(places, sizes - 1)).reshape(*shape[:2], -1)

@@ -15,10 +15,10 @@ from qrover.core.errors import InputError
 from qrover.core.labels import Labels, short_repr
 from qrover.core.objective import signed
 from qrover.mdp import kernels
-from qrover.mdp.amounts import OBJECTIVE_PER_TIME, PER_TIME, in_time
+from qrover.mdp.amounts import OBJECTIVE_PER_TIME, in_time
 from qrover.mdp.assemble import SUM_TOLERANCE, RawModel, select_rows
 from qrover.mdp.description import ModelSource
-from qrover.mdp.dynamics import DURATION, LabelledModel, row_sums
+from qrover.mdp.dynamics import DURATION, PER_TIME, LabelledModel, row_sums
 from qrover.mdp.endpoints import declared_terminal, refuse_dead_ends
 from qrover.tables.codes import COMPILED_FROM, fuzzy_key, ranks
 from qrover.tables.table import Table
@@ -286,12 +286,16 @@ def model_frame(mdp: LabelledModel) -> pl.DataFrame:
     reward = np.concatenate([reward, dynamics.terminal_value[exits]])
     actions = mdp.actions if len(mdp.actions) else Labels(["exit"])
     ending: Flags = np.concatenate([terminated, np.ones(len(exits), bool)])
-    figures = _chance_and_time(mdp, len(exits)) | {"cost" if mdp.cost else "reward": signed(reward, mdp.cost)}
-    for name, amount in mdp.measures.items():
+    objective, amounts = "cost" if mdp.cost else "reward", dict(mdp.measures)
+    figures = _chance_and_time(mdp, len(exits)) | {objective: signed(reward, mdp.cost)}
+    if mdp.accrued:
+        figures[objective] = figures[objective] - np.append(mdp.accrued.of_outcomes(outcomes), 0 * exits)
+        amounts[objective + PER_TIME] = mdp.accrued
+    for name, amount in amounts.items():
         values = amount.of_outcomes(outcomes)
         if name.endswith(PER_TIME) and mdp.duration:
             values = values / np.maximum(mdp.duration.of_outcomes(outcomes), np.finfo(float).tiny)
-        figures[name] = np.append(values, np.zeros(len(exits)))
+        figures[f"measure_{name}" if name in ModelColumns._fields else name] = np.append(values, 0 * exits)
     figures |= {"terminated": ending} if ending.any() else {}
     chosen = actions.to_columns("action", np.concatenate([dynamics.action[row], exits * 0]), taken=[*figures])
     origin = mdp.states.to_columns("state", np.concatenate([state, exits]), taken=[*chosen, *figures])

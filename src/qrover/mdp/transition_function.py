@@ -76,8 +76,9 @@ class TransitionFunction:
             if not callable(function):
                 raise InputError(f"{name} must be a function, not {short_repr(function)}.")
         self.step, self.allowed, self.cost, self.rate = step, allowed, cost, rate
+        self._last: Noise | None = None
         self.states = Product(states, "state")
-        self.noise, self.noise_varies = noise_function(noise), varies(noise)
+        self.noise, self.noise_varies = noise_function(noise, rate), varies(noise)
         if isinstance(actions, Mapping):
             product = Product(actions, "action")
             distinct_labels(product.count, "actions")
@@ -95,7 +96,13 @@ class TransitionFunction:
         allowed = np.ones(shape, bool) if acting is None else acting[:, None].repeat(shape[1], axis=1)
         if self.allowed and actions is None:
             allowed &= flags_from(self.allowed, "allowed", (*shape, 1), state, action)[..., 0]
-        values, chance = call(self.noise, "noise", state, action)
+        # Where all states are terminal, any noise of the right type will do.
+        values, chance = (
+            call(self.noise, "noise", state, action, allowed)
+            if allowed.any() or self._last is None
+            else self._last
+        )
+        self._last = Noise(map_arrays(lambda x: x[:1, :1], values), chance[:1, :1])
         return self._normalised(Batch(state, action, Noise(_read_only(values), chance), allowed))
 
     def _normalised(self, batch: Batch) -> Batch:
@@ -174,6 +181,28 @@ class TransitionFunction:
         raise InputError(
             f"the next state that step returns must have the state's {len(names)} parts, in this order: "
             f"({', '.join(names)})."
+        )
+
+    def is_element_wise(self, batch: Batch) -> bool:
+        """Whether one action and one value of the noise, given alone, pay what they do among the others."""
+        if (place := _first(np.ones(batch.shape, bool), batch)) is None:
+            return True
+
+        def alone(argument: Argument) -> Argument:
+            return map_arrays(
+                lambda x: np.broadcast_to(x, batch.shape)[tuple(slice(i, i + 1) for i in place)], argument
+            )
+
+        noise, rate = Noise(alone(batch.noise.values), np.ones((1, 1, 1))), batch.total_rate
+        one = Batch(
+            alone(batch.state),
+            alone(batch.action),
+            noise,
+            np.ones((1, 1), bool),
+            None if rate is None else alone(rate),
+        )
+        return bool(
+            np.isclose(self.successors(one).reward.item(), batch.at(self.successors(batch).reward, place))
         )
 
     def sample(self, states: Indices, actions: Indices, rng: np.random.Generator) -> Transitions:

@@ -59,8 +59,7 @@ class OutOfFold:
         self.td_error[rows] = log.reward[rows] + self.next_value[rows] - expected
         if policy is not None:
             self.ratio[rows] = data.importance_ratio(policy, rows)
-            behaviour = data.behaviour.probabilities[state].clip(1e-4)
-            self.expected_square[rows] = (policy[state] ** 2 / behaviour).sum(1)
+            self.expected_square[rows] = (policy[state] ** 2 * data.inverse_propensity[state]).sum(1)
 
     def one_step_advantage(self, ratio: Floats, among: Flags | None = None) -> ClusteredEstimate:
         """What one step of a policy with these ratios gains: the mean of (ρ - 1) times these TD errors.

@@ -1,5 +1,6 @@
 """A log of measured states, with the features and the behaviour policy that its estimators share."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ BEHAVIOUR_TREES = {
     "num_leaves": 8,
     "lambda_l2": 2,
 }
+PROPENSITY_GROUPS = 8
 BEHAVIOUR_ROWS = 200_000  # the most for each half
 LEAST_PROPENSITY = 0.005  # that a logged action is taken to have had, relative to that of the likeliest
 # The default support is the fraction that this many rows are of the log, within limits.
@@ -125,6 +127,26 @@ class MeasuredLog:
     def importance_ratio(self, policy: Floats, rows: Indices) -> Floats:
         """ρ = π(a|s) / β(a|s), for a policy with these probabilities at each point."""
         return policy[self.log.state[rows], self.log.action[rows]] / self.behaviour.propensity[rows]
+
+    @functools.cached_property
+    def inverse_propensity(self) -> Floats:
+        """The typical 1 / β(a|s), for each point and action.
+
+        Where a log's propensities change with time, as a bandit's do, that is far above one over their mean.
+        So it is their geometric mean, over the decisions whose estimated propensity is alike.
+        """
+        estimated = self.behaviour.probabilities.clip(1e-4)
+        if (given := self.log.propensity) is None:
+            return 1 / estimated
+        order = self.behaviour.estimated_propensity.argsort()
+        level, weight = np.log(self.behaviour.estimated_propensity[order]), 1 / given[order]
+        _, group = np.unique(
+            (PROPENSITY_GROUPS * (weight.cumsum() - weight) / weight.sum()).astype(int), return_inverse=True
+        )
+        centres, inverse = (
+            np.bincount(group, weight * x) / np.bincount(group, weight) for x in (level, np.log(weight))
+        )
+        return np.maximum(1 / estimated, np.exp(np.interp(np.log(estimated), centres, inverse)))
 
     def one_hot(self, actions: Indices) -> Floats:
         return (actions[:, None] == np.arange(len(self.log.actions))).astype(np.float32)

@@ -17,11 +17,11 @@ from qrover.core.errors import InputError, NotConverged, did_you_mean
 from qrover.core.labels import short_repr
 from qrover.core.settings import finite_number
 from qrover.planning import occupancy
-from qrover.planning.bellman import q_values, residual_mdp
+from qrover.planning.bellman import greedy_rows, q_values, residual_mdp
 from qrover.planning.discounted import evaluate_over_horizon
 from qrover.planning.graph import policy_chain
 from qrover.planning.measures import measure_values
-from qrover.planning.plan import Iterate, Plan, SolverOptions, default_tolerance, largest_finite
+from qrover.planning.plan import Iterate, Plan, SolverOptions, Unbounded, default_tolerance, largest_finite
 from qrover.planning.policy_evaluation import induced_chain
 from qrover.planning.semi_markov import DiscreteTimeModel
 from qrover.planning.solvers import SolverResult, evaluate_chain, run_solver
@@ -29,7 +29,12 @@ from qrover.planning.solvers import SolverResult, evaluate_chain, run_solver
 MAX_COLUMNS = 2_000
 MASTER_SCALE = 1e4  # of the master's coefficients, as HiGHS takes those below 1e-9 for 0
 SLACK = 1e-9  # of a measure's size: by how much rounding may make a policy miss a limit
+LINKING_SHARES = 0.9, 0.5, 0.1, 0.01
 NEGLIGIBLE = 1e-30  # the weight of a visit to a transient state, beside a long-run share
+ENDLESS = (
+    "at discount 1, a policy that never ends can have an endless total of a constrained measure. Give a "
+    "discount just below 1 or a horizon, or ask for the average."
+)
 
 Limits = Mapping[str, tuple[float | None, float | None]]  # the lowest and the highest, by measure
 
@@ -140,7 +145,33 @@ class ColumnGeneration:
             self._meet(count)
         mixture, ceiling = self._maximise(objective, len(self.constraints), self.options.tolerance)
         rows, random = self._as_policy(*self._simplified(mixture, objective))
-        return self._verified(rows, random, mixture.prices, ceiling)
+        found = self._verified(rows, random, mixture.prices, ceiling)
+        for share in LINKING_SHARES if found.result.failure and self.model.average else ():
+            if linked := self._linked(share, objective):
+                return self._verified(*linked, mixture.prices, ceiling)
+        return found
+
+    def _linked(self, share: float, aim: Floats) -> tuple[Indices, RandomChoices] | None:
+        """A mixture whose loops may never meet, with a `share` of the policy that draws from all best rows.
+
+        At the final prices that policy is as good as any, and it joins all the loops that can be joined.
+        """
+        dynamics, plan = self.model.dynamics, self._last_plan
+        state = dynamics.row_states()
+        best = plan.q >= plan.values[state] - self.options.tolerance / 4
+        chances = best / np.maximum(np.bincount(state, best), 1)[state]
+        flow = (
+            share * chances * occupancy.long_run_shares(induced_chain(dynamics, chances), self.start)[state]
+        )
+        columns = [x._replace(totals=(1 - share) * x.totals + self.amounts @ flow) for x in self.columns]
+        if (mixture := self._master(columns, aim, len(self.constraints))) is None:
+            return None
+        for weight, (rows, visits, _) in zip(mixture.weights, self.columns, strict=True):
+            flow[rows[rows >= 0]] += (1 - share) * weight * visits[rows >= 0]
+        flow = np.where(np.bincount(state, flow)[state] > 0, flow, chances)
+        mixed = np.flatnonzero((flow > 0) & (np.bincount(state, flow > 0)[state] > 1))
+        random = RandomChoices(0 * mixed, mixed, (flow / np.bincount(state, flow)[state])[mixed])
+        return greedy_rows(dynamics, flow)[None], random
 
     def _meet(self, count: int) -> None:
         """Find a mixture that meets one more constraint as well as the first `count`, or refuse."""
@@ -225,17 +256,23 @@ class ColumnGeneration:
             refine_small_values=False,
             relaxable=True,
         )
-        plan, sweeps, failure = run_solver(
-            dynamics,
-            options,
-            horizon=model.horizon,
-            average=model.average,
-            max_sweeps=self.max_sweeps,
-            on_sweep=lambda number, iterate: self.on_sweep(self.sweeps + number, iterate),
-        )
+        try:
+            plan, sweeps, failure = run_solver(
+                dynamics,
+                options,
+                horizon=model.horizon,
+                average=model.average,
+                max_sweeps=self.max_sweeps,
+                on_sweep=lambda number, iterate: self.on_sweep(self.sweeps + number, iterate),
+            )
+        except Unbounded:
+            if not self.columns:  # the model itself is, whatever the constraints
+                raise
+            raise InputError(ENDLESS) from None
         if failure:
             raise NotConverged(failure)
         self.sweeps += sweeps
+        self._last_plan = plan
         self._values = plan.values if model.discount < 1 else None
         rows = plan.rows_by_step(dynamics)
         known = [column for column in self.columns if np.array_equal(column.rows, rows)]
@@ -279,10 +316,7 @@ class ColumnGeneration:
     ) -> None:
         entered = np.isin(classes.component, classes.component[classes.recurrent & (visits > 0)])
         if self.amounts[:, rows[entered & (rows >= 0)]].any():
-            raise InputError(
-                "at discount 1, a policy that never ends is among the best, and its totals grow without "
-                "limit. Give a discount below 1 or a horizon, or ask for the average."
-            )
+            raise InputError(ENDLESS)
 
     def _simplified(self, mixture: _Mixture, aim: Floats) -> tuple[list[_Column], Floats]:
         """As good a mixture whose policies differ in few states. One for each binding constraint is enough.

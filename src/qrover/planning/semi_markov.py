@@ -7,12 +7,14 @@ import numpy as np
 
 from qrover.core.arrays import Arrays, Floats
 from qrover.core.errors import InputError
-from qrover.mdp.dynamics import Amount, Dynamics, row_sums
+from qrover.core.objective import signed
+from qrover.mdp.dynamics import PER_TIME, Amount, Dynamics, row_sums
 from qrover.mdp.model import MDP
 from qrover.planning.bellman import MACHINE_EPSILON
 from qrover.planning.infinite_values import zero_fair_bets
 from qrover.planning.plan import Plan, largest_finite
 from qrover.planning.settings import SolveSettings
+from qrover.rl.returns import discount_rate, mean_discount
 
 
 class DiscreteTimeModel(NamedTuple):
@@ -81,24 +83,32 @@ def _discounted(mdp: MDP, duration: Amount, discount: float) -> DiscreteTimeMode
     The mildest of these factors becomes the discount, and the rest of a stronger one a chance of ending.
     """
     dynamics, outcomes = mdp.dynamics, mdp.outcomes
-    factor: Floats
-    if mdp.continuous_time:
-        factor = 1 / (1 + (-math.log(discount) if discount else math.inf) * duration.of_outcomes(outcomes))
+    time = duration.of_outcomes(outcomes)
+    if (
+        mdp.continuous_time
+    ):  # an event is as likely at one moment as at the next, so it can carry what accrues
+        factor = spread = 1 / (1 + discount_rate(discount) * time)
     else:
-        factor = discount ** duration.of_outcomes(outcomes)
+        factor, spread = discount**time, mean_discount(discount, time)
     weight = outcomes.probability * factor
 
-    def paid(amount: Amount) -> Floats:
-        return row_sums(outcomes.row_start, weight * amount.of_outcomes(outcomes))
+    def paid(amount: Amount, share: Floats) -> Floats:
+        return row_sums(outcomes.row_start, outcomes.probability * share * amount.of_outcomes(outcomes))
 
+    reward = paid(Amount(dynamics.reward, outcomes.reward), factor)
+    if mdp.accrued:
+        reward += signed(paid(mdp.accrued, spread - factor), mdp.cost)
     going_on = weight[~outcomes.terminated] if len(outcomes.terminated) else weight
     kept = row_sums(dynamics.row_start, going_on)
     mildest = min(float(kept.max(initial=0.0)), 1 - MACHINE_EPSILON)
     ending = 1 - kept / (mildest or 1.0)
     model = dynamics._replace(
-        reward=paid(Amount(dynamics.reward, outcomes.reward)),
+        reward=reward,
         ending=np.where(ending > 2 * MACHINE_EPSILON, ending, 0.0),
         probability=going_on / (mildest or 1.0),
     )
-    measures = {name: paid(amount) for name, amount in mdp.measures.items()}
+    measures = {
+        name: paid(amount, spread if name.endswith(PER_TIME) else factor)
+        for name, amount in mdp.measures.items()
+    }
     return DiscreteTimeModel(model, mildest, measures, rounding=4 * MACHINE_EPSILON / (1 - mildest))

@@ -8,8 +8,9 @@ import numpy as np
 
 from qrover.core.arrays import Arrays, Flags, Floats, Indices
 from qrover.core.objective import signed
-from qrover.mdp.dynamics import DURATION, Amount, Transitions
+from qrover.mdp.dynamics import ACCRUED, DURATION, PER_TIME, Amount, Transitions
 from qrover.mdp.model import MDP
+from qrover.rl.returns import mean_discount
 
 NEGLIGIBLE = 1e-12  # a discount, beyond which an episode is over
 
@@ -68,21 +69,30 @@ class ModelSampler:
                 if not len(playing):
                     break
             drawn, step = self._step(state, choose(step, state)), step + 1
-            if mdp.duration:  # an amount comes when its event does
-                time = time + drawn.amounts[DURATION] * (
-                    rng.exponential(size=len(time)) if mdp.continuous_time else 1.0
-                )
-                weight = self.discount**time * (time <= self.horizon * (1 + 1e-12))
+            if mdp.duration:
+                time, weight, accruing = self._passing(time, drawn.amounts[DURATION])
             else:
-                weight, time = self.discount**time, time + 1
-            returns[playing] += weight * drawn.reward
+                time, weight = time + 1, self.discount**time
+                accruing = weight
+            returns[playing] += weight * drawn.reward + (accruing - weight) * drawn.amounts.get(ACCRUED, 0.0)
             for name, totals in measures.items():
-                totals[playing] += weight * drawn.amounts[name]
+                totals[playing] += (accruing if name.endswith(PER_TIME) else weight) * drawn.amounts[name]
             going = ~drawn.terminated & (time < self.horizon) & (self.discount**time > NEGLIGIBLE)
             playing, state, time = playing[going], drawn.next_state[going], time[going]
         capped = np.zeros(count, bool)
         capped[playing] = ~self.terminal[state] | (mdp.dynamics.terminal_value[state] != 0)
         return SampledEpisodes(returns, measures, capped, repeated and not np.ptp(returns))
+
+    def _passing(self, time: Floats, duration: Floats) -> tuple[Floats, Floats, Floats]:
+        """When each step ends; what an amount is worth then; and what one is that accrues until then.
+
+        With rates, `duration` is the mean, for which such an amount was worked out.
+        """
+        end = time + duration * (self.rng.exponential(size=len(time)) if self.mdp.continuous_time else 1.0)
+        counted = np.minimum(end, self.horizon) - time
+        accruing = self.discount**time * mean_discount(self.discount, counted) * counted
+        at_end = self.discount**end * (end <= self.horizon * (1 + 1e-12))
+        return end, at_end, accruing / np.maximum(duration, np.finfo(float).tiny)
 
     def _step(self, states: Indices, rows: Indices) -> Transitions:
         mdp, outcomes = self.mdp, self.mdp.outcomes
@@ -93,10 +103,10 @@ class ModelSampler:
         def of(amount: Amount) -> Floats:
             return amount.by_outcome[drawn] if len(amount.by_outcome) else amount.by_row[rows]
 
-        amounts = mdp.measures | ({DURATION: mdp.duration} if mdp.duration else {})
+        amounts = {**mdp.measures, DURATION: mdp.duration, ACCRUED: mdp.accrued}
         return Transitions(
             next_state=outcomes.next_state[drawn],
             reward=signed(of(Amount(mdp.dynamics.reward, outcomes.reward)), mdp.cost),
             terminated=outcomes.terminated[drawn] if len(outcomes.terminated) else np.zeros(len(rows), bool),
-            amounts={name: of(amount) for name, amount in amounts.items()},
+            amounts={name: of(amount) for name, amount in amounts.items() if amount},
         )

@@ -40,6 +40,9 @@ class GridPolicy(TablePolicy):
         if self.probability is None:
             taken[self.chosen[corners][self.chosen[corners] >= 0]] = 1.0
         allowed, q, chances = self._by_action(corners, self.q, taken)
+        acting = weights * allowed.any(axis=1)  # a terminal point counts only for a state that is right on it
+        total = acting.sum(axis=1, keepdims=True)
+        weights = np.divide(acting, total, out=weights, where=total > 0)
         shared = (allowed | (weights == 0)[:, None]).all(axis=2)
         apart, nearest = ~shared.any(axis=1), weights.argmax(axis=1)
         weights[apart] = np.eye(weights.shape[1])[nearest[apart]]

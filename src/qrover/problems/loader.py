@@ -4,6 +4,7 @@ import importlib
 import inspect
 import os
 import re
+import runpy
 import sys
 from pathlib import Path
 from typing import Any
@@ -68,18 +69,17 @@ def python_object(name: str) -> object:
     place, _, attribute = name.rpartition(":")
     if place.endswith(".py") and not Path(place).is_file():
         raise InputError(f"there is no file {place}.")
-    folder, module_name = (Path(place).parent, Path(place).stem) if place.endswith(".py") else (Path(), place)
-    sys.path.insert(0, str(folder.resolve()))  # as `python -m` does
+    if (folder := str(Path(place).parent.resolve())) not in sys.path:  # for the modules beside it
+        sys.path.append(folder)
     try:
-        module = importlib.import_module(module_name)
+        # A file is run by its path, as it may have the name of another module, such as queue.py.
+        names = runpy.run_path(place) if place.endswith(".py") else vars(importlib.import_module(place))
     except ModuleNotFoundError as error:
         raise InputError(f"{name} cannot be imported: {error}. Is it in this folder?") from error
-    finally:
-        sys.path.append(sys.path.pop(0))
-    if not hasattr(module, attribute):
-        own = [key for key, x in vars(module).items() if isinstance(x, MDP) or inspect.isfunction(x)]
+    if attribute not in names:
+        own = [key for key, x in names.items() if isinstance(x, MDP) or inspect.isfunction(x)]
         raise InputError(f"{place} has no {attribute!r}. {did_you_mean(attribute, own) if own else ''}")
-    return getattr(module, attribute)
+    return names[attribute]
 
 
 def _from_python(name: str, parameters: dict[str, Any]) -> MDP:

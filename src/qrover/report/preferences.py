@@ -41,7 +41,10 @@ def dependence_table(shares: dict[str, float], title: str, note: str) -> TableBl
 
 
 def reward_dependence(summary: PreferenceSummary) -> TableBlock | None:
-    note = "Each input's share in how the reward tells the compared clips apart. Inputs that move together may swap."
+    note = (
+        "Each input's share in how the reward tells the compared clips apart. Inputs that move "
+        "together may swap."
+    )
     return dependence_table(summary.depends_on, "What the reward depends on", note)
 
 

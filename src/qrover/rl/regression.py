@@ -71,7 +71,7 @@ class SplineBasis(NamedTuple):
         return features
 
 
-def relevance(squares: Floats, determined: Floats, kind: Indices, usual: float) -> Floats:
+def relevance(squares: Array, determined: Array, kind: Indices, usual: float) -> Floats:
     """The prior variance of each group of weights, by automatic relevance determination (MacKay, 1992).
 
     It is the sum of their `squares`, for each parameter that the data has `determined`. Groups of one `kind`

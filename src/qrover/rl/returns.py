@@ -1,5 +1,6 @@
 """Returns and advantages: sums of rewards over time."""
 
+import math
 from collections.abc import Sequence
 from types import ModuleType
 
@@ -54,3 +55,15 @@ def generalised_advantage(td_errors: Floats, done: Flags, discount: float, gae_l
 def td_error(value: Floats, reward: Floats, next_value: Floats, discount: float, terminated: Flags) -> Floats:
     """δ = r + γ V(s') - V(s), for arrays of transitions. Nothing follows a termination."""
     return reward + discount * next_value * ~terminated - value
+
+
+def discount_rate(discount: float) -> float:
+    """β = -ln γ, for continuous time."""
+    return -math.log(discount) if discount else math.inf
+
+
+def mean_discount(discount: float, duration: Floats) -> Floats:
+    """The mean of γᵗ over a duration: what an amount is worth if it is spread evenly over that time."""
+    with np.errstate(invalid="ignore"):
+        exponent = discount_rate(discount) * duration
+        return np.where(exponent > 0, -np.expm1(-exponent) / exponent, 1.0)

@@ -2,6 +2,7 @@
 
 import itertools
 from pathlib import Path
+from typing import NamedTuple
 
 import safetensors.numpy
 
@@ -32,26 +33,30 @@ def read_answers(run_folder: Path) -> tuple[list[Answer], JsonObject | None]:
     return answers, inputs
 
 
-def set_answers_aside(run_folder: Path, overwrite: bool) -> None:
-    """A new run never deletes those of the run that it replaces. They become a folder that `answers=` takes."""
-    if not answer_files(run_folder):
-        return
-    if not overwrite:
-        raise InputError(f"{run_folder} holds a judge's answers. Go on with --resume (resume=True).")
-    places = (run_folder / f"earlier-{number}" for number in itertools.count(1))
-    (place := next(x for x in places if not x.exists())).mkdir()
-    (run_folder / ANSWERS).rename(place / ANSWERS)
+class AnswerPlace(NamedTuple):
+    """A run folder, and what to do with any answers that it holds."""
+
+    folder: Path
+    resume: bool
+    overwrite: bool
+
+    def make_room(self) -> None:
+        """Those of a run that is replaced are never deleted. They move to a folder that `answers=` takes."""
+        if self.resume or not answer_files(self.folder):
+            return
+        if not self.overwrite:
+            raise InputError(f"{self.folder} holds a judge's answers. Go on with --resume (resume=True).")
+        places = (self.folder / f"earlier-{number}" for number in itertools.count(1))
+        (place := next(x for x in places if not x.exists())).mkdir()
+        (self.folder / ANSWERS).rename(place / ANSWERS)
 
 
 class SavedAnswerBook(AnswerBook):
-    def __init__(self, run_folder: Path, answers: list[Answer], inputs: JsonObject) -> None:
-        """`answers` are those that the folder holds already."""
+    def __init__(self, place: AnswerPlace, inputs: JsonObject) -> None:
+        answers, self.saved_inputs = read_answers(place.folder) if place.resume else ([], None)
         super().__init__(answers)
-        self._folder, self._inputs, self._files = (
-            run_folder / ANSWERS,
-            pack_json(inputs),
-            answer_files(run_folder),
-        )
+        self._folder, self._inputs = place.folder / ANSWERS, pack_json(inputs)
+        self._files = answer_files(place.folder) if place.resume else []
 
     def add(self, answer: Answer) -> None:
         number = int(self._files[-1].stem) + 1 if self._files else 1

@@ -27,10 +27,14 @@ Cells = dict[str, float | str]  # by column, without the blanks
 
 def cells_of(context: Any) -> Cells:
     """From a mapping, a row of a frame, a sequence or one value. Text that spells a number is that number."""
+    if hasattr(context, "columns"):
+        if len(context) != 1:
+            raise InputError(f"A context is one row, not {len(context):,}. Choose for each in turn.")
+        context = {name: context[name].to_list()[0] for name in context.columns}
     if hasattr(context, "keys") or hasattr(context, "_asdict"):
         items = (context._asdict() if isinstance(context, tuple) else context).items()  # type: ignore[attr-defined]
-    elif isinstance(context, list | tuple | np.ndarray):
-        values = context.ravel().tolist() if isinstance(context, np.ndarray) else context
+    elif isinstance(context, list | tuple) or np.ndim(context):
+        values = context if isinstance(context, list | tuple) else np.ravel(context).tolist()
         items = zip(map("x{}".format, itertools.count()), values, strict=False)
     else:
         items = [("context", context)]
@@ -55,8 +59,8 @@ def _cell(name: object, value: Any) -> float | str | None:
     if is_blank(value) or value != value:  # pandas' missing time equals nothing
         return None
     if isinstance(value, Number | np.bool_) and not isinstance(value, complex):
-        if abs(value) < 1e100:
-            return float(value)  # type: ignore[arg-type]
+        if abs(number := float(value)) < 1e100:  # type: ignore[arg-type]
+            return number
     elif not isinstance(value, Mapping | list | set | np.ndarray):
         return as_text(value)
     raise InputError(
@@ -151,7 +155,7 @@ class Decisions:
 
 
 class ContextEncoding(NamedTuple):
-    """From cells to inputs: each number with its tails drawn in, a flag for its blanks, and flags for labels."""
+    """From cells to inputs: each number with its tails drawn in, and flags for blanks and for labels."""
 
     number_column: Indices
     median: Floats

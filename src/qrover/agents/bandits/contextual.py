@@ -2,10 +2,10 @@
 
     reward = (w + wₐ) · φ(context) + noise
 
-The weights w are shared, so that what makes every arm pay more is learned once and for all of them. The
+The weights w are shared, so that what makes every arm pay more is learned once, and the wₐ add up to 0. The
 features are splines of each column, and a Gaussian kernel around some of the contexts that have been seen
-(Williams and Seeger, 2001). Each reward updates its arm's posterior at once. Whenever the decisions have grown
-by a half, the features are chosen again, and so is the prior variance of each column's weights.
+(Williams and Seeger, 2001). Each reward updates its arm's posterior at once. Whenever the decisions have
+grown by a half, the features are chosen again, and so is the prior variance of each column's weights.
 """
 
 from typing import NamedTuple, Self
@@ -123,7 +123,10 @@ class ContextModel(NamedTuple):
     def from_arrays(cls, arrays: Arrays) -> Self:
         parts = ContextEncoding(**unnest("encoding", arrays)), SplineBasis(**unnest("splines", arrays))
         own = {name: x.copy() for name, x in unnest("own", arrays).items()}
-        return cls(ContextBasis(*parts, **unnest("basis", arrays)), **own)
+        return cls(
+            ContextBasis._make([*parts, *(arrays[f"basis/{name}"] for name in ContextBasis._fields[2:])]),
+            **own,
+        )
 
 
 def fit_context_model(decisions: Decisions, arms: int, earlier: ContextModel | None) -> ContextModel:
@@ -208,19 +211,24 @@ class _Posterior(NamedTuple):
 
 
 def _posterior(gram: Floats, moment: Floats, shared_variance: Floats, variance: Floats) -> _Posterior:
-    """The arms are independent given the shared weights, which then follow from the Schur complement."""
-    spread, identity = np.sqrt(variance), np.eye(len(variance))
-    scale = spread[:, None] * spread
+    """The prior is that of independent arms around common weights, which follow from the Schur complement.
+
+    The variance of those is what the arms' mean has beyond that of independent arms. It may be negative,
+    where one arm's gain is another's loss, and the formulas hold all the same.
+    """
+    arms, spread, identity = len(gram), np.sqrt(variance), np.eye(len(variance))
+    scale, ratio = spread[:, None] * spread, shared_variance / variance
     covariance = np.linalg.inv(identity + gram * scale)
-    settled, alone = identity - covariance, np.einsum("aij,aj->ai", covariance, moment * spread)
-    ratio = variance / shared_variance
-    shared_covariance = np.linalg.inv(np.diag(ratio) + settled.sum(axis=0))
-    shared = shared_covariance @ alone.sum(axis=0)
-    determined = np.einsum("aii->i", settled) - np.einsum("aij,aij->i", settled @ shared_covariance, settled)
+    alone, total = np.einsum("aij,aj->ai", covariance, moment * spread), covariance.sum(axis=0)
+    excess = np.diag(ratio - 1 / arms)
+    common = np.linalg.solve(identity + excess @ (arms * identity - total), excess)
+    weights = (alone + covariance @ (common @ alone.sum(axis=0))) * spread
+    of_mean = (total + total @ common @ total).diagonal() / arms**2
+    of_arms = total.diagonal() + np.einsum("aij,aij->i", covariance @ common, covariance)
     return _Posterior(
-        weights=(alone + covariance @ shared) * spread,
+        weights=weights,
         covariance=covariance * scale,
-        shared=shared * spread,
-        determined=np.maximum(determined, 0.0),
-        shared_determined=np.maximum(1 - ratio * shared_covariance.diagonal(), 0.0),
+        shared=weights.mean(axis=0),
+        determined=np.maximum(arms - 1 - (of_arms - arms * of_mean), 0.0),
+        shared_determined=np.maximum(1 - of_mean / ratio, 0.0),
     )

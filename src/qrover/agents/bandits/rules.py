@@ -141,7 +141,7 @@ def choose_arm(arms: Array, rule: BanditRule, draw: float) -> tuple[int, float]:
 
 @kernel
 def choose_by_posteriors(arms: Array, floor: float, draw: float) -> tuple[int, float]:
-    """As `choose_arm`, by Thompson sampling from given Gaussian posteriors. All arms share the chance `floor`."""
+    """As `choose_arm`, by Thompson sampling from given Gaussians. All arms share the chance `floor`."""
     arms = borrowed(arms)
     _set_thompson_probabilities(arms, True)
     for arm in arms:

@@ -109,8 +109,8 @@ def batch_at(
 class ReplayBuffer:
     """The latest `capacity` transitions, sampled uniformly (Lin, 1992). Memory is used only as it fills.
 
-    An action is the position of one of the `actions`, or else a row of `continuous` entries. A `linked` buffer
-    knows which transition follows each, and so can work out its n-step returns again.
+    An action is the position of one of the `actions`, or else a row of `continuous` entries. A `linked`
+    buffer knows which transition follows each, and so can work out its n-step returns again.
     """
 
     def __init__(

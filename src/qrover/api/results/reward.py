@@ -49,6 +49,8 @@ class RewardFit(Result):
 
     def relabel(self, log: Log) -> Log:
         """Any log that has the same columns, with the learned rewards in place of its own."""
+        if not isinstance(log, Log):
+            raise InputError(f"relabel needs a Log, not a {type(log).__name__}. Read one with Log.read.")
         inputs = self.reward_model.inputs
         assert isinstance(inputs, LogInputs)
         reward = self.reward_model.of_rows(*inputs.of_log(log), log.terminated)

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Self, TypedDict
 
 from qrover.api.results.base import Result
 from qrover.core.arrays import Arrays, unnest
-from qrover.core.errors import counted
 from qrover.core.estimate import Estimate
 from qrover.core.serialization import JsonObject
 from qrover.envs.score import metric_text
@@ -191,7 +190,7 @@ class Run(TrainingResult, Result):
                 return f"trials reached the target of {self.target:g}, but the fresh episodes do not"
             return f"the target of {self.target:g} was met"
         if self.preferences and self.stopped in ("budget", "settled"):
-            return f"the judge had been asked {counted(self.settings['comparisons'], 'question')}"
+            return "the questions were over"
         reason = {
             "budget": "the budget was spent",
             "steps": "all the steps asked for",

@@ -160,7 +160,7 @@ class Solution(Result):
             )
         return self.policy
 
-    def check_horizon(self, horizon: int) -> None:
+    def check_horizon(self, horizon: float) -> None:
         if horizon != self.settings.horizon:
             raise InputError(f"the solution is for a horizon of {self.settings.horizon:,}, not {horizon:,}.")
 
