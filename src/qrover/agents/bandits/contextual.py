@@ -5,7 +5,7 @@
 The weights w are shared, so that what makes every arm pay more is learned once, and the wₐ add up to 0. The
 features are splines of each column, and a Gaussian kernel around some of the contexts that have been seen
 (Williams and Seeger, 2001). Each reward updates its arm's posterior at once. Whenever the decisions have
-grown by a half, the features are chosen again, and so is the prior variance of each column's weights.
+grown by a third, the features are chosen again, and so is the prior variance of each column's weights.
 """
 
 from typing import NamedTuple, Self
@@ -17,7 +17,7 @@ from qrover.core.arrays import Arrays, Floats, Indices, nest, unnest
 from qrover.core.concurrency import one_blas_thread
 from qrover.rl.regression import COMBINED, SplineBasis, relevance
 
-REFIT_GROWTH = 1.5
+REFIT_GROWTH = 4 / 3
 SPLINE_FEATURES, MOST_KNOTS, CENTRES = 64, 5, 100
 KERNEL_WIDTH = 0.5  # of the mean squared distance between two contexts
 LEAST_RELEVANCE = 0.1  # in the kernel's distance, of a typical column's
