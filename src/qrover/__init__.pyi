@@ -3,6 +3,7 @@ from . import problems as problems
 from .agents.custom import TrainableAgent as TrainableAgent
 from .api.agent import Agent as Agent
 from .api.compare import compare as compare
+from .api.distill import distill as distill
 from .api.estimate_values import estimate_values as estimate_values
 from .api.evaluate import evaluate as evaluate
 from .api.evaluate_policy import discounted_return as discounted_return
@@ -16,6 +17,7 @@ from .api.load import load as load
 from .api.results.comparison import Comparison as Comparison
 from .api.results.fit import Fit as Fit
 from .api.results.reward import RewardFit as RewardFit
+from .api.results.rule import Rule as Rule
 from .api.results.run import Run as Run
 from .api.results.solution import PolicyValues as PolicyValues
 from .api.results.solution import Solution as Solution
@@ -47,6 +49,7 @@ from .offline.empirical import estimate_model as estimate_model
 from .planning.plan import Unbounded as Unbounded
 from .policies.base import Policy as Policy
 from .policies.linear import LinearPolicy as LinearPolicy
+from .policies.rules import RulePolicy as RulePolicy
 from .policies.table import TablePolicy as TablePolicy
 
 __version__: str

@@ -4,12 +4,16 @@ import pytest
 @pytest.fixture
 def visit(browser, tmp_path):
     """Opens a result's report. The test fails on any console message, and on any request for another file."""
-    context, faults = browser.new_context(offline=True, reduced_motion="reduce"), []
+    contexts, faults = [], []
 
-    def opened(source, width=1100):
+    def opened(source, width=1100, scripts=True):
         report = source.report() if hasattr(source, "report") else source
         address = report.save(tmp_path / "page.html", overwrite=True).as_uri()
-        page = context.new_page()
+        contexts.append(
+            browser.new_context(offline=True, reduced_motion="reduce", java_script_enabled=scripts)
+        )
+        page = contexts[-1].new_page()
+        page.set_default_timeout(20_000)
         page.set_viewport_size({"width": width, "height": 800})
         page.on("console", lambda message: faults.append(message.text))
         page.on("pageerror", faults.append)
@@ -18,5 +22,6 @@ def visit(browser, tmp_path):
         return page
 
     yield opened
-    context.close()
+    for context in contexts:
+        context.close()
     assert not faults

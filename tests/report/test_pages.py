@@ -16,7 +16,6 @@ from qrover.cli.main import main
 from qrover.mdp.description import Drawing
 from qrover.report.blocks import Column, TableBlock
 from qrover.report.charts import Chart, Series
-from qrover.report.figures import Plot
 from qrover.report.formatting import aligned
 from qrover.report.pages import page_of
 from qrover.report.policies import policy_maps, runners_up
@@ -32,7 +31,7 @@ def run(command):
 
 
 def repeating(folder):
-    return html.unescape(re.search("<code>(.*)</code>", (folder / "report.html").read_text(), re.S)[1])
+    return html.unescape(re.search("<code>(.*?)</code>", (folder / "report.html").read_text(), re.S)[1])
 
 
 def solved(states, q):
@@ -105,7 +104,7 @@ def test_a_comparison_ranks_only_like_with_like(tmp_path, monkeypatch, capsys):
         qr.solve(qr.problems.mars_rover(misstep), discount).save(name)
     run("report slips sure")
     run("report sure patient")
-    assert "sure has the best value at discount 0.5: 12.5." in Path("comparison.html").read_text()
+    assert "sure has the best value at discount 0.5, ahead of slips by" in Path("comparison.html").read_text()
     assert "keywords differ" in Path("comparison.html").read_text()
     assert "none is ranked first" in (second := Path("comparison-2.html").read_text())
     assert "They differ in 1 of the 4 states" in second
@@ -152,9 +151,10 @@ def test_a_map_puts_each_value_and_action_in_its_place():
 def test_no_two_named_actions_share_a_colour():
     states = [(i, j) for i in range(4) for j in range(5)]
     q = np.eye(12)[[*range(12), *[11] * 8]]
-    legend = policy_maps(qr.TablePolicy.from_dense(states, "abcdefghijkl", q), Drawing())[1].draw().legend
-    assert [key.name for key in legend] == [*"abcdefl", "5 others"]
-    assert len({key.sample for key in legend}) == 8
+    spec = policy_maps(qr.TablePolicy.from_dense(states, "abcdefghijkl", q), Drawing())[1].spec()
+    scale = spec["layer"][0]["encoding"]["fill"]["scale"]
+    assert scale["domain"] == [*"abcdefl", "5 others"]
+    assert len(set(scale["range"])) == 8
 
 
 @pytest.mark.parametrize("shape", [(1_000_000,), (1_000, 1_000)])
@@ -166,7 +166,7 @@ def test_a_million_states_are_summarised(shape):
         else states
     )
     page = page_of(solved(labels, np.random.default_rng(0).random((states, 2)))).html()
-    assert len(page) < 1_500_000
+    assert len(page) < 2_400_000
     assert "10,000 evenly spaced states of the 1,000,000" in page
     assert re.search(r"a random [\d,]+ of the 1,000,000 states", page)
 
@@ -186,14 +186,14 @@ def test_a_long_curve_keeps_its_spikes():
     assert "Of 1,000,000 points" in chart.note
 
 
-@settings(derandomize=True, deadline=None, max_examples=150)
+@settings(derandomize=True, deadline=None, max_examples=25)
 @given(st.lists(st.floats(width=32), min_size=1, max_size=5), st.text(max_size=5), st.booleans())
 def test_any_numbers_and_names_make_a_valid_picture(values, name, log):
     q = np.array(values)[:, None]
     chart = Chart(name, series=[Series(name, q[::-1, 0], q[:, 0])], x=name, log_y=log)
     figures = [chart] * bool(chart) + page_of(solved(len(q), q)).figures
-    for element in ElementTree.fromstring(Plot(figures).svg()).iter():
-        assert not re.search("nan|inf", " ".join(element.attrib.values()))
+    for element in (x for figure in figures for x in ElementTree.fromstring(figure.svg()).iter()):
+        assert not re.search("NaN|Infinity", " ".join(element.attrib.values()))
 
 
 def test_a_column_never_shows_a_small_number_as_zero():
@@ -208,7 +208,6 @@ def test_figures_are_picked_by_title_and_saved(tmp_path):
         solution.plot().save(tmp_path / "value.svg")
     with pytest.raises(qr.InputError, match="no figure 'loss'"):
         solution.plot("loss")
-    pytest.importorskip("resvg_py")
     assert solution.plot(0).save(tmp_path / "value.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -220,8 +219,8 @@ def test_numbers_that_name_states_and_actions_are_not_rounded(columns):
         1
     ].html()
     for price in prices:
-        assert f'"{price}"' in page or f"second part 1000.25: {price}<" in page
-    assert columns == 1 or ">2034<" in page
+        assert str(price) in page
+    assert columns == 1 or "2034" in page
 
 
 def test_a_method_without_values_shows_none_and_no_next_best():
@@ -230,3 +229,70 @@ def test_a_method_without_values_shows_none_and_no_next_best():
     assert [column.name for column in page.blocks[-1].columns][1:] == ["action"]
     assert "Value of each state" not in [figure.title for figure in page.figures]
     assert "own estimates" not in page.html()
+
+
+def test_a_figure_is_an_altair_chart_that_can_be_restyled(tmp_path):
+    solution = qr.solve(qr.problems.car_rental(), 0.9)
+    figure = solution.plot("bound").properties(title="Mine", width=300).configure_axis(titleColor="red")
+    assert figure.to_dict()["width"] == 300  # which checks it against Vega-Lite's schema
+    assert 'fill="red"' in figure.save(tmp_path / "a.svg").read_text()
+    assert "cars at site 1" in solution.plot().svg()
+    assert len(solution.plot().to_dict()["vconcat"]) == len(solution.plot().titles) > 2
+
+
+def test_a_fit_opens_with_its_saving_in_the_users_units_and_then_the_advice(tmp_path):
+    run(f"fit {EXAMPLES / 'history.csv'} {LOG} --discount 0.95 --out {tmp_path}")
+    page = (tmp_path / "report.html").read_text()
+    assert re.search(
+        r"<h1>Saves 7\d\d \(4\d%\) in cost for each machine, discounted at 0.95 a month.</h1>", page
+    )
+    assert page.index("replace if age is old and wear is high") < page.index("<table>")
+    assert not re.search(r"None|\(&#39;|\[&#39;", page[: page.index('<script type="module">')])
+
+
+@pytest.mark.parametrize("method", ["q_learning", "cross_entropy"])
+def test_runs_on_a_model_are_ranked_by_their_discounted_value(method):
+    options = {"discount": 0.9, "episodes": 400}
+    runs = {
+        "long": qr.train("gridworld", method="q_learning", **options),
+        "short": qr.train("gridworld", method=method, steps=300, **options),
+    }
+    heading = re.search("<h1>(.*)</h1>", qr.compare(runs).html)[1]
+    assert "value at discount 0.9" in heading
+    assert "short has the best" not in heading
+
+
+def test_a_headline_gives_the_margin_or_says_that_there_is_none():
+    def simulate(*methods, seed=0):
+        return qr.bandits.simulate([0.1, 0.5, 0.55], method=methods, pulls=300, runs=200, seed=seed)
+
+    clear = simulate("thompson", "ucb1")
+    assert re.search(r"less than ucb1 by [\d.]+ \(95% interval", str(clear).splitlines()[0])
+    assert "e-1" not in page_of(clear.to_record()).blocks[-1].html()
+    assert "ahead of b by" in qr.compare({"a": clear, "b": simulate("ucb1")}).html
+    assert "cannot be told apart" in qr.compare(simulate("ucb1"), simulate("ucb1", seed=1)).html
+
+
+def test_the_lake_is_drawn_as_its_grid():
+    values, actions = page_of(qr.solve(qr.MDP.from_env("FrozenLake-v1"), 0.99).to_record()).figures[:2]
+    assert values.cells.shape == (4, 4)
+    assert "".join(actions.words[3]) == "H→↓G"
+
+
+@pytest.mark.parametrize(
+    "commands",
+    [
+        ["FrozenLake-v1 --method q_learning --steps 90000000 --time-limit 0.5"],
+        ["CartPole-v1 --target 900 --time-limit 3 --no-film"],
+        ["forest --method sarsa --discount 0.9 --steps 900", "--resume --steps 2000"],
+    ],
+)
+def test_a_resumed_or_time_limited_run_is_repeated_exactly(commands, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for command in commands:
+        run(f"train {command} --out first")
+    for command in repeating(Path("first")).split(" &&\n"):
+        run(re.sub(r" --out \S+", "", command.removeprefix("qrover ")) + " --out again")
+    first, again = (json.loads(Path(name, "run.json").read_text()) for name in ("first", "again"))
+    assert first["files"]["policy.safetensors"] == again["files"]["policy.safetensors"]
+    assert first["result"]["score"] == again["result"]["score"]

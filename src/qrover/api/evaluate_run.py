@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from qrover.offline.evaluation import LogScore
 
 _LOG_KEYWORDS = frozenset([*LogSettings.names(), "terminal"])  # those of `Log.read`
-_CRITERION = ("discount", "horizon", "average")
+CRITERION = ("discount", "horizon", "average")
 
 
 class RunEvaluation(NamedTuple):
@@ -59,23 +59,29 @@ def evaluate_run(
         settings = {"discount": record.settings.get("discount")} | _without(settings, _LOG_KEYWORDS)
         return RunEvaluation(name, evaluate(policy, log, progress=progress, **settings), log)
 
-    name = problem or recorded_problem(record, folder)
     keywords = {**(env_kwargs or {}), **{x: settings[x] for x in TABLE_KEYWORDS & settings.keys()}}
-    source = record.invocation.model
-    if (
-        not problem
-        or (source and source.kind == "table" and Path(name).is_file())
-        or (source and source.kind == "function" and source.name == name)
-    ):
-        keywords = _recorded_env_kwargs(record) | keywords
+    name, keywords = problem_of_run(record, folder, problem, keywords)
     opened, remaining = resolve(name, keywords)
     settings = _without(settings, TABLE_KEYWORDS)
     exact = isinstance(opened, MDP) and not (vary or settings.get("watch") or "episodes" in settings)
     finite = isinstance(opened, MDP) and record.settings.get("horizon")  # its episodes end there too
-    if (exact or finite) and not settings.keys() & _CRITERION:
-        settings |= {x: record.settings[x] for x in _CRITERION if record.settings.get(x) is not None}
+    if (exact or finite) and not settings.keys() & CRITERION:
+        settings |= {x: record.settings[x] for x in CRITERION if record.settings.get(x) is not None}
     value = evaluate(policy, opened, env_kwargs=remaining, vary=vary, progress=progress, **settings)
     return RunEvaluation(name, value)
+
+
+def problem_of_run(
+    record: Record, folder: str, problem: str | None, keywords: Mapping[str, object]
+) -> tuple[str, JsonObject]:
+    """A problem's name and keywords. One that is like the run's own starts from the run's keywords."""
+    name, source = problem or recorded_problem(record, folder), record.invocation.model
+    alike = (
+        not problem
+        or (source and source.kind == "table" and Path(name).is_file())
+        or (source and source.kind == "function" and source.name == name)
+    )
+    return name, (_recorded_env_kwargs(record) if alike else {}) | dict(keywords)
 
 
 def recorded_problem(record: Record, folder: str) -> str:

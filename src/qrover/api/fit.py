@@ -1,5 +1,6 @@
 """`fit`: a better policy from a log, and how much better it is."""
 
+import functools
 import itertools
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,7 +8,7 @@ from typing import Unpack
 
 import numpy as np
 
-from qrover.api.results.fit import Fit, SingleAction
+from qrover.api.results.fit import Fit, RuleSource, SingleAction
 from qrover.core.labels import Labels
 from qrover.core.progress import Callback, Progress, progress_reporter
 from qrover.core.serialization import JsonObject, json_label
@@ -15,6 +16,7 @@ from qrover.logs.log import BinsWanted, Log, check_log
 from qrover.offline.cross_fitting import ActionSummary
 from qrover.offline.fitting import fit_policy
 from qrover.offline.settings import FitKeywords, FitSettings
+from qrover.offline.summary import FittedRule, is_short_table
 from qrover.storage.record import FitInfo, Invocation
 
 
@@ -32,16 +34,30 @@ def fit(
     This is offline reinforcement learning, and past practice is the behaviour policy. Whatever the `method`,
     the gain is measured on rows that did not choose the policy. Where those rows are against the changes, the
     default returns past practice. Measurements and many columns get boosted trees, unless `bins` (see
-    `Log.binned`) make a table of them. `FitSettings` explains each keyword.
+    `Log.binned`) make a table of them. `max_leaves` makes the policy a rule that a person can read.
+    `FitSettings` explains each keyword.
     """
+    return fit_log(log, {"discount": discount, **keywords}, bins, callback, progress)
+
+
+def fit_log(
+    log: Log,
+    keywords: Mapping[str, object],
+    bins: BinsWanted | None,
+    callback: Callback | None = None,
+    progress: bool = False,
+    summarise: bool = False,
+) -> Fit:
+    """With `summarise`, the rule that the report leads with is found now. Otherwise it takes a second fit."""
     given = {name: value for name, value in keywords.items() if value is not None}
-    settings = FitSettings.of({"discount": discount, **given}, "fit")
+    settings = FitSettings.of(given, "fit")
     log = check_log(log, "fit") if bins is None else check_log(log, "fit").binned(bins)
     check_log(log, f"method={settings.method!r}", labelled=settings.method != "cautious")
     steps = itertools.count(1)
     with progress_reporter(callback, progress) as notify:
-        outcome = fit_policy(log, settings, lambda: notify(Progress("fitting", next(steps))))
+        outcome = fit_policy(log, settings, lambda: notify(Progress("fitting", next(steps))), summarise)
     explained, used = outcome.explained, replace(settings, discount=outcome.discount)
+    needs_rule = outcome.departs and settings.method == "cautious" and not is_short_table(explained.by_state)
     return Fit(
         policy=explained.policy,
         baseline=outcome.baseline,
@@ -54,16 +70,23 @@ def fit(
         notes=outcome.notes,
         claimed=explained.claimed,
         single_action=SingleAction(*outcome.single_action) if outcome.single_action else None,
+        rule_source=RuleSource(outcome.rule, functools.partial(_rule, log, settings) if needs_rule else None),
         arrays=explained.by_state,
         info=FitInfo(
             reading=tuple(log.layout),
             paths=tuple(log.paths),
             repeatable=bool(log.paths) and (bins is not None or not log.binning),
             departs=outcome.departs,
+            period=log.period,
+            one_step=bool(log.terminated.all()),
             actions=tuple(_json_action(each, explained.policy.actions) for each in explained.by_action),
         ),
         invocation=Invocation(given=(*log.layout, *settings.changed(), "bins")),
     )
+
+
+def _rule(log: Log, settings: FitSettings) -> FittedRule | None:
+    return fit_policy(log, settings, lambda: None, summarise=True).rule
 
 
 def _json_action(summary: ActionSummary, actions: Labels) -> JsonObject:

@@ -29,8 +29,8 @@ if TYPE_CHECKING:
 LARGEST_REWARD = 1e100  # its square must stay finite
 MOST_CONTEXTUAL_ARMS = 1_000
 FIRST_DECISIONS = 6  # besides one for each arm, which are made at random
-# In standard deviations of the posterior. Draws from all of it explore more than pays (Chapelle and Li, 2011),
-# and a draw below the mean explores nothing (May and others, 2012).
+# In standard deviations of the posterior. Draws from all of it explore more than pays (Chapelle and Li,
+# 2011), and a draw below the mean explores nothing (May and others, 2012).
 POSTERIOR_SCALE, OPTIMISM = 0.2, 0.5
 FLOOR = 0.05  # all arms share this × √(arms / decisions) of the choices
 PULLS_A_POINT, MOST_POINTS = 50, 40  # of the page's curve

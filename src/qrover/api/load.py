@@ -15,11 +15,12 @@ if TYPE_CHECKING:
     from qrover.api.results.comparison import Comparison
     from qrover.api.results.fit import Fit
     from qrover.api.results.reward import RewardFit
+    from qrover.api.results.rule import Rule
     from qrover.api.results.run import Run
     from qrover.api.results.simulation import Simulation
     from qrover.api.results.solution import Solution
 
-SavedResult: TypeAlias = "Solution | Fit | Run | Comparison | Simulation | Agent | Bandit | RewardFit"
+SavedResult: TypeAlias = "Solution | Fit | Run | Comparison | Simulation | Agent | Bandit | RewardFit | Rule"
 
 
 def load(path: str | os.PathLike[str]) -> SavedResult:
@@ -64,4 +65,8 @@ def _from_record(record: Record) -> SavedResult:
             from qrover.api.results.reward import RewardFit
 
             return RewardFit.from_record(record)
+        case "distill":
+            from qrover.api.results.rule import Rule
+
+            return Rule.from_record(record)
     raise Newer

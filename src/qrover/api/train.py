@@ -37,7 +37,7 @@ from qrover.mdp.description import Drawing
 from qrover.policies.base import UnsavedPolicy
 from qrover.storage.answers import AnswerPlace
 from qrover.storage.folder import RunFolder, read_checkpoint, unused_folder
-from qrover.storage.record import Invocation, SweepInfo
+from qrover.storage.record import Invocation, SweepInfo, repeating_stop
 from qrover.training.history import logging_to
 from qrover.training.learner import Learner
 from qrover.training.result import TrainingResult
@@ -126,12 +126,14 @@ def train(
         if preferences == "browser" and out is None and not resume:  # a person's answers are always saved
             out = stack.enter_context(unused_folder(name_of(problem) or "preferences"))
         folder, saved = claim_folder(stack, "train", out, resume, overwrite)
-        given = {*keywords, "seed"}
+        given, earlier = {*keywords, "seed"}, tuple[JsonObject, ...]()
         if saved:
             given |= {*(saved.record.invocation.given or saved.record.settings)}
             open_ended = {"steps": None} if {"max_steps", "target"} & keywords.keys() else {}
+            open_ended |= {"stop_at": None, "keep_step": None}
+            earlier = (*saved.record.invocation.earlier, repeating_stop(saved.record))
             keywords = saved.continued(open_ended | keywords, [*StoppingSettings.names(), "comparisons"])
-        invocation = Invocation(given=tuple(sorted(given)), named=name_of(problem))
+        invocation = Invocation(given=tuple(sorted(given)), named=name_of(problem), earlier=earlier)
         pool = WorkerSettings(workers=workers, ray=ray)
         job = TrainingJob.open(
             stack,

@@ -4,7 +4,7 @@ import argparse
 from typing import TYPE_CHECKING, Any
 
 from qrover.cli import flags
-from qrover.cli.output import JSON_STATES, print_record, print_table, print_text
+from qrover.cli.output import JSON_STATES, print_record, print_table, print_text, saved_text
 from qrover.core.errors import InputError
 from qrover.offline.settings import FitSettings
 
@@ -40,12 +40,13 @@ def run(arguments: argparse.Namespace) -> None:
     settings, reading = flags.split_settings(arguments, FitSettings)
     bins = _bins(arguments.bins)
 
-    from qrover.api.fit import fit
+    from qrover.api.fit import fit_log
     from qrover.api.results.base import result_files
     from qrover.logs.log import Log
 
     with flags.claimed_out(arguments) as folder:
-        fitted = fit(Log.read(arguments.log, **reading), bins=bins, progress=not arguments.quiet, **settings)
+        log = Log.read(arguments.log, **reading)
+        fitted = fit_log(log, settings, bins, progress=not arguments.quiet, summarise=bool(folder))
         if folder:
             folder.put(result_files(fitted))
     if arguments.json:
@@ -54,7 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
         print_record(fitted.to_record(), arguments, folder.path if folder else None, advice=rows)
     else:
         (_print_actions if fitted.table is None else _print_changes)(fitted.to_frame())
-        print_text(str(fitted) + (f"\nSaved in {folder.path}" if folder else ""))
+        print_text(f"{fitted}\n{saved_text(folder.path if folder else None)}")
 
 
 def _bins(typed: list[str] | None) -> Any:

@@ -29,8 +29,9 @@ COMMANDS = {
     "train": "train an agent in a simulator, by reinforcement learning",
     "bandit": "compare multi-armed bandit methods in simulated runs",
     "evaluate": "score a saved policy (policy evaluation; off-policy, on a log)",
+    "distill": "turn a saved policy into a rule that a person can read (a decision tree)",
     "report": "rebuild a run's report, or compare several runs",
-    "export": "write a policy as CSV, Excel, Parquet or ONNX",
+    "export": "write a policy as Python, SQL, CSV, Excel, Parquet or ONNX",
     "sweep": "train on many seeds and settings (hyperparameters), and compare them",
 }
 
@@ -109,6 +110,10 @@ def _import_command(name: str) -> Command:
             from qrover.cli import evaluate
 
             return Command(evaluate.add_arguments, evaluate.run, evaluate.EXAMPLES)
+        case "distill":
+            from qrover.cli import distill
+
+            return Command(distill.add_arguments, distill.run, distill.EXAMPLES)
         case "sweep":
             from qrover.cli import sweep
 

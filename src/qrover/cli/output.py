@@ -31,7 +31,14 @@ def print_record(
     if arguments.json:
         print_json({"problem": record.problem, **record.result, **more, "out": folder and str(folder)})
     else:
-        print_text(record.answer + (f"\nSaved in {folder}" if folder else ""))
+        print_text(f"{record.answer}\n{saved_text(folder)}")
+
+
+def saved_text(folder: Path | None) -> str:
+    if folder is None:
+        return "For a page with tables and charts, add --out FOLDER."
+    page = folder / "report.html"
+    return f"Saved in {folder}" + f". Open {page} for the report." * page.is_file()
 
 
 def print_saved(file: Path, arguments: argparse.Namespace) -> None:

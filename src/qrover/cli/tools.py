@@ -28,6 +28,8 @@ EXPORT_EXAMPLES = [
     "qrover export runs/machine policy.xlsx",
     "qrover export runs/machine q.parquet --q-values",
     "qrover export runs/lander lander.onnx",
+    "qrover export runs/lander lander.py",
+    "qrover export runs/rule rule.sql",
 ]
 
 
@@ -136,7 +138,8 @@ def _unused_file(usual: Path) -> Path:
 def add_export_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", help="a run folder")
     parser.add_argument(
-        "file", help=".csv, .xlsx or .parquet for a table; .onnx for a network or linear policy"
+        "file",
+        help=".py for any policy; .sql for a rule; .csv, .xlsx or .parquet for a table; .onnx for a network",
     )
     parser.add_argument("--q-values", action="store_true", help="a row for every action, not only the best")
     parser.add_argument(

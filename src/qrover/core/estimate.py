@@ -71,19 +71,35 @@ class Estimate:
     def __float__(self) -> float:
         return self.mean
 
-    def differs_from(self, other: "Estimate") -> bool:
-        """Whether the gap to an independent estimate exceeds the margin of their difference.
+    def minus(self, other: "Estimate") -> "Estimate":
+        """The difference from an independent estimate. Each margin is the root sum of squares of two."""
+        mean = self.mean - other.mean
+        down = math.hypot(self.mean - self.low, other.high - other.mean)
+        up = math.hypot(self.high - self.mean, other.mean - other.low)
+        return Estimate(mean, mean - down, mean + up, min(self.count, other.count), self.confidence)
 
-        That margin is the root sum of squares of the two margins that face each other.
-        """
-        lower, upper = sorted((self, other), key=lambda each: each.mean)
-        return upper.mean - lower.mean > math.hypot(upper.mean - upper.low, lower.high - lower.mean)
+    def differs_from(self, other: "Estimate") -> bool:
+        """Whether the interval on the difference leaves out 0, by more than rounding."""
+        difference, rounding = self.minus(other), 1e-9 * abs(self.mean)
+        return difference.low > rounding or difference.high < -rounding
+
+    def lead_over(self, other: "Estimate") -> str:
+        """How far apart the two are, with an interval unless both are exact or without spread."""
+        lead = self.minus(other) if self.mean >= other.mean else other.minus(self)
+        return str(lead) if (self.count or other.count) and not lead.is_a_point else f"{lead.mean:,.4g}"
+
+    @property
+    def is_a_point(self) -> bool:
+        """Whether the ends agree to six digits."""
+        return math.isfinite(self.mean) and self.high - self.low <= 1e-6 * abs(self.mean)
 
     def text_parts(self) -> tuple[str, str]:
         """The mean and its interval, as text."""
         width = self.high - self.low
         if self.low == -math.inf and self.high == math.inf:
             return f"{self.mean:,.4g}", "the data gives no interval"
+        if self.is_a_point:
+            return f"{self.mean:z,.6g}", "the data shows no spread"
         # Two digits of the interval's width are all that the data can tell apart.
         style = f",.{max(0, 1 - math.floor(math.log10(width / 2)))}f" if 1e-9 < width < math.inf else ".6g"
         interval = f"{100 * self.confidence:g}% interval {self.low:{style}} to {self.high:{style}}"

@@ -12,12 +12,11 @@ from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
 
-from qrover.core import serialization
 from qrover.core.arrays import Array, Arrays, Floats, Indices, nest, unnest
 from qrover.core.concurrency import refuse_if_forked
 from qrover.core.errors import InputError, did_you_mean
 from qrover.core.interpolation import bracket, weighted_sum
-from qrover.core.serialization import JsonObject
+from qrover.core.serialization import JsonObject, as_text, dumps, json_label, loads, made_distinct
 
 if TYPE_CHECKING:
     import polars as pl
@@ -218,7 +217,7 @@ class Labels(Sequence[Label]):
             return {"range": [self._items.start, self._items.stop, self._items.step]}, {}
         if isinstance(self._items, np.ndarray):
             return {}, {"integers": self._items}
-        return {}, {"json": np.frombuffer(serialization.dumps(self._items), np.uint8)}
+        return {}, {"json": np.frombuffer(dumps(self._items), np.uint8)}
 
     @staticmethod
     def from_stored(spec: JsonObject, arrays: Arrays) -> "Labels":
@@ -229,9 +228,7 @@ class Labels(Sequence[Label]):
             return _TupleLabels(columns, arrays["codes"], kind, spec.get("grid", ()))
         if "range" in spec:
             return Labels(range(*spec["range"]))
-        return Labels(
-            arrays["integers"] if "integers" in arrays else serialization.loads(arrays["json"].tobytes())
-        )
+        return Labels(arrays["integers"] if "integers" in arrays else loads(arrays["json"].tobytes()))
 
     def _find_exactly(self, label: Label) -> int:
         try:
@@ -274,15 +271,13 @@ class Labels(Sequence[Label]):
 
         if not isinstance(self._items, list):
             return pl.Series(self.take_array(np.arange(len(self))))
-        values = self._items if set(map(type, self)) == {str} else [serialization.json_label(x) for x in self]
+        values = self._items if set(map(type, self)) == {str} else [json_label(x) for x in self]
         kinds = set(map(type, values)) - {type(None)}
         if len(kinds) == 1 and not kinds & {tuple, frozenset, bytes}:
             with contextlib.suppress(OverflowError, TypeError):
                 if (series := pl.Series(values)).dtype != pl.Object and series.n_unique() == len(series):
                     return series
-        return pl.Series(
-            serialization.made_distinct([serialization.as_text(x) for x in values]), dtype=pl.String
-        )
+        return pl.Series(made_distinct([as_text(x) for x in values]), dtype=pl.String)
 
 
 def distinct_labels(labels_or_count: Iterable[Label] | int, what: str) -> Labels:
@@ -332,14 +327,14 @@ def _spellings(label: Label) -> Iterator[Label]:
     # pandas holds a date as a datetime at midnight.
     if isinstance(label, dt.datetime) and label == label and label.time() == dt.time():
         yield from (label.date(), label.date().isoformat())
-    yield (label := serialization.json_label(label))
+    yield (label := json_label(label))
     if isinstance(label, str):
         for number in (int, float):
             with contextlib.suppress(ValueError):
                 if str(number(label)) == label:
                     yield number(label)
     else:
-        yield serialization.as_text(label)
+        yield as_text(label)
         if type(label) in (int, float) and abs(label) < 2**53 and label == int(label):
             yield from (str(int(label)), str(float(label)))
         if isinstance(label, tuple) and len(label) == 1:

@@ -3,6 +3,7 @@
 Every algorithm maximises. Costs are negated where they come in, and again where figures go out.
 """
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from qrover.core.errors import InputError
@@ -33,3 +34,11 @@ def missing_discount(what: str, instead: str = "") -> InputError:
         f"A {what} has no default discount, as it changes the answer. "
         f"Give a discount, such as --discount 0.95 (discount=0.95){instead and f', or {instead}'}."
     )
+
+
+def criterion_text(settings: Mapping[str, Any], timed: bool = False) -> str:
+    """The `discount`, `horizon` and `average` in words. A `timed` model has steps of unequal length."""
+    if settings.get("average"):
+        return f"{'for each unit of time' if timed else 'a step'} in the long run"
+    over = f" over {settings['horizon']:,} steps" if settings.get("horizon") else ""
+    return f"at discount {settings['discount']:.12g}{over}" + " for each unit of time" * timed

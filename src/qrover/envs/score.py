@@ -81,12 +81,16 @@ class Score(Estimate):
     def unvaried(self) -> bool:
         return self.count > 1 and self.low == self.high
 
+    @property
+    def exact_text(self) -> str:
+        return format(self.mean, ",.0f" if 1e5 <= abs(self.mean) < 1e15 else "z,.6g")
+
     def in_all(self, episodes: str) -> str:
         """What stands in for the interval of an `unvaried` score."""
         return f"in all {self.count:,} {episodes}" + ", which were one episode repeated" * self.repeated
 
     def text_parts(self) -> tuple[str, str]:
-        return (f"{self.mean:z,.10g}", self.in_all("episodes")) if self.unvaried else super().text_parts()
+        return (f"{self.exact_text}", self.in_all("episodes")) if self.unvaried else super().text_parts()
 
     def __str__(self) -> str:
         return super().__str__() + f", with {self.capped:,} unfinished episodes cut short" * bool(self.capped)

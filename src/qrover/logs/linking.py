@@ -56,6 +56,7 @@ class LinkedRows(NamedTuple):
     inferred_starts: Indices | None
     notes: tuple[str, ...]
     episode_names: tuple[Labels, Indices] | None
+    period: str
 
 
 def link_rows(
@@ -255,6 +256,7 @@ class _Linker:
             inferred_starts=self.inferred_starts,
             notes=tuple(self.notes),
             episode_names=names,
+            period=self.order.period(next(iter(self.columns.get("time") or ()), "")),
         )
 
     def _acting(self) -> Flags:

@@ -14,7 +14,7 @@ from qrover.core.errors import InputError, did_you_mean
 from qrover.core.labels import Label, Labels, short_repr
 from qrover.core.objective import signed
 from qrover.core.serialization import JsonObject
-from qrover.policies.features import Bins, Features
+from qrover.policies.features import Bins, Features, labelled_points
 
 if TYPE_CHECKING:
     import polars as pl
@@ -61,6 +61,7 @@ class Log:
     observations: Sequence[Label] | None = None  # for each point, as a simulator gave it
     continuous_actions: bool = False  # those of a simulator, so each label is a tuple of its numbers
     episode_names: tuple[Labels, Indices] | None = None  # those in the table, and each episode's among them
+    period: str = "step"  # the time from one row to the next, such as "month", where the log tells
     has_rewards: bool = True  # or else they are all 0, and wait for `fit_reward`
     binning: Binning | None = None
     covariates: "Covariates | None" = None
@@ -120,6 +121,7 @@ class Log:
             paths=parsed.paths,
             notes=linked.notes,
             episode_names=linked.episode_names,
+            period=linked.period,
             has_rewards=reward is not False,
             layout=parsed.layout,
         )
@@ -285,14 +287,8 @@ def as_measured(log: Log) -> Log:
         return log.binning.raw
     if log.features:
         return log
-    parts = log.states.parts() or {log.state_column: (log.states, slice(None))}
-    column_labels, cells = list[Labels | None](), []
-    for labels, codes in parts.values():
-        values = labels.as_numbers()
-        column_labels.append(labels if values is None else None)
-        cells.append((np.arange(len(labels)) if values is None else values)[codes])
-    features = Features(tuple(parts), tuple(column_labels))
-    return replace(log, features=features, points=np.stack(cells, 1, dtype=float))
+    features, points = labelled_points(log.states, names=log.states.columns or [log.state_column])
+    return replace(log, features=features, points=points)
 
 
 def _choose_bins(log: Log, bins: BinsWanted) -> Bins:

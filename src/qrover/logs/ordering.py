@@ -10,12 +10,13 @@ from qrover.core.arrays import Array, Flags, Indices, sort_in_place
 from qrover.core.errors import InputError
 from qrover.core.labels import Labels, short_repr
 from qrover.logs.states import refuse_near_duplicates
-from qrover.logs.times import parse_times
+from qrover.logs.times import DAY, parse_times
 from qrover.tables.codes import ranks
 from qrover.tables.table import Table, name_key
 
 REGULAR_SHARE = 0.9  # of the steps in time that must be alike before a longer one counts as a gap
 STEPS_SAMPLED = 100_000
+PERIOD_DAYS = {"day": 1, "week": 7, "month": 30.4, "quarter": 91.3, "year": 365.25}
 # The names of columns that never wrap around, unlike a day or a month.
 TIME_NAMES = ("date", "datetime", "timestamp", "step", "timestep")
 
@@ -31,6 +32,19 @@ class RowOrder(NamedTuple):
 
     def arranged(self, column: Array) -> Array:
         return column if self.rows is None else column[self.rows]
+
+    def period(self, name: str) -> str:
+        """The time between two rows, where dates show it, or times that count in the unit that names them."""
+        if self.time is None:
+            return "step"
+        steps = np.diff(self.time[:STEPS_SAMPLED].astype(float))[np.diff(self.unit[:STEPS_SAMPLED]) == 0]
+        lengths = {period: 1.0 for period in PERIOD_DAYS if period == name_key(name)}
+        if 3 * 365 * DAY < float(self.time[0]) < 300 * 365 * DAY:  # a date, in microseconds since 1970
+            lengths = {period: DAY * days for period, days in PERIOD_DAYS.items()}
+        for period, length in lengths.items():
+            if len(steps) and np.mean(abs(steps - length) <= 0.1 * length) >= REGULAR_SHARE:
+                return period
+        return "step"
 
     def gaps(self) -> Flags:
         """For each place but the last, whether a regular series skips a time after it."""

@@ -18,7 +18,7 @@ from qrover.envs.inspection import translate
 from qrover.envs.rollout import BatchPolicy, Rollout, Transition
 from qrover.envs.simulator import Simulator
 from qrover.policies.adapter import FunctionPolicy
-from qrover.policies.features import Features, flattened
+from qrover.policies.features import Features, observed_features
 from qrover.policies.spaces import Action, Observation, Space, Values, hashable
 from qrover.rl.exploration import epsilon_greedy
 
@@ -197,10 +197,7 @@ def _as_rows(name: str, episodes: Sequence[Episode], space: Space, action_space:
     )
     if space.count:
         return rows
-    cells = list(flattened(observations[0]))
-    columns = zip(*map(flattened, observations), strict=True) if str in map(type, cells) else zip(cells)
-    labels = tuple(Labels(sorted(set(x))) if isinstance(x[0], str) else None for x in columns)
-    features = Features(tuple(f"x{column}" for column in range(len(cells))), labels)
+    features = observed_features(observations)
     return rows._replace(features=features, points=features.points(observations), observations=observations)
 
 

@@ -24,6 +24,10 @@ class Drawing:
     animated: ClassVar[bool] = False  # whether solvers and learners should keep snapshots for a replay
 
     state_columns: tuple[str, ...] = ()  # the names of a state's parts
+    action_name: str = ""  # where the actions are amounts, the verb for them, such as "order"
+    grid: tuple[int, ...] = ()  # the rows and columns of a map whose cells the numbered states are
+    directions: tuple[str, ...] = ()  # on that map, where each action leads: north, east, south or west
+    signs: tuple[str, ...] = ()  # and the letter of each cell that ends an episode
     numbered: bool = False  # the states are a simulator's numbers, which measure nothing
 
 

@@ -13,7 +13,7 @@ from qrover.core.arrays import Array
 from qrover.core.errors import InputError
 from qrover.core.labels import Label, short_repr
 from qrover.mdp.assemble import MAX_STATES, RawModel
-from qrover.mdp.description import ModelSource
+from qrover.mdp.description import Drawing, ModelSource
 from qrover.mdp.dynamics import LabelledModel
 from qrover.mdp.functions import StateExplorer
 
@@ -151,6 +151,26 @@ def name_of(env: gym.Env[Any, Any]) -> str:
 def start_of(env: gym.Env[Any, Any]) -> object:
     core = env.unwrapped
     return None if _overrides(core, "reset") else getattr(core, "initial_state_distrib", None)
+
+
+def drawing_of(env: gym.Env[Any, Any], raw: RawModel) -> Drawing:
+    """The states are the cells of a map if the simulator has a `desc` or a `shape` with as many."""
+    core, count = env.unwrapped, len(raw.states)
+    letters = np.asarray(getattr(core, "desc", ()))
+    shape = letters.shape if letters.size == count else getattr(core, "shape", None)
+    if not (isinstance(shape, tuple) and len(shape) == 2 and shape[0] * shape[1] == count):
+        return Drawing(numbered=isinstance(core, _TABLE_ENVS))
+    sizes, steps = np.diff(raw.row_start), {"north": -shape[1], "east": 1, "south": shape[1], "west": -1}
+    moved, action = raw.next_state - raw.state.repeat(sizes), raw.action.repeat(sizes)
+    chances = np.array(
+        [np.bincount(action, raw.probability * (moved == x), len(raw.actions)) for x in steps.values()]
+    )
+    # On ice an action is as likely to go to either side, so the way that it never goes tells its own.
+    likeliest = (chances - np.roll(chances, 2, axis=0)).argmax(axis=0)
+    ends = np.bincount(raw.next_state, raw.terminated, count) > 0
+    signs = np.where(ends, letters.astype(str).ravel(), "").tolist() if letters.size == count else []
+    directions = tuple(list(steps)[x] for x in likeliest)
+    return Drawing(grid=(int(shape[0]), int(shape[1])), directions=directions, signs=tuple(signs))
 
 
 def source_of(name: str, options: Mapping[str, object]) -> ModelSource:

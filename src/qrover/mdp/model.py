@@ -263,7 +263,8 @@ class MDP:
         env = gym_tables.check_table(env, trust_table, options)
         if isinstance(env.unwrapped, gym_tables.ModelEnv):
             return env.unwrapped.mdp
-        return cls(gym_tables.read_model(env), gym_tables.start_of(env), gym_tables.name_of(env))
+        raw = gym_tables.read_model(env)
+        return cls(raw, gym_tables.start_of(env), gym_tables.name_of(env), gym_tables.drawing_of(env, raw))
 
     def to_frame(self) -> "pl.DataFrame":
         """A row for each outcome. `from_table` makes of it a model with the same values."""

@@ -31,6 +31,7 @@ from qrover.offline.checks import (
 from qrover.offline.cross_fitting import Tick, clustered_estimate, grouped_folds, map_folds
 from qrover.offline.empirical import EvaluatedTable, LogCounts
 from qrover.offline.intervals import (
+    MOST_UNCOVERED,
     ClusteredEstimate,
     Range,
     clipped,
@@ -51,7 +52,6 @@ from qrover.policies.table import TablePolicy
 TABLE_FOLDS, NETWORK_FOLDS = 5, 2
 SUPPORT = 0.01  # of the likeliest action's probability: a rarer action is not covered in a measured state
 TOO_THIN = 0.02  # the fraction of decisions that a table may leave uncovered, where trees could stand in
-MOST_UNCOVERED = 0.5  # decisions an episode, beyond which the log cannot value a policy
 MOST_UNREACHED = 0.25  # of the episodes, beyond which importance sampling cannot
 FEWEST_EFFECTIVE = 20  # episodes, for the weights of a step to tell what the policy earns from there on
 LARGEST_LOG_WEIGHT = 100.0
@@ -162,8 +162,7 @@ def _observed_returns(log: Log, discount: float, model: _ModelEstimates) -> Rang
 
 def _widened(estimate: Estimate, uncovered: float, observed: Range, bounds: Range) -> Estimate:
     """Each uncovered decision may lead to any observed return. An interval that rules nothing out is none."""
-    low = estimate.low - uncovered * max(estimate.mean - observed.low, 0)
-    high = estimate.high + uncovered * max(observed.high - estimate.mean, 0)
+    low, high = Range(estimate.low, estimate.high).plus(observed.around(estimate.mean, uncovered))
     if uncovered >= MOST_UNCOVERED or low <= bounds.low < bounds.high <= high:
         low, high = -math.inf, math.inf
     return clipped(replace(estimate, low=low, high=high), bounds)

@@ -12,13 +12,13 @@ actions that the behaviour policy supports in the state.
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from qrover.core.arrays import Floats, Indices
+from qrover.core.arrays import Flags, Floats, Indices
 from qrover.core.labels import Labels
 from qrover.offline.boosting import TreeRegression
 from qrover.offline.checks import is_smooth_control, survival
@@ -33,9 +33,10 @@ from qrover.offline.cross_fitting import (
     map_folds,
 )
 from qrover.offline.doubly_robust import DoublyRobust, OutOfFold
-from qrover.offline.intervals import MOST_CHOICES, effective_sample_size, tail_losses, value_range
+from qrover.offline.intervals import MOST_CHOICES, Range, effective_sample_size, tail_losses, value_range
 from qrover.offline.lstd import Lstd
 from qrover.offline.measured import MeasuredLog
+from qrover.offline.rules import RuleEvidence, RuleGain
 from qrover.offline.settings import FitSettings
 from qrover.policies.fitted import FittedPolicy
 from qrover.policies.measured import BoostedPolicy
@@ -116,6 +117,10 @@ class FittedQ:
         self._fit_states()
         self._fit_actions()
 
+    def freeze(self) -> None:
+        """Free the rows that trees are grown on. It can still `evaluate`."""
+        del self._on_states, self._on_actions
+
     def fitted_q_evaluation(self, policy: Floats) -> tuple[Floats, Floats]:
         """V and Q of the policy with these probabilities, with trees fitted for it."""
         for _ in range(EVALUATION_ROUNDS if self.data.sequential else 0):
@@ -177,6 +182,7 @@ class _TreeRun(NamedTuple):
     base: Floats  # Q less the advantage, for each point
     chosen: Indices  # for each point
     constant_action: int
+    model: FittedQ
 
 
 class TreeLearner:
@@ -203,7 +209,7 @@ class TreeLearner:
 
     def candidates(self, tick: Tick) -> CandidateSet:
         data, confidence = self.data, self.settings.confidence
-        runs = map_folds(self._policy_iteration, data.folds.count, tick)
+        self._runs = runs = map_folds(self._policy_iteration, data.folds.count, tick)
         baseline = DoublyRobust(self.under_behaviour)
         learned = self._learned(runs, baseline)
         unmodelled = 2 * data.behaviour.error * (abs(learned.gain.mean) + 2 * learned.gain.variance**0.5)
@@ -218,6 +224,37 @@ class TreeLearner:
             constant_action=action,
             notes=notes if data.behaviour.estimated_propensity.mean() > NEARLY_DETERMINISTIC else [],
         )
+
+    def rule_evidence(self) -> RuleEvidence:
+        """It needs the runs of `candidates`. Past practice stands in for a rule's unsupported actions."""
+        data, runs, behaviour = self.data, self._runs, self.data.behaviour
+        log, baseline = data.log, DoublyRobust(self.under_behaviour)
+        mean = np.mean([run.advantage for run in runs], axis=0)
+
+        def advantages(fold: int | None) -> tuple[Floats, Flags]:
+            own = mean if fold is None else runs[fold].advantage
+            centred = own - np.einsum("pa,pa->p", behaviour.probabilities, own)[:, None]
+            return centred + self._penalty(own) * behaviour.logits, data.supported
+
+        def within_support(actions: Indices) -> tuple[Floats, Flags]:
+            supported = data.supported[np.arange(len(actions)), actions]
+            return np.where(supported[:, None], data.one_hot(actions), behaviour.probabilities), supported
+
+        def gain(by_fold: Sequence[Indices], actions: Indices) -> RuleGain:
+            policies, predictions = [within_support(x)[0] for x in by_fold], OutOfFold(data)
+            map_folds(
+                lambda k: predictions.fill(k, *runs[k].model.evaluate(policies[k]), policies[k]), len(runs)
+            )
+            estimator, (final, supported) = DoublyRobust(predictions), within_support(actions)
+            found = estimator.gain_of_final(baseline, final, policies, mean)
+            if self.smooth_control:
+                found = found.with_bias(-SMOOTH_CONTROL_BIAS * abs(found.mean), 0)
+            occupancy = np.maximum(estimator.gain(baseline).state_weight, 0)
+            rows = effective_sample_size(final[log.state, log.action] / behaviour.propensity)
+            return RuleGain(found, float(occupancy @ ~supported[log.state]), float(occupancy.sum()), rows)
+
+        returns = log.reward + self.under_behaviour.next_value
+        return RuleEvidence(log, advantages, data.row_fold, gain, Range(returns.min(), returns.max()))
 
     def _policy_iteration(self, fold: int) -> _TreeRun:
         data, model = self.data, FittedQ(self.data, fold)
@@ -249,10 +286,12 @@ class TreeLearner:
                 base=q[:, 0] - model.advantage[:, 0],
                 chosen=chosen,
                 constant_action=constant_action,
+                model=model,
             )
             if not data.sequential or improvements[-1] <= CONVERGED * improvements[0]:
                 break
             model.refit(values, q)
+        model.freeze()
         return run
 
     def penalty(self, q: Floats, steps: int) -> float:

@@ -1,6 +1,7 @@
 """From a log to a better policy: run the learners that suit it, select a candidate, and bound its value."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from qrover.core.concurrency import one_blas_thread
 from qrover.core.estimate import Estimate
 from qrover.core.labels import Label
+from qrover.distillation.settings import USUAL_LEAVES
 from qrover.logs.log import Log
 from qrover.offline.action_bands import choose_bands, in_bands, out_of_bands
 from qrover.offline.checks import checked_discount, modelled_discount, rare_events_note, suitable_learners
@@ -27,7 +29,9 @@ from qrover.offline.intervals import (
     signed_estimate,
     value_range,
 )
+from qrover.offline.rules import LogRules, RuleEvidence, fit_rules
 from qrover.offline.settings import FitSettings, LearnerName
+from qrover.offline.summary import FittedRule, is_short_table
 from qrover.offline.table_learner import CountingLearner
 from qrover.policies.measured import ActionGroups, FitOrigin
 
@@ -37,6 +41,7 @@ METHOD_OF = {
     "caution": "cautious",
     "min_visits": "cautious",
     "learner": "cautious",
+    "max_leaves": "cautious",
     "learning_rate": "q_learning",
     "passes": "q_learning",
 }
@@ -52,12 +57,13 @@ class FitOutcome:
     gain: Estimate
     departs: bool  # whether the policy is other than the clone of the behaviour policy
     single_action: tuple[Label, Estimate] | None  # the best constant policy, and its gain
+    rule: FittedRule | None
     discount: float
     notes: tuple[str, ...]
 
 
-def fit_policy(log: Log, settings: FitSettings, tick: Tick) -> FitOutcome:
-    """`tick` is called after each fold or round of updates."""
+def fit_policy(log: Log, settings: FitSettings, tick: Tick, summarise: bool = False) -> FitOutcome:
+    """`tick` is called after each fold or round of updates. `summarise` adds a rule, if that helps."""
     discount, cautious = checked_discount(log, settings.discount), settings.method == "cautious"
     learners = _learners(log, discount, settings)
     settings.refuse_idle(_idle_settings(log, settings, learners))
@@ -65,33 +71,49 @@ def fit_policy(log: Log, settings: FitSettings, tick: Tick) -> FitOutcome:
     model_discount, discount_notes = modelled_discount(log, discount) if cautious else (discount, [])
     banded = in_bands(log, bands) if bands else log
     with one_blas_thread():
-        candidates = _candidates(log, banded, bands, model_discount, learners, settings, tick)
+        candidates, evidence = _candidates(log, banded, bands, model_discount, learners, settings, tick)
         # A textbook method is shown as it is, whatever the held-out rows say.
         selected = candidates.select() if cautious else next(iter(candidates.learned), candidates.clone)
         explained = out_of_bands(selected.build(), log, bands) if bands else selected.build()
+        departs, rules = selected is not candidates.clone, None
+        if settings.max_leaves or (
+            summarise and cautious and departs and not is_short_table(explained.by_state)
+        ):
+            leaves = settings.max_leaves or USUAL_LEAVES
+            rules = fit_rules(evidence(), leaves, candidates.baseline.mean, departs, settings.seed, tick)
+        if rules and settings.max_leaves:
+            selected = replace(candidates, learned=[rules.candidate], constant=None).select()
+            clone = selected is candidates.clone
+            explained = out_of_bands(selected.build(), log, bands) if bands and clone else selected.build()
 
     baseline = _monte_carlo_value(log, discount, settings.seed) or candidates.baseline
     bounds, confidence = value_range(log, discount), settings.confidence
     baseline_interval = clipped(baseline.interval(confidence), bounds)
     value = signed_estimate(clipped(baseline.plus(selected.gain).interval(confidence), bounds), log.cost)
     explained.policy.origin = FitOrigin(log=log.fingerprint, discount=discount, value=value.as_dict())
+
+    def interval(gain: ClusteredEstimate) -> Estimate:
+        return _possible_gain(gain.interval(confidence), baseline_interval, bounds)
+
     single_action = None
     if candidates.constant:
-        gain = _possible_gain(candidates.constant.gain.interval(confidence), baseline_interval, bounds)
+        gain = interval(candidates.constant.gain)
         single_action = (banded.actions[candidates.constant_action], gain) if gain.high < math.inf else None
     return FitOutcome(
         explained=explained,
         baseline=signed_estimate(baseline_interval, log.cost),
         value=value,
-        gain=_possible_gain(selected.gain.interval(confidence), baseline_interval, bounds),
+        gain=interval(selected.gain),
         departs=selected is not candidates.clone,
         single_action=single_action,
+        rule=rules and FittedRule(rules.policy, {x: interval(y) for x, y in rules.by_leaves.items()}),
         discount=discount,
         notes=(
             *log.notes,
             *discount_notes,
             *candidates.notes,
             *_notes(log, bands, candidates, selected),
+            *(_rule_notes(rules, selected) if rules and settings.max_leaves else ()),
             rare_events_note(log, explained.effective_rows),
         ),
     )
@@ -131,8 +153,11 @@ def _candidates(
     learners: list[LearnerName],
     settings: FitSettings,
     tick: Tick,
-) -> CandidateSet:
-    """What the learners put forward, in their order. They learn from the `banded` form of the log."""
+) -> tuple[CandidateSet, Callable[[], RuleEvidence]]:
+    """What the learners put forward, in their order, and what a rule would be grown from.
+
+    They learn from the `banded` form of the log.
+    """
     by_table = None
     if "table" in learners and not log.binning:
         large = len(log) >= MANY_ROWS or len(log.states) >= MANY_STATES
@@ -143,7 +168,7 @@ def _candidates(
         table.estimator.refuse_confounders()
         by_table = table.candidates(tick)
         if learners == ["table"]:
-            return by_table
+            return by_table, table.rule_evidence
 
     # LightGBM and JAX are slow to load, so they are imported only for the logs that need them.
     from qrover.offline.binned_learner import BinnedLearner
@@ -158,19 +183,26 @@ def _candidates(
     )
     candidates = learner.candidates(tick)
     learner.under_behaviour.refuse_confounders()
+
+    def evidence() -> RuleEvidence:
+        if isinstance(learner, TreeLearner):
+            return learner.rule_evidence()
+        (trees := TreeLearner(data, log.actions, settings)).candidates(tick)  # a rule finds its own bins
+        return trees.rule_evidence()
+
     if by_table:
         best = candidates if candidates.constant else by_table
         learned = by_table.learned + candidates.learned
         return replace(
             by_table, learned=learned, constant=best.constant, constant_action=best.constant_action
-        )
+        ), evidence
     if isinstance(learner, TreeLearner) and "network" in learners and not bands:
         by_trees = candidates.learned if "trees" in learners else []
         if learner.smooth_control or not by_trees:
             from qrover.offline.network_learner import network_candidate
 
-            return replace(candidates, learned=[network_candidate(learner, tick), *by_trees])
-    return candidates
+            return replace(candidates, learned=[network_candidate(learner, tick), *by_trees]), evidence
+    return candidates, evidence
 
 
 def _monte_carlo_value(log: Log, discount: float, seed: int) -> ClusteredEstimate | None:
@@ -207,3 +239,13 @@ def _notes(log: Log, bands: ActionGroups | None, candidates: CandidateSet, selec
             "copy. To keep past practice is to go on deciding as before."
         )
     return notes
+
+
+def _rule_notes(rules: LogRules, selected: Candidate) -> list[str]:
+    if selected is not rules.candidate:
+        return ["The held-out rows do not favour the best rule over past practice, so the policy is no rule."]
+    return [
+        f"In {100 * rules.uncovered:.2g}% of its decisions the rule takes an action that the log "
+        "hardly shows "
+        "there. The interval allows for any outcome that the log has."
+    ] * (rules.uncovered > 0.0005)

@@ -26,6 +26,7 @@ ROUNDING = 1e-9  # of an estimate: its least standard error
 LARGEST_SKEW = 2.0  # that of a single event
 MOST_CHOICES = 8  # among more, the folds of a log with no effect seldom agree
 WEAK_GAINS = (3, 5)  # standard errors, between which selection ceases to explain a gain
+MOST_UNCOVERED = 0.5  # unsupported decisions an episode, beyond which a log cannot value a policy
 TAIL_FROM = 4.0  # standard deviations
 
 
@@ -40,6 +41,10 @@ class Range(NamedTuple):
 
     def plus(self, other: "Range") -> "Range":
         return Range(self.low + other.low, self.high + other.high)
+
+    def around(self, mean: float, share: float) -> "Range":
+        """How far a `mean` moves if it is replaced, so many times, by anything in this range."""
+        return Range(-share * max(mean - self.low, 0), share * max(self.high - mean, 0))
 
     def negated(self) -> "Range":
         return Range(-self.high, -self.low)

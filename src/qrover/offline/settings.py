@@ -5,6 +5,7 @@ from typing import Literal, TypedDict
 
 from qrover.core.objective import discount_setting
 from qrover.core.settings import Settings, setting
+from qrover.distillation.settings import MOST_LEAVES
 
 CAVEAT = "No log can prove that nothing unrecorded drove the past decisions; these figures assume so."
 
@@ -29,6 +30,12 @@ class EstimatorSettings(Settings):
 class FitSettings(EstimatorSettings):
     method: Literal[FitMethod] = setting(
         "cautious", "model and q_learning are the textbook's, and take every count at face value"
+    )
+    max_leaves: int | None = setting(
+        None,
+        "make the policy a rule: a decision tree with at most this many leaves",
+        at_least=1,
+        at_most=MOST_LEAVES,
     )
     caution: float | None = setting(
         None, "standard deviations by which an action must be better (default: by the data)", at_least=0
@@ -63,6 +70,7 @@ class FitKeywords(TypedDict, total=False):
     learner: LearnerName | None
     updates: int | None
     method: FitMethod | None
+    max_leaves: int | None
     caution: float | None
     min_visits: int | None
     folds: int | None

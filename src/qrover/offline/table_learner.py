@@ -1,12 +1,13 @@
 """`fit` for labelled states: a method's policy on the empirical MDP, evaluated by cross-fitting."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtri
 
-from qrover.core.arrays import Arrays, Floats, Indices
+from qrover.core.arrays import Arrays, Flags, Floats, Indices
 from qrover.logs.log import Log
 from qrover.mdp.empirical import safe_divide
 from qrover.offline.cross_fitting import (
@@ -20,7 +21,8 @@ from qrover.offline.cross_fitting import (
 )
 from qrover.offline.empirical import EmpiricalModel, LogCounts
 from qrover.offline.improvement import ROUNDING, Improvement, assess_policy, improve_policy
-from qrover.offline.intervals import ClusteredEstimate
+from qrover.offline.intervals import ClusteredEstimate, Range
+from qrover.offline.rules import RuleEvidence, RuleGain
 from qrover.offline.settings import FitSettings
 from qrover.offline.table_doubly_robust import FoldTerms, HeldOut, TableDoublyRobust, TailLosses
 from qrover.policies.fitted import FittedTable
@@ -44,6 +46,7 @@ class _TableRun(NamedTuple):
     behaviour_values: Floats
     policy: Floats
     values: Floats
+    advantage: Floats | None  # for each pair; NaN if it has too few rows
     constant: _ConstantRun | None
 
 
@@ -99,7 +102,7 @@ class CountingLearner:
 
     def candidates(self, tick: Tick) -> CandidateSet:
         estimator, unweighted, residuals = self.estimator, self.unweighted, self.tails.residuals
-        runs = estimator.map_folds(self._run, tick)
+        self._runs = runs = estimator.map_folds(self._run, tick)
         held = [run.held for run in runs]
         clone_terms = estimator.behaviour_terms(held, [run.behaviour_values for run in runs])
         if unweighted is estimator:  # to sample in each state's proportions is the behaviour policy itself
@@ -112,9 +115,9 @@ class CountingLearner:
             clone = clone_gain(measured, self.settings.confidence)
         behaviour_value = float((unweighted.start * unweighted.behaviour_values).sum())
 
-        learned = []
+        learned, self._behaviour_terms = [], behaviour_terms
         if self.changes():
-            gain = self._learned_gain(runs, behaviour_terms)
+            gain = self._gain(runs, self.improvement.chosen)
             learned.append(Candidate(gain, self.explained, self.corroborated()))
         constant, action = None, -1
         if constants := [run.constant for run in runs if run.constant]:
@@ -134,13 +137,19 @@ class CountingLearner:
     def _run(self, fold: int) -> _TableRun:
         held, training = self.estimator.split(fold)
         behaviour_values = self.estimator.behaviour_values_in(training)
-        policy, values = training.behaviour, behaviour_values
-        if self.changes():
+        policy, values, advantage = training.behaviour, behaviour_values, None
+        if self.changes() or self.settings.max_leaves:
             improvement, _ = self.learn(training, behaviour_values, held.rows)
             policy, values = self.model.overriding(improvement.chosen), improvement.values
+            advantage = self._cautious_advantage(training, improvement, held.rows)
         constant = self._best_constant(held, training, behaviour_values) if self.everywhere.any() else None
         return _TableRun(
-            held=held, behaviour_values=behaviour_values, policy=policy, values=values, constant=constant
+            held=held,
+            behaviour_values=behaviour_values,
+            policy=policy,
+            values=values,
+            advantage=advantage,
+            constant=constant,
         )
 
     def _best_constant(
@@ -167,15 +176,57 @@ class CountingLearner:
         chosen[self.counts.pair_state[pairs]] = pairs
         return chosen
 
-    def _learned_gain(self, runs: list[_TableRun], behaviour_terms: list[FoldTerms]) -> ClusteredEstimate:
-        """The held-out gain of the folds' own policies, moved to that of the policy of all rows."""
+    def _cautious_advantage(
+        self, model: EmpiricalModel, improvement: Improvement, left_out: Indices
+    ) -> Floats:
+        advantages = improvement.advantages
+        advantage = advantages.mean - advantages.shrinkage * self.tails.unseen_loss(model, left_out)
+        return np.where((model.visits > 0) & (self.counts.overlap == 1), advantage, np.nan)
+
+    def rule_evidence(self) -> RuleEvidence:
+        """It needs the runs of `candidates`. Where a rule's action has no rows, past practice stands in."""
+        counts, model, estimator, log = self.counts, self.model, self.estimator, self.log
+        pairs, usable = np.full((counts.states, len(log.actions)), -1), np.flatnonzero(counts.overlap == 1)
+        pairs[counts.pair_state[usable], counts.pair_action[usable]] = usable
+        trainings, states = (
+            [estimator.split(fold)[1] for fold in range(len(self._runs))],
+            np.arange(len(pairs)),
+        )
+        final = self._cautious_advantage(model, self.improvement, NO_ROWS)
+
+        def advantages(fold: int | None) -> tuple[Floats, Flags]:
+            by_pair = final if fold is None else self._runs[fold].advantage
+            assert by_pair is not None
+            advantage = np.append(by_pair, np.nan)[pairs]
+            return np.nan_to_num(advantage), ~np.isnan(advantage)
+
+        def gain(by_fold: Sequence[Indices], actions: Indices) -> RuleGain:
+            def run(fold: int) -> _TableRun:
+                policy = model.overriding(pairs[states, by_fold[fold]])
+                return self._runs[fold]._replace(
+                    policy=policy, values=trainings[fold].evaluate(policy).values
+                )
+
+            policy = model.overriding(chosen := pairs[states, actions])
+            occupancy = estimator.occupancy(policy)[counts.logged] * model.known
+            uncovered = float(occupancy @ (chosen < 0)) if model.made_proper(policy) is policy else np.inf
+            found = self._gain(estimator.map_folds(run), chosen)
+            return RuleGain(found, uncovered, float(occupancy.sum()), self._effective_rows(chosen))
+
+        next_value = model.discount * estimator.behaviour_values[counts.next_state[counts.row_outcome]]
+        returns = log.reward + next_value
+        row_fold = estimator.folds.cluster_fold[estimator.folds.row_clusters()]
+        return RuleEvidence(log, advantages, row_fold, gain, Range(returns.min(), returns.max()))
+
+    def _gain(self, runs: list[_TableRun], chosen: Indices) -> ClusteredEstimate:
+        """The held-out gain of the folds' own policies, moved to that of the pairs `chosen` from all rows."""
         model, estimator, advantages = self.model, self.estimator, self.improvement.advantages
         terms, occupancy = estimator.policy_terms(
             [run.held for run in runs], [run.policy for run in runs], [run.values for run in runs]
         )
-        gain = estimator.estimate(terms, self.tails.residuals, behaviour_terms)
+        gain = estimator.estimate(terms, self.tails.residuals, self._behaviour_terms)
         fold_weights = np.array([estimator.weights(run.policy, occupancy) for run in runs])
-        weight = estimator.weights(model.overriding(self.improvement.chosen), occupancy)
+        weight = estimator.weights(model.overriding(chosen), occupancy)
         mean_weight, noise = fold_weights.mean(axis=0), model.visits * advantages.noise
         # A few episodes can agree by chance, so the variance is at least that of independent rows.
         least = float((noise * (fold_weights - estimator.behaviour_weight) ** 2).sum()) / len(runs)
@@ -185,7 +236,7 @@ class CountingLearner:
         difference = (weight - mean_weight) * model.visits
         shift = float((difference * advantages.mean).sum())
         shift_variance = shift**2 + float((difference**2 * advantages.variance).sum())
-        kept = (self.improvement.chosen < 0)[self.counts.pair_state]
+        kept = (chosen < 0)[self.counts.pair_state]
         gain = gain.with_variance(self._cloning_variance(kept * weight) + shift_variance)
         # No held-out row confirms the shift, so the interval reaches back to the gain without it.
         return replace(gain, mean=gain.mean + shift).with_bias(-max(shift, 0), 0)
@@ -209,14 +260,16 @@ class CountingLearner:
         if chosen is not None:
             improvement = assess_policy(model, self.estimator.behaviour_values, chosen)
         policy = self._table(improvement)
-        ratio = safe_divide(model.overriding(improvement.chosen), model.behaviour)
-        effective_rows = (model.visits @ ratio) ** 2 / ((model.visits * self.counts.design_effect) @ ratio**2)
         return ExplainedPolicy(
             policy=policy,
-            effective_rows=float(effective_rows),
+            effective_rows=self._effective_rows(improvement.chosen),
             by_state=self._by_state(improvement),
             claimed=None if self.claimed_q is None else float(policy.state_values()[self.log.starts].mean()),
         )
+
+    def _effective_rows(self, chosen: Indices) -> float:
+        visits, ratio = self.model.visits, safe_divide(self.model.overriding(chosen), self.model.behaviour)
+        return float((visits @ ratio) ** 2 / ((visits * self.counts.design_effect) @ ratio**2))
 
     def _table(self, improvement: Improvement) -> FittedTable:
         """A textbook method shows the Q-values that it claims, and the cautious one the shrunk ones."""

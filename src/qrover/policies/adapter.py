@@ -13,6 +13,7 @@ from qrover.core.arrays import Flags, Floats, Indices
 from qrover.core.errors import InputError
 from qrover.core.labels import Label, Labels, short_repr
 from qrover.policies.base import Policy, sample_categorical
+from qrover.policies.rules import RulePolicy
 from qrover.policies.scoring import ScoringPolicy
 from qrover.policies.spaces import Action, Mask, Observation, Values, hashable
 
@@ -157,7 +158,7 @@ def action_chances(
         return ActionChances(rows, policy.columns.take_array(columns), chances)
     if isinstance(policy, FunctionPolicy):
         return _entries(map(policy.answer, states), states, known)
-    if isinstance(policy, ScoringPolicy) and not policy.stochastic:
+    if isinstance(policy, ScoringPolicy | RulePolicy) and not policy.stochastic:
         actions = policy.batch(states, masks)
         flat = isinstance(actions, np.ndarray) and actions.ndim == 1
         labels = actions if flat else list(map(hashable, actions))

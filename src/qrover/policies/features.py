@@ -45,6 +45,16 @@ class Features:
         self.refuse(np.isinf(points), points, "not a finite number")
         return points
 
+    def renamed(self, names: Sequence[str] | None) -> "Features":
+        if names is None:
+            return self
+        if isinstance(names, str) or not len(self.names) == len(names) == len(set(map(str, names))):
+            raise InputError(
+                f"names must have a different one for each of {', '.join(self.names)}, not "
+                f"{short_repr(names)}."
+            )
+        return Features(tuple(map(str, names)), self.labels)
+
     def refuse(self, wrong: Flags, points: Floats, cause: str) -> None:
         """Raise an error that names the first of the `wrong` cells."""
         if wrong.any():
@@ -121,7 +131,8 @@ class Features:
 
     def _cells(self, state: Label) -> list[Label]:
         if not _has_keys(state):
-            return list(flattened(state))
+            whole = len(self.labels) == 1 and isinstance(state, tuple) and state in (self.labels[0] or ())
+            return [state] if whole else list(flattened(state))
         if all(name in state for name in self.names):
             return [state[name] for name in self.names]
         leaves = dict(_leaves("", dict(state)))
@@ -136,6 +147,43 @@ class Features:
                 f"the state {short_repr(state)} has no {missing!r}. Give {', '.join(self.names)}."
             )
         return list(flattened(state))
+
+
+def labelled_points(
+    states: Labels, positions: Indices | None = None, names: Sequence[str] = ()
+) -> tuple[Features, Floats]:
+    """Some labelled states as points, in which numbers are ordered. Tuples have a column for each part."""
+    if parts := states.parts():
+        columns = [(x, codes if positions is None else codes[positions]) for x, codes in parts.values()]
+    else:
+        kept = list(states) if positions is None else states.take(positions)
+        split = all(isinstance(x, tuple) and len(x) == len(kept[0]) > 0 for x in kept)
+        split = split and not any(isinstance(part, tuple) for part in kept[0])
+        cells = list(zip(*kept, strict=True)) if split else []
+        columns = [(own := Labels(dict.fromkeys(x)), own.find_all(x)) for x in cells]
+        columns = columns or [(Labels(kept), np.arange(len(kept)))]
+    numbers = [labels.as_numbers() for labels, _ in columns]
+    if len(names) != len(columns):
+        names = list(parts) or (["state"] if len(columns) == 1 else [f"x{j}" for j in range(len(columns))])
+    own_labels = tuple(labels if x is None else None for x, (labels, _) in zip(numbers, columns, strict=True))
+    points = [codes if x is None else x[codes] for x, (_, codes) in zip(numbers, columns, strict=True)]
+    return Features(tuple(names), own_labels), np.stack(points, 1, dtype=float)
+
+
+def observed_features(observations: Sequence[Label], named_parts: bool = False) -> Features:
+    """Those of a simulator. They are numbered unless `named_parts` asks for the keys of a mapping."""
+    named = named_parts and isinstance(observations[0], Mapping)
+
+    def cells(observation: Label) -> list[Label]:
+        return [cell for _, cell in _leaves("", observation)] if named else list(flattened(observation))
+
+    first = cells(observations[0])
+    columns = zip(*map(cells, observations), strict=True) if str in map(type, first) else zip(first)
+    labels = tuple(Labels(sorted(set(x))) if isinstance(x[0], str) else None for x in columns)
+    names = (
+        [name for name, _ in _leaves("", observations[0])] if named else map("x{}".format, range(len(first)))
+    )
+    return Features(tuple(names), labels)
 
 
 def _numbers(cells: Sequence[Label] | Array) -> Floats:

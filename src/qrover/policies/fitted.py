@@ -12,6 +12,7 @@ from qrover.core.labels import Label, short_repr
 from qrover.policies.base import StoredPolicy, named_actions, sample_categorical
 from qrover.policies.features import Bins, Features
 from qrover.policies.measured import BehaviourModel, BoostedPolicy, FitOrigin, MeasuredPolicy, SupportedPolicy
+from qrover.policies.rules import RulePolicy
 from qrover.policies.table import TablePolicy
 
 EXPECTED_ROWS = 5  # of an action in a state, for its absence to suggest that it is forbidden there
@@ -224,4 +225,4 @@ class BinnedPolicy(MeasuredPolicy):
         return self.bins(self.features.points(states))
 
 
-FittedPolicy = FittedTable | BinnedPolicy | BoostedPolicy | SupportedPolicy
+FittedPolicy = FittedTable | BinnedPolicy | BoostedPolicy | SupportedPolicy | RulePolicy

@@ -12,6 +12,7 @@ from qrover.policies.grid import GridPolicy
 from qrover.policies.linear import LinearPolicy
 from qrover.policies.measured import BoostedPolicy, SupportedPolicy
 from qrover.policies.neural import ActorPolicy, ContinuousPolicy, FactoredPolicy, QNetworkPolicy
+from qrover.policies.rules import RulePolicy
 from qrover.policies.table import CompoundActionPolicy, TablePolicy
 
 POLICIES: dict[str, type[Policy]] = {
@@ -29,6 +30,7 @@ POLICIES: dict[str, type[Policy]] = {
         ContinuousPolicy,
         FactoredPolicy,
         LinearPolicy,
+        RulePolicy,
         UnsavedPolicy,
     )
 }

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
 from qrover.core.errors import InputError
+from qrover.mdp.description import Drawing
 from qrover.mdp.model import MDP
 from qrover.problems.drawings import CrawlerDrawing
 from qrover.problems.registry import about, builtin, builtin_simulator, chance
@@ -67,7 +68,9 @@ def forest(
         reward = wait_reward if age == oldest else 0.0
         return [(1 - fire, min(age + 1, oldest), reward), (fire, 0, reward)]
 
-    return MDP.from_function(("wait", "cut"), outcomes, 0, states=range(ages))
+    mdp = MDP.from_function(("wait", "cut"), outcomes, 0, states=range(ages))
+    mdp.drawing = Drawing(state_columns=("age",))
+    return mdp
 
 
 @builtin
@@ -89,7 +92,9 @@ def gambler(
     def outcomes(capital: int, stake: int) -> list[Outcome]:
         return [(win, capital + stake, float(capital + stake == goal)), (1 - win, capital - stake, 0.0)]
 
-    return MDP.from_function(stakes, outcomes, goal // 2, states=range(goal + 1))
+    mdp = MDP.from_function(stakes, outcomes, goal // 2, states=range(goal + 1))
+    mdp.drawing = Drawing(state_columns=("capital",), action_name="stake")
+    return mdp
 
 
 @builtin
@@ -123,7 +128,7 @@ def crawler() -> MDP:
         return state[0] + CRAWLER_MOVES[action][0], state[1] + CRAWLER_MOVES[action][1]
 
     def outcomes(state: tuple[int, int], action: str) -> Iterator[tuple[float, tuple[int, int], float]]:
-        yield 1.0, moved(state, action), _distance_gained(state, moved(state, action))
+        yield 1.0, moved(state, action), distance_gained(state, moved(state, action))
 
     mdp = MDP.from_function(
         lambda state: [move for move in CRAWLER_MOVES if moved(state, move) in notches],
@@ -151,7 +156,7 @@ def _tip(state: tuple[int, int]) -> tuple[float, float]:
     return x, BODY_HEIGHT + ARM_LENGTH * math.sin(arm) + HAND_LENGTH * math.sin(hand)
 
 
-def _distance_gained(old: tuple[int, int], new: tuple[int, int]) -> float:
+def distance_gained(old: tuple[int, int], new: tuple[int, int]) -> float:
     """How far a move drags the body. The tip grips only while it is below the ground, where y < 0."""
     (x0, y0), (x1, y1) = _tip(old), _tip(new)
     if y0 >= 0 and y1 >= 0:

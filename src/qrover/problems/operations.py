@@ -56,7 +56,8 @@ def car_rental(
         probability=(night_first[at_first, :, None] * night_second[at_second, None, :]).ravel(),
         row_reward=rent * (rented_first[at_first] + rented_second[at_second]) - move_cost * abs(move),
     )
-    return MDP(raw, (cars // 2, cars // 2), drawing=Drawing(state_columns=("first", "second")))
+    drawing = Drawing(state_columns=("cars at site 1", "cars at site 2"), action_name="move")
+    return MDP(raw, (cars // 2, cars // 2), drawing=drawing)
 
 
 def _rental_day(cars: int, requests: float, returns: float) -> tuple[Floats, Floats]:
@@ -105,7 +106,7 @@ def inventory(
         row_reward=cost + shortage_cost * (demand - sales),
         cost=True,
     )
-    return MDP(raw, 0, drawing=Drawing(state_columns=("stock",)))
+    return MDP(raw, 0, drawing=Drawing(state_columns=("stock",), action_name="order"))
 
 
 @builtin

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar, NamedTuple, Self
+from urllib.parse import quote
 
 import numpy as np
 from markupsafe import Markup
@@ -15,6 +16,7 @@ from qrover.core.serialization import JsonObject
 from qrover.report.formatting import aligned, clipped, data_script, tag
 
 ROWS_A_PAGE = 12
+PHONE_LETTERS = 44
 MOST_ROWS = 10_000
 MOST_BYTES = 4_000_000
 
@@ -51,9 +53,10 @@ class Remarks(Block):
     css_class = "remarks"
 
     lines: list[str]
+    css: str | None = None  # the class of the list
 
     def content(self) -> list[object]:
-        return [tag("ul", [tag("li", line) for line in self.lines])]
+        return [tag("ul", [tag("li", line) for line in self.lines], class_=self.css)]
 
 
 class Column(NamedTuple):
@@ -62,10 +65,14 @@ class Column(NamedTuple):
     name: str
     cells: Sequence[str]
     numeric: bool = False
+    link: str = ""  # each cell is a folder, and links to this file in it
 
     @classmethod
     def of_numbers(cls, name: str, values: ArrayLike, digits: int = 5) -> Self:
         return cls(name, aligned(values, digits), numeric=True)
+
+    def linked(self, cell: str) -> str:
+        return tag("a", cell, href=f"./{quote(cell)}/{self.link}") if self.link and cell else cell
 
 
 @dataclass
@@ -77,6 +84,7 @@ class TableBlock(Block):
     wide: bool = True
     _: KW_ONLY
     columns: Sequence[Column]
+    searchable: bool = True
 
     def __post_init__(self) -> None:
         self.columns = [each._replace(cells=list(map(clipped, each.cells))) for each in self.columns]
@@ -103,17 +111,25 @@ class TableBlock(Block):
     def content(self) -> list[object]:
         if not len(self):  # the note says why
             return []
-        data = {"rows": ROWS_A_PAGE, "columns": [[each.numeric, each.cells] for each in self.columns]}
+        data = {
+            "rows": ROWS_A_PAGE,
+            "columns": [[each.numeric, each.cells, each.link] for each in self.columns],
+        }
         search = tag("input", type="search", placeholder="Search", aria_label=f"Search: {self.title}")
         page_buttons = [
             tag("button", word, type="button", name=word.lower()) for word in ("Previous", "Next")
         ]
         controls = tag("div", search, tag("output"), page_buttons, class_="controls")
         return [
-            controls if len(self) > ROWS_A_PAGE // 3 else None,
-            tag("div", self.first_rows(sortable=True), class_="scroll"),
+            controls if len(self) > (ROWS_A_PAGE // 3 if self.searchable else ROWS_A_PAGE) else None,
+            tag("div", self.first_rows(sortable=True), class_="scroll" + " stacked" * self._is_wide()),
             data_script(data),
         ]
+
+    def _is_wide(self) -> bool:
+        """Whether a row has more letters than fit across a phone."""
+        widths = [max(map(len, [*x.name.split(), *x.cells[: 10 * ROWS_A_PAGE]])) + 2 for x in self.columns]
+        return sum(widths) > PHONE_LETTERS
 
     def first_rows(self, sortable: bool = False) -> Markup:
         classes = ["number" if each.numeric else None for each in self.columns]
@@ -125,7 +141,10 @@ class TableBlock(Block):
         rows = [
             tag(
                 "tr",
-                [tag("td", cell, class_=css_class) for cell, css_class in zip(row, classes, strict=True)],
+                [
+                    tag("td", column.linked(cell), class_=css_class, data_name=clipped(column.name, 30))
+                    for cell, column, css_class in zip(row, self.columns, classes, strict=True)
+                ],
             )
             for row in zip(*(each.cells[:ROWS_A_PAGE] for each in self.columns), strict=True)
         ]
@@ -160,6 +179,8 @@ class Animation(Block):
         last = self.frames - 1
         controls = [
             tag("button", "Play", type="button", name="play"),
+            tag("button", "‹", type="button", name="previous", aria_label="Previous frame"),
+            tag("button", "›", type="button", name="next", aria_label="Next frame"),
             tag("input", type="range", min=0, max=last, value=last, aria_label=f"Position: {self.title}"),
             tag("button", "Full screen", type="button", name="enlarge"),
         ]

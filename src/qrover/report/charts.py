@@ -1,101 +1,30 @@
-"""Charts of lines, dots and intervals, and their axes."""
+"""Charts of lines, dots and intervals."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal, Self
 
 import numpy as np
-from markupsafe import Markup
-from numpy.typing import ArrayLike
 
 from qrover.core.arrays import Array, Floats
 from qrover.core.estimate import Estimate
-from qrover.report.figures import (
-    BLUE,
-    HEIGHT,
-    PALETTE,
-    WIDTH,
-    Figure,
-    LegendEntry,
-    Picture,
-    axis_names,
-    stretched,
-    svg_line,
-    svg_text,
-)
-from qrover.report.formatting import (
-    LABEL_DIGITS,
-    clipped,
-    data_script,
-    evenly_spaced,
-    joined,
-    mean_and_interval,
-    number,
-    percent,
-    tag,
-)
+from qrover.core.serialization import JsonObject, made_distinct
+from qrover.report.figures import BLUE, GREY, HEIGHT, PALETTE, WIDTH, Figure, literal
+from qrover.report.formatting import LABEL_DIGITS, clipped, evenly_spaced, mean_and_interval, tag
 
-MOST_TICKS = 6
 MOST_POINTS = 400  # of a series
 LEAST_LOG_RANGE = 30  # a narrower range reads better on a linear scale
 MOST_DOTS = 60  # on a line
-DASHES = (None, "7 3", "2 3", "9 3 2 3")  # so that colour is never the only cue
-LETTER_WIDTH = 7  # on average, in pixels
+SOLID, DASHED, _, DOTTED = DASHES = (
+    [1, 0],
+    [7, 3],
+    [9, 3, 2, 3],
+    [2, 3],
+)  # so that colour is never the only cue
+FIGURES, AS_TYPED = ",.5~r", f".{LABEL_DIGITS}~g"  # formats of D3's
 
 SeriesStyle = Literal["line", "faint", "dots", "dotted line", "dashed"]
-
-
-@dataclass(frozen=True)
-class AxisScale:
-    """The range of an axis, and its ticks. With `log`, the ends and the ticks are powers of ten."""
-
-    low: float
-    high: float
-    ticks: Sequence[tuple[float, str]]
-    log: bool = False
-
-    @classmethod
-    def over(
-        cls,
-        values: Floats,
-        log: bool = False,
-        margin: float = 0.0,
-        style: Callable[[float], str] | None = None,
-    ) -> Self:
-        values = values[np.isfinite(values) & ((values > 0) | (not log))]
-        values = np.log10(values) if log else values
-        low, high = (float(values.min()), float(values.max())) if len(values) else (0.0, 1.0)
-        if log:
-            low, high = math.floor(low), max(math.ceil(high), math.floor(low) + 1)
-        elif high - low <= 1e-9 * max(abs(low), 1e-290):
-            low, high = low - (abs(low) / 10 or 1), high + (abs(low) / 10 or 1)
-        step = _round_step((high - low) / (MOST_TICKS - 0.5))
-        step = max(step, 1) if log or (len(values) and (values == values.round()).all()) else step
-        low, high = low - margin * (high - low), high + margin * (high - low)
-        places = [step * k for k in range(math.ceil(low / step - 1e-9), math.floor(high / step + 1e-9) + 1)]
-        names = [10.0**place if log else place for place in places]
-        largest = 0.0 if log else max(abs(low), abs(high))
-        labels = [style(x) if style else _tick_label(x, largest or x) for x in names]
-        return cls(low, high, list(zip(names, labels, strict=True)), log)
-
-    def share(self, values: ArrayLike) -> Floats:
-        """How far along the axis each value lies, from 0 to 1."""
-        with np.errstate(all="ignore"):
-            places = np.log10(values) if self.log else np.asarray(values, float)
-            return (places - self.low) / (self.high - self.low)
-
-
-def _round_step(least: float) -> float:
-    unit = 10.0 ** math.floor(math.log10(least))
-    return next(unit * times for times in (1, 2, 5, 10) if unit * times >= least)
-
-
-def _tick_label(value: float, largest: float) -> str:
-    for least, size, suffix in ((1e9, 1e9, "B"), (1e6, 1e6, "M"), (1e4, 1e3, "k")):
-        if value and least <= largest < 1e12:
-            return number(value / size, 9) + suffix
-    return f"{value:.9g}" if abs(value) >= 1e12 else number(value, 9)
 
 
 @dataclass
@@ -125,6 +54,14 @@ class Series:
         kept = [start + place for start, part in parts for place in (part.argmin(), part.argmax())]
         return self._take(np.unique([0, *kept, len(self.y) - 1]))
 
+    def columns(self) -> dict[str, list[float]]:
+        """An end of the band that is not finite falls on the line."""
+        arrays = {"x": self.x, "y": self.y}
+        if self.low is not None and self.high is not None:
+            ends = {"low": self.low, "high": self.high}
+            arrays |= {name: np.where(np.isfinite(x), x, self.y) for name, x in ends.items()}
+        return {name: [float(f"{x:.{LABEL_DIGITS}g}") for x in own.tolist()] for name, own in arrays.items()}
+
     def _take(self, points: Array) -> Self:
         arrays = {name: getattr(self, name) for name in ("x", "y", "low", "high")}
         taken: dict[str, Any] = {k: np.asarray(x, float)[points] for k, x in arrays.items() if x is not None}
@@ -135,8 +72,6 @@ class Series:
 class Chart(Figure):
     """`levels` are named heights to compare with. With `categories`, y is a position among them."""
 
-    css_class = "chart"
-
     series: Sequence[Series]
     x: str
     y: str = ""
@@ -145,171 +80,196 @@ class Chart(Figure):
     shares: bool = False  # y runs from 0 to 100%
     levels: Sequence[tuple[str, float]] = ()
     categories: Sequence[str] = ()
-    tooltip: Callable[[float], str] = number  # formats the height under the pointer
+    style: str = FIGURES  # of the height under the pointer
 
     def __post_init__(self) -> None:
         heights = np.concatenate([[], *(each.y for each in self.series)])
-        heights = heights[(heights > 0) & (heights < np.inf)]
-        self.log_y = self.log_y and len(heights) > 0 and heights.max() > LEAST_LOG_RANGE * heights.min()
+        self.log_y = self.log_y and _range_of_positive(heights) > LEAST_LOG_RANGE
         drawable = [each.drawable(self.log_x, self.log_y) for each in self.series]
         self.series = [each.thinned() for each in drawable if len(each.x)]
+        self.levels = [(name, level) for name, level in self.levels if math.isfinite(level)]
         if (most := max((len(each.x) for each in drawable), default=0)) > MOST_POINTS:
             self.note += f" Of {most:,} points, the highest and lowest of each short stretch are drawn."
 
     def __bool__(self) -> bool:
         return bool(self.series)
 
-    def scripts(self) -> list[str]:
-        return ["chart.js"]
-
-    def content(self) -> list[object]:
-        x_scale = self._scales()[0]
-        tooltips = [
-            {
-                "name": clipped(each.name, 40),
-                "at": x_scale.share(each.x).round(4).tolist(),
-                "x": [number(x, LABEL_DIGITS) for x in each.x.tolist()],
-                "y": list(map(self._tooltip_text, each.y.tolist())),
-            }
-            for each in self.series[: len(PALETTE)]
+    def spec(self, on_page: bool = False) -> JsonObject:
+        names, count = self._names(), len(self.series)
+        rows = [
+            {"series": name, "line": each.style != "dots", "dot": _dot_size(each)}
+            | {"width": 1.2 if each.style == "faint" else 2, **each.columns()}
+            for name, each in zip(names, self.series, strict=False)
         ]
-        return [*super().content(), data_script({"x": clipped(self.x, 40), "series": tooltips})]
+        position = {"x": self._axis("x", self.x, self.log_x), "y": self._axis("y", self.y, self.log_y)}
+        colour, dash = self._colour_and_dash(names)
+        hidden = {"condition": {"param": "shown", "value": 1}, "value": 0.08} if on_page else None
+        shared = position | {"color": colour} | ({"opacity": hidden} if hidden and names[1:] else {})
 
-    def draw(self) -> Picture:
-        x_scale, y_scale = self._scales()
-        left = 30 + LETTER_WIDTH * max((len(label) for _, label in y_scale.ticks), default=0)
-        parts, legend = [_grid_lines(x_scale, y_scale), axis_names(self.x, self.y, left)], []
-        for place, each in enumerate(self.series):
-            stroke = _stroke(each, place, many=len(self.series) > 3)
-            parts.append(_series_svg(each, x_scale, y_scale, stroke))
-            legend += [LegendEntry(each.name, _legend_sample(each, stroke))] if each.name else []
-        for name, level in self.levels:
-            height, stroke = (
-                1 - float(y_scale.share(level)),
-                {"stroke": "currentColor", "stroke_dasharray": "3 4"},
-            )
-            parts.append(svg_line(0, height, 1, height, **stroke))
-            legend.append(LegendEntry(name, svg_line(0, 0.5, 1, 0.5, **stroke)))
-        return Picture(joined(parts), legend if len(legend) > 1 else [], left)
+        def layer(mark: JsonObject, keep: str, **encoding: object) -> JsonObject:
+            fields = ["x", "y", "low", "high"] if "low" in keep else ["x", "y"]
+            transform = [{"filter": keep}, {"flatten": fields}, {"calculate": self._hint(), "as": "hint"}]
+            return {"mark": mark | {"clip": on_page}, "transform": transform, "encoding": shared | encoding}
 
-    def _scales(self) -> tuple[AxisScale, AxisScale]:
-        places = np.concatenate([each.x for each in self.series])
-        near_zero = 0 < places.min() < places.max() / 10 and not self.log_x
-        x_scale = AxisScale.over(np.append(places, [0] * bool(near_zero)), self.log_x)
-        if self.categories:
-            ticks = [
-                (k, clipped(self.categories[k], 14)) for k in evenly_spaced(len(self.categories), 14).tolist()
+        width, size = ({"field": x, "type": "quantitative", "scale": None} for x in ("width", "dot"))
+        layers = []
+        if any("low" in row for row in rows):
+            band = {"y": position["y"] | {"field": "low"}, "y2": {"field": "high"}}
+            layers.append(layer({"type": "area", "fillOpacity": 0.18}, "isArray(datum.low)", **band))
+        if any(row["line"] for row in rows):
+            line = {"type": "line", "strokeJoin": "round"}
+            layers.append(layer(line, "datum.line", strokeDash=dash, strokeWidth=width))
+        layers.append(layer({"type": "circle", "opacity": 1}, "true", size=size))
+        if self.levels:
+            levels = [
+                {"series": name, "y": y} for name, (_, y) in zip(names[count:], self.levels, strict=True)
             ]
-            return x_scale, AxisScale(-0.5, len(self.categories) - 0.5, ticks)
-        heights = [x for each in self.series for x in (each.y, each.low, each.high) if x is not None]
-        heights.append(np.array([level for _, level in self.levels] + [0.0, 1 - 1e-12] * self.shares))
-        return x_scale, AxisScale.over(
-            np.concatenate(heights), self.log_y, 0.04, percent if self.shares else None
-        )
+            encoding = {name: x for name, x in shared.items() if name != "x"} | {"strokeDash": dash}
+            layers.append(
+                {"data": {"values": levels}, "mark": {"type": "rule", "clip": on_page}, "encoding": encoding}
+            )
+        if on_page:
+            # Unseen circles catch the pointer near each point, and the one that has it shows.
+            pointed = {"condition": {"param": "pointed", "empty": False, "value": 0.4}, "value": 0}
+            hint = {"field": "hint", "type": "nominal"}
+            near = layer({"type": "circle", "size": 450}, "true", opacity=pointed, tooltip=hint)
+            layers.append(near | {"params": self._selections()})
+        return {"data": {"values": rows}, "layer": layers, "width": WIDTH, "height": HEIGHT}
 
-    def _tooltip_text(self, y: float) -> str:
-        if self.categories:
-            return clipped(self.categories[int(y)], 40)
-        return percent(y) if self.shares else self.tooltip(y)
+    def _selections(self) -> list[JsonObject]:
+        zoom = {"type": "interval", "encodings": ["x"] if self.categories else ["x", "y"]}
+        toggle = {"type": "point", "fields": ["series"], "toggle": "true"}
+        return [
+            {"name": "zoom", "select": zoom, "bind": "scales"},
+            {"name": "pointed", "select": {"type": "point", "on": "pointerover", "clear": "pointerout"}},
+            *[{"name": "shown", "select": toggle, "bind": "legend"}] * (len(self._names()) > 1),
+        ]
+
+    def options(self) -> JsonObject:
+        return {"longest": max(map(len, self._names()))}
+
+    def controls(self) -> list[object]:
+        """A log scale is offered where it would lose hardly a point."""
+        buttons = []
+        for axis, log in (("x", self.log_x), ("y", self.log_y)):
+            values = np.concatenate([getattr(each, axis) for each in self.series])
+            possible = np.mean(values > 0) >= 0.9 and _range_of_positive(values) > 3
+            if log or (possible and not (axis == "y" and (self.categories or self.shares))):
+                pressed = str(log).lower()
+                buttons.append(tag("button", f"Log {axis}", type="button", name=axis, aria_pressed=pressed))
+        return [*buttons, tag("span", "Click, then scroll to zoom", class_="hint")]
+
+    def _names(self) -> list[str]:
+        names = [each.name for each in self.series] + [name for name, _ in self.levels]
+        return made_distinct([clipped(name, 60) for name in names])
+
+    def _colour_and_dash(self, names: list[str]) -> tuple[JsonObject, JsonObject]:
+        many, levels = len(self.series) > 3, len(self.levels)
+        colours = [each.colour or PALETTE[k % len(PALETTE)] for k, each in enumerate(self.series)]
+        dashes = [
+            DASHED
+            if each.style == "dashed"
+            else DASHES[k % len(DASHES)]
+            if many and not each.colour
+            else SOLID
+            for k, each in enumerate(self.series)
+        ]
+        symbol = "circle" if all(each.style == "dots" for each in self.series) else "stroke"
+        legend = {
+            "symbolType": symbol,
+            "symbolStrokeWidth": 2,
+            "symbolSize": 60 if symbol == "circle" else 400,
+        }
+        legend = legend | {"columns": max(WIDTH // (7 * max(map(len, names)) + 45), 1), "symbolOpacity": 1}
+        field = {"field": "series", "type": "nominal", "legend": legend if names[1:] else None}
+        ranges = colours + [GREY] * levels, dashes + [DOTTED, DASHED][:levels]
+        colour, dash = (field | {"scale": {"domain": names, "range": own}} for own in ranges)
+        return colour, dash
+
+    def _axis(self, field: str, name: str, log: bool) -> JsonObject:
+        values = np.concatenate([getattr(each, field) for each in self.series])
+        axis = _number_axis(values, name) | {"tickCount": 5}
+        scale: JsonObject = {"type": "log" if log else "linear", "nice": False, "padding": 8}
+        if not log:
+            scale["zero"] = bool(field == "x" and 0 < values.min() < values.max() / 10)
+        spanned = np.append(values, [y for _, y in self.levels] * (field == "y"))
+        if not log and np.ptp(spanned) <= 1e-6 * abs(middle := float(spanned[0])):  # it is all rounding
+            scale["domain"] = [middle - (abs(middle) / 10 or 1), middle + (abs(middle) / 10 or 1)]
+        if field == "y" and self.shares:
+            scale, axis = {"domain": [0, 1]}, {"title": axis["title"], "format": "%", "tickCount": 5}
+        if field == "y" and self.categories:
+            labels = literal([clipped(each, 14) for each in self.categories])
+            places = evenly_spaced(len(self.categories), 14).tolist()
+            scale = {"domain": [-0.5, len(self.categories) - 0.5], "nice": False}
+            axis = {"title": None, "values": places, "labelExpr": f"{labels}[datum.value]"}
+        return {"field": field, "type": "quantitative", "scale": scale, "axis": axis}
+
+    def _hint(self) -> str:
+        height = f"format(datum.y, {literal('.1%' if self.shares else self.style)})"
+        height = f"{literal(list(self.categories))}[datum.y]" if self.categories else height
+        place = literal(f", at {clipped(self.x, 40)} ")
+        return f"datum.series + ': ' + {height} + {place} + format(datum.x, {literal(AS_TYPED)})"
+
+
+def _dot_size(series: Series) -> int:
+    few = len(series.x) <= MOST_DOTS
+    dotted = series.style == "dots" or (few and series.style == "dotted line") or len(series.x) == 1
+    return (34 if few else 16) * dotted
+
+
+def _range_of_positive(values: Floats) -> float:
+    """The largest over the least."""
+    positive = values[(values > 0) & (values < np.inf)]
+    return float(positive.max()) / float(positive.min()) if len(positive) else 1.0
+
+
+def _number_axis(values: Floats, name: str) -> JsonObject:
+    """Thousands are written as k, but a year has no comma."""
+    axis: JsonObject = {"title": clipped(name, 60) or None, "format": ".9~g", "labelFlush": False}
+    if 1e4 <= np.abs(values).max() < 1e12 and np.ptp(values) > 1e-3 * np.abs(values).max():
+        short = "replace(format(datum.value, '~s'), 'G', 'B')"
+        axis["labelExpr"] = f"datum.label && abs(datum.value) >= 1000 ? {short} : datum.label"
+    if (values == values.round()).all():  # so are the ticks
+        axis["labelExpr"] = f"datum.value % 1 ? '' : {axis.get('labelExpr', 'datum.label')}"
+    return axis
 
 
 @dataclass(kw_only=True)
 class IntervalChart(Figure):
     """A row for each estimate: its mean as a dot, and its interval as a bar."""
 
-    css_class = "intervals"
-
     rows: Sequence[tuple[str, Estimate]]
     x: str
-    level: tuple[str, float] | None = None  # to compare with
 
     def __bool__(self) -> bool:
         return any(np.isfinite(each.mean) for _, each in self.rows)
 
-    def draw(self) -> Picture:
-        ends = [x for _, each in self.rows for x in (each.mean, each.low, each.high)]
-        x_scale = AxisScale.over(np.array(ends + ([self.level[1]] if self.level else []), float), margin=0.08)
-        parts, legend = [_grid_lines(x_scale, AxisScale(0, 1, [])), axis_names(self.x, "", 0)], []
-        if self.level:
-            place, stroke = float(x_scale.share(self.level[1])), {"stroke_dasharray": "3 4"}
-            parts.append(svg_line(place, 0, place, 1, **stroke))
-            legend.append(LegendEntry(self.level[0], svg_line(0, 0.5, 1, 0.5, **stroke)))
-        for row, (name, each) in enumerate(self.rows):
-            y = (row + 0.65) / len(self.rows)
-            label = joined(
-                [tag("tspan", clipped(name, 32), font_weight=600), "  ", mean_and_interval(each)[0]]
-            )
-            parts += [
-                _label_above(label, float(np.nan_to_num(x_scale.share(each.mean))), y),
-                _interval_bar(each, x_scale, y),
-            ]
-        return Picture(joined(parts), legend, 16, height=max(150, 44 * len(self.rows)))
-
-
-def _label_above(label: Markup, x: float, y: float) -> Markup:
-    """A label above a point, kept inside the picture."""
-    side = 0 if x < 0.3 else 2 if x > 0.7 else 1
-    return svg_text(label, x, y, ("start", "middle", "end")[side], dx=12 * (side - 1), dy=-11, font_size=13)
-
-
-def _interval_bar(estimate: Estimate, x_scale: AxisScale, y: float) -> Markup:
-    if not np.isfinite(estimate.mean):
-        return Markup()
-    low, mean, high = np.nan_to_num(x_scale.share([estimate.low, estimate.mean, estimate.high])).clip(0, 1)
-    bar = svg_line(low, y, high, y, stroke=BLUE, stroke_width=8, stroke_opacity=0.4, stroke_linecap="round")
-    ends = dict.fromkeys([number(estimate.low, 6), number(estimate.high, 6)])  # equal ends are named once
-    return tag("g", tag("title", " to ".join(ends)), bar, _dot(mean, y, 5.5, BLUE))
-
-
-def _grid_lines(x_scale: AxisScale, y_scale: AxisScale) -> Markup:
-    parts = [svg_line(0, 1, 1, 1, stroke_opacity=0.45)]
-    for value, label in x_scale.ticks:
-        x = float(x_scale.share(value))
-        parts += [svg_line(x, 0, x, 1, stroke_opacity=0.07), svg_text(label, x, 1, dy=18, opacity=0.75)]
-    for value, label in y_scale.ticks:
-        y = 1 - float(y_scale.share(value))
-        parts += [
-            svg_line(0, y, 1, y, stroke_opacity=0.12),
-            svg_text(label, 0, y, "end", dx=-7, dy=4, opacity=0.75),
+    def spec(self, on_page: bool = False) -> JsonObject:
+        names, rows = made_distinct([clipped(name, 60) for name, _ in self.rows]), []
+        for name, (_, each) in zip(names, self.rows, strict=True):
+            figure, interval = mean_and_interval(each)
+            ends = {"mean": each.mean, "low": each.low, "high": each.high}
+            texts = {
+                "name": name,
+                "figure": figure,
+                "hint": f"{name}: {figure} {interval and f'({interval})'}",
+            }
+            rows.append(texts | {key: x if math.isfinite(x) else None for key, x in ends.items()})
+        means = np.array([each.mean for _, each in self.rows if math.isfinite(each.mean)])
+        axis = _number_axis(means, self.x) | {"tickCount": 5}
+        scale = {"zero": False, "nice": False, "padding": 24}
+        x = {"field": "mean", "type": "quantitative", "scale": scale, "axis": axis}
+        labels = {"title": None, "ticks": False, "domain": False, "labelLimit": 140 if on_page else 300}
+        y = {"field": "name", "type": "nominal", "scale": {"domain": names}, "axis": labels}
+        shared = {"x": x, "y": y, "tooltip": {"field": "hint", "type": "nominal"}}
+        bar = {"type": "rule", "color": BLUE, "strokeWidth": 8, "opacity": 0.4, "strokeCap": "round"}
+        layers = [
+            {"mark": bar, "encoding": shared | {"x": x | {"field": "low"}, "x2": {"field": "high"}}},
+            {"mark": {"type": "circle", "color": BLUE, "size": 110, "opacity": 1}, "encoding": shared},
+            {
+                "mark": {"type": "text", "dy": -13},
+                "encoding": shared | {"text": {"field": "figure", "type": "nominal"}},
+            },
         ]
-    return joined(parts)
-
-
-def _stroke(series: Series, place: int, many: bool) -> dict[str, Any]:
-    cycle = DASHES[place % len(DASHES)] if many and series.colour is None else None
-    return {
-        "stroke": series.colour or PALETTE[place % len(PALETTE)],
-        "stroke_width": 1.2 if series.style == "faint" else 2,
-        "stroke_opacity": 0.65 if series.style == "faint" else None,
-        "stroke_dasharray": DASHES[1] if series.style == "dashed" else cycle,
-    }
-
-
-def _series_svg(series: Series, x_scale: AxisScale, y_scale: AxisScale, stroke: dict[str, Any]) -> Markup:
-    x, y = x_scale.share(series.x), 1 - y_scale.share(series.y)
-    shapes = []
-    if series.low is not None and series.high is not None:
-        edge = 1 - y_scale.share(np.concatenate([series.low, series.high[::-1]]))
-        outline = _points(np.concatenate([x, x[::-1]]), np.where(np.isnan(edge), np.append(y, y[::-1]), edge))
-        shapes.append(tag("polygon", points=outline, fill=stroke["stroke"], fill_opacity=0.18))
-    if series.style != "dots":
-        line = {"fill": "none", "stroke_linejoin": "round", "vector_effect": "non-scaling-stroke", **stroke}
-        shapes.append(tag("polyline", points=_points(x, y), **line))
-    dotted = series.style == "dots" or len(x) <= (MOST_DOTS if series.style == "dotted line" else 1)
-    radius = 3.2 if len(x) <= MOST_DOTS else 2.2
-    dots = [_dot(*point, radius, stroke["stroke"]) for point in zip(x, y, strict=True)] if dotted else []
-    return joined([stretched(WIDTH, HEIGHT, shapes), dots])
-
-
-def _legend_sample(series: Series, stroke: dict[str, Any]) -> Markup:
-    line = None if series.style == "dots" else svg_line(0, 0.5, 1, 0.5, **stroke)
-    return joined([line, _dot(0.5, 0.5, 3.2, stroke["stroke"]) if series.style.startswith("dot") else None])
-
-
-def _dot(x: float, y: float, radius: float, colour: str) -> Markup:
-    return tag("circle", cx=f"{x:.2%}", cy=f"{y:.2%}", r=radius, fill=colour)
-
-
-def _points(x: Floats, y: Floats) -> str:
-    pairs = zip((WIDTH * x).tolist(), (HEIGHT * y.clip(0, 1)).tolist(), strict=True)
-    return " ".join(f"{a:.1f},{b:.1f}" for a, b in pairs)
+        layers = layers[all(None in (row["low"], row["high"]) for row in rows) :]
+        return {"data": {"values": rows}, "layer": layers, "width": WIDTH, "height": max(110, 42 * len(rows))}

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from qrover.core.serialization import JsonObject
 from qrover.core.settings import flag
-from qrover.storage.record import BanditInfo, FitInfo, Record
+from qrover.storage.record import BanditInfo, FitInfo, Record, repeating_stop
 
 LONGEST_VALUE = 10_000
 MOST_TYPED_ARMS = 1_000
@@ -24,6 +24,10 @@ def repeat_command(record: Record) -> str:
             return _sweep_command(record, settings)
         case "bandit":
             return _bandit_command(record, settings)
+        case "distill" if record.invocation.folder and typable(settings):
+            return command("distill", [record.invocation.folder, record.invocation.named or ""], settings)
+        case "distill":
+            return call("distill", "policy, problem", settings)
         case "agent":
             return call("Agent", "actions", settings)
         case "reward":
@@ -68,9 +72,22 @@ def _train_command(record: Record, settings: JsonObject) -> str:
     name, source = record.invocation.named, record.invocation.model
     if not name and source and source.kind == "builtin":
         name, settings = source.name, {"env_kwargs": source.given} | settings
+    stops = [*record.invocation.earlier, repeating_stop(record)]
+    settings = {
+        x: y
+        for x, y in settings.items()
+        if x not in ("steps", "target", "max_steps", "stop_at", "time_limit")
+    }
+    if "stop_at" in stops[-1]:  # the clock may have decided these too
+        chosen = {"keep_step": record.result["policy_steps"]}
+        if record.training and record.training.fewer_episodes:
+            settings["episodes"] = max(record.result["score"]["count"], 2)
+        stops = [stop | chosen for stop in stops if stop.get("stop_at") != 0]
+    folder = {"out": f"runs/again-{record.result['steps']}"} if stops[1:] else {}
+    commands = [settings | stop | folder | ({"resume": True} if k else {}) for k, stop in enumerate(stops)]
     if name and typable(settings):
-        return command("train", [name], settings)
-    return call("train", repr(name) if name else "simulator", settings)
+        return " &&\n".join(command("train", [name], each) for each in commands)
+    return "\n".join(call("train", repr(name) if name else "simulator", each) for each in commands)
 
 
 def _sweep_command(record: Record, settings: JsonObject) -> str:

@@ -11,7 +11,7 @@ from qrover.policies.table import TablePolicy
 from qrover.report.blocks import MOST_ROWS, Block, Column, TableBlock
 from qrover.report.charts import Chart, IntervalChart, Series
 from qrover.report.command import command
-from qrover.report.formatting import evenly_spaced, number
+from qrover.report.formatting import evenly_spaced, in_words, number
 from qrover.report.page import Page
 from qrover.report.pages import page_of
 from qrover.report.policies import action_column, state_columns
@@ -19,17 +19,19 @@ from qrover.storage.record import Record
 
 MOST_CURVES, MOST_POLICIES, MOST_SETTINGS = 24, 8, 12
 
+Ranking = tuple[str, str, bool, str]  # the problem, the measure, whether less is better, and the task
+
 
 def comparison_page(records: Mapping[str, Record], folders: Sequence[str]) -> Page:
     pages = {name: page_of(record) for name, record in records.items()}
-    groups: dict[tuple[str, str, bool], list[tuple[str, Estimate]]] = {}
+    groups: dict[Ranking, list[tuple[str, Estimate]]] = {}
     for name, page in pages.items():
         if page.score:  # scores are compared only on one problem, by one measure
-            key = records[name].problem, page.score.name, page.score.cost
+            key = records[name].problem, page.score.name, page.score.cost, page.score.task
             groups.setdefault(key, []).append((name, page.score.estimate))
     scores = [
         IntervalChart(f"{measure.capitalize()} on {problem}", _interval_note(rows), rows=rows, x=measure)
-        for (problem, measure, _), rows in groups.items()
+        for (problem, measure, *_), rows in groups.items()
         if len(rows) > 1
     ]
     blocks = [
@@ -45,18 +47,27 @@ def comparison_page(records: Mapping[str, Record], folders: Sequence[str]) -> Pa
     return Page(f"{len(records)} runs compared", answer, facts=[], blocks=blocks, command=repeat)
 
 
-def _verdict(groups: Mapping[tuple[str, str, bool], list[tuple[str, Estimate]]], count: int) -> str:
+def _verdict(groups: Mapping[Ranking, list[tuple[str, Estimate]]], count: int) -> str:
     if [len(rows) for rows in groups.values()] != [count]:
         return f"These {count} runs do not share one problem and measure, so none is ranked first."
-    (((problem, measure, cost), rows),) = groups.items()
+    (((problem, measure, cost, _), rows),) = groups.items()
     (name, best), (second, next_best), *_ = sorted(rows, key=lambda row: row[1].mean, reverse=not cost)
+    opening = f"Of {count} runs on {problem}"
     if len(tied := [x for x, each in rows if np.isclose(each.mean, best.mean, rtol=1e-6, atol=0)]) > 1:
         names = "all" if len(tied) == count else " and ".join(tied) if len(tied) == 2 else len(tied)
-        return f"Of {count} runs on {problem}, {names} tie for the best {measure}: {_score_text(best)}."
-    verdict = f"Of {count} runs on {problem}, {name} has the best {measure}: {_score_text(best)}."
+        return (
+            f"{opening}, {names} tie for the best {measure}, {_score_text(best)}, and cannot be told apart."
+        )
+    figures, lead = (
+        f"{name} has {_score_text(best)}, and {second} {_score_text(next_best)}.",
+        best.lead_over(next_best),
+    )
     if not best.differs_from(next_best):
-        return f"{verdict}\nIts interval overlaps that of {second}, so the order may be chance."
-    return f"{verdict}\nNext is {second}, at {_score_text(next_best)}."
+        return (
+            f"{opening}, {name} and {second} cannot be told apart: {name} leads in {measure} by "
+            f"{lead}.\n{figures}"
+        )
+    return f"{opening}, {name} has the best {measure}, ahead of {second} by {lead}.\n{figures}"
 
 
 def _parameters(record: Record) -> JsonObject:
@@ -78,7 +89,7 @@ def _score_text(estimate: Estimate) -> str:
 def _interval_note(rows: list[tuple[str, Estimate]]) -> str:
     if not any(estimate.count for _, estimate in rows):
         return "Each is exact, to within its error bound."
-    return "Bars are intervals for each run's own policy. Another seed could have learned a different one."
+    return "Bars are intervals for each run's own policy. Another seed could have led to a different one."
 
 
 def _learning_curves(records: Mapping[str, Record], pages: Mapping[str, Page]) -> Iterator[Block]:
@@ -116,7 +127,7 @@ def _runs_table(records: Mapping[str, Record], pages: Mapping[str, Page]) -> Tab
     names = dict.fromkeys(name for each in settings for name in each)
     differing = [name for name in names if len({repr(each[name]) for each in settings if name in each}) > 1]
     for name in differing[:MOST_SETTINGS]:
-        columns.append(Column(name, ["" if each.get(name) is None else str(each[name]) for each in settings]))
+        columns.append(Column(name.replace("_", " "), [in_words(each.get(name)) for each in settings]))
     more = f" So do {', '.join(differing[MOST_SETTINGS:])}." if differing[MOST_SETTINGS:] else ""
     return TableBlock(
         "Runs", f"The last columns are the settings that differ.{more}" * bool(differing), columns=columns

@@ -1,6 +1,6 @@
 """The page of a policy that was fitted to a log."""
 
-from collections.abc import Mapping
+import math
 
 import numpy as np
 
@@ -10,75 +10,118 @@ from qrover.core.estimate import Estimate
 from qrover.core.labels import Labels
 from qrover.core.serialization import as_text
 from qrover.mdp.description import Drawing
+from qrover.offline.summary import SHORT_TABLE, FittedRule
 from qrover.policies.fitted import BinnedPolicy
+from qrover.policies.rules import RulePolicy
 from qrover.policies.table import TablePolicy
 from qrover.report.blocks import MOST_ROWS, Block, Column, Remarks, TableBlock
 from qrover.report.charts import Chart, IntervalChart, Series
 from qrover.report.figures import Figure
 from qrover.report.formatting import aligned, evenly_spaced, mean_and_interval, percent
 from qrover.report.maps import StateLayout
-from qrover.report.page import ComparedScore, Fact, Page, record_page
+from qrover.report.page import ComparedScore, Page, record_page
 from qrover.report.policies import label_column, sampling_note, state_columns
+from qrover.report.rules import by_leaves_blocks, rule_block
 from qrover.storage.record import FitInfo, Record
 
 
 def fit_page(record: Record) -> Page:
     result, policy = record.result, record.policy
-    estimates = {name: Estimate.from_dict(result[name]) for name in ("baseline", "value", "gain")}
+    gain = Estimate.from_dict(result["gain"])
     table = policy.table if isinstance(policy, BinnedPolicy) else policy
-    advice = _by_state(record, table) if isinstance(table, TablePolicy) else [_by_action(record)]
+    details = _by_state(record, table) if isinstance(table, TablePolicy) else [_by_action(record)]
     remarks = Remarks("What to keep in mind", lines=[*result["notes"], result["caveat"]], wide=True)
+    advice: list[Block | None] = [_changes_in_words(record, table)] if isinstance(table, TablePolicy) else []
     page = record_page(
         record,
         f"{record.problem}: a policy from the log",
-        facts=_facts(record, estimates),
-        blocks=[*_intervals(record, estimates), *advice, remarks],
-        score=ComparedScore(f"gain at discount {result['discount']:.12g}", estimates["gain"], cost=False),
+        blocks=[*(_rule_blocks(record) or advice), *details, remarks],
+        plot_only=_intervals(record),
+        score=ComparedScore(f"gain at discount {result['discount']:.12g}", gain, cost=False),
     )
-    page.answer = f"{_headline(record, estimates['gain'])}\n{record.answer}"
+    size = f"{counted(result['rows'], 'decision')} in {counted(result['episodes'], 'episode')}"
+    page.answer = f"{_headline(record, gain)}\n{record.answer} The log has {size}."
     return page
 
 
 def _headline(record: Record, gain: Estimate) -> str:
     if not record.result["gain_shown"]:
         return "The log does not show that the fitted policy beats past practice."
-    verb = "saves" if record.result["cost"] else "gains"
-    return f"The fitted policy {verb} about {mean_and_interval(gain)[0]} against past practice."
+    result, settings, info = record.result, record.settings, record.fit or FitInfo()
+    share = gain.mean / abs(result["baseline"]["mean"] or math.nan)
+    clear = Estimate.from_dict(result["baseline"]).differs_from(Estimate(0, 0, 0, 0))
+    amount = mean_and_interval(gain)[0] + f" ({100 * share:.2g}%)" * (clear and share < 0.995)
+    column = settings.get("cost") or settings.get("reward") or ("cost" if result["cost"] else "reward")
+    unit = " and ".join(settings.get("episode") or ()) or ("decision" if info.one_step else "episode")
+    discounted = f", discounted at {result['discount']:.12g} a {info.period}"
+    headline = f"{'Saves' if result['cost'] else 'Gains'} {amount} in {column} for each {unit}"
+    return f"{headline}{discounted * (result['discount'] < 1 and not info.one_step)}."
 
 
-def _facts(record: Record, estimates: Mapping[str, Estimate]) -> list[Fact]:
-    names = {"gain": "Gain", "baseline": "Past practice", "value": "Fitted policy"}
-    facts = [Fact.of(name, estimates[key]) for key, name in names.items()]
-    return [
-        *facts,
-        Fact("Decisions", f"{record.result['rows']:,}", counted(record.result["episodes"], "episode")),
+def _rule_blocks(record: Record) -> list[Block | None]:
+    """A rule that is not the policy is set beside it, with its own gain."""
+    if not (saved := record.result.get("rule")):
+        return []
+    rule, others = FittedRule.from_stored(saved, record.arrays), _single_action(record)
+    word = "saving" if record.result["cost"] else "gain"
+    title, note = "What to do", ""
+    if not isinstance(record.policy, RulePolicy):
+        title = "What to do, as a short rule" if rule.gain.low > 0 else "The best short rule shows no gain"
+        note = f"This rule's own {word} is {rule.gain}. The figures above are for the full policy."
+        others.insert(0, ("the full policy", Estimate.from_dict(record.result["gain"])))
+    about = f"The {word} over past practice, on rows that did not choose the rule."
+    return [rule_block(rule.policy, title, note), *by_leaves_blocks(word, rule.by_leaves, others, about)]
+
+
+def _changes_in_words(record: Record, table: TablePolicy) -> Remarks | None:
+    changed = _changed_states(record)
+    names = _drawing(record, table.states).state_columns
+    columns = state_columns(table.states, changed[:SHORT_TABLE], _drawing(record, table.states))
+    advised = label_column("", table.actions, record.arrays["advised_action"][changed[:SHORT_TABLE]]).cells
+    lines = [
+        f"{action} if "
+        + " and ".join(f"{x.name if names else 'the state'} is {x.cells[k] or 'blank'}" for x in columns)
+        for k, action in enumerate(advised)
     ]
+    last = (
+        f"and {len(changed) - len(lines):,} smaller changes"
+        if changed[len(lines) :].size
+        else "otherwise as before"
+    )
+    return (
+        Remarks(
+            "What to do", wide=True, lines=lines + [last] * (len(lines) < record.result["states"]), css="rule"
+        )
+        if lines
+        else None
+    )
 
 
-def _intervals(record: Record, estimates: Mapping[str, Estimate]) -> list[IntervalChart]:
-    cost, claimed = record.result["cost"], record.result["claimed"]
+def _changed_states(record: Record) -> Indices:
+    """Those that matter most come first."""
+    changed = np.flatnonzero(record.arrays["advised_action"] >= 0)
+    return changed[(-record.arrays["gain_share"][changed]).argsort(kind="stable")]
+
+
+def _intervals(record: Record) -> list[IntervalChart]:
+    baseline, value, gain = (
+        Estimate.from_dict(record.result[name]) for name in ("baseline", "value", "gain")
+    )
     return [
         IntervalChart(
             "Past practice against the fitted policy",
-            f"{'Less' if cost else 'More'} is better. Both come from rows that did not choose the policy.",
-            rows=[("Past practice", estimates["baseline"]), ("Fitted policy", estimates["value"])],
-            x="cost from the start" if cost else "value from the start",
-            level=None if claimed is None else ("the method's own claim", claimed),
+            rows=[("Past practice", baseline), ("Fitted policy", value)],
+            x="cost from the start" if record.result["cost"] else "value from the start",
         ),
         IntervalChart(
-            "Gain",
-            "A gain is shown only if the whole bar is above 0. It compares the two on the same episodes, "
-            "so it can be clear where their own bars overlap.",
-            rows=[("Fitted policy", estimates["gain"]), *_single_action(record)],
-            x="gain over past practice",
-            level=("no gain", 0.0),
+            "Gain", rows=[("Fitted policy", gain), *_single_action(record)], x="gain over past practice"
         ),
     ]
 
 
 def _single_action(record: Record) -> list[tuple[str, Estimate]]:
     single = record.result.get("single_action")
-    return [(f"Always {as_text(single['action'])}", Estimate.from_dict(single["gain"]))] if single else []
+    return [(f"always {as_text(single['action'])}", Estimate.from_dict(single["gain"]))] if single else []
 
 
 def _by_state(record: Record, table: TablePolicy) -> list[Block | None]:
@@ -96,22 +139,24 @@ def _by_state(record: Record, table: TablePolicy) -> list[Block | None]:
 
 
 def _changes_table(record: Record, table: TablePolicy) -> TableBlock | None:
-    changed = np.flatnonzero(record.arrays["advised_action"] >= 0)
-    if not len(changed):
+    if not len(changed := _changed_states(record)):
         return None
-    shown = changed[(-record.arrays["gain_share"][changed]).argsort(kind="stable")][:MOST_ROWS]
-    own = {name: column[shown] for name, column in record.arrays.items()}
+    shown, word = changed[:MOST_ROWS], "saves" if record.result["cost"] else "gains"
+    own = {name: column[shown] for name, column in record.arrays.items() if not name.startswith("rule/")}
     figures = aligned(np.concatenate([own[f"advantage{end}"] for end in ("", "_low", "_high")]), 3)
     means, *ends = (figures[k * len(shown) : (k + 1) * len(shown)] for k in range(3))
+    *states, rows, usual = _past_columns(record, table, shown)
     columns = [
-        *_past_columns(record, table, shown),
+        *states,
         _advice_column(record, table, shown),
-        Column.of_numbers("rows with it", own["advised_visits"]),
-        Column("better by", means, numeric=True),
+        Column(word, means, numeric=True),
         Column("interval", [f"{low} to {high}" for low, high in zip(*ends, strict=True)], numeric=True),
         Column("share of gain", [f"{share:z.0%}" for share in own["gain_share"].tolist()], numeric=True),
+        usual,
+        rows._replace(name="rows in the log"),
+        Column.of_numbers("rows with the advice", own["advised_visits"]),
     ]
-    note = "The changes that matter most come first. “Better by” is for taking the advice once in that state."
+    note = f"The changes that matter most come first. Each {word} so much when it is followed once."
     note += f" These are {len(shown):,} of {len(changed):,}; advice.csv has them all." * (
         len(shown) < len(changed)
     )

@@ -1,11 +1,11 @@
-"""Numbers and labels as people read them, and the HTML and SVG elements that hold them.
+"""Numbers and labels as people read them, and the HTML elements that hold them.
 
 Whatever is not `Markup` is escaped, so a user's text stays text.
 """
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from markupsafe import Markup, escape
@@ -35,6 +35,19 @@ def number(value: float | None, digits: int = 4) -> str:
 def as_typed(value: float) -> str:
     """A number that names a state or an action: a price of 199.99 is not 200, nor is a year 2,024."""
     return f"{value:z.{LABEL_DIGITS}g}"
+
+
+def in_words(setting: object) -> str:
+    """A setting's value. One that is not set has no text."""
+    if isinstance(setting, Mapping):
+        return ", ".join(f"{name}: {in_words(value) or 'none'}" for name, value in setting.items())
+    if isinstance(setting, list | tuple):
+        return ", ".join(in_words(each) or "none" for each in setting)
+    if isinstance(setting, bool):
+        return "yes" if setting else "no"
+    if isinstance(setting, int) and abs(setting) >= 10_000:
+        return f"{setting:,}"
+    return "" if setting is None else f"{setting:.10g}" if isinstance(setting, float) else str(setting)
 
 
 def percent(share: float) -> str:
@@ -103,4 +116,6 @@ def _content(child: object) -> str:
 
 
 def _attribute(value: object) -> str:
+    if isinstance(value, Markup):
+        return value
     return f"{value:.5g}" if isinstance(value, float) else printable(str(value))

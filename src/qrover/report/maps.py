@@ -1,49 +1,41 @@
 """Heatmaps of a table's values and actions, where its states are a grid or one or two numbers."""
 
-import base64
 import functools
-import io
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from markupsafe import Markup
 
 from qrover.core.arrays import Array, Floats, Indices
 from qrover.core.labels import Label, Labels
-from qrover.core.serialization import as_text
+from qrover.core.serialization import JsonObject, as_text, made_distinct
 from qrover.mdp.description import Drawing
 from qrover.problems.drawings import GridDrawing
-from qrover.report.charts import Chart, Series, SeriesStyle
+from qrover.report.charts import AS_TYPED, Chart, Series, SeriesStyle
 from qrover.report.figures import (
     BLANK,
+    DIVERGING,
+    INK,
     PALETTE,
+    PAPER,
+    SEQUENTIAL,
     WALL,
-    ColourScale,
     Figure,
-    LegendEntry,
-    Picture,
-    axis_names,
-    hex_colour,
+    literal,
     rgb,
-    stretched,
-    svg_text,
-    swatch,
-    text_colour_on,
 )
-from qrover.report.formatting import as_typed, clipped, decimals_for, joined, number, tag
+from qrover.report.formatting import as_typed, clipped, decimals_for
 
-MOST_SHAPES = 1_000  # more cells than this are drawn as pixels
-MOST_COLUMNS_WITH_TEXT = 32
+MOST_WORDS, MOST_SHAPES = 1_000, 2_500  # cells with text in them, and those that a page draws as SVG
 MOST_LABELS = 8  # on an axis
 LARGEST_CELL, LARGEST_MAP = 88, (520, 400)
 SMALLEST_LETTER, LARGEST_LETTER = 9, 18
-CELL_SIDE = 100  # in the SVG's own units
 
+NO_DRAWING = Drawing()
 MOST_STATES = 120_000  # more are sampled
-MOST_BINS, SAMPLED_BINS = 400, 100  # on each axis
+MOST_BINS, SAMPLED_BINS = 150, 100  # on each axis
 LONGEST_STRIP = 12  # states of one column; more are drawn as a line
 LETTERS_ACROSS = 72
 ARROWS = {"north": "↑", "east": "→", "south": "↓", "west": "←"}
@@ -53,6 +45,24 @@ class MapAxis(NamedTuple):
     name: str
     labels: Sequence[str]  # of each column, or of each row from the top
 
+    def encoding(self, field: str, from_the_end: bool = False) -> JsonObject:
+        count = len(self.labels)
+        step = next(step for step in (1, 2, 5, 10, 20, count) if count <= step * MOST_LABELS)
+        axis = {
+            "title": clipped(self.name, 60),
+            "values": list(range(count))[:: -step if from_the_end else step],
+            "labelExpr": f"{literal(list(self.labels))}[datum.value]",
+            "labelAngle": 0,
+            "domain": False,
+        }
+        scale = {"domain": list(range(count))}
+        return {"field": field, "type": "ordinal", "scale": scale, "axis": axis if self.name else None}
+
+    def hint(self, field: str) -> list[str]:
+        return [
+            f"{literal(clipped(self.name, 40) + ' ')} + {literal(list(self.labels))}[datum.{field}]"
+        ] * bool(self.name)
+
 
 @dataclass(kw_only=True)
 class Heatmap(Figure):
@@ -61,120 +71,102 @@ class Heatmap(Figure):
     `words` holds text to write in each cell, where there is room.
     """
 
-    css_class = "heatmap"
-
     cells: Array
     across: MapAxis
     down: MapAxis
     categories: Sequence[str] = ()
     words: Array | None = None
     blank: str = BLANK
-    tooltip: Callable[[float], str] = lambda value: number(value, 6)  # formats the cell under the pointer
+    style: str = ".6~g"  # of the cell under the pointer
 
-    def draw(self) -> Picture:
-        rows, columns = self.cells.shape
-        pixels, legend = self._coloured()
-        pixels[np.isnan(self.cells)] = rgb((self.blank,))[0]
-        shapes = self._shapes(pixels) if self.cells.size <= MOST_SHAPES else _image(pixels)
-        ticks = [
-            svg_text(self.across.labels[j], (j + 0.5) / columns, 1, dy=17, opacity=0.75)
-            for j in _tick_positions(columns)
-        ] + [
-            svg_text(self.down.labels[i], 0, (i + 0.5) / rows, "end", dx=-7, dy=4, opacity=0.75)
-            for i in _tick_positions(rows)
-        ]
-        left = 30 + 7 * max(map(len, self.down.labels)) if self.down.name else 16
-        side = self._side
-        names = axis_names(self.across.name, self.down.name, left)
-        body = joined([stretched(CELL_SIDE * columns, CELL_SIDE * rows, shapes), ticks, names])
-        if self.cells.size > MOST_SHAPES or columns > MOST_COLUMNS_WITH_TEXT:  # no letters to distort
-            return Picture(body, legend, left, height=max(side * rows, 120), width=max(side * columns, 240))
-        return Picture(body, legend, left, height=side * rows, width=side * columns)
+    def spec(self, on_page: bool = False) -> JsonObject:
+        (height, width), shown = self._size, np.isfinite(self.cells)
+        values = self.cells[shown]
+        digits = 12 if self.style == AS_TYPED else 6
+        columns: JsonObject = dict(zip(("row", "column"), (x.tolist() for x in shown.nonzero()), strict=True))
+        columns["value"] = [int(x) if x.is_integer() else float(f"{x:.{digits}g}") for x in values.tolist()]
+        colour, dark = self._by_category(values.astype(int)) if self.categories else _by_number(values)
+        what = f"format(datum.value, {literal(self.style)})"
+        what = f"{literal(list(self.categories))}[datum.value]" if self.categories else what
+        hint = " + ', ' + ".join([*self.down.hint("row"), *self.across.hint("column")]) + f" + ': ' + {what}"
+        position = {"x": self.across.encoding("column"), "y": self.down.encoding("row", self.blank != WALL)}
+        position["tooltip"] = {"field": "hint", "type": "nominal"}
+        mark: JsonObject = {"type": "rect", "stroke": self.blank, "strokeWidth": 1}
+        if self.cells.size > MOST_WORDS:  # small cells overlap a little, so that no seams show
+            mark = {"type": "rect", "width": {"band": 1.15}, "height": {"band": 1.15}, "clip": True}
+        layers = [{"mark": mark, "encoding": position | {"fill": colour}}]
+        if size := self._letter_size(on_page):
+            assert self.words is not None
+            columns |= {"word": self.words[shown].tolist(), "ink": np.where(dark, PAPER, INK).tolist()}
+            text = {"text": {"field": "word", "type": "nominal"}}
+            ink = {"color": {"field": "ink", "type": "nominal", "scale": None}}
+            layers.append({"mark": {"type": "text", "fontSize": size}, "encoding": position | text | ink})
+        transform = [{"flatten": list(columns)}, {"calculate": hint, "as": "hint"}]
+        if self.categories:
+            transform.append({"calculate": f"{literal(self._legend()[0])}[datum.value]", "as": "action"})
+        sizes: JsonObject = {"width": width, "height": height, "view": {"fill": self.blank}}
+        return {"data": {"values": [columns]}, "transform": transform, "layer": layers, **sizes}
+
+    def options(self) -> JsonObject:
+        options = {
+            "widest": self._size[1] + 70,
+            "renderer": "svg" if self.cells.size <= MOST_SHAPES else "canvas",
+        }
+        return options | ({"longest": max(map(len, self._legend()[1]))} if self.categories else {})
 
     @property
-    def _side(self) -> float:
-        return min(LARGEST_CELL, LARGEST_MAP[0] / self.cells.shape[1], LARGEST_MAP[1] / self.cells.shape[0])
+    def _size(self) -> tuple[int, int]:
+        """The height and the width. Cells are square, unless the map would be a sliver."""
+        rows, columns = self.cells.shape
+        side = min(LARGEST_CELL, LARGEST_MAP[0] / columns, LARGEST_MAP[1] / rows)
+        return round(max(side * rows, 120 * (rows > 1))), round(max(side * columns, 240))
 
-    def _coloured(self) -> tuple[Array, list[LegendEntry]]:
-        if self.categories:
-            return self._by_category()
-        ramp = ColourScale.over(self.cells)
-        marks = np.unique(np.linspace(ramp.low, ramp.high, len(ramp.stops)))
-        style = f"z,.{decimals_for(np.diff(marks), 2)}f"
-        names = [format(x, style) if 1e-8 < abs(x) < 1e12 and marks[1:].size else number(x) for x in marks]
-        keys = [
-            LegendEntry(name, swatch(hex_colour(pixel)))
-            for name, pixel in zip(names, ramp(marks), strict=True)
-        ]
-        return ramp(self.cells), keys
+    def _letter_size(self, on_page: bool) -> float | JsonObject | None:
+        if self.words is None or not (longest := max(map(len, self.words.flat))):
+            return None
+        (rows, columns), (height, width) = self.cells.shape, self._size
+        most = min(LARGEST_LETTER * (2 if self.blank == WALL and longest == 1 else 1), 0.66 * height / rows)
+        for_width = 1.35 / max(longest, 2) / columns
+        if min(most, for_width * width) < SMALLEST_LETTER:
+            return None
+        return {"expr": f"min({most}, {for_width} * width)"} if on_page else min(most, for_width * width)
 
-    def _by_category(self) -> tuple[Array, list[LegendEntry]]:
-        """Where the colours run out, the rarest categories share the last."""
-        codes, count = np.nan_to_num(self.cells).astype(int), len(self.categories)
-        own = np.arange(count)
-        if count > len(PALETTE):
-            commonest = (-np.bincount(codes[~np.isnan(self.cells)], minlength=count)).argsort(kind="stable")
-            own = np.sort(commonest[: len(PALETTE) - 1])
-        colours = np.full(count, len(PALETTE) - 1)
-        colours[own] = np.arange(len(own))
-        names = [self.categories[code] for code in own.tolist()] + [f"{count - len(own):,} others"] * (
-            len(own) < count
-        )
-        return rgb(PALETTE)[colours[codes]], [
-            LegendEntry(*key) for key in zip(names, map(swatch, PALETTE), strict=False)
-        ]
+    def _legend(self) -> tuple[list[str], list[str]]:
+        """Each category's entry, and all entries. Where the colours run out, the rarest share the last."""
+        names, codes = made_distinct(list(self.categories)), self.cells[~np.isnan(self.cells)].astype(int)
+        if len(names) <= len(PALETTE):
+            return names, names
+        own = np.sort((-np.bincount(codes, minlength=len(names))).argsort(kind="stable")[: len(PALETTE) - 1])
+        others = f"{len(names) - len(own):,} others"
+        return [x if k in own else others for k, x in enumerate(names)], [*(names[k] for k in own), others]
 
-    def _shapes(self, pixels: Array) -> Markup:
-        side = self._side
-        longest = 0 if self.words is None else max(map(len, self.words.flat))
-        arrows = self.blank == WALL and longest == 1
-        largest = LARGEST_LETTER * (2 if arrows else 1) * CELL_SIDE / side
-        size = min(largest, 66.0, 135 / longest) if longest else 0.0
-        lettered = (
-            size * side / CELL_SIDE >= SMALLEST_LETTER and self.cells.shape[1] <= MOST_COLUMNS_WITH_TEXT
-        )
-        cells = [self._cell(at, pixels[at], size * lettered) for at in np.ndindex(self.cells.shape)]
-        return tag("g", cells, text_anchor="middle", font_size=size)
-
-    def _cell(self, cell: tuple[int, ...], pixel: Array, size: float) -> Markup:
-        (i, j), value = cell, self.cells[cell]
-        box = tag(
-            "rect",
-            x=CELL_SIDE * j + 1,
-            y=CELL_SIDE * i + 1,
-            width=98,
-            height=98,
-            rx=5,
-            fill=hex_colour(pixel),
-        )
-        if np.isnan(value):
-            return box
-        word = None
-        if size and self.words is not None:
-            word = tag("text", self.words[cell], x=CELL_SIDE * j + 50, y=round(CELL_SIDE * i + 50 + size / 3))
-        places = ((self.down.name, self.down.labels[i]), (self.across.name, self.across.labels[j]))
-        where = ", ".join(f"{name} {label}" for name, label in places if name)
-        what = self.categories[int(value)] if self.categories else self.tooltip(value)
-        hint = tag("title", clipped(f"{where}: {what}"))
-        return tag("g", hint, box, word, fill=text_colour_on(pixel))
+    def _by_category(self, codes: Indices) -> tuple[JsonObject, Array]:
+        entry, entries = self._legend()
+        scale = {"domain": entries, "range": list(PALETTE[: len(entries)])}
+        dark = _is_dark(np.array([rgb(PALETTE[entries.index(name)]) for name in entry]))
+        legend = {
+            "columns": max(self._size[1] // (7 * max(map(len, entries)) + 30), 1),
+            "symbolStrokeWidth": 0,
+        }
+        return {"field": "action", "type": "nominal", "scale": scale, "legend": legend}, dark[codes]
 
 
-def _tick_positions(count: int) -> range:
-    step = next(step for step in (1, 2, 5, 10, 20, 50, 100, count) if count <= step * MOST_LABELS)
-    return range(0, count, step)
+def _by_number(values: Floats) -> tuple[JsonObject, Array]:
+    """The colours, which diverge where both signs matter, and whether each cell is dark."""
+    low, high = (float(values.min()), float(values.max())) if len(values) else (0.0, 0.0)
+    extent, stops = max(-low, high), SEQUENTIAL
+    if min(-low, high) > extent / 10:
+        low, high, stops = -extent, extent, DIVERGING
+    high = high if high - low > 1e-6 * extent else low + (extent or 1.0)
+    places = np.linspace(low, high, len(stops))
+    pixels = np.column_stack([np.interp(values, places, x) for x in zip(*map(rgb, stops), strict=True)])
+    scale = {"domain": places.tolist(), "range": list(stops), "interpolate": "rgb"}
+    legend = {"gradientLength": 200, "gradientThickness": 10, "tickCount": 4, "format": ".6~g"}
+    return {"field": "value", "type": "quantitative", "scale": scale, "legend": legend}, _is_dark(pixels)
 
 
-def _image(pixels: Array) -> Markup:
-    from PIL import Image
-
-    Image.fromarray(pixels).save(content := io.BytesIO(), "PNG", compress_level=3)
-    return tag(
-        "image",
-        href="data:image/png;base64," + base64.b64encode(content.getvalue()).decode(),
-        width=CELL_SIDE * pixels.shape[1],
-        height=CELL_SIDE * pixels.shape[0],
-        image_rendering="optimizeSpeed",
-    )
+def _is_dark(pixels: Array) -> Array:
+    return pixels @ (0.299, 0.587, 0.114) <= 135
 
 
 @dataclass(frozen=True)
@@ -185,7 +177,8 @@ class StateLayout:
     chosen: Indices
     points: Floats
     total: int
-    grid: tuple[int, int] | None  # a gridworld's rows and columns
+    grid: tuple[int, ...] = ()  # a gridworld's rows and columns
+    drawing: Drawing = NO_DRAWING
 
     @classmethod
     def of(cls, states: Labels, drawing: Drawing) -> Self | None:
@@ -197,13 +190,16 @@ class StateLayout:
             chosen = np.flatnonzero(np.random.default_rng(0).random(len(states)) < MOST_STATES / len(states))
         if (points := _coordinates(states.take(chosen))) is None:
             return None
+        if drawing.grid:
+            points = np.column_stack(np.divmod(points[:, 0], drawing.grid[1]))
+            return cls(["row", "column"], chosen, points, len(states), drawing.grid, drawing)
         if drawing.numbered and points.shape[1] == 1:
             return None
         names = list(drawing.state_columns or states.columns)
         if len(names) != points.shape[1]:
-            names = ["state"] if points.shape[1] == 1 else ["first part of the state", "second part"]
-        grid = (len(drawing.cells), len(drawing.cells[0])) if isinstance(drawing, GridDrawing) else None
-        return cls(names, chosen, points, total=len(states), grid=grid)
+            names = ["state"] if points.shape[1] == 1 else ["state[0]", "state[1]"]
+        grid = (len(drawing.cells), len(drawing.cells[0])) if isinstance(drawing, GridDrawing) else ()
+        return cls(names, chosen, points, len(states), grid, drawing)
 
     def by_step(self, steps: int) -> Self | None:
         """States of one column against the steps of a horizon: state s at step t is at t × states + s."""
@@ -211,7 +207,7 @@ class StateLayout:
         if len(self.names) > 1 or steps < 2 or total > MOST_STATES:
             return None
         points = np.column_stack([np.tile(self.points[:, 0], steps), np.arange(steps).repeat(self.total)])
-        return type(self)([*self.names, "step"], np.arange(total), points, total=total, grid=None)
+        return type(self)([*self.names, "step"], np.arange(total), points, total=total)
 
     def figure(self, title: str, name: str, values: Floats) -> Figure:
         """A number for each state."""
@@ -228,12 +224,14 @@ class StateLayout:
         chosen = {title: each[self.chosen] for title, each in taken.items()}
         used = np.unique(np.concatenate([each[each >= 0] for each in chosen.values()]))
         labels = actions.take(used)
-        amounts = _coordinates(labels) if len(labels) > len(PALETTE) // 2 else None
+        amounts = _coordinates(labels) if len(labels) > len(PALETTE) // 2 and not self.grid else None
         if amounts is not None and amounts.shape[1] == 1:
             drawn = amounts[:, 0]
             draw: Callable[[str, Floats], Figure] = self._numeric_actions
         else:
             names = [clipped(as_text(label), 40) for label in labels]
+            if moves := self.drawing.directions:
+                names = [f"{name} ({moves[action]})" for name, action in zip(names, used, strict=True)]
             drawn, draw = (
                 np.arange(len(used), dtype=float),
                 functools.partial(self._named_actions, names=names),
@@ -251,28 +249,35 @@ class StateLayout:
 
     def _numeric_actions(self, title: str, amounts: Floats) -> Figure:
         if self._is_line:
-            return self._chart(title, "action", amounts, "dots", tooltip=as_typed)
+            return self._chart(title, self.drawing.action_name or "action", amounts, "dots", style=AS_TYPED)
         cells, down, across = self._binned(amounts)
-        return self._map(title, cells, down, across, words=_cell_words(cells, as_typed), tooltip=as_typed)
+        return self._map(title, cells, down, across, words=_cell_words(cells, as_typed), style=AS_TYPED)
 
     def _named_actions(self, title: str, codes: Floats, names: list[str]) -> Figure:
         if self._is_line:
             return self._chart(title, "", codes, "dots", categories=names)
         cells, down, across = self._binned(codes)
-        marks = [ARROWS.get(name, "×") for name in names] if self.grid else _abbreviations(names, cells)
+        marks = (
+            [ARROWS.get(name.rpartition("(")[2].strip(")"), "×") for name in names]
+            if self.grid
+            else _abbreviations(names, cells)
+        )
         if (words := _cell_words(cells, lambda code: marks[int(code)])) is not None and not self.grid:
             names = [x if x == mark else f"{x} ({mark})" for x, mark in zip(names, marks, strict=True)]
         return self._map(title, cells, down, across, categories=names, words=words)
 
-    def _chart(self, title: str, name: str, values: Floats, style: SeriesStyle, **options: Any) -> Chart:
+    def _chart(self, title: str, name: str, values: Floats, marks: SeriesStyle, **options: Any) -> Chart:
         order = self.points[:, 0].argsort(kind="stable")
-        series = Series(name or "action", self.points[order, 0], values[order], style=style)
+        series = Series(name or "action", self.points[order, 0], values[order], style=marks)
         return Chart(title, self._sampling_note, series=[series], x=self.names[0], y=name, **options)
 
     def _map(self, title: str, cells: Array, down: MapAxis, across: MapAxis, **options: Any) -> Heatmap:
         merged = cells.size < np.prod([len(self._levels(j)) for j in range(len(self.names))])
         note = self._sampling_note + " Neighbouring states share a cell." * bool(merged)
         blank = WALL if self.grid else BLANK
+        if self.drawing.signs and (words := options.get("words")) is not None:  # where episodes end
+            signs = np.array(self.drawing.signs).reshape(cells.shape)
+            options["words"] = np.where(signs != "", signs, words)
         return Heatmap(title, note, cells=cells, down=down, across=across, blank=blank, **options)
 
     @property
@@ -310,7 +315,7 @@ class StateLayout:
 
 
 def _cell_words(cells: Array, style: Callable[[float], str]) -> Array | None:
-    if cells.size > MOST_SHAPES:
+    if cells.size > MOST_WORDS:
         return None
     return np.array([style(x) if x == x else "" for x in cells.flat]).reshape(cells.shape)
 

@@ -6,20 +6,24 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from qrover import __version__
 from qrover.core.errors import InputError
 from qrover.core.estimate import Estimate
-from qrover.report.blocks import ROWS_A_PAGE, Block, TableBlock
+from qrover.report.blocks import ROWS_A_PAGE, Block, Remarks, TableBlock
 from qrover.report.charts import Chart
 from qrover.report.command import repeat_command
-from qrover.report.figures import Figure, Plot
-from qrover.report.formatting import clipped, mean_and_interval, tag
+from qrover.report.figures import Figure
+from qrover.report.formatting import clipped, in_words, joined, mean_and_interval, tag
+from qrover.report.vega import vega_script
 from qrover.storage.commit import save_file
 from qrover.storage.record import Record
+
+if TYPE_CHECKING:
+    from qrover.report.plots import Plot
 
 ASSETS = Path(__file__).parent / "assets"
 
@@ -42,6 +46,7 @@ class ComparedScore(NamedTuple):
     name: str
     estimate: Estimate
     cost: bool
+    task: str = ""  # what else must be the same, beside the problem's name
 
 
 @dataclass
@@ -66,27 +71,33 @@ class Page:
     def figures(self) -> list[Figure]:
         return [each for each in (*self.plot_only, *self.blocks) if each and isinstance(each, Figure)]
 
-    def plot(self) -> Plot:
-        return Plot(self.figures)
+    def plot(self, which: int | str | None = None) -> "Plot":
+        from qrover.report.plots import plot_of  # Altair takes a second to load
+
+        return plot_of(self.figures, which)
 
     def html(self) -> str:
-        """A whole document, whose security policy lets it fetch nothing and run only its own script."""
+        """A whole document, whose security policy lets it fetch nothing and run only its own scripts."""
         blocks = _fill_rows([block for block in self.blocks if block])
         names = dict.fromkeys(name for block in blocks for name in block.scripts())
-        script = "".join(_asset(name) for name in ("page.js", *names))
-        digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-        policy = f"default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
+        scripts = [vega_script()] if "figure.js" in names else []
+        scripts.append("".join(_asset(name) for name in ("page.js", *names)))
+        digests = (base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts)
+        allowed = " ".join(f"'sha256-{digest}'" for digest in digests)
+        policy = f"default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src {allowed}"
+        elements = joined(tag("script", Markup(script), type="module") for script in scripts)
         body = tag(
             "main", self._header(), tag("div", [x.html() for x in blocks], class_="cards"), self._footer()
         )
         parts = {"policy": policy, "title": clipped(self.title), "body": body}
-        return str(_asset("page.html").format(**parts, style=_asset("page.css"), script=Markup(script)))
+        return str(_asset("page.html").format(**parts, style=_asset("page.css"), scripts=elements))
 
     def summary(self) -> str:
         """A fragment without scripts or styles, which any notebook viewer shows."""
         table = next((block for block in self.blocks if isinstance(block, TableBlock) and block), None)
-        picture = Markup(Plot(self.figures[:1]).svg()) if self.figures else None
-        lines = [tag("p", line) for line in self.answer.splitlines()]
+        picture = Markup(self.figures[0].svg()) if self.figures else None
+        rules = [block.lines for block in self.blocks if isinstance(block, Remarks) and block.css == "rule"]
+        lines = [tag("p", line) for line in (*self.answer.splitlines(), *(x for own in rules for x in own))]
         rest = tag("p", "See .report() for more rows.") if table and len(table) > ROWS_A_PAGE else None
         return str(tag("div", lines, picture, table.first_rows() if table else None, rest))
 
@@ -100,7 +111,11 @@ class Page:
         return tag("header", tag("h1", headline), more, tag("dl", facts, class_="facts") if facts else None)
 
     def _footer(self) -> Markup:
-        rows = [tag("div", tag("dt", k), tag("dd", clipped(str(x)))) for k, x in self.settings.items()]
+        rows = [
+            tag("div", tag("dt", name.replace("_", " ")), tag("dd", clipped(text)))
+            for name, value in self.settings.items()
+            if (text := in_words(value))
+        ]
         settings = tag("details", tag("summary", "All settings"), tag("dl", rows)) if rows else None
         copy = tag("button", "Copy", type="button", name="copy")
         command = tag("div", tag("pre", tag("code", self.command)), copy, class_="command")
@@ -134,10 +149,7 @@ class Report:
     """One HTML page that works offline. In Jupyter it shows whole, with its players and tables."""
 
     def __init__(self, page: Page) -> None:
-        self.title, self.html, self._figures = page.title, page.html(), page.figures
-
-    def plot(self) -> Plot:
-        return Plot(self._figures)
+        self.title, self.html, self.plot = page.title, page.html(), page.plot
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> Path:
         if Path(path).suffix.lower() not in (".html", ".htm"):
@@ -150,7 +162,7 @@ class Report:
             "sandbox": "allow-scripts",
             "allow": "fullscreen",
         }
-        return str(tag("iframe", srcdoc=self.html, title=self.title, **frame))
+        return str(tag("iframe", srcdoc=escape(self.html), title=self.title, **frame))
 
     def __repr__(self) -> str:
         return f"<Report: {self.title}, {len(self.html.encode()) / 1000:,.0f} kB>"

@@ -9,7 +9,7 @@ from qrover.core.arrays import unnest
 from qrover.core.errors import counted
 from qrover.core.estimate import Estimate
 from qrover.core.labels import Labels
-from qrover.core.objective import signed
+from qrover.core.objective import criterion_text, signed
 from qrover.envs.score import metric_text
 from qrover.mdp.description import Drawing, VideoDrawing
 from qrover.policies.table import TablePolicy
@@ -38,7 +38,8 @@ from qrover.report.preferences import (
     summary_of,
 )
 from qrover.report.replays import animation_of
-from qrover.storage.record import BanditInfo, Record, recorded_metrics, recorded_score
+from qrover.report.rules import distill_page
+from qrover.storage.record import BanditInfo, Record, recorded_metrics, recorded_score, recorded_value
 
 
 class _HistoryChart(NamedTuple):
@@ -59,7 +60,9 @@ _HISTORY_CHARTS = {
     ),
     "regret": _HistoryChart("Regret", "What learning has lost so far, against acting at best throughout."),
     "q_error": _HistoryChart(
-        "Distance from Q*", "The largest error among the actions that were tried.", log=True
+        "Distance from Q*",
+        "The largest error among the actions that were tried, while there is any.",
+        log=True,
     ),
 }
 _DRAWN_ELSEWHERE = (
@@ -88,6 +91,8 @@ def page_of(record: Record) -> Page:
             return sweep.page(record)
         case "bandit":
             return _simulation_page(record)
+        case "distill":
+            return distill_page(record)
         case "agent":
             return _agent_page(record)
         case "reward":
@@ -171,8 +176,7 @@ def _solution_score(record: Record, policy: TablePolicy) -> ComparedScore | None
     mean, bound, settings = record.result["start_value"], record.result["error_bound"], record.settings
     if mean is None or bound is None:
         return None
-    aim = _unit_of_time(record) if settings["average"] else f"at discount {settings['discount']:.12g}"
-    aim += f" over {settings['horizon']:,} steps" if settings["horizon"] else ""
+    aim = criterion_text(settings, bool(record.result.get("timed")))
     return ComparedScore(
         f"{value_name(policy)} {aim}", Estimate(mean, mean - bound, mean + bound, count=0), policy.cost
     )
@@ -230,7 +234,7 @@ def _changed_actions_chart(record: Record) -> Chart | None:
 
 
 def _train_page(record: Record) -> Page:
-    animation, curve, score = animation_of(record), _learning_curve(record), recorded_score(record)
+    animation, curve = animation_of(record), _learning_curve(record)
     table, maps, taught = None, [], summary_of(record)
     if isinstance(record.policy, TablePolicy):
         table = policy_table(record.policy, record.drawing, ESTIMATES_NOTE)
@@ -251,7 +255,7 @@ def _train_page(record: Record) -> Page:
             table,
         ],
         plot_only=plot_only,
-        score=ComparedScore(f"mean {curve.y}", score, record.result["cost"]) if score else None,
+        score=_optimised(record),
     )
     page.learning_curve = curve
     if isinstance(record.drawing, VideoDrawing) and record.drawing.failure:
@@ -259,11 +263,26 @@ def _train_page(record: Record) -> Page:
     return page
 
 
+def _optimised(record: Record) -> ComparedScore | None:
+    """The measure that chose the policy. A reward that was learned from preferences gives none."""
+    score, cost, select = recorded_score(record), record.result["cost"], record.settings.get("select")
+    if not score or "preferences" in record.result:
+        return None
+    if select and (metric := recorded_metrics(record).get(name := select.removeprefix("-"))):
+        return ComparedScore(f"mean {name}", metric, cost=name != select)
+    if value := recorded_value(record):
+        return ComparedScore(f"{'cost' if cost else 'value'} {criterion_text(record.settings)}", value, cost)
+    return ComparedScore(f"mean {'cost' if cost else 'return'}", score, cost)
+
+
 def _training_facts(record: Record) -> list[Fact]:
     result, score = record.result, recorded_score(record)
     facts = []
     if score:
         name = "Cost" if result["cost"] else "Score"
+        if (optimised := _optimised(record)) and recorded_value(record) and record.settings["discount"] != 1:
+            facts.append(Fact.of(optimised.name[0].upper() + optimised.name[1:], optimised.estimate))
+            name += " without discount"
         facts.append(
             Fact.of(f"Simulator's {name.lower()}, unused" if "preferences" in result else name, score)
         )
@@ -296,7 +315,17 @@ def _history_series(record: Record, column: str, name: str, **options: Any) -> l
     return [Series(name, history["steps"], history[column], **options)] if column in history else []
 
 
+def _learns_early(record: Record) -> bool:
+    """Whether all but the last of the change lies in the first tenth of the run, which a log scale shows."""
+    history = record.history
+    known = np.isfinite(y := history.get("value", history.get("score", history["steps"] * np.nan)))
+    steps, y = history["steps"][known], y[known]
+    return len(y) > 5 and bool(np.ptp(y[steps >= steps[-1] / 10]) < 0.3 * np.ptp(y) + 1e-6 * abs(y[-1]))
+
+
 def _learning_curve(record: Record) -> Chart:
+    if recorded_value(record) and record.settings["discount"] != 1 and "value" in record.history:
+        return _value_curve(record)
     series = [
         *_history_series(record, "return", "while exploring", style="faint", colour=GREY),
         *_history_series(record, "score", "trials of the policy", style="dotted line", colour=BLUE),
@@ -307,28 +336,65 @@ def _learning_curve(record: Record) -> Chart:
         "preferences" in record.result
     )
     levels = [] if target is None or record.settings.get("select") else [("target", target)]
-    return Chart("Learning curve", note, series=series, x="steps", y=name, levels=levels)
+    return Chart(
+        "Learning curve", note, series=series, x="steps", y=name, levels=levels, log_x=_learns_early(record)
+    )
+
+
+def _value_curve(record: Record) -> Chart:
+    """On a model, the discount is a part of the problem."""
+    exact, name = "optimal_value" in record.history, "cost" if record.result["cost"] else "value"
+    series = _history_series(record, "value", "the policy", style="dotted line", colour=BLUE)
+    if "film/start_value" in record.arrays:
+        series[0].x = record.arrays["film/steps"]
+        series[0].y = signed(record.arrays["film/start_value"], record.result["cost"])
+    levels = [("optimum", float(record.history["optimal_value"][-1]))] if exact else []
+    note = f"Its {name} from the start, {'exactly' if exact else 'in short trials'}."
+    name += f" {criterion_text(record.settings)}"
+    return Chart(
+        "Learning curve", note, series=series, x="steps", y=name, levels=levels, log_x=_learns_early(record)
+    )
 
 
 def _prediction_chart(record: Record) -> Chart:
     series = [
         *_history_series(record, "predicted", "predicted", style="dashed", colour=ORANGE),
         *_history_series(record, "realised", "realised in trials", style="dotted line", colour=BLUE),
-        *_history_series(record, "value", "exact, from the model", colour=GREEN),
+        *_history_series(
+            record, "value" * ("optimal_value" in record.history), "exact, from the model", colour=GREEN
+        ),
         *_history_series(record, "optimal_value", "optimum", style="faint", colour=GREY),
     ]
     name = "discounted cost" if record.result["cost"] else "discounted return"
     note = "What the agent expects from the start of an episode, and what it gets. They should meet."
-    return Chart(f"Predicted against realised {name.split()[1]}", note, series=series, x="steps", y=name)
+    return Chart(
+        f"Predicted against realised {name.split()[1]}",
+        note,
+        series=series,
+        x="steps",
+        y=name,
+        log_x=_learns_early(record),
+    )
 
 
 def _history_charts(record: Record) -> list[Chart]:
-    charts = []
-    for column in (name for name in record.history if name not in _DRAWN_ELSEWHERE):
+    charts, early = [], _learns_early(record)
+    for column in (
+        x for x, y in record.history.items() if x not in _DRAWN_ELSEWHERE and np.nan_to_num(y).any()
+    ):
         words = column.replace("_", " ")
         title, note, log = _HISTORY_CHARTS.get(column, _HistoryChart(words.capitalize(), ""))
         log = log and not (record.history[column] < 0).any()
-        charts.append(Chart(title, note, series=_history_series(record, column, words), x="steps", log_y=log))
+        charts.append(
+            Chart(
+                title,
+                note,
+                series=_history_series(record, column, words),
+                x="steps",
+                log_x=early and column != "regret",
+                log_y=log,
+            )
+        )
     return charts
 
 
@@ -401,7 +467,12 @@ def _simulation_page(record: Record) -> Page:
         IntervalChart("Regret at the end", "Less is better.", rows=regrets, x="regret"),
         _arms_table(record),
     ]
-    return record_page(record, f"Bandits on {record.problem}", facts=facts, blocks=blocks)
+    task = repr((sorted((record.bandit or BanditInfo()).means.values()), settings["noise"]))
+    score = ComparedScore(f"regret after {settings['pulls']:,} pulls", least, cost=True, task=task)
+    page = record_page(record, f"Bandits on {record.problem}", facts=facts, blocks=blocks, score=score)
+    series = [each for each in _bandit_curves(record, "regret") if each.name == leader]
+    page.learning_curve = Chart("Regret of each run's best method", series=series, x="pull", y="regret")
+    return page
 
 
 def _bandit_curves(record: Record, figure: str) -> list[Series]:
@@ -436,6 +507,6 @@ def _arms_table(record: Record) -> TableBlock | None:
     columns = [
         Column("arm", list(arms)),
         Column.of_numbers("mean", list(arms.values())),
-        Column.of_numbers("worse than the best by", [record.result["best_mean"] - x for x in arms.values()]),
+        Column.of_numbers("worse than the best by", [max(arms.values()) - x for x in arms.values()]),
     ]
     return TableBlock("Arms", columns=columns)

@@ -1,6 +1,7 @@
 """Animations of learning and of play, one for each kind of drawing that a problem supplies."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from qrover.core.errors import counted
 from qrover.mdp.description import VideoDrawing
 from qrover.policies.linear import LinearPolicy, OfferedBasis
 from qrover.policies.table import TablePolicy, best_rows
+from qrover.problems.classics import distance_gained
 from qrover.problems.drawings import CrawlerDrawing, GridDrawing, TetrisDrawing
 from qrover.report.blocks import Animation, packed
 from qrover.report.figures import DIVERGING, rgb
@@ -17,6 +19,7 @@ from qrover.storage.record import Record
 
 MOST_NUMBERS = 500_000  # in all the frames of a grid
 GAIT_MOVES, CRAWLER_FRAMES_A_MOVE = 100, 3
+HELPLESS = 0.1  # of the final distance
 LONGEST_VIDEO = 6.0  # seconds; a longer episode is played faster
 
 TETRIS_FRAMES_A_MOVE = 3  # falling, landed, and with its lines cleared
@@ -54,7 +57,7 @@ def _grid(record: Record, drawing: GridDrawing, policy: TablePolicy) -> Animatio
         "values": packed(values, "<f4"),
         "choices": packed(rows - policy.state_start[:-1], "i1"),
         "captions": np.array(_captions(record, frames))[kept].tolist(),
-        "ramp": {"reach": float(extent), "stops": rgb(DIVERGING).tolist()},
+        "ramp": {"reach": float(extent), "stops": list(map(rgb, DIVERGING))},
         "decimals": decimals_for(np.array([extent]), 2 if extent < 1 else 3),
     }
     note = (
@@ -143,9 +146,12 @@ def _gait(policy: TablePolicy, chosen: Indices, drawing: CrawlerDrawing) -> list
 
 
 def _early_and_midway(gaits: list[list[tuple[int, int]]]) -> tuple[int, int]:
-    """Frames from the time when the gait was still changing."""
-    changing = [frame for frame, gait in enumerate(gaits) if gait != gaits[-1]] or [0]
-    return changing[len(changing) // 5], changing[len(changing) * 4 // 5]
+    """A frame in which it gets nowhere, and a later one in which it gets about half as far as at the end."""
+    distances = np.array([sum(itertools.starmap(distance_gained, itertools.pairwise(x))) for x in gaits])
+    shares = distances / (distances[-1] if distances[-1] > 0 else 1.0)
+    midway = int(np.argmin(abs(shares - 0.5) + (shares < HELPLESS) + (shares > 1 - HELPLESS) / 2))
+    helpless = np.flatnonzero(shares[:midway] < HELPLESS)
+    return int(helpless[len(helpless) // 2]) if len(helpless) else 0, midway
 
 
 def _tetris(record: Record, drawing: TetrisDrawing) -> Animation | None:

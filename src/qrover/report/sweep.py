@@ -6,6 +6,7 @@ import numpy as np
 
 from qrover.core.errors import counted
 from qrover.core.estimate import Estimate
+from qrover.core.objective import criterion_text
 from qrover.core.serialization import JsonObject
 from qrover.report.blocks import Column, TableBlock
 from qrover.report.charts import Chart, IntervalChart, Series
@@ -24,15 +25,23 @@ def page(record: Record) -> Page:
     curves = [
         Series(name, record.history["steps"], x) for name, x in record.history.items() if name != "steps"
     ]
-    note = "Interquartile means of short evaluations during training. A run that has stopped keeps its last."
+    note = (
+        "The mean of short evaluations during training, or of the episodes that were played while exploring."
+    )
+    note += " Each is the interquartile mean over the seeds." * (len(record.result["ranking"]) > 1)
     blocks = [
-        _interval_chart(record, word),
-        Chart("Learning", note, series=curves, x="steps", y=word),
+        Chart("Learning curves", note, series=curves, x="steps", y=word),
+        _interval_chart(record, word) if record.result["ranking"][1:] else None,
         *_effect_charts(record, word),
         _ranking_table(record, word),
         _runs_table(record, word),
     ]
-    score = record.result["score"] and ComparedScore(word, Estimate.from_dict(record.result["score"]), cost)
+    measure = f"mean {'cost' if cost else 'return'}"
+    if record.sweep and record.sweep.measure == "value":
+        measure = f"{'cost' if cost else 'value'} {criterion_text(record.settings)}"
+    score = record.result["score"] and ComparedScore(
+        measure, Estimate.from_dict(record.result["score"]), cost
+    )
     facts = _facts(record, word)
     return record_page(record, f"{record.problem}: sweep", facts=facts, blocks=blocks, score=score)
 
@@ -67,7 +76,7 @@ def _interval_chart(record: Record, word: str) -> IntervalChart:
     if score and ranking[1:]:
         rows.insert(1, ("1. again, on fresh seeds", Estimate.from_dict(score)))
         note += " Being chosen flatters the leader; its fresh seeds are the figure to quote."
-    return IntervalChart("The leaders" if ranking[1:] else f"The {word}", note, rows=rows, x=word)
+    return IntervalChart("The leaders", note, rows=rows, x=word)
 
 
 def _short_name(summary: JsonObject, ranking: list[JsonObject]) -> str:
@@ -127,9 +136,11 @@ def _runs_table(record: Record, word: str) -> TableBlock:
         _number_column(word, runs, "score"),
         _number_column("steps", runs, "steps"),
         Column("stopped", [run["error"] or run["stopped"] for run in runs]),
-        Column("folder", [run["folder"] or "" for run in runs]),
+        Column("report", [run["folder"] or "" for run in runs], link="report.html"),
     ]
-    return TableBlock("Every run", "Each folder holds a report of its own.", columns=columns)
+    return TableBlock(
+        "Every run", "The links lead to each run's own report, inside the sweep's folder.", columns=columns
+    )
 
 
 def _number_column(title: str, rows: list[JsonObject], key: str) -> Column:

@@ -5,6 +5,7 @@ from typing import Literal
 
 from qrover.core.arrays import Arrays
 from qrover.core.estimate import Estimate
+from qrover.core.serialization import JsonObject
 from qrover.envs.score import Score
 from qrover.policies.base import Policy
 
@@ -21,10 +22,12 @@ class TrainingInfo:
     sampled: bool | None = None  # for a table: whether experience was drawn from a model, and not stepped
     needs_mask: bool | None = None  # whether the policy must be given masks; None if that was not seen
     repeated: bool = False  # the scored episodes were all the same one
+    fewer_episodes: bool = False  # the time limit left the score fewer episodes than were planned
     cut_by_time: int | None = None  # the steps of the only scored episode, if the time limit cut it
     earlier_score: float | None = None  # a saved score that did not repeat when the run was resumed
     unused_threshold: float | None = None  # the simulator's registered one, where it was no target
     task_change: str | None = None  # why it was none
+    value: JsonObject | None = None  # on a model: the `Estimate` of the scored episodes' discounted return
     eval_problem: str | None = None  # the simulator that chose and scored the policy, if it was another
 
 

@@ -96,9 +96,17 @@ class PolicySelection:
     """
 
     def __init__(
-        self, learner: Learner, target: float | None, time_budget: TimeBudget, select: str | None = None
+        self,
+        learner: Learner,
+        target: float | None,
+        time_budget: TimeBudget,
+        select: str | None = None,
+        keep_step: int | None = None,
     ) -> None:
         self.learner, self.target, self.time_budget, self.select = learner, target, time_budget, select
+        self.keep_step = keep_step
+        # On a model the discount is a part of the problem, so policies are ranked by their discounted return.
+        self.discounted = learner.simulator.mdp is not None and learner.discount < 1
         self.shortlist: list[EvaluatedPolicy] = []
         self.confirmed: EvaluatedPolicy | None = None
         self.last = self.spent = 0  # the step of the last evaluation, and the steps that it took
@@ -130,14 +138,19 @@ class PolicySelection:
             return learner.exact_metrics(policy)
         turns = math.ceil(len(episodes.returns) / (learner.eval_simulator or learner.simulator).parallel)
         self.time_budget.episode_seconds, self.timed = (time.monotonic() - started) / turns, True
-        metrics = learner.exact_metrics(policy) | self._metrics(policy, episodes)
+        metrics = self._metrics(policy, episodes) | learner.exact_metrics(policy)
         candidate = self._evaluated(episodes, steps, policy)
-        if self.select or not learner.keeps_latest_policy:
+        if self.keep_step is None and (self.select or not learner.keeps_latest_policy):
             earlier = [each for each in self.shortlist if each.steps != steps]
             self.shortlist = sorted([*earlier, candidate], key=_rank)[-SHORTLIST:]
         self.confirmed = candidate if met else None
         self.last, self.spent = steps, int(episodes.lengths.sum())
         return metrics
+
+    def keep_if_asked(self) -> None:
+        """The policy of `keep_step` is then the whole shortlist."""
+        if self.learner.steps == self.keep_step:
+            self.shortlist = [EvaluatedPolicy(-math.inf, self.learner.steps, self.learner.policy())]
 
     def evaluate_shortlist_again(self, counts: Mapping[int, int]) -> None:
         """The simulator may have changed since a checkpoint. `counts` are the episodes, by step."""
@@ -160,8 +173,8 @@ class PolicySelection:
 
     def best(self) -> EvaluatedPolicy:
         """The best of the shortlist and the latest policy, all on the same episodes."""
-        if self.confirmed:
-            return self.confirmed
+        if self.confirmed or self.keep_step is not None:
+            return self.best_so_far()
         finalists = {each.steps: each.policy for each in self.shortlist}
         finalists[self.learner.steps] = self.learner.policy()
         count, results = 0, []
@@ -178,8 +191,10 @@ class PolicySelection:
         return self.best_so_far()
 
     def _evaluated(self, episodes: Episodes, steps: int, policy: Policy) -> EvaluatedPolicy:
-        tie_break = float(episodes.returns.mean()) if self.select else 0.0
-        return EvaluatedPolicy(float(self._measured(episodes).mean()), steps, policy, tie_break)
+        earned = float((episodes.discounted if self.discounted else episodes.returns).mean())
+        if self.select:
+            return EvaluatedPolicy(float(self._measured(episodes).mean()), steps, policy, tie_break=earned)
+        return EvaluatedPolicy(earned, steps, policy)
 
     def _measured(self, episodes: Episodes) -> Floats:
         """What each episode is judged by. More is better."""
@@ -250,6 +265,8 @@ class PolicySelection:
     def _metrics(self, policy: Policy, episodes: Episodes) -> dict[str, float]:
         starts = episodes.starts
         metrics = {"score": float(episodes.returns.mean()), "trial_episodes": float(len(episodes.returns))}
+        if self.discounted and not self.learner.sampled:  # where it is, the value is exact
+            metrics["value"] = float(episodes.discounted.mean())
         if starts:
             metrics["predicted"] = float(np.mean([self.learner.predicted_value(policy, *x) for x in starts]))
             metrics["realised"] = float(episodes.discounted[: len(starts)].mean())

@@ -17,6 +17,10 @@ class StoppingSettings(Settings):
     max_steps: int | None = setting(
         None, "without steps, give up on the target after this many (default: by method)", at_least=1
     )
+    stop_at: int | None = setting(
+        None, "stop at this step, as a run that was cut short did; the schedules stay as they are", at_least=1
+    )
+    keep_step: int | None = setting(None, "keep the policy of this step, in place of the best", at_least=0)
     time_limit: float | None = setting(
         None, "stop training after this many seconds; scoring takes up to a quarter more", above=0
     )

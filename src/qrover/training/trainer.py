@@ -24,6 +24,7 @@ from qrover.training.settings import TrainSettings
 
 Finished = TypeVar("Finished", bound=TrainingResult)
 
+LATEST_START = 0.1  # of a time limit: the most that is left unused, for fear that an advance would be cut
 CHECKPOINT_SHARE = 0.03  # of the time
 _SHOWN_IN_PROGRESS = ("score", "value", "return", "epsilon", "episodes")
 
@@ -37,17 +38,22 @@ class Trainer:
     def __init__(self, learner: Learner, settings: TrainSettings, called: float | None = None) -> None:
         self.learner, self.settings = learner, settings
         self.scored_on = simulator = learner.eval_simulator or learner.simulator
-        self.budget = settings.steps or settings.max_steps or learner.max_steps
+        self.budget = settings.stop_at or settings.steps or settings.max_steps or learner.max_steps
         threshold = None if learner.keeps_latest_policy or settings.select else simulator.threshold
         self.target = threshold if settings.target is None else settings.target
         self.time_budget, self.deadline = TimeBudget(settings.time_limit, called), simulator.deadline
         lowest = settings.select.startswith("-") if settings.select else simulator.cost
-        stops_at = None if settings.steps or self.target is None else signed(self.target, lowest)
-        self.selection = PolicySelection(learner, stops_at, self.time_budget, settings.select)
+        stops_at = (
+            None if settings.steps or settings.stop_at or self.target is None else signed(self.target, lowest)
+        )
+        self.selection = PolicySelection(
+            learner, stops_at, self.time_budget, settings.select, settings.keep_step
+        )
         self.history = TrainingHistory(simulator.cost)
         self.info = self._first_info()
         self.earlier_steps, self._earlier_seconds = 0, 0.0  # of the run that this one resumes
         self._step_seconds, self._started = math.inf, time.monotonic()
+        self._advance_seconds = 0.0  # of the latest
         self.episode_length = 0.0  # the mean of the scored episodes
         self._metrics: dict[str, Estimate] = {}  # of the same
 
@@ -105,6 +111,7 @@ class Trainer:
         selection.evaluate_shortlist_again(history.evaluation_sizes())
         if learner.warm_started and not self.earlier_steps:
             history.add(learner.steps, learner.metrics() | selection.evaluate())
+        selection.keep_if_asked()
         while not (stopped := self._reason_to_stop()):
             self._advance()
             evaluation_due = learner.steps < self.budget and selection.is_due(history.training_return)
@@ -132,6 +139,8 @@ class Trainer:
         learner, started, steps = self.learner, time.monotonic(), self.learner.steps
         with contextlib.suppress(OutOfTime):
             learner.advance(self.budget)
+        self._advance_seconds = time.monotonic() - started
+        self.selection.keep_if_asked()
         if learner.steps > steps and not self.selection.timed:
             self._step_seconds = min(
                 self._step_seconds, (time.monotonic() - started) / (learner.steps - steps)
@@ -145,10 +154,12 @@ class Trainer:
         if self.selection.confirmed:
             return "target"
         if self.learner.steps >= self.budget:
-            return "steps" if self.settings.steps else "budget"
-        if self.learner.converged and not self.settings.steps:
+            return "steps" if self.settings.steps or self.settings.stop_at else "budget"
+        if self.learner.converged and not (self.settings.steps or self.settings.stop_at):
             return "settled"
-        return "time_limit" if self.deadline.passed else None
+        # A run that stops between two advances, and not in the middle of one, can be repeated exactly.
+        margin = min(2 * self._advance_seconds, LATEST_START * self.time_budget.limit)
+        return "time_limit" if time.monotonic() + margin > self.deadline.at else None
 
     def _score(
         self, policy: Policy, steps: int, notify: Callback, most: int | None = None
@@ -157,7 +168,7 @@ class Trainer:
 
         It is of whole episodes, as many as the time allows. If it allows none, it is of a part of the first.
         """
-        learner, episodes, cut_by_time = self.learner, None, None
+        learner, episodes, cut_by_time, planned = self.learner, None, None, math.inf
 
         def play(skip: int, count: int) -> Iterator[Episodes]:
             first = 1 if self.settings.time_limit else FIRST_BATCH
@@ -178,7 +189,9 @@ class Trainer:
         episodes = episodes.first(most) if most else episodes
         score = Score.of_episodes(signed(episodes.returns, learner.simulator.cost), episodes.repeated)
         self.episode_length, self._metrics = float(episodes.lengths.mean()), estimate_metrics(episodes)
-        self._note(repeated=score.repeated, cut_by_time=cut_by_time)
+        self._note(repeated=score.repeated, cut_by_time=cut_by_time, fewer_episodes=score.count < planned)
+        if self.selection.discounted:
+            self._note(value=Estimate.of(signed(episodes.discounted, learner.simulator.cost)).as_dict())
         if episodes.starts:
             self._note(needs_mask=self.scored_on.masking.policy_needs_masks(episodes.starts[0][1]))
         return score, int(episodes.capped.sum())
@@ -200,7 +213,7 @@ class Trainer:
             eval_problem=None if simulator is learner.simulator else simulator.name,
         )
 
-    def _note(self, **facts: float | None) -> None:
+    def _note(self, **facts: object) -> None:
         self.info = dataclasses.replace(self.info, **facts)  # type: ignore[arg-type]
 
     def _seconds(self) -> float:

@@ -134,16 +134,11 @@ class SweepPlan:
     def measure(self) -> str:
         """The column of the history that ranks the runs.
 
-        On a model at one discount, that is the exact "value", if each run is sure to have one.
+        On a model at one discount, that is the discounted "value".
         """
-        mdp, tabular = self.simulator.mdp, all(METHODS[name].tabular for name in self.methods)
-        if mdp is None or not tabular or self._given() & {"max_episode_steps", "eval_env", "eval_env_kwargs"}:
+        if self.simulator.mdp is None or self._given() & {"max_episode_steps", "eval_env", "eval_env_kwargs"}:
             return "score"
-        if self.fixed.get("discount", 1) == 1:
-            return "score"
-        from qrover.agents.tabular.learner import always_solved  # this loads Numba
-
-        return "value" if always_solved(mdp.dynamics) else "score"
+        return "score" if self.fixed.get("discount", 1) == 1 else "value"
 
     @property
     def fresh_seeds(self) -> range:

@@ -16,14 +16,14 @@ from qrover.core.arrays import Arrays, Floats
 from qrover.core.estimate import Estimate
 from qrover.core.objective import signed
 from qrover.core.serialization import JsonObject
-from qrover.storage.record import Record
-from qrover.training.history import last_value
+from qrover.storage.record import Record, recorded_value
 
 if TYPE_CHECKING:  # opening a saved sweep needs none of the methods
     from qrover.tuning.configurations import Configuration
 
 RESAMPLES, FEWEST_RESAMPLES, MOST_DRAWS = 4_000, 200, 4_000_000
 MOST_CURVES, CURVE_POINTS = 6, 100
+FEWEST_EVALUATIONS = 6  # for a curve
 
 
 def interquartile_mean(scores: ArrayLike) -> Floats:
@@ -105,21 +105,26 @@ class RunOutcome(NamedTuple):
     stopped: str = "failed"
     error: str | None = None
     curve: LearningCurve = LearningCurve()
+    exploring: LearningCurve = LearningCurve()  # the returns of the episodes that trained it
 
     @classmethod
     def of(cls, record: Record, measure: str) -> "RunOutcome":
         """`measure` is the column of the history that ranks the runs."""
         result, history = record.result, record.history
-        scores = history.get(measure, history["steps"] * math.nan)
-        evaluated = np.isfinite(scores)
-        value = last_value(history) if measure == "value" else None
-        score = Estimate.from_dict(result["score"]).mean if value is None else value
+        value = recorded_value(record) if measure == "value" else None
+        score = (value or Estimate.from_dict(result["score"])).mean
+
+        def curve(column: str) -> LearningCurve:
+            known = np.isfinite(scores := history.get(column, history["steps"] * math.nan))
+            return LearningCurve(history["steps"][known], signed(scores[known], result["cost"]))
+
         return cls(
             score=signed(score, result["cost"]),
             steps=result["steps"],
             seconds=result["seconds"],
             stopped="pruned" if result["stopped"] == "callback" else result["stopped"],
-            curve=LearningCurve(history["steps"][evaluated], signed(scores[evaluated], result["cost"])),
+            curve=curve(measure),
+            exploring=curve("return") if measure == "score" else LearningCurve(),
         )
 
 
@@ -216,10 +221,22 @@ class SweepResults:
         ]
 
     def learning_curves(self, ranked: Sequence["Configuration"]) -> Arrays:
-        """For the leaders, the interquartile mean of the runs' curves. An ended run keeps its last score."""
+        """For the leaders, the interquartile mean of the runs' curves. An ended run keeps its last score.
+
+        The runs of a lone configuration have a curve each. Short runs are drawn by their training episodes.
+        """
+        groups = {each.name: self.runs_of(each) for each in ranked[:MOST_CURVES]}
+        if len(ranked) == 1:
+            groups = {f"seed {x}": self.runs_of(ranked[0], [x]) for x in self.seeds[: 2 * MOST_CURVES]}
+        finished = [run for runs in groups.values() for run in runs if not run.error]
+        short = all(run.exploring.steps.size for run in finished) and (
+            np.median([run.curve.steps.size for run in finished] or 0) < FEWEST_EVALUATIONS
+        )
         curves = {
-            each.name: [run.curve for run in self.runs_of(each) if run.curve.steps.size]
-            for each in ranked[:MOST_CURVES]
+            name + ", while exploring" * bool(short): [
+                curve for run in runs if (curve := run.exploring if short else run.curve).steps.size
+            ]
+            for name, runs in groups.items()
         }
         ends = {name: max(curve.steps[-1] for curve in runs) for name, runs in curves.items() if runs}
         spaced = [np.linspace(0, end, CURVE_POINTS // len(set(ends.values())) + 1) for end in ends.values()]

@@ -90,7 +90,7 @@ class BanditExperiment:
             means = tasks.standard_normal(shape) if settings.testbed else np.tile(self.means, (shape[0], 1))
             curves = self._curves(method, means, rng, first)
             sums, squares = sums + curves.sum(axis=1), squares + (curves**2).sum(axis=1)
-            best += means.max(axis=1).sum()
+            best += math.fsum(means.max(axis=1))
         return sums, squares, float(best)
 
     def _curves(

@@ -21,7 +21,7 @@ from qrover.envs.evaluation import Episodes
 from qrover.envs.simulator import Simulator
 from qrover.mdp.dynamics import Dynamics
 from qrover.mdp.model import MDP
-from qrover.planning.plan import Plan
+from qrover.planning.plan import Plan, largest_finite
 from qrover.planning.solvers import plan, policy_values
 from qrover.policies.base import Policy
 from qrover.policies.spaces import Discrete, Observation
@@ -39,6 +39,8 @@ PASSES_TO_CONVERGE = 2
 
 ALWAYS_SOLVED = 3_000_000  # the size of a model that is quick to solve, however short the run
 STEPS_A_SIZE = 100  # for a larger one, the steps that must pass for each unit of its size
+
+ROUNDING = 1e-9  # of the largest Q-value: a smaller error is none
 
 MOST_SNAPSHOT_ROWS = 2_500
 FEWEST_STEPS_A_SNAPSHOT, SNAPSHOT_GROWTH = 10, 1.15
@@ -195,7 +197,14 @@ class TabularLearner(Learner):
         return {}
 
     def artifacts(self) -> Arrays:
-        return nest("film", self.snapshots.ending_with(self.policy(), self.steps, self.experience.episodes))
+        policy = self.policy()
+        frames = self.snapshots.ending_with(policy, self.steps, self.experience.episodes)
+        if frames and self.exact:  # much is often learned before the first evaluation
+            layout = policy.states, policy.actions, policy.state_start, policy.action, policy.q
+            distinct, frame = np.unique(frames["rows"], axis=0, return_inverse=True)
+            values = [self.exact.value_of(TablePolicy(*layout, rows)) for rows in distinct]
+            frames["start_value"] = np.array(values)[frame]
+        return nest("film", frames)
 
     def state(self) -> Arrays:
         return (
@@ -294,13 +303,19 @@ class ExactMetrics:
         if (best := self._optimum) is None:
             return {}
         errors = np.abs(policy.q - best.q)[visits > 0]
+        errors = np.where(errors > max(2 * best.error_bound, ROUNDING * largest_finite(best.q)), errors, 0.0)
         metrics = {"optimal_value": self._from_start(best.values), "q_error": float(errors.max(initial=0))}
-        with contextlib.suppress(NotConverged):
-            values = policy_values(
-                self.dynamics, row_probabilities(policy), self.discount, best.values.copy()
-            )
-            metrics["value"] = self._from_start(values)
-        return metrics
+        return metrics | ({} if math.isnan(value := self.value_of(policy)) else {"value": value})
+
+    def value_of(self, policy: TablePolicy) -> float:
+        """From the start. It is NaN where it cannot be found."""
+        if best := self._optimum:
+            with contextlib.suppress(NotConverged):
+                chances = row_probabilities(policy)
+                return self._from_start(
+                    policy_values(self.dynamics, chances, self.discount, best.values.copy())
+                )
+        return math.nan
 
     def _from_start(self, values: Floats) -> float:
         with np.errstate(invalid="ignore"):

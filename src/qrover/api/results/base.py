@@ -13,8 +13,8 @@ from qrover.storage.record import Record
 if TYPE_CHECKING:
     import polars as pl
 
-    from qrover.report.figures import Plot
     from qrover.report.page import Page, Report
+    from qrover.report.plots import Plot
 
 
 class Result(ABC):
@@ -30,6 +30,9 @@ class Result(ABC):
     def tables(self) -> dict[str, "pl.DataFrame"]:
         """Tables for people, saved as NAME.csv beside history.csv. They are never read back."""
         return {}
+
+    def prepare_report(self) -> None:  # noqa: B027
+        """Work out what only a report needs, so that `to_record` has it from then on."""
 
     def record_with_video(self) -> Record | None:
         """The record with a video of the policy, if one can be made. That plays an episode."""
@@ -51,12 +54,13 @@ class Result(ABC):
         """The page that a run folder holds. It shows in Jupyter, and has `.save(path)`."""
         from qrover.report.page import Report
 
+        self.prepare_report()
         return Report(_page(self.record_with_video() or self.to_record()))
 
     def plot(self, which: int | str | None = None) -> "Plot":
-        """The report's figures, or one by its position or title. They show in Jupyter, and `.save(path)`."""
-        figures = _page(self.to_record()).plot()
-        return figures if which is None else figures[which]
+        """The report's figures, or one by its position or title, as an Altair chart with `.save(path)`."""
+        self.prepare_report()
+        return _page(self.to_record()).plot(which)
 
     def _repr_html_(self) -> str:
         return _page(self.to_record()).summary()
@@ -73,6 +77,8 @@ def result_files(
     Work under way is saved without `report`, which also leaves out the result's tables. With `video`, that
     is rendered now, and needs no `attach_video` later.
     """
+    if report:
+        result.prepare_report()
     record = (result.record_with_video() if video else None) or result.to_record()
     if not report:
         return encode_folder(record, {}, checkpoint)

@@ -163,7 +163,7 @@ class Comparison(Result):
             lines = self._about_the_winner() if self.best else [f"No run on {self.problem} finished."]
         if self.info.measure == "value":
             discount = self.settings["discount"]
-            lines.append(f"Each run is judged by its exact value from the start, at discount {discount:g}.")
+            lines.append(f"Each run is judged by its value from the start, at discount {discount:g}.")
         if failures := self.failures:
             first = "{configuration}, seed {seed}: {error}".format_map(failures[0])
             lines.append(f"{len(failures):,} of {counted(len(self.rows), 'run')} failed. The first, {first}")
@@ -175,16 +175,19 @@ class Comparison(Result):
         if not others:
             figure, basis = _score_and_basis(winner.score, "seed")
             return [f"{winner.name} {verb} {figure} on {self.problem}, {basis}."]
-        lines = [f"The best of {len(self.ranking):,} configurations on {self.problem} is {winner.name}."]
+        lines = [f"The best of {len(self.ranking):,} configurations on {self.problem} is {winner.name}"]
+        rivals = [(x.name, x.score) for x in others if x.score and not x.pruned]
+        if close := [name for name, score in rivals if not winner.score.differs_from(score)]:
+            named = close[0] + (f" and {len(close) - 1:,} more" if close[1:] else "")
+            lines[0] += f", but on these seeds it and {named} cannot be told apart"
+        elif rivals:
+            lines[0] += f", ahead of {rivals[0][0]} by {winner.score.lead_over(rivals[0][1])}"
+        lines[0] += "."
         if self.score:
             figure, basis = _score_and_basis(self.score, "fresh seed")
             lines.append(f"Run again, it {verb} {figure}, {basis}.")
         else:
             lines.append("It was not scored again on fresh seeds, so its figure is flattered by the choice.")
-        close = [x for x in others if x.score and not x.pruned and not winner.score.differs_from(x.score)]
-        if close:
-            named = close[0].name + (f" or {len(close) - 1:,} more" if close[1:] else "")
-            lines.append(f"These seeds cannot tell it from {named}.")
         return lines
 
     def __repr__(self) -> str:

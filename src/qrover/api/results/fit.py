@@ -1,5 +1,6 @@
 """What `fit` returns. Opening a saved one loads no compiler."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Self
 
@@ -12,7 +13,9 @@ from qrover.core.estimate import Estimate
 from qrover.core.labels import Label
 from qrover.core.serialization import JsonObject, as_text, json_label
 from qrover.offline.settings import CAVEAT
+from qrover.offline.summary import FittedRule
 from qrover.policies.fitted import BinnedPolicy, FittedPolicy, FittedTable
+from qrover.policies.rules import RulePolicy
 from qrover.storage.record import FitInfo, Invocation, Record
 
 if TYPE_CHECKING:
@@ -26,6 +29,21 @@ class SingleAction(NamedTuple):
 
     action: Label
     gain: Estimate
+
+
+@dataclass
+class RuleSource:
+    """A fit's rule, or a way to `find` it that holds on to the log. A pickle takes the rule, and no log."""
+
+    rule: FittedRule | None = None
+    find: Callable[[], FittedRule | None] | None = None
+
+    def get(self) -> FittedRule | None:
+        self.rule, self.find = self.rule or (self.find() if self.find else None), None
+        return self.rule
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"rule": self.get(), "find": None}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -48,6 +66,7 @@ class Fit(Result):
     notes: tuple[str, ...] = ()
     claimed: float | None = None  # the value that a textbook method expects of its own policy
     single_action: SingleAction | None = None  # unless no action was taken in nearly every kind of state
+    rule_source: RuleSource = field(default_factory=RuleSource)
     arrays: Arrays = field(default_factory=dict)  # for each state of a table
     info: FitInfo = field(default_factory=FitInfo)
     invocation: Invocation = field(default_factory=Invocation)
@@ -56,6 +75,17 @@ class Fit(Result):
     def gain_shown(self) -> bool:
         """Whether the whole interval on the gain is above 0."""
         return self.gain.low > 0
+
+    @property
+    def rule(self) -> FittedRule | None:
+        """A small decision tree with its own `gain`, unless the policy is past practice or a short table.
+
+        With `max_leaves` it is always there. Otherwise it is found when it is first asked for.
+        """
+        return self.rule_source.get()
+
+    def prepare_report(self) -> None:
+        self.rule_source.get()
 
     @property
     def table(self) -> FittedTable | None:
@@ -100,7 +130,8 @@ class Fit(Result):
         return ({"policy": self.table.to_frame()} if self.table else {}) | {"advice": self.to_frame()}
 
     def to_record(self) -> Record:
-        single = self.single_action
+        single, rule = self.single_action, self.rule_source.rule
+        rule_figures, rule_arrays = rule.to_stored() if rule else (None, {})
         result = {
             **{name: self.settings[name] for name in ("method", "discount")},
             "cost": self.policy.cost,
@@ -113,6 +144,7 @@ class Fit(Result):
                 "position": self.policy.actions.index(single.action),
                 "gain": single.gain.as_dict(),
             },
+            "rule": rule_figures,
             "notes": list(self.notes),
             "caveat": CAVEAT,
         }
@@ -123,7 +155,7 @@ class Fit(Result):
             result=result,
             answer=self._answer(),
             policy=self.policy,
-            arrays=self.arrays,
+            arrays=self.arrays | rule_arrays,
             invocation=self.invocation,
             fit=self.info,
         )
@@ -134,7 +166,7 @@ class Fit(Result):
             raise InputError("the saved fit is damaged: it has no fitted policy.")
         result = record.result
         baseline, value, gain = (Estimate.from_dict(result[name]) for name in ("baseline", "value", "gain"))
-        single = result.get("single_action")
+        single, rule = result.get("single_action"), result.get("rule")
         return cls(
             policy=record.policy,
             baseline=baseline,
@@ -145,14 +177,16 @@ class Fit(Result):
             notes=tuple(result["notes"]),
             single_action=single
             and SingleAction(record.policy.actions[single["position"]], Estimate.from_dict(single["gain"])),
-            arrays=record.arrays,
+            rule_source=RuleSource(FittedRule.from_stored(rule, record.arrays) if rule else None),
+            arrays={name: x for name, x in record.arrays.items() if not name.startswith("rule/")},
             info=record.fit or FitInfo(),
             invocation=record.invocation,
             **{name: result[name] for name in ("rows", "episodes", "claimed")},
         )
 
     def __str__(self) -> str:
-        return "\n".join([self._answer(), *self.notes, CAVEAT])
+        rule = [f"{self.policy}\n"] if isinstance(self.policy, RulePolicy) else []
+        return "\n".join([*rule, self._answer(), *self.notes, CAVEAT])
 
     def __repr__(self) -> str:
         return f"<Fit to {self.problem}: gain {self.gain}>"

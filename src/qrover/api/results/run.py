@@ -141,7 +141,7 @@ class Run(TrainingResult, Result):
                 "Use evaluate for whole episodes."
             )
         elif score.unvaried:
-            lines.append(f"{who} {verb} {score.mean:z,.10g} {score.in_all(episodes)}.")
+            lines.append(f"{who} {verb} {score.exact_text} {score.in_all(episodes)}.")
         else:
             played = f"{score.count:,} {episodes}" if score.count > 1 else f"one fresh episode of {problem}"
             lines.append(f"{who} {verb} {score} on {played}.")
@@ -171,10 +171,13 @@ class Run(TrainingResult, Result):
 
     def _exact_value(self) -> list[str]:
         """On a model, the discount is part of the problem, and the score is not what was asked for."""
-        value = last_value(self.columns)
+        value, verb = last_value(self.columns), "costs" if self.cost else "is worth"
+        if value is None and self.info.value and not self.preferences:
+            sampled = metric_text(Estimate.from_dict(self.info.value))
+            return [f"At discount {self.info.discount:g}, the policy {verb} {sampled} from the start."]
         if value is None or not self.info.on_model:
             return []
-        verb, best = "costs" if self.cost else "is worth", self.columns["optimal_value"][-1]
+        best = self.columns["optimal_value"][-1]
         return [
             f"At discount {self.info.discount:g}, the policy {verb} {value:.6g} from the start. "
             f"The optimum is {best:.6g}."

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Self
 from qrover.agents.bandits.settings import CURVES, SimulationSettings
 from qrover.api.results.base import Result
 from qrover.core.arrays import Arrays
+from qrover.core.errors import counted
 from qrover.core.estimate import Estimate
 from qrover.core.serialization import JsonObject
 from qrover.storage.record import BanditInfo, Invocation, Record
@@ -84,12 +85,15 @@ class Simulation(Result):
 
     def _answer(self, problem: str) -> str:
         regret, settings = self.regret, self.settings
-        leader = min(regret, key=lambda method: regret[method].mean)
-        verb = "had the least regret," if len(regret) > 1 else "had a regret of"
-        return (
-            f"On {problem}, {leader} {verb} {regret[leader]}, after {settings.pulls:,} pulls "
-            f"in each of {settings.runs:,} runs."
-        )
+        leader, *others = sorted(regret, key=lambda method: regret[method].mean)
+        basis = f"after {settings.pulls:,} pulls in each of {counted(settings.runs, 'run')}"
+        if not others:
+            return f"On {problem}, {leader} had a regret of {regret[leader]}, {basis}."
+        best, second = regret[leader], regret[others[0]]
+        verdict = f"{leader} had the least regret, less than {others[0]} by"
+        if not best.differs_from(second):
+            verdict = f"{leader} and {others[0]} cannot be told apart: {leader} had less regret by"
+        return f"On {problem}, {verdict} {best.lead_over(second)}.\nIts regret was {best}, {basis}."
 
     def __repr__(self) -> str:
         regrets = ", ".join(f"{method} {regret.mean:.4g}" for method, regret in self.regret.items())

@@ -12,7 +12,7 @@ from qrover.api.results.base import Result
 from qrover.core.arrays import Arrays, Floats, unnest
 from qrover.core.errors import InputError, counted
 from qrover.core.labels import Label, Labels, short_repr
-from qrover.core.objective import signed
+from qrover.core.objective import criterion_text, signed
 from qrover.mdp.description import Drawing, ModelSource
 from qrover.mdp.dynamics import Dynamics
 from qrover.planning.settings import SolveSettings
@@ -253,9 +253,9 @@ class Solution(Result):
 
     def _answer(self) -> str:
         settings, values = self.settings, self.policy.state_values()
-        aim = "for the long-run average" if settings.average else f"at discount {settings.discount:.12g}"
-        aim += f" over {settings.horizon:,} steps" if settings.horizon else ""
-        aim += " for each unit of time" * (self.timed and not settings.average)
+        aim = (
+            "for the long-run average" if settings.average else criterion_text(settings.as_dict(), self.timed)
+        )
         verb = "costs" if self.policy.cost else "earns"
         each = (" for each unit of time" if self.timed else " a step") * settings.average
         low, high = (_format_value(x, self.error_bound) for x in (values.min(), values.max()))
@@ -274,7 +274,7 @@ class Solution(Result):
         every, within = ("That", " within the constraints") if self.constraints else (every, "")
         grid = f" on the grid of {' and '.join(self.states.grid)}" * bool(self.states.grid)
         headline = (
-            f"The best policy for {self.problem} {aim}{within} {verb} {worth}. "
+            f"The best policy for {self.problem} {aim}{within} {verb} {worth}.\n"
             f"{every} is within {_rounded_up(self.error_bound)} of the optimum{grid}."
         )
         caveat = ["The bound is for the grid: a finer one shows how much it matters."] * bool(grid)

@@ -31,6 +31,14 @@ async function startPlayer(card) {
 
   play.onclick = () => (timer ? pause() : playFrom(slider.valueAsNumber % last || 0));
   slider.oninput = () => show(slider.valueAsNumber, pause());
+  const step = (by) => show(Math.max(0, Math.min(last, slider.valueAsNumber + by)), pause());
+  button(card, "previous").onclick = () => step(-1);
+  button(card, "next").onclick = () => step(1);
+  // A page has one player, so the arrow keys are its own unless a field has them.
+  addEventListener("keydown", (event) => {
+    const by = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+    if (by && !event.target.matches?.("input") && !(event.altKey || event.metaKey)) step(by, event.preventDefault());
+  });
   const enlarge = button(card, "enlarge");
   enlarge.hidden = !document.fullscreenEnabled;
   enlarge.onclick = () => (document.fullscreenElement ? document.exitFullscreen() : card.requestFullscreen());

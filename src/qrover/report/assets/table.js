@@ -16,6 +16,7 @@ for (const card of cards("table")) {
   if (!card.querySelector("table")) continue;
   const { rows: size, columns } = dataOf(card), body = card.querySelector("tbody");
   const search = card.querySelector("input"), heads = [...card.querySelectorAll("th")];
+  const names = [...body.rows[0].cells].map((cell) => cell.dataset.name);
   const labels = columns.filter(([numeric]) => !numeric).map(([, cells]) => cells);
   const all = [...columns[0][1].keys()];
   let order = null, found = all, first = 0, texts;
@@ -24,7 +25,11 @@ for (const card of cards("table")) {
     body.replaceChildren();
     for (const row of found.slice(first, first + size)) {
       const line = element(body, "tr");
-      for (const [numeric, cells] of columns) element(line, "td", numeric ? { class: "number" } : {}, cells[row]);
+      columns.forEach(([numeric, cells, link], column) => {
+        const cell = element(line, "td", { class: numeric ? "number" : "", "data-name": names[column] });
+        const href = link && cells[row] && `./${cells[row].split("/").map(encodeURIComponent).join("/")}/${link}`;
+        (href ? element(cell, "a", { href }) : cell).textContent = cells[row];
+      });
     }
     if (!search) return;
     const count = (n) => n.toLocaleString("en"), last = Math.min(first + size, found.length);
@@ -38,7 +43,7 @@ for (const card of cards("table")) {
     texts ??= all.map((row) => words(labels.map((cells) => cells[row]).join(" ")) + " ");
     const exact = (row) => texts[row].startsWith(query + " ");
     found = all.filter((row) => terms.every((term) => texts[row].includes(term)));
-    found.sort(order ?? ((a, b) => exact(b) - exact(a)));
+    found.sort((a, b) => exact(b) - exact(a) || (order?.(a, b) ?? 0));
     first = 0;
     show();
   }

@@ -1,0 +1,1 @@
+"""Policy distillation: a small decision tree that is worth nearly as much as a given policy."""

@@ -1,0 +1,96 @@
+"""A rule as one `CASE` expression of standard SQL."""
+
+import math
+
+import numpy as np
+
+from qrover.core.errors import InputError
+from qrover.core.labels import Label
+from qrover.core.serialization import as_text
+from qrover.policies.rules import Condition, RulePolicy
+
+MOST_EXCEPTIONS = 2_000
+
+
+def sql_expression(rule: RulePolicy) -> str:
+    """Each line is a clause. The states in which the rule's own action is not allowed come first."""
+    if len(rule.exceptions) > MOST_EXCEPTIONS:
+        raise InputError(
+            f"This rule's action is not allowed in {len(rule.exceptions):,} states, and SQL would "
+            "list them all. "
+            "Export it as .py."
+        )
+    clauses, usual = rule.clauses()
+    lines = [
+        f"WHEN {' AND '.join(_equality(rule, *cell) for cell in enumerate(point))} THEN "
+        f"{_leaf(rule, int(action))}"
+        for *point, action in rule.exceptions.tolist()
+    ]
+    lines += [
+        f"WHEN {' AND '.join(_condition(rule, *each) for each in asked.items())} THEN {_leaf(rule, leaf)}"
+        for leaf, asked in clauses
+    ]
+    lines = lines or [f"WHEN 1 = 1 THEN {_leaf(rule, usual)}"]  # a CASE needs a WHEN
+    return "\n  ".join(["CASE", *lines, f"ELSE {_leaf(rule, usual)}"]) + "\nEND\n"
+
+
+def _quoted(text: str, quote: str) -> str:
+    """MySQL takes a backslash for an escape and the standard does not, so no one spelling is safe in both."""
+    if "\0" in text or f"\\{quote}" in text + quote:
+        raise InputError(f"{text!r} cannot be quoted safely for every database. Export the rule as .py.")
+    return quote + text.replace(quote, 2 * quote) + quote
+
+
+def _literal(label: Label) -> str:
+    if label is None:
+        return "NULL"
+    if isinstance(label, bool):
+        return "TRUE" if label else "FALSE"
+    if isinstance(label, int | float) and math.isfinite(label):
+        return repr(label).removesuffix(".0")
+    return _quoted(as_text(label), "'")
+
+
+def _name(rule: RulePolicy, column: int) -> str:
+    return _quoted(rule.features.names[column], '"')
+
+
+def _equality(rule: RulePolicy, column: int, cell: float) -> str:
+    label = labels[int(cell)] if (labels := rule.features.labels[column]) else None if cell != cell else cell
+    return f"{_name(rule, column)} {'IS' if label is None else '='} {_literal(label)}"
+
+
+def _condition(rule: RulePolicy, column: int, condition: Condition) -> str:
+    """A comparison with NULL is never true, so a blank that meets the condition is named."""
+    name, blank = _name(rule, column), condition.blank
+    if labels := rule.features.labels[column]:
+        listed = labels.take(np.array(condition.among or condition.excluded, int))
+        known = ", ".join(_literal(label) for label in listed if label is not None)
+        blank = (None in listed) == bool(condition.among)
+        tests = [f"{name} {'IN' if condition.among else 'NOT IN'} ({known})"] * bool(known)
+    else:
+        limits = {">": condition.above, "<=": condition.at_most}
+        tests = [f"{name} {sign} {_literal(x)}" for sign, x in limits.items() if math.isfinite(x)]
+        tests *= condition.above < condition.at_most
+    if not tests:
+        return f"{name} IS {'NULL' if blank else 'NOT NULL'}"
+    return f"({' AND '.join(tests)} OR {name} IS NULL)" if blank else " AND ".join(tests)
+
+
+def _leaf(rule: RulePolicy, leaf: int) -> str:
+    if leaf < len(rule.actions):
+        return _literal(rule.actions[leaf])
+    assert rule.amounts is not None
+    columns, level = rule.up_to[leaf - len(rule.actions)]
+    wanted = " - ".join([_literal(level), *(f"COALESCE({_name(rule, column)}, 0)" for column in columns)])
+    order = rule.amounts.argsort()
+    amounts, actions = rule.amounts[order], list(map(_literal, rule.actions.take(order)))
+    if actions == list(map(str, range(int(amounts[0]), int(amounts[0]) + len(actions)))):
+        low, high = actions[0], actions[-1]
+        limits = f"WHEN {wanted} <= {low} THEN {low} WHEN {wanted} >= {high} THEN {high}"
+        return f"CASE {limits} ELSE ROUND({wanted}, 0) END"
+    midpoints = ((amounts[1:] + amounts[:-1]) / 2).tolist()
+    steps = (
+        f"WHEN {wanted} < {_literal(x)} THEN {action}" for x, action in zip(midpoints, actions, strict=False)
+    )
+    return f"CASE {' '.join(steps)} ELSE {actions[-1]} END"
