@@ -20,6 +20,7 @@ ON_CPU = (
     "fitting",
     "fitting_mixed",
     "calibration",
+    "rules",
     "features",
     "reporting",
     "scaling",

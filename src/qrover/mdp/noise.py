@@ -46,7 +46,7 @@ def noise_function(noise: Any, rates: bool) -> NoiseFunction:
         try:
             given = noise(*arguments)
         except (TypeError, ValueError):  # an `if`, or a lookup, needs one state at a time
-            asked = allowed if len(required) == 2 else allowed.any(axis=1, keepdims=True)
+            asked = allowed if len(required) == 2 else np.asarray(allowed.any(axis=1, keepdims=True))
             return _one_by_one(lambda *one: tabulate(noise(*one)), arguments, asked[..., None])
         return tabulate(given)
 

@@ -84,12 +84,10 @@ def _discounted(mdp: MDP, duration: Amount, discount: float) -> DiscreteTimeMode
     """
     dynamics, outcomes = mdp.dynamics, mdp.outcomes
     time = duration.of_outcomes(outcomes)
-    if (
-        mdp.continuous_time
-    ):  # an event is as likely at one moment as at the next, so it can carry what accrues
+    factor, spread = discount**time, mean_discount(discount, time)
+    # With rates an event is as likely at one moment as at the next, so it can carry what accrues.
+    if mdp.continuous_time:
         factor = spread = 1 / (1 + discount_rate(discount) * time)
-    else:
-        factor, spread = discount**time, mean_discount(discount, time)
     weight = outcomes.probability * factor
 
     def paid(amount: Amount, share: Floats) -> Floats:

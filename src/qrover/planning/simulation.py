@@ -59,7 +59,8 @@ class ModelSampler:
         returns, measures = np.zeros(count), {name: np.zeros(count) for name in mdp.measures}
         playing = np.arange(count)
         state: Indices = rng.choice(len(self.start), count, p=self.start)
-        time, step, repeated = np.zeros(count), 0, True
+        time: Floats = np.zeros(count)
+        step, repeated = 0, True
         while len(playing) and step < self.max_steps:
             repeated = repeated and len(playing) == count and bool((state == state[0]).all())
             if (over := self.terminal[state]).any():
