@@ -16,9 +16,9 @@ import numpy as np
 
 import qrover as qr
 from benchmarks.harness import print_table, run_parts, run_python
-from benchmarks.training import LANDER, SEEDS
+from benchmarks.training import LANDER
 
-SLIPS = 0.1
+SLIPS, SEEDS = 0.1, range(3000, 3010)
 TRUE_RETURN = {
     LANDER: (600, 200),
     "CartPole-v1": (150, 475),
@@ -78,7 +78,7 @@ def behaviour(title):
         judge = scripted_judge(lambda clip: worth(clip.observations).sum(), seed)
         return qr.train(name, preferences=judge, comparisons=300, seed=seed, episodes=2)
 
-    shares = ", ".join(f"{share(taught(seed)):.0%}" for seed in SEEDS[:5])
+    shares = ", ".join(f"{share(taught(seed)):.0%}" for seed in SEEDS[:3])
     usual = f"{share(qr.train(name, steps=40_000, episodes=2)):.0%}"
     print_table(
         ["Behaviour", "Simulator", "Share of the time", "By the simulator's reward"],

@@ -1,8 +1,14 @@
 import shutil
+import signal
 
 import pytest
 
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+
+
+def pytest_configure():
+    """A background job starts with Ctrl-C ignored, which its own processes would inherit."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="module")

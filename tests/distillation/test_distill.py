@@ -96,6 +96,20 @@ def test_a_rule_from_a_log_keeps_most_of_the_gain_and_covers_its_own(make, episo
     assert str(full.rule) == str(small.policy)
 
 
+def test_a_threshold_holds_for_float32_values_as_they_are_typed_and_codes_stay_text(tmp_path):
+    rng = np.random.default_rng(0)
+    x, code, action = (
+        rng.integers(8, size=4000),
+        rng.choice(["01", "02", "10"], 4000),
+        rng.integers(2, size=4000),
+    )
+    reward = action * np.where((x >= 4) & (code == "02"), 1, -1) + 0.1 * rng.normal(size=4000)
+    table = pl.DataFrame({"x": (x / 10).astype("f"), "code": code, "action": action, "reward": reward})
+    rule = qr.fit(qr.Log.read(table, state=["x", "code"], one_step=True), max_leaves=3).policy
+    assert list(rule.batch([(0.3, "02"), (0.4, "02"), (0.4, "10")])) == [0, 1, 0]
+    assert "'02'" in qr.export(rule, tmp_path / "rule.sql").read_text()
+
+
 def test_a_log_with_no_effect_keeps_past_practice():
     fitted = qr.fit(offers(effect=0).log(5_000, 0), max_leaves=4)
     assert not isinstance(fitted.policy, qr.RulePolicy)

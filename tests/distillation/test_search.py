@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import sqlite3
 
@@ -118,6 +119,18 @@ def test_sql_and_a_saved_rule_take_the_actions_of_the_rule(tree, actions):
     found = [x for (x,) in database.execute(f"SELECT {sql_expression(rule)} FROM t")]
     database.close()
     assert found == list(rule.batch(states)) == list(unpack_policy(pack_policy(rule)).batch(states))
+
+
+def test_each_part_of_an_action_is_a_column_in_sql():
+    actions = qr.Labels.of_columns(
+        {"channel": qr.Labels(["call"]), "off": qr.Labels([5, 10])}, np.array([[0, 0], [0, 1]])
+    )
+    rule = qr.RulePolicy(features=FEATURES, actions=actions, tree=Split(0, 2.0, left=0, right=1))
+    assert rule.sentences()[0] == "channel call with off 10 if load > 2"
+    with contextlib.closing(sqlite3.connect(":memory:")) as database:
+        assert database.execute(f"SELECT {sql_expression(rule)} FROM (SELECT 3 AS load)").fetchall() == [
+            ("call", 10)
+        ]
 
 
 def test_a_label_that_databases_quote_differently_is_refused():

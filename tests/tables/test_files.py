@@ -108,6 +108,8 @@ def test_what_is_no_table_is_refused_with_the_real_cause(tmp_path, name, write, 
     ],
 )
 def test_the_code_pages_of_windows_are_read(tmp_path, encoding, labels):
+    if encoding in ("cp1250", "cp1254", "gbk"):  # earlier versions cannot tell these from so few words
+        pytest.importorskip("chardet", minversion="7")
     rows = "".join(f"{x},go,{x},1,0\r\n" for x in labels.split())
     (tmp_path / "t.csv").write_bytes(f"state,action,next_state,probability,reward\r\n{rows}".encode(encoding))
     assert qr.MDP.from_table(tmp_path / "t.csv").states == labels.split()

@@ -132,6 +132,14 @@ def _compiled_dqn(*arguments: Any) -> Learner:
     return JaxDQN(*arguments)
 
 
+def _compiled_ppo(*arguments: Any) -> Learner:
+    from qrover.agents.deep.jax_ppo import JaxPPO
+
+    return JaxPPO(*arguments)
+
+
+_COMPILED = {"dqn": _compiled_dqn, "ppo": _compiled_ppo}
+
 # In the order of preference.
 METHODS = {
     **{
@@ -150,8 +158,10 @@ METHODS = {
 def is_compiled(name: str, simulator: Simulator, keywords: Mapping[str, object]) -> bool:
     """Whether the whole loop runs in JAX. These keywords need Python between the steps."""
     given = keywords.keys() & {*OPTIONS, "select", "eval_env", "eval_env_kwargs"}
-    in_python = keywords.get("memory") or any(keywords[name] is not None for name in given)
-    return name == "dqn" and simulator.is_jax and not in_python
+    in_python = (
+        keywords.get("memory") or keywords.get("stochastic") or any(keywords[x] is not None for x in given)
+    )
+    return name in _COMPILED and simulator.is_jax and not in_python
 
 
 def make_learner(
@@ -179,7 +189,7 @@ def make_learner(
             method.settings.FINE_TUNING if same and _method_of(earlier) == name else method.settings.IMITATION
         )
     settings = method.settings_for(simulator, defaults | dict(own), name)
-    make = _compiled_dqn if is_compiled(name, simulator, keywords) else method.learner
+    make = _COMPILED[name] if is_compiled(name, simulator, keywords) else method.learner
     return settings, make(simulator, settings, common.seed, common.steps)
 
 

@@ -27,6 +27,8 @@ from qrover.logs.log import Log
 from qrover.mdp.model import MDP
 from qrover.planning.settings import SolveSettings
 from qrover.policies.adapter import policy_of
+from qrover.policies.rules import RulePolicy
+from qrover.problems.loader import open_model
 from qrover.storage.record import Invocation
 
 if TYPE_CHECKING:
@@ -98,12 +100,15 @@ def distill_run(
             f"{folder} is of a log. Fit that again with --max-leaves, or name a model or simulator."
         )
     name, keywords = problem_of_run(record, folder, problem, env_kwargs)
-    opened, remaining = resolve(name, keywords)
+    solved_again = record.kind == "solve" and not problem  # a simulator's name then stands for its table
+    opened, remaining = (open_model(name, **keywords), None) if solved_again else resolve(name, keywords)
     if isinstance(opened, MDP) and not settings.keys() & CRITERION:
         settings |= {x: y for x in CRITERION if (y := record.settings.get(x)) is not None and y is not False}
     rule = distill(result, opened, env_kwargs=remaining, **settings)
-    recorded = rule.settings | ({"env_kwargs": keywords} if keywords else {})
-    return replace(rule, settings=recorded, invocation=replace(rule.invocation, named=name, folder=folder))
+    recorded = {x: y for x, y in rule.settings.items() if x != "env_kwargs"} | (
+        {"env_kwargs": env_kwargs} if env_kwargs else {}
+    )
+    return replace(rule, settings=recorded, invocation=replace(rule.invocation, named=problem, folder=folder))
 
 
 def _for_model(
@@ -173,14 +178,18 @@ def _for_model(
         original=estimate(original),
         loss_interval=Estimate(loss, loss - bound, loss + bound, count=0),
         by_leaves={leaves: estimate(x) for leaves, x in best_by_leaves(rules, best).items()},
-        single_action=(single.rule.leaf_text(single.rule.tree), estimate(single.valued)),
+        single_action=(_always(single.rule), estimate(single.valued)),
         problem=mdp.name,
         settings=given,
-        basis=f"{where}, {criterion_text(settings.as_dict(), mdp.duration is not None)}",
+        basis=f"{criterion_text(settings.as_dict(), mdp.duration is not None)}, {where}",
         measures=exact.measures,
         broken=tuple(name for name, excess in _excesses(exact, limits).items() if excess),
         invocation=Invocation(model=mdp.source),
     )
+
+
+def _always(rule: RulePolicy) -> str:
+    return rule.leaf_text(rule.tree) + " where it is allowed" * rule.substitutes
 
 
 def _excesses(exact: "PolicyValues", limits: Mapping[str, Sequence[float | None]]) -> dict[str, float]:
@@ -239,7 +248,7 @@ def _for_simulator(
             original=score(teacher),
             loss_interval=Estimate.of(returns(teacher) - returns(best), settings.confidence),
             by_leaves={rule.leaves: score(rule) for rule in rules},
-            single_action=(single.leaf_text(single.tree), score(single)),
+            single_action=(_always(single), score(single)),
             problem=simulator.name,
             settings={x: getattr(settings, x) for x in settings.changed() if x not in ("workers", "ray")},
             basis=f"on fresh episodes{discounted}",

@@ -51,8 +51,12 @@ def export(
     record = opened.to_record() if isinstance(opened, Result) else None
     policy = opened if isinstance(opened, Policy) else record.policy if record else None
     if suffix in (".py", ".sql"):
-        if isinstance(opened, Solution):
-            opened.stationary_policy()  # it refuses one that changes with the step
+        if isinstance(opened, Solution) and opened.changes_with_step:
+            raise InputError(
+                "This solution's actions change with the step. Export it as a table, which has "
+                "every step, or "
+                "export solution.policy_at(step)."
+            )
         return save_file(path, _code_file(policy, suffix).encode(), overwrite)
     if isinstance(policy, BinnedPolicy):
         policy = policy.table

@@ -18,7 +18,7 @@ from qrover.core.arrays import Flags, Floats, Indices
 from qrover.policies.rules import RulePolicy, Split, Tree, UpTo, leaf_count, leaves_of
 
 MOST_STATES, MOST_CELLS = 20_000, 4_000_000  # that a search takes; a cell is a state with an action
-NUMBER_BINS, LABEL_BINS = 48, 40  # rarer labels share a bin
+NUMBER_BINS, LABEL_BINS = 48, 256  # rarer labels share a bin
 BEAM, BEAM_IF_LARGE, LARGE_TREE = (4, 2), (2,), 16  # the splits to try, by depth; deeper nodes try one
 COMPARED_LEAVES = 5  # in the choice of a node's splits
 MOST_ACTIONS, MOST_LEVELS, MOST_STOCKS = 64, 24, 2  # that a leaf may choose from
@@ -300,7 +300,12 @@ class _Search:
                 round(whole(best / 10.0**power) * 10.0**power, -power) for whole in (math.floor, math.ceil)
             ]
             places = values.searchsorted(near, "right") - 1
-            inside = [(lost[at], x) for x, at in zip(near, places, strict=True) if 0 <= at < len(lost)]
+            # The 0.4 of a float32 column is a little above 0.4, and that must not decide its side.
+            inside = [
+                (lost[at], x)
+                for x, at in zip(near, places, strict=True)
+                if 0 <= at < len(lost) and np.float32(x) != np.float32(values[at + 1])
+            ]
             if inside and min(inside)[0] <= lost.min() + self.slack:
                 best = min(inside)[1]
                 break

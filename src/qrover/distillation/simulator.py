@@ -104,8 +104,9 @@ class SimulatorDistiller:
     def best_single_action(self) -> RulePolicy:
         """Of those that the policy takes most."""
         taken = np.concatenate([q.argmax(axis=1) for _, q, _ in self.batches])
+        masked = not all(allowed.all() for *_, allowed in self.batches)
         commonest = (-np.bincount(taken, minlength=len(self.template.actions))).argsort(kind="stable")[:4]
-        rules = [replace(self.template, tree=action) for action in commonest.tolist()]
+        rules = [replace(self.template, tree=action, masked=masked) for action in commonest.tolist()]
         return max(rules, key=lambda rule: self._returns(rule, "trials", TRIAL_EPISODES).mean())
 
     def _returns(self, policy: Policy, purpose: str, count: int) -> Floats:
@@ -124,7 +125,7 @@ class SimulatorDistiller:
         found = best_rules(
             self.template, points[kept], weight / chance[kept], q[kept], max_leaves, allowed=masks
         )
-        return [rule for rule, _ in found]
+        return [replace(rule, masked=masks is not None) for rule, _ in found]
 
     def _play(self, rule: RulePolicy | None) -> Experience:
         """Whole episodes of the rule, or else of the policy."""
@@ -149,7 +150,7 @@ class SimulatorDistiller:
         return seen
 
     def _actions(self, taken: list[Action]) -> Labels:
-        """For continuous actions, the centres of k-means, with two digits."""
+        """For continuous actions, the centres of k-means, each entry with three digits of its spread."""
         if not isinstance(space := self.simulator.actions, Box):
             return Labels(map(hashable, space.values))
         from scipy.cluster.vq import kmeans
@@ -158,8 +159,11 @@ class SimulatorDistiller:
         distinct = np.unique(rows, axis=0)
         if len(distinct) > CONTINUOUS_ACTIONS:
             distinct = kmeans(rows, self.rng.permutation(distinct)[:CONTINUOUS_ACTIONS])[0]
-        decimals = 1 - int(np.floor(np.log10(abs(rows).max() or 1)))
-        return Labels(np.unique(distinct.round(decimals).clip(*space.bounds) + 0.0, axis=0))
+        spreads = np.where(np.ptp(rows, axis=0) > 0, np.ptp(rows, axis=0), abs(rows[0]) / 1000)
+        rounded = [
+            x.round(2 - int(np.floor(np.log10(y or 1)))) for x, y in zip(distinct.T, spreads, strict=True)
+        ]
+        return Labels(np.unique(np.transpose(rounded).clip(*space.bounds) + 0.0, axis=0))
 
     def _as_arrays(self, seen: Experience) -> tuple[Floats, Floats, Flags]:
         """The points, each action's advantage over the policy's, and which are allowed."""

@@ -150,7 +150,7 @@ _reset, _step = jax.jit(JaxFunctions.reset, static_argnums=0), jax.jit(JaxFuncti
 
 
 class JaxEnv(Env):
-    """Lets every method step it. Deep Q-learning instead compiles `jax_functions` into its own loop."""
+    """Lets every method step it. DQN and PPO instead compile `jax_functions` into their own loops."""
 
     def __init__(self, functions: JaxFunctions, params: PyTree = None, /, **changes: object) -> None:
         _start_jax()

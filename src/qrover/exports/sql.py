@@ -1,6 +1,7 @@
 """A rule as one `CASE` expression of standard SQL."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -10,28 +11,37 @@ from qrover.core.serialization import as_text
 from qrover.policies.rules import Condition, RulePolicy
 
 MOST_EXCEPTIONS = 2_000
+QUOTE = '"'  # of a name
 
 
 def sql_expression(rule: RulePolicy) -> str:
-    """Each line is a clause. The states in which the rule's own action is not allowed come first."""
+    """Each part of an action has a CASE. The states in which the rule's action is not allowed come first."""
     if len(rule.exceptions) > MOST_EXCEPTIONS:
         raise InputError(
             f"This rule's action is not allowed in {len(rule.exceptions):,} states, and SQL would "
-            "list them all. "
-            "Export it as .py."
+            "list them all. Export it as .py."
         )
+    note = "-- Where this action is not allowed, the rule takes another. See its sentences.\n" * rule.masked
+    if not isinstance(first := rule.actions[0], tuple):
+        return note + _case(rule, lambda leaf: _leaf(rule, leaf)) + "\n"
+    names = rule.actions.columns or [f"action_{part}" for part in range(len(first))]
+    cases = [_case(rule, lambda leaf: _literal(rule.actions[leaf][part])) for part in range(len(first))]  # noqa: B023
+    named = (f"{case} AS {_quoted(name, QUOTE)}" for case, name in zip(cases, names, strict=True))
+    return note + (",\n".join(named) if cases[1:] else cases[0]) + "\n"
+
+
+def _case(rule: RulePolicy, result: Callable[[int], str]) -> str:
     clauses, usual = rule.clauses()
     lines = [
-        f"WHEN {' AND '.join(_equality(rule, *cell) for cell in enumerate(point))} THEN "
-        f"{_leaf(rule, int(action))}"
+        f"WHEN {' AND '.join(_equality(rule, *cell) for cell in enumerate(point))} THEN {result(int(action))}"
         for *point, action in rule.exceptions.tolist()
     ]
     lines += [
-        f"WHEN {' AND '.join(_condition(rule, *each) for each in asked.items())} THEN {_leaf(rule, leaf)}"
+        f"WHEN {' AND '.join(_condition(rule, *each) for each in asked.items())} THEN {result(leaf)}"
         for leaf, asked in clauses
     ]
-    lines = lines or [f"WHEN 1 = 1 THEN {_leaf(rule, usual)}"]  # a CASE needs a WHEN
-    return "\n  ".join(["CASE", *lines, f"ELSE {_leaf(rule, usual)}"]) + "\nEND\n"
+    lines = lines or [f"WHEN 1 = 1 THEN {result(usual)}"]  # a CASE needs a WHEN
+    return "\n  ".join(["CASE", *lines, f"ELSE {result(usual)}"]) + "\nEND"
 
 
 def _quoted(text: str, quote: str) -> str:
@@ -52,7 +62,7 @@ def _literal(label: Label) -> str:
 
 
 def _name(rule: RulePolicy, column: int) -> str:
-    return _quoted(rule.features.names[column], '"')
+    return _quoted(rule.features.names[column], QUOTE)
 
 
 def _equality(rule: RulePolicy, column: int, cell: float) -> str:
@@ -65,6 +75,7 @@ def _condition(rule: RulePolicy, column: int, condition: Condition) -> str:
     name, blank = _name(rule, column), condition.blank
     if labels := rule.features.labels[column]:
         listed = labels.take(np.array(condition.among or condition.excluded, int))
+        listed += [""] * (None in listed and any(isinstance(x, str) for x in labels))  # it is a blank too
         known = ", ".join(_literal(label) for label in listed if label is not None)
         blank = (None in listed) == bool(condition.among)
         tests = [f"{name} {'IN' if condition.among else 'NOT IN'} ({known})"] * bool(known)

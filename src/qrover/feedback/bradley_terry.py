@@ -28,7 +28,6 @@ from qrover.feedback.reward_model import (
 from qrover.rl.regression import COMBINED, relevance
 
 MEMBERS = 24
-SHORT_CLIP = 50  # steps
 FIRST_ITERATIONS, LATER_ITERATIONS = 30, 6  # of Fisher scoring, without and with an earlier fit to start from
 STEP = 0.6  # the likelihood is not concave, and whole steps may swing
 FIRST_SPREAD, MOST_SPREAD = 3.0, 12.0  # the prior standard deviation of R₂ - R₁
@@ -46,19 +45,14 @@ class RewardEnsemble(NamedTuple):
         """By segment and member."""
         return self.model.basis.totals(segments) @ self.members
 
-    def disagreement(self, first: Floats, second: Floats, steps: Indices) -> Floats:
+    def disagreement(self, first: Floats, second: Floats) -> Floats:
         """What an answer would tell of the reward: the mutual information (Houlsby et al., 2011)."""
-        chances = preference_probability((second - first) * _sharpness(steps)[:, None], self.slips)
+        chances = preference_probability(second - first, self.slips)
         return _entropy(chances.mean(axis=-1)) - _entropy(chances).mean(axis=-1)
 
 
 def preference_probability(difference: Floats, slips: float) -> Floats:
     return slips + (1 - 2 * slips) * (1 + np.tanh(difference / 2)) / 2
-
-
-def _sharpness(steps: Indices) -> Floats:
-    """For pairs of lengths. The model's errors add up over a long clip, so its totals say less."""
-    return np.maximum(steps.max(axis=0) / SHORT_CLIP, 1.0) ** -0.5
 
 
 def _entropy(chance: Floats) -> Floats:
@@ -77,11 +71,7 @@ def _fit(
 ) -> RewardEnsemble:
     first, second = [x.first for x in answers], [x.second for x in answers]
     basis, choice = RewardBasis.of(first + second, inputs.options), np.array([x.choice for x in answers])
-    sharpness = _sharpness(np.array([[len(x.actions) for x in side] for side in (first, second)]))
-    differences, (roles, columns) = (
-        (basis.totals(second) - basis.totals(first)) * sharpness[:, None],
-        basis.layout(),
-    )
+    differences, (roles, columns) = basis.totals(second) - basis.totals(first), basis.layout()
     # At first, each role is taken to explain as much of the answers as any other.
     role_size = np.bincount(roles, (differences**2).mean(axis=0))
     unit = np.sqrt(np.divide(1, role_size, out=np.zeros(len(role_size)), where=role_size > 1e-12))[roles]
@@ -89,11 +79,7 @@ def _fit(
     names, features = list(map(tuple, keys.tolist())), differences * unit
     known, usual = earlier.relevance if earlier else {}, FIRST_SPREAD**2 / len(role_size)
     variance = np.array([known.get(name, usual) for name in names])
-    logit = (
-        (earlier.model.returns(second) - earlier.model.returns(first)) * sharpness
-        if earlier
-        else np.zeros(len(choice))
-    )
+    logit = earlier.model.returns(second) - earlier.model.returns(first) if earlier else np.zeros(len(choice))
     slips, sizes = earlier.slips if earlier else FIRST_SLIPS, np.bincount(group, (features**2).mean(axis=0))
     for _ in range(LATER_ITERATIONS if earlier else FIRST_ITERATIONS):
         spread = np.sqrt(variance)[group]

@@ -190,13 +190,12 @@ class PreferenceLearner(Learner):
         clips = self.experience.excerpts(max(CANDIDATE_CLIPS, 2 * len(at_random)), length)
         ensemble, free = self.ensemble, np.arange(len(clips))
         returns = ensemble.returns([segment_of(x, self.inputs) for x in clips]) if ensemble else np.empty(0)
-        steps = np.array([x.end - x.start for x in clips])
         for random in at_random:
             first = self.rng.integers(len(free), size=PAIRS_A_QUESTION)
             pairs = free[[first, (first + self.rng.integers(1, len(free), size=len(first))) % len(free)]]
             pairs = pairs[:, np.argsort([clips[a] == clips[b] for a, b in pairs.T], kind="stable")]
             best = (
-                int(ensemble.disagreement(returns[pairs[0]], returns[pairs[1]], steps[pairs]).argmax())
+                int(ensemble.disagreement(returns[pairs[0]], returns[pairs[1]]).argmax())
                 if ensemble and not random
                 else 0
             )

@@ -162,12 +162,17 @@ def labelled_points(
         cells = list(zip(*kept, strict=True)) if split else []
         columns = [(own := Labels(dict.fromkeys(x)), own.find_all(x)) for x in cells]
         columns = columns or [(Labels(kept), np.arange(len(kept)))]
-    numbers = [labels.as_numbers() for labels, _ in columns]
+    numbers = [None if any(map(_is_code, labels[:1000])) else labels.as_numbers() for labels, _ in columns]
     if len(names) != len(columns):
         names = list(parts) or (["state"] if len(columns) == 1 else [f"x{j}" for j in range(len(columns))])
     own_labels = tuple(labels if x is None else None for x, (labels, _) in zip(numbers, columns, strict=True))
     points = [codes if x is None else x[codes] for x, (_, codes) in zip(numbers, columns, strict=True)]
     return Features(tuple(names), own_labels), np.stack(points, 1, dtype=float)
+
+
+def _is_code(label: Label) -> bool:
+    """Text such as "007" names something, and counts nothing."""
+    return isinstance(label, str) and re.match(r"0\d", label) is not None
 
 
 def observed_features(observations: Sequence[Label], named_parts: bool = False) -> Features:

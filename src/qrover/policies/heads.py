@@ -49,14 +49,14 @@ class ActionScale(NamedTuple):
         share = np.where(up & down, 1 / (2 * GROWTH), 1.0)  # with no bound at all, it is x while x is small
         return cls(box, centre, radius * bounded, (up * share, down * share))
 
-    def __call__(self, outputs: Floats) -> Array:
+    def __call__(self, outputs: Floats, xp: ModuleType = np) -> Array:
         """Rows of outputs as actions, clipped to their bounds."""
         box, actions = self.box, self.centre + self.radius * outputs
         if self.growth is not None:
             up, down = self.growth
-            grown = np.exp(np.minimum(np.maximum(GROWTH * outputs, -LARGEST_EXPONENT), LARGEST_EXPONENT))
+            grown = xp.exp(xp.minimum(xp.maximum(GROWTH * outputs, -LARGEST_EXPONENT), LARGEST_EXPONENT))
             actions = actions + up * grown - down / grown
-        actions = np.minimum(np.maximum(actions, box.low), box.high)
+        actions = xp.minimum(xp.maximum(actions, np.array(box.low)), np.array(box.high))
         return actions.astype(box.type).reshape(len(outputs), *box.shape)
 
     def inverse(self, actions: Floats) -> Floats:

@@ -121,12 +121,18 @@ class RulePolicy(MeasuredPolicy):
     whole: tuple[int, ...] = ()  # and those that had only whole numbers
     action_name: str = ""  # for actions that are amounts, such as "order"
     space: Space | None = None  # a simulator's, where its actions are more than numbers
+    masked: bool = False  # it is for a simulator that gives masks
     cost: bool = False
     origin: FitOrigin | None = None
 
     @property
     def leaves(self) -> int:
         return leaf_count(self.tree)
+
+    @property
+    def substitutes(self) -> bool:
+        """Whether its own action is known to be forbidden at times."""
+        return self.masked or len(self.exceptions) > 0
 
     @functools.cached_property
     def amounts(self) -> Floats | None:
@@ -186,7 +192,9 @@ class RulePolicy(MeasuredPolicy):
     def clauses(self) -> tuple[list[Clause], int]:
         """Clauses that exclude each other, and the leaf that holds otherwise, which has the most of them."""
         clauses = list(_clauses(self.tree, {}))
-        counts = collections.Counter(clause.leaf for clause in clauses)
+        counts = collections.Counter[int]()
+        for leaf, asked in clauses:  # a list of what a label is not is the hardest to read
+            counts[leaf] += 2 + any(each.excluded for each in asked.values())
         usual = max(sorted(counts), key=counts.__getitem__)
         return sorted((x for x in clauses if x.leaf != usual), key=lambda x: x.leaf), usual
 
@@ -197,7 +205,7 @@ class RulePolicy(MeasuredPolicy):
             for leaf, asked in clauses
         ]
         lines.append(f"{'otherwise' if clauses else 'always'} {self.leaf_text(usual)}")
-        if len(self.exceptions):
+        if self.substitutes:
             order = ", ".join(map(self.leaf_text, self.preference or range(len(self.actions))))
             instead = (
                 f"the first that is, of {order}" if self.amounts is None else "the nearest amount that is"
@@ -207,10 +215,14 @@ class RulePolicy(MeasuredPolicy):
 
     def leaf_text(self, leaf: Any) -> str:
         if leaf < len(self.actions):
-            text = as_text(self.actions[leaf])
-            return (
-                text if self.amounts is None and not self.space else f"{self.action_name or 'action'} {text}"
-            )
+            action = self.actions[leaf]
+            if self.actions.columns:
+                return " with ".join(
+                    f"{x} {as_text(y)}" for x, y in zip(self.actions.columns, action, strict=True)
+                )
+            text = as_text(action[0] if isinstance(action, tuple) and len(action) == 1 else action)
+            named = self.amounts is not None or self.space or isinstance(action, bool)
+            return f"{self.action_name or 'action'} {text}" if named else text
         columns, level = self.up_to[leaf - len(self.actions)]
         total = " + ".join(self.features.names[column] for column in columns)
         if not self.action_name:
@@ -221,6 +233,8 @@ class RulePolicy(MeasuredPolicy):
         name, labels = self.features.names[column], self.features.labels[column]
         if labels:
             listed = labels.take(np.array(condition.among or condition.excluded, int))
+            if listed in ([True], [False]) and set(labels) == {True, False}:
+                return f"{name} is {bool(listed[0]) == bool(condition.among)}"
             *others, last = ("blank" if x is None else as_text(x) for x in listed)
             options = f"({', '.join(others)} or {last})" if others else last
             return f"{name} is {'not ' * (not condition.among)}{options}"
@@ -263,7 +277,7 @@ class RulePolicy(MeasuredPolicy):
         )
 
 
-_PLAIN_FIELDS = ("preference", "blanks", "whole", "action_name", "cost", "origin")
+_PLAIN_FIELDS = ("preference", "blanks", "whole", "action_name", "masked", "cost", "origin")
 
 
 def _tree_from_json(saved: Any) -> Tree:

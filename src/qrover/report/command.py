@@ -25,7 +25,9 @@ def repeat_command(record: Record) -> str:
         case "bandit":
             return _bandit_command(record, settings)
         case "distill" if record.invocation.folder and typable(settings):
-            return command("distill", [record.invocation.folder, record.invocation.named or ""], settings)
+            return command(
+                "distill", [record.invocation.folder, *filter(None, [record.invocation.named])], settings
+            )
         case "distill":
             return call("distill", "policy, problem", settings)
         case "agent":

@@ -7,6 +7,7 @@ import numpy as np
 
 from qrover.core.estimate import Estimate
 from qrover.core.serialization import JsonObject
+from qrover.policies.rules import RulePolicy
 from qrover.policies.table import TablePolicy
 from qrover.report.blocks import MOST_ROWS, Block, Column, TableBlock
 from qrover.report.charts import Chart, IntervalChart, Series
@@ -27,7 +28,12 @@ def comparison_page(records: Mapping[str, Record], folders: Sequence[str]) -> Pa
     groups: dict[Ranking, list[tuple[str, Estimate]]] = {}
     for name, page in pages.items():
         if page.score:  # scores are compared only on one problem, by one measure
-            key = records[name].problem, page.score.name, page.score.cost, page.score.task
+            key = (
+                records[name].problem,
+                page.score.name,
+                page.score.cost,
+                page.score.task or _identity(records[name]),
+            )
             groups.setdefault(key, []).append((name, page.score.estimate))
     scores = [
         IntervalChart(f"{measure.capitalize()} on {problem}", _interval_note(rows), rows=rows, x=measure)
@@ -68,6 +74,15 @@ def _verdict(groups: Mapping[Ranking, list[tuple[str, Estimate]]], count: int) -
             f"{lead}.\n{figures}"
         )
     return f"{opening}, {name} has the best {measure}, ahead of {second} by {lead}.\n{figures}"
+
+
+def _identity(record: Record) -> str:
+    """Problems from Python share names such as "function", so their rows or actions must agree too."""
+    if record.invocation.model or record.invocation.named or (record.fit and record.fit.paths):
+        return ""
+    if record.kind == "fit":
+        return repr((record.result["rows"], record.result["episodes"], record.result["cost"]))
+    return repr(record.policy.actions) if isinstance(record.policy, TablePolicy | RulePolicy) else ""
 
 
 def _parameters(record: Record) -> JsonObject:

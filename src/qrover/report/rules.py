@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from qrover.core.estimate import Estimate
+from qrover.core.objective import criterion_text
 from qrover.policies.rules import RulePolicy
 from qrover.report.blocks import Column, Remarks, TableBlock
 from qrover.report.charts import Chart, Series
 from qrover.report.formatting import mean_and_interval
-from qrover.report.page import Page, record_page
+from qrover.report.page import ComparedScore, Page, record_page
 from qrover.storage.record import Record
 
 
@@ -46,5 +47,14 @@ def distill_page(record: Record) -> Page:
     ]
     name = "cost" if result["cost"] else "score" if result["score"]["count"] else "value"
     note = f"{'Less' if result['cost'] else 'More'} is better. Each figure is {result['basis']}."
+    if min(by_leaves, key=lambda x: abs(by_leaves[x].mean - result["score"]["mean"])) < rule.leaves:
+        note += (
+            " A smaller rule does as well, but relies on substitutes for actions that are not allowed."
+            * (not result["score"]["count"])
+        )
     blocks = [rule_block(rule, "The rule"), *by_leaves_blocks(name, by_leaves, others, note)]
-    return record_page(record, f"{record.problem}: a rule", blocks=blocks)
+    measure = f"mean {'cost' if result['cost'] else 'return'}"
+    if record.settings.keys() & {"discount", "average"}:
+        measure = f"{'cost' if result['cost'] else 'value'} {criterion_text(record.settings)}"
+    score = ComparedScore(measure, Estimate.from_dict(result["score"]), result["cost"])
+    return record_page(record, f"{record.problem}: a rule", blocks=blocks, score=score)

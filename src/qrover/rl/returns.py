@@ -40,15 +40,19 @@ def n_step_return(
     return total, bootstrap, steps
 
 
-def generalised_advantage(td_errors: Floats, done: Flags, discount: float, gae_lambda: float) -> Floats:
+def generalised_advantage(
+    td_errors: Tensor, done: Tensor, discount: float, gae_lambda: float, xp: ModuleType = np
+) -> Tensor:
     """GAE: Aₜ = δₜ + γλ Aₜ₊₁, along the first axis. The sum stops at a step that is `done`.
 
     At λ = 0 it is the TD error δ, and at λ = 1 the Monte Carlo return less the value.
     Schulman, Moritz, Levine, Jordan and Abbeel (2016).
     """
-    advantages, weights = td_errors.copy(), discount * gae_lambda * ~done
-    for t in reversed(range(len(advantages) - 1)):
-        advantages[t] += weights[t] * advantages[t + 1]
+    # The recurrence is unrolled by doubling: after each round, a sum reaches twice as many steps ahead.
+    advantages, weights, ahead = td_errors, discount * gae_lambda * ~done, 1
+    while ahead < len(td_errors):
+        later, onward = (xp.concatenate([x[ahead:], 0 * x[:ahead]]) for x in (advantages, weights))
+        advantages, weights, ahead = advantages + weights * later, weights * onward, 2 * ahead
     return advantages
 
 

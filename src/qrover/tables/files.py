@@ -2,6 +2,7 @@
 
 import bz2
 import codecs
+import contextlib
 import gzip
 import io
 import lzma
@@ -17,10 +18,20 @@ from qrover.core.errors import InputError, did_you_mean
 MAX_UNPACKED_BYTES = 8 << 30
 MAX_GROWTH, ANY_GROWTH_BYTES = 200, 128 << 20  # real tables grow about tenfold
 # Big5 and Thai are left out, or Western text with only a sign such as ° in it would be taken for them.
-ENCODINGS = [
-    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
-    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp932", "cp949", "gb18030"),
-]
+ENCODINGS = {  # by chardet's names for them, or for a part of them
+    **{name: name for name in ("utf-16", "utf-16le", "utf-16be", "utf-16-le", "utf-16-be", "utf-32")},
+    **{f"windows-{page}": f"cp{page}" for page in range(1250, 1257)},
+    "iso-8859-1": "cp1252",
+    "iso-8859-7": "cp1253",
+    "shift_jis": "cp932",
+    "cp932": "cp932",
+    "euc-kr": "cp949",
+    "cp949": "cp949",
+    "gb2312": "gb18030",
+    "gb18030": "gb18030",
+}
+LEAST_CONFIDENCE = 0.005  # with less, the text has only some signs, and is taken for Western
+SAMPLE_BYTES, SAMPLE_LINES = 1 << 14, 200
 EXAMINED_BYTES = 16 << 20
 OTHER_ENCODING = "Save it as UTF-8, or name its encoding, as in encoding='cp1252'."
 _COMPRESSED: dict[bytes, Callable[[IO[bytes]], io.BufferedIOBase]] = {
@@ -79,16 +90,31 @@ def with_line_feeds(data: bytes) -> bytes:
     )
 
 
-def as_utf8(data: bytes, name: str, encoding: str | None = None) -> bytes:
-    """The text in UTF-8. If it begins as UTF-8 it is not checked further; the parser refuses a bad byte."""
+def _encoding_of(data: bytes) -> str | None:
+    """chardet is slow, so it is shown only some of the lines that are not plain ASCII."""
+    sample = data[:SAMPLE_BYTES]
+    if b"\0" not in sample:  # as UTF-16 and UTF-32 have
+        lines = (
+            [] if (head := data[:EXAMINED_BYTES]).isascii() else data[: len(head) + SAMPLE_BYTES].splitlines()
+        )
+        sample = b"\n".join(
+            [x for x in lines[: -1 if data[len(head) :] else None] if not x.isascii()][:SAMPLE_LINES]
+        )
+        with contextlib.suppress(UnicodeError):
+            return "utf-8-sig" if sample.decode().startswith("\ufeff") else "utf-8"
     import chardet
 
-    found = (
-        encoding or chardet.detect(data, max_bytes=EXAMINED_BYTES, include_encodings=ENCODINGS)["encoding"]
-    )
+    guesses = chardet.detect_all(sample[:SAMPLE_BYTES], ignore_threshold=True)
+    names = ((x["encoding"] or "").lower() for x in guesses if x["confidence"] >= LEAST_CONFIDENCE)
+    return next((ENCODINGS[x] for x in names if x in ENCODINGS), None if b"\0" in sample else "cp1252")
+
+
+def as_utf8(data: bytes, name: str, encoding: str | None = None) -> bytes:
+    """The text in UTF-8. If it begins as UTF-8 it is not checked further; the parser refuses a bad byte."""
+    found = encoding or _encoding_of(data)
     if found is None:
         raise InputError(f"{name} is not UTF-8 or other text. Save the table as CSV or Parquet.")
-    if encoding is None and found in ("ascii", "utf-8"):
+    if encoding is None and found == "utf-8":
         return data
     try:
         return data.decode(found).encode().removeprefix(codecs.BOM_UTF8)

@@ -173,7 +173,11 @@ class SweepPlan:
     def seeds_a_program(self, configuration: Configuration) -> int:
         """How many seeds learn together in one JAX program. Others go one by one, to keep all cores busy."""
         fixed_length = "steps" in configuration.keywords and "time_limit" not in configuration.keywords
-        if not (fixed_length and is_compiled(configuration.method, self.simulator, configuration.keywords)):
+        if not (
+            fixed_length
+            and configuration.method == "dqn"
+            and is_compiled(configuration.method, self.simulator, configuration.keywords)
+        ):
             return 1
         from qrover.agents.deep.jax_learner import seeds_a_program
 

@@ -12,27 +12,19 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
-from qrover.agents.deep.collector import Trajectories
 from qrover.agents.deep.dqn import DQNHyperparameters, DQNParameters, DQNSettings, DQNUpdate
+from qrover.agents.deep.jax_simulator import CompiledSimulator, EnvState, EpisodeArrays, PolicyArrays
 from qrover.agents.deep.replay import batch_at, column_shapes, n_step_transitions
 from qrover.agents.deep.scaling import ObservationScaler, merged_moments, reward_scale
 from qrover.agents.reward_offset import OffsetStatistics
-from qrover.envs.jax_env import JaxFunctions, PyTree
+from qrover.envs.jax_env import PyTree
 from qrover.policies.network import standardise
-from qrover.policies.spaces import Discrete, Space
 from qrover.rl import Tensor
 
 S = TypeVar("S")
 T = TypeVar("T")
 
 BITS_A_STEP = 6  # random words: two for ε-greedy, and a key each for the step and for a reset
-
-
-class EnvState(NamedTuple):
-    features: jax.Array
-    state: PyTree  # the simulator's own
-    length: jax.Array  # of the episode so far
-    total: jax.Array  # its return so far
 
 
 class TrainState(NamedTuple):
@@ -47,21 +39,6 @@ class TrainState(NamedTuple):
     key: jax.Array
     totals: jax.Array  # episodes, the sum of their returns, and the last loss
     offset: OffsetStatistics
-
-
-class PolicyArrays(NamedTuple):
-    """What acting needs."""
-
-    weights: Tensor
-    scaling: Tensor
-
-
-class EpisodeArrays(NamedTuple):
-    total: Tensor
-    discounted: Tensor
-    length: Tensor
-    terminated: Tensor
-    digest: Tensor  # of the observations
 
 
 def map_seeds(function: Callable[[S], T], trees: S) -> T:
@@ -81,26 +58,26 @@ def epsilon_greedy_from_bits(best: jax.Array, actions: int, epsilon: Tensor, bit
 class CompiledDQN:
     """An iteration collects `train_every` steps, and then makes `updates` updates."""
 
-    simulator: JaxFunctions
-    observations: Space
+    simulator: CompiledSimulator
     update: DQNUpdate
     settings: DQNSettings
     capacity: int  # a multiple of an iteration's steps, so that a write never wraps round
-    max_episode_steps: int
 
     @property
     def iteration_steps(self) -> int:
-        return iteration_steps(self.settings)
+        return self.settings.iteration_steps
 
     @functools.cached_property
     def scaler(self) -> ObservationScaler:
-        return ObservationScaler(self.observations, self.settings.scale_observations)
+        return ObservationScaler(self.simulator.observations, self.settings.scale_observations)
 
     @functools.cached_property
     def columns(self) -> dict[str, slice]:
         """Where each column lies in a row of replay."""
         places, start = {}, 0
-        for name, shape in column_shapes(self.observations.width, 0, self.settings.n_step > 1).items():
+        for name, shape in column_shapes(
+            self.simulator.observations.width, 0, self.settings.n_step > 1
+        ).items():
             places[name], start = slice(start, start + math.prod(shape)), start + math.prod(shape)
         return places
 
@@ -111,7 +88,7 @@ class CompiledDQN:
             return TrainState(
                 parameters=parameters,
                 average=parameters.online,
-                envs=jax.vmap(self._reset, (0, None))(jnp.stack(firsts), params),
+                envs=jax.vmap(self.simulator.reset, (0, None))(jnp.stack(firsts), params),
                 replay=jnp.zeros((self.capacity, max(each.stop for each in self.columns.values()))),
                 observation_moments=jnp.zeros(self.scaler.state.shape),
                 reward_moments=jnp.zeros((3, 1)),
@@ -140,26 +117,15 @@ class CompiledDQN:
 
     def play(self, policies: PolicyArrays, keys: Tensor, params: PyTree) -> EpisodeArrays:
         """An episode for each seed's policy and each of its keys."""
-        network, width = self.update.network, self.observations.width
+        network = self.update.network
 
         def episode(policy: PolicyArrays, key: jax.Array) -> EpisodeArrays:
             weights = network.unflatten(policy.weights)
 
-            def step(now: PyTree) -> PyTree:
-                env, discounted, digest, _, _ = now
-                digest = 31 * digest + jax.lax.bitcast_convert_type(
-                    env.features.astype(jnp.float32), jnp.uint32
-                )
-                q = network(weights, standardise(env.features[None], policy.scaling, jnp), jnp)[0]
-                weight, step_key = self.settings.discount**env.length, jax.random.fold_in(key, env.length + 1)
-                env, reward, terminated, done = self._step(env, q.argmax(), step_key, params)
-                return env, discounted + weight * reward, digest, terminated, done
+            def act(features: Tensor) -> Tensor:
+                return network(weights, standardise(features, policy.scaling, jnp), jnp)[0].argmax()
 
-            env = self._reset(jax.random.fold_in(key, 0), params)
-            first = env, jnp.zeros(()), jnp.zeros(width, jnp.uint32), False, False
-            env, discounted, digest, terminated, _ = jax.lax.while_loop(lambda now: ~now[-1], step, first)
-            odd = 2 * jnp.arange(width, dtype=jnp.uint32) + 1
-            return EpisodeArrays(env.total, discounted, env.length, terminated, (digest * odd).sum())
+            return self.simulator.episode(act, key, params, self.settings.discount)
 
         return map_seeds(lambda given: jax.vmap(episode, (None, 0))(*given), (policies, keys))
 
@@ -171,22 +137,8 @@ class CompiledDQN:
 
         def step_one(env: EnvState, best: Tensor, bits: jax.Array) -> tuple[EnvState, PyTree]:
             action: Tensor = epsilon_greedy_from_bits(best, network.outputs, epsilon, bits[:2])
-            reached, reward, terminated, done = self._step(env, action, bits[2:4], params)
-            following = jax.tree.map(
-                functools.partial(jnp.where, done), self._reset(bits[4:], params), reached
-            )
-            features: Tensor = env.features, reached.features
-            made = Trajectories(
-                observation=features[0],
-                action=action,
-                reward=reward,
-                next_observation=features[1],
-                terminated=terminated,
-                done=done,
-                valid=done | True,
-                next_mask=None,
-            )
-            return following, (made, action != best, reached.total * done, reached.length)
+            following, made, *episode = self.simulator.step_and_reset(env, action, bits[2:], params)
+            return following, (made, action != best, *episode)
 
         def step_all(envs: EnvState, bits: jax.Array) -> tuple[EnvState, PyTree]:
             best = network(weights, standardise(envs.features, scaling, jnp), jnp).argmax(-1)
@@ -249,28 +201,3 @@ class CompiledDQN:
         return state._replace(
             parameters=parameters, average=average, totals=state.totals.at[2].set(losses.mean())
         )
-
-    def _encode(self, observation: PyTree) -> jax.Array:
-        if isinstance(self.observations, Discrete):
-            return jax.nn.one_hot(observation, self.observations.width).reshape(-1)
-        return jnp.asarray(observation, jnp.float32).reshape(self.observations.width)
-
-    def _reset(self, key: jax.Array, params: PyTree) -> EnvState:
-        observation, state = self.simulator.reset(key, params)
-        # A Python number in the state would change type at the first step, and compile the program again.
-        state = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state)
-        return EnvState(self._encode(observation), state, jnp.zeros((), int), jnp.zeros(()))
-
-    def _step(
-        self, env: EnvState, action: Tensor, key: jax.Array, params: PyTree
-    ) -> tuple[EnvState, Tensor, Tensor, Tensor]:
-        """The env that is reached, the reward, and the flags terminated and done."""
-        step = self.simulator.step(key, env.state, action, params)
-        state = jax.tree.map(lambda new, old: jnp.asarray(new, jnp.result_type(old)), step.state, env.state)
-        env = EnvState(self._encode(step.observation), state, env.length + 1, env.total + step.reward)
-        return env, step.reward, step.terminated, step.done | (env.length >= self.max_episode_steps)
-
-
-def iteration_steps(settings: DQNSettings) -> int:
-    """`train_every`, rounded up so that every env takes as many steps."""
-    return settings.envs * math.ceil(settings.train_every / settings.envs)

@@ -7,19 +7,27 @@ from typing import TypeVar
 
 import jax
 import numpy as np
-from numpy.typing import ArrayLike
 
 from qrover.agents.deep.dqn import DQNParameters, DQNSettings, DQNUpdate, q_offset_correction
-from qrover.agents.deep.jax_dqn import CompiledDQN, PolicyArrays, TrainState, iteration_steps
+from qrover.agents.deep.jax_dqn import CompiledDQN, TrainState
+from qrover.agents.deep.jax_simulator import (
+    EPISODES_A_CALL,
+    CompiledSimulator,
+    EpisodeArrays,
+    PolicyArrays,
+    accumulated,
+    call_program,
+    check_finite,
+    keys_of,
+)
 from qrover.agents.deep.optimisation import from_named_arrays, jitted, load_jax, named_arrays
 from qrover.agents.deep.scaling import reward_scale
-from qrover.core.arrays import Array, Arrays
+from qrover.core.arrays import Arrays
 from qrover.core.concurrency import uninterrupted
 from qrover.core.errors import QroverError
 from qrover.core.seeds import derive_seed, random_stream
 from qrover.envs.evaluation import Episodes
 from qrover.envs.simulator import Simulator
-from qrover.envs.vector_env import simulator_error
 from qrover.policies.base import Policy
 from qrover.policies.neural import QNetworkPolicy
 from qrover.training.learner import Learner
@@ -27,7 +35,6 @@ from qrover.training.learner import Learner
 T = TypeVar("T")
 
 UPDATES_AN_ADVANCE = 512
-EPISODES_A_CALL = 32
 SNAPSHOTS, HISTORY_ROWS = 5, 100  # that are kept of seeds that learn together
 
 
@@ -39,21 +46,19 @@ class MultiSeedDQN:
     ) -> None:
         load_jax()
         self.simulator, self.settings, self.seeds = simulator, settings, seeds
-        update, chunk = DQNUpdate.of(simulator, settings), iteration_steps(settings)
+        update, chunk = DQNUpdate.of(simulator, settings), settings.iteration_steps
         self.network, self.params = update.network, simulator.env.params
         self.program = CompiledDQN(
-            simulator=simulator.env.jax_functions,
-            observations=simulator.observations,
+            simulator=CompiledSimulator.of(simulator),
             update=update,
             settings=settings,
             capacity=chunk * math.ceil(min(settings.buffer_size_for(simulator), most_steps) / chunk),
-            max_episode_steps=simulator.max_episode_steps,
         )
         weights = (
             self.network.initial(random_stream(seed, "network"), settings.output_gain) for seed in seeds
         )
         parameters = jax.tree.map(lambda *leaves: np.stack(leaves), *map(DQNParameters.initial, weights))
-        keys = _keys([derive_seed(seed, "training") for seed in seeds])
+        keys = keys_of([derive_seed(seed, "training") for seed in seeds])
         self.states = self._call(jitted(CompiledDQN.initial), parameters, keys, self.params)
         self.steps, self._totals = 0, np.zeros((len(seeds), 3))
 
@@ -67,11 +72,7 @@ class MultiSeedDQN:
         with uninterrupted():
             self.states = self._call(iterate, self.states, self.params, self.steps // chunk, count)
             self.steps += count * chunk
-            if not np.isfinite(self.states.totals).all():
-                raise QroverError(
-                    f"{self.simulator.name} gave a NaN, or learning diverged, by step {self.steps:,}. "
-                    "Check the simulator, or try a lower learning_rate."
-                )
+            check_finite(self.states.totals, self.simulator, self.steps)
 
     def policies(self) -> list[QNetworkPolicy]:
         states, simulator = self.states, self.simulator
@@ -101,17 +102,9 @@ class MultiSeedDQN:
         own = [each for each in policies if isinstance(each, QNetworkPolicy)]
         arrays = (PolicyArrays(self.network.flatten(each.weights), each.scaling) for each in own)
         stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *arrays)
-        keys = _keys(np.c_[seeds], first + np.arange(EPISODES_A_CALL))
+        keys = keys_of(np.c_[seeds], first + np.arange(EPISODES_A_CALL))
         played = jax.device_get(self._call(jitted(CompiledDQN.play), stacked, keys, self.params))
-        capped = self.simulator.capped(played.length, played.terminated)
-        columns = (
-            played.total.astype(float),
-            played.discounted,
-            played.length,
-            capped,
-            played.digest.astype(float),
-        )
-        return [Episodes._make([*row, [], ()]) for row in zip(*columns, strict=True)]
+        return [EpisodeArrays(*row).on_host(self.simulator) for row in zip(*played, strict=True)]
 
     def metrics(self) -> list[dict[str, float]]:
         """A row of the history for each seed."""
@@ -132,26 +125,7 @@ class MultiSeedDQN:
         return columns | {"discount": columns["discount"][:, 0]}
 
     def _call(self, method: Callable[..., T], *arguments: object) -> T:
-        try:
-            return method(self.program, *arguments)
-        except jax.errors.JaxRuntimeError as error:
-            raise QroverError(
-                f"The device failed: {str(error)[:200]}. Try fewer seeds or less replay."
-            ) from error
-        except Exception as error:  # the simulator's own code runs while the program is traced
-            raise simulator_error(self.simulator.name, error) from error
-
-
-def _keys(seeds: ArrayLike, episodes: ArrayLike = 0) -> Array:
-    return np.stack(np.broadcast_arrays(seeds, episodes), axis=-1).astype(np.uint32)
-
-
-def _accumulated(play: Callable[[int], Episodes], count: int) -> Iterator[Episodes]:
-    """The episodes so far after each call of `play`, which takes the number of its first."""
-    so_far = None
-    for done in range(0, count, EPISODES_A_CALL):
-        so_far = play(done) if so_far is None else so_far.joined(play(done))
-        yield so_far.first(count)
+        return call_program(self.simulator, method, self.program, *arguments)
 
 
 class JaxDQN(Learner):
@@ -183,7 +157,7 @@ class JaxDQN(Learner):
         return self.device.policies()[0]
 
     def play(self, policy: Policy, seed: int, count: int, first: int) -> Iterator[Episodes]:
-        return _accumulated(lambda done: self.device.play([policy], [seed], done)[0], count)
+        return accumulated(lambda done: self.device.play([policy], [seed], done)[0], count)
 
     def metrics(self) -> dict[str, float]:
         return self.device.metrics()[0]
@@ -251,7 +225,7 @@ class JointlyTrainedSeed(Learner):
     def evaluate(
         self, policy: Policy, purpose: str, steps: int, count: int, first: int, skip: int = 0
     ) -> Iterator[Episodes]:
-        return _accumulated(
+        return accumulated(
             lambda done: self.joint.play(self.place, policy, purpose, steps, skip + done), count
         )
 

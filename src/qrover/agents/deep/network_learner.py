@@ -72,6 +72,11 @@ class NetworkSettings(Settings):
         like = {"hidden": network.hidden, "layer_norm": network.layer_norm, "memory": policy.has_memory}
         return like | {"scale_observations": not unscaled}
 
+    @property
+    def iteration_steps(self) -> int:
+        """`train_every`, rounded up so that every env of a compiled program takes as many steps."""
+        return self.envs * math.ceil(self.train_every / self.envs)
+
     def learning_rate_at(self, steps: Tensor) -> Tensor:
         return self.learning_rate / (1 + steps / (self.learning_rate_steps or math.inf))
 

@@ -245,8 +245,7 @@ class PolicyGradientUpdate:
         critic, critic_optimiser = adamw_step(parameters.critic, gradient, parameters.critic_optimiser, rate)
         return ActorCriticParameters(actor, critic, actor_optimiser, critic_optimiser), value_loss
 
-    @cached_on_disk
-    def steps(
+    def scan(
         self,
         parameters: ActorCriticParameters,
         samples: Samples,
@@ -262,6 +261,15 @@ class PolicyGradientUpdate:
             return self.step(now, batch, scaling, PolicyGradientHyperparameters(*hyper))
 
         return jax.lax.scan(step, parameters, minibatches)
+
+    steps = cached_on_disk(scan)
+
+
+def value_scale(moments: Tensor, xp: ModuleType = np) -> Tensor:
+    """The return that a critic's output of 1 stands for, from the moments of the returns."""
+    count, mean, squares = moments[:, 0]
+    size = xp.sqrt(squares / xp.maximum(count, 1) + 1e-4 * mean**2)
+    return xp.where(size > 0, size, 1.0)
 
 
 class ActorCritic(NetworkLearner[ActorCriticParameters]):
@@ -389,8 +397,7 @@ class ActorCritic(NetworkLearner[ActorCriticParameters]):
 
     @property
     def _value_scale(self) -> float:
-        moments = self.output_moments
-        return math.sqrt(moments.variance[0] + 1e-4 * moments.mean[0] ** 2) or 1.0
+        return float(value_scale(self.output_moments.state))
 
     def _values(self, features: Array) -> Floats:
         if not self.output_moments.count:  # before the first update there is no scale to guess on

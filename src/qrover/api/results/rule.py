@@ -112,6 +112,8 @@ class Rule(Result):
         if not exact:
             loss = f"loses {metric_text(self.loss_interval)} against"
             loss = "does the same as" if self.loss_interval.low == self.loss_interval.high == 0 else loss
+        elif not math.isfinite(self.loss):
+            loss = "has no finite value, unlike"
         elif self.loss:
             share = (
                 abs(self.loss / self.original.mean) if 0 < abs(self.original.mean) < math.inf else math.inf

@@ -150,13 +150,19 @@ class Solution(Result):
             cost=first.cost,
         )
 
+    @property
+    def changes_with_step(self) -> bool:
+        choices = self.arrays.get("stage_choices")
+        return choices is not None and bool(
+            (choices != choices[0]).any() or len(self.arrays.get("random/row", ()))
+        )
+
     def stationary_policy(self) -> TablePolicy:
         """The policy, unless it changes with the step."""
-        choices = self.arrays.get("stage_choices")
-        if choices is not None and ((choices != choices[0]).any() or len(self.arrays.get("random/row", ()))):
+        if self.changes_with_step:
             raise InputError(
                 "This solution's actions change with the step, so only its model can value it: give "
-                f"horizon={len(choices)}. To follow its first step throughout, give its .policy."
+                f"horizon={self.settings.horizon}. To follow its first step throughout, give its .policy."
             )
         return self.policy
 
