@@ -24,7 +24,7 @@ ON_CPU = (
     "features",
     "reporting",
     "scaling",
-    "compiled cpu",
+    "compiled cpu ppo",
 )
 ON_GPU = ("compiled gpu", "gpu_solving")
 

@@ -1,6 +1,6 @@
-"""Many DQN seeds on gymnax's CartPole, beside Rejax. Needs `rejax` and `gymnax==0.0.9`.
+"""DQN and PPO on gymnax's CartPole, beside Rejax. Needs `rejax` and `gymnax==0.0.9`.
 
-The part `cpu` trains 32 seeds, and `gpu` 1,024.
+The part `cpu` trains 32 seeds of DQN, `gpu` 1,024, and `ppo` two seeds of PPO.
 """
 
 import json
@@ -59,9 +59,31 @@ def rejax(seeds, steps):
     return lambda: program(jax.random.split(jax.random.PRNGKey(0), seeds))[1][1].mean(-1).max(-1).tolist()
 
 
-def compare(seeds, steps):
+def our_ppo(seeds, steps):
+    import qrover as qr
+
+    return lambda: [
+        qr.train("gymnax:CartPole-v1", method="ppo", seed=x, steps=steps, layer_norm=False).score.mean
+        for x in range(seeds)
+    ]
+
+
+def rejax_ppo(seeds, steps):
+    """With qrover's default sizes: 16 simulators, 512 steps, and 6 epochs of 4 minibatches."""
+    import jax
+    from rejax import PPO
+
+    sizes = {"num_envs": 16, "num_steps": 32, "num_epochs": 6, "num_minibatches": 4, "learning_rate": 0.0007}
+    agent = PPO.create(
+        env="CartPole-v1", total_timesteps=steps, eval_freq=steps // 5, skip_initial_evaluation=True, **sizes
+    )
+    program = jax.jit(jax.vmap(agent.train))
+    return lambda: program(jax.random.split(jax.random.PRNGKey(0), seeds))[1][1].mean(-1).max(-1).tolist()
+
+
+def compare(seeds, steps, method="dqn"):
     found = {
-        name: run_python("-m", __spec__.name, env={"RACER": f"{name} {seeds} {steps}"}).json()
+        name: run_python("-m", __spec__.name, env={"RACER": f"{name} {method} {seeds} {steps}"}).json()
         for name in RACERS
     }
     rows = (
@@ -79,15 +101,21 @@ def compare(seeds, steps):
     print_table([case, "First run, s", "Once compiled, s", "Steps a second", "Ratio", "Mean score"], rows)
 
 
-RACERS = {"qrover": ours, "rejax": rejax}
+RACERS = {"qrover": {"dqn": ours, "ppo": our_ppo}, "rejax": {"dqn": rejax, "ppo": rejax_ppo}}
 
 
 def main():
     if "RACER" not in os.environ:
-        return run_parts({"cpu": lambda: compare(32, 20_000), "gpu": lambda: compare(1_024, 100_000)})
-    name, seeds, steps = os.environ.pop("RACER").split()
+        return run_parts(
+            {
+                "cpu": lambda: compare(32, 20_000),
+                "ppo": lambda: compare(2, 512_000, "ppo"),
+                "gpu": lambda: compare(1_024, 100_000),
+            }
+        )
+    name, method, seeds, steps = os.environ.pop("RACER").split()
     started = time.perf_counter()
-    train = RACERS[name](int(seeds), int(steps))
+    train = RACERS[name][method](int(seeds), int(steps))
     score, first = statistics.mean(train()), time.perf_counter() - started
     return json.dump({"first": first, "again": best_time(train, 1), "score": score}, sys.stdout)
 

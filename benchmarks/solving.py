@@ -100,7 +100,9 @@ def family_rows(name):
             modes = [min(times, key=times.get)]  # the best on the first model serves for the others
             second = times[modes[0]]
             RATIOS.append(min(first, second, CAP) / own)
-            peers = (x if x < np.inf else f"> {most:.3g}" for x, most in ((first, CAP), (second, cap)))
+            peers = (
+                x if x < np.inf else f"stopped at {most:.3g}" for x, most in ((first, CAP), (second, cap))
+            )
             ratio = f"{'> ' * (min(first, second) == np.inf)}{RATIOS[-1]:.1f}"
             yield name, f"{model.P.shape[1]:,}", f"{model.P.nnz:,}", order, own, *peers, ratio
 

@@ -61,8 +61,8 @@ def lander():
         if slow < math.inf:
             return name, listed(times), median, slow / median
         if times is peer:
-            return name, listed(times), f"over {LANDER_PATIENCE}", 1
-        return name, listed(times), median, f"over {LANDER_PATIENCE / median:.1f}"
+            return name, listed(times), f"stopped at {LANDER_PATIENCE}", 1
+        return name, listed(times), median, f"stopped at {LANDER_PATIENCE / median:.1f}"
 
     print_table([LANDER, "Seconds, by seed", "Median", "Sooner than SBX"], map(row, rows, rows.values()))
     print(f"\nThe saved policies average {', '.join(f'{x:.0f}' for x in scores)}.")
@@ -79,7 +79,14 @@ def against_zoo(method, name, patience):
     peers = [peer_times(x, f"{method}-zoo", name, PEER_SEEDS, patience * median) for x in ("sb3", "sbx")]
     ratio = min(map(statistics.median, peers)) / median
     met = f"{sum(score >= THRESHOLDS[name] for score in kept)} of {len(kept)}"
-    row = name, met, min(kept), median, *map(listed, peers), ratio if ratio < math.inf else f"over {patience}"
+    row = (
+        name,
+        met,
+        min(kept),
+        median,
+        *map(listed, peers),
+        ratio if ratio < math.inf else f"stopped at {patience}",
+    )
     print_table(
         [method, "Kept policy solves it", "Lowest", "qrover, median s", "SB3, s", "SBX, s", "Sooner"], [row]
     )

@@ -39,8 +39,13 @@ def test_every_kind_has_a_folder_that_opens_and_makes_a_report():
     records = [result.to_record() for result in results]
     policies = [record.policy for record in records if record.policy is not None]
     assert {record.kind for record in records} == KINDS
-    # A function stores nothing, and no released format has a factored policy or a grid.
-    assert {policy.kind for policy in policies} == set(POLICIES) - {"function", "factored", "grid_table"}
+    # A function stores nothing, and no released format has a factored policy, a grid or a rule.
+    assert {policy.kind for policy in policies} == set(POLICIES) - {
+        "function",
+        "factored",
+        "grid_table",
+        "rule",
+    }
     assert {policy.basis.kind for policy in policies if policy.kind == "linear"} == set(BASES)
     assert all(result.report()._repr_html_() for result in results)
 

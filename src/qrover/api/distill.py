@@ -73,7 +73,8 @@ def distill(
                 raise InputError("a rule for a model is valued exactly. Leave out episodes and vary.")
             rule = _for_model(policy, opened, max_leaves, names, given, tick)
         else:
-            checked = EvaluationSettings.of(given, "distill")
+            if (checked := EvaluationSettings.of(given, "distill")).watch:
+                raise InputError("distill shows no episodes. To watch the rule, save it and use evaluate.")
             rule = _for_simulator(policy, opened, keywords, vary, max_leaves, names, checked, tick)
     recorded = {
         "max_leaves": max_leaves,

@@ -35,7 +35,6 @@ def fit(
     the gain is measured on rows that did not choose the policy. Where those rows are against the changes, the
     default returns past practice. Measurements and many columns get boosted trees, unless `bins` (see
     `Log.binned`) make a table of them. `max_leaves` makes the policy a rule that a person can read.
-    `FitSettings` explains each keyword.
     """
     return fit_log(log, {"discount": discount, **keywords}, bins, callback, progress)
 

@@ -39,7 +39,7 @@ _LOCK = threading.Lock()  # kernels release the GIL; one lock for all keeps a ba
 
 
 class Choice(NamedTuple):
-    """Log the `probability` as the propensity, and the log can later evaluate any other policy."""
+    """An arm, and the probability with which it was drawn. Log that as the propensity."""
 
     arm: Label
     probability: float
@@ -83,6 +83,7 @@ class Bandit(Result):
             self._start_from(init)
 
     def choose(self, context: object = None) -> Choice:
+        """An arm, and the probability with which it was drawn."""
         cells = self._cells(context)
         with _LOCK:
             draw = self._rng.random()

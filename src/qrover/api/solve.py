@@ -54,7 +54,7 @@ class MethodKeywords(SolverKeywords, total=False):
 
 @dataclass(frozen=True, eq=False)
 class Sweep:
-    """What a callback finds in `Progress.current`. It is the callback's to keep."""
+    """One sweep of a solver, as a callback finds it in `Progress.current`. It is the callback's to keep."""
 
     number: int
     values: Floats

@@ -31,7 +31,7 @@ class NotConverged(QroverError):
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C during training. `partial` holds the run as far as it got, not yet scored."""
+    """Ctrl-C during training or a sweep. `partial` holds the run as far as it got, not yet scored."""
 
     def __init__(self, message: str, partial: object = None) -> None:
         super().__init__(message)

@@ -92,8 +92,8 @@ class Log:
         The table has a row for each decision, and each keyword names the column for a role. `terminal` lists
         the states that end an episode, or is "dead-ends" or "none". An episode that is not marked as ended
         was cut off. `ignore` lists the columns that are consequences of the action, and not causes of it. The
-        `options` are the other fields of `LogSettings`. `reward=False` reads a log that has none, for
-        `fit_reward` or as demonstrations.
+        `options` are the other flags for a log in `qrover fit --help`. `reward=False` reads a log that has
+        none, for `fit_reward` or as demonstrations.
         """
         from qrover.logs.reading import parse_log
 

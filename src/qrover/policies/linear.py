@@ -302,7 +302,9 @@ BASES: dict[str, type[Basis]] = {
 
 
 class LinearPolicy(ScoringPolicy):
-    """`q_values` are Q-values after `linear_q`; after `cross_entropy` they only rank the actions.
+    """A policy that scores each action by a weighted sum of its features.
+
+    `q_values` are Q-values after `linear_q`; after `cross_entropy` they only rank the actions.
 
     Where rewards were learned less an offset, `baseline` gives back what that adds to every Q-value of a
     state: weights on the features of its best action, and a constant.

@@ -10,7 +10,7 @@ from typing import Self
 
 import numpy as np
 
-from qrover.core.arrays import Array
+from qrover.core.arrays import Array, Arrays
 from qrover.core.serialization import JsonObject
 from qrover.policies.encodings import Codes
 from qrover.policies.spaces import Box, Space
@@ -171,6 +171,12 @@ class Network:
                 x = x * (NORM_EPSILON + (x * x).sum(-1, keepdims=True) / x.shape[-1]) ** -0.5
             x = xp.maximum(x, 0.0)
         return x
+
+    def shifted(self, weights: Arrays, amount: float) -> Arrays:
+        """The weights with which every output is greater by this amount."""
+        bias = weights[name := self._dense[-1][1]].copy()
+        bias[self.outputs * self.dueling : self.outputs + self.dueling] += amount
+        return weights | {name: bias}
 
     def from_hidden(self, weights: Mapping[str, Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
         weight, bias = self._dense[-1]

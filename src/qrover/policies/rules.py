@@ -199,6 +199,7 @@ class RulePolicy(MeasuredPolicy):
         return sorted((x for x in clauses if x.leaf != usual), key=lambda x: x.leaf), usual
 
     def sentences(self) -> list[str]:
+        """The rule in words, with a line for each clause."""
         clauses, usual = self.clauses()
         lines = [
             f"{self.leaf_text(leaf)} if {' and '.join(map(self._condition_text, asked, asked.values()))}"

@@ -142,13 +142,17 @@ class TablePolicy(Policy):
 
     def to_frame(self) -> "pl.DataFrame":
         """A row for each state: `state` (or its own columns), `action` (null if terminal) and `value`."""
-        import polars as pl
-
         action, live = np.full(len(self.states), -1), self.chosen >= 0
         action[live] = self.action[self.chosen[live]]
-        actions = self.actions.to_columns("action", action, taken=["state", "value"])
-        states = self.states.to_columns("state", taken=[*actions, "value"])
-        return pl.DataFrame({**states, **actions, "value": self.state_values()})
+        return self.frame_of(None, action, self.state_values())
+
+    def frame_of(self, states: Indices | None, actions: Indices, values: Floats) -> "pl.DataFrame":
+        """The columns of `to_frame`, for any positions of states and actions."""
+        import polars as pl
+
+        action_columns = self.actions.to_columns("action", actions, taken=["state", "value"])
+        state_columns = self.states.to_columns("state", states, taken=[*action_columns, "value"])
+        return pl.DataFrame({**state_columns, **action_columns, "value": values})
 
     def to_stored(self) -> StoredPolicy:
         spec: JsonObject = {"cost": self.cost}

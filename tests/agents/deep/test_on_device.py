@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 import qrover as qr
 from jax_probes import Params, State, Stay
@@ -100,3 +101,23 @@ def test_the_compiled_loop_takes_a_constant_out_of_the_rewards():
     run = qr.train(Offset(), steps=3_072, episodes=2, **SETTINGS)
     assert run.policy.q_values([1]) - 4e4 == pytest.approx([3, 4], abs=0.1)
     assert run.score.repeated
+
+
+def test_compiled_ppo_learns_to_stay_and_resumes(tmp_path, monkeypatch):
+    monkeypatch.delattr(JaxEnv, "step")  # nothing may step it from Python
+    problem = STAY, Params(max_steps_in_episode=4)
+    run = qr.train(problem, method="ppo", discount=0.9, steps=12_288, out=tmp_path)
+    assert run.policy([1]) == 0  # a time limit is no ending, so to stay is worth 10
+    assert (run.score.mean, run.history["episodes"][-1] > 3_000) == (4, True)
+    assert qr.train(problem, steps=13_312, out=tmp_path, resume=True).policy([1]) == 0
+
+
+def test_compiled_ppo_finds_a_continuous_action_in_its_own_units():
+    class Aim(Stay):
+        def step_env(self, key, state, action, params):
+            return jnp.ones(1), State(1, True), -((action[0] - 130) ** 2), True, {}
+
+        def action_space(self, params):
+            return spaces.Box(100, 200, (1,))
+
+    assert qr.train(Aim(), method="ppo", steps=30_000).policy([1])[0] == pytest.approx(130, abs=4)

@@ -42,6 +42,7 @@ from qrover.rl.exploration import epsilon_greedy, exponential_schedule, greedy, 
 from qrover.rl.losses import double_dqn_target, dqn_loss, dqn_target, large_margin_loss, of_action
 from qrover.training.learner import greedy_value
 
+FEWEST_CALIBRATING, CLEAR_ERROR = 100, 4.0  # transitions, and standard errors of their mean TD error
 MARGIN = 0.1  # by which a demonstrated action should lead, in the network's units
 
 PRESETS: dict[str, dict[str, object]] = {
@@ -234,19 +235,35 @@ class DQNUpdate:
         )
 
 
-def q_offset_correction(
-    network: Network, weights: Arrays, scaling: Array | None, offset: float, replay: Arrays
-) -> list[float]:
-    """What the rewards' offset adds to the network's Q-values, from some columns of replay."""
-    if not offset:
-        return []
-    count = len(replay["discount"])
+def calibrated(
+    policy: QNetworkPolicy, scaling: Array | None, offset: float, replay: Arrays
+) -> QNetworkPolicy:
+    """The policy with values that fit some columns of replay. It takes the same actions.
+
+    Adam's steps keep their size, so the Q-values never stop jittering. The maximum in the target turns that
+    into a bias, which adds up over the horizon (Thrun and Schwartz, 1993). The mean TD error shows it,
+    and it is taken out as far as that is more than noise. The rewards' `offset` is put back.
+    """
+    if not (count := len(replay["discount"])):
+        return policy
     rows = np.random.default_rng(0).choice(count, min(count, CORRECTION_ROWS), replace=False)
+    network, weights, discount = policy.network, policy.weights, replay["discount"][rows].astype(float)
     hidden, next_hidden = (
         network.last_hidden(weights, standardise(replay[name][rows], scaling))
         for name in ("observation", "next_observation")
     )
-    return offset_correction(offset, hidden, next_hidden, replay["discount"][rows])
+    q, next_q = (network.from_hidden(weights, x)[0] for x in (hidden, next_hidden))
+    mask = replay["next_mask"][rows] if replay.get("next_mask", np.empty(0)).size else None
+    taken = of_action(q, replay["action"][rows].ravel().astype(int))
+    errors, ending = (
+        dqn_target(replay["reward"][rows] / policy.unit, discount, next_q, mask) - taken,
+        1 - discount,
+    )
+    if len(errors) >= FEWEST_CALIBRATING and ending.any() and (mean := errors.mean()):
+        shrinkage = max(1 - CLEAR_ERROR**2 * errors.var() / len(errors) / mean**2, 0)
+        weights = network.shifted(weights, shrinkage * mean / ending.mean())
+    baseline = offset_correction(offset, hidden, next_hidden, discount) if offset else []
+    return dataclasses.replace(policy, weights=weights, baseline=baseline)
 
 
 class DQN(OffPolicyLearner[DQNParameters]):
@@ -310,10 +327,8 @@ class DQN(OffPolicyLearner[DQNParameters]):
             scaling=self.scaler.for_policy(self.scaling),
             memory=self.memory,
             unit=self.reward_scale,
-            baseline=q_offset_correction(
-                self.network, weights, self.scaling, self.offset.value, self.replay.state()
-            ),
         )
+        policy = calibrated(policy, self.scaling, self.offset.value, self.replay.state())
         if simulator.mdp is None:
             return policy
         return tabulate(simulator.mdp, lambda states, _: policy.scores(policy.observations.encode(states)))

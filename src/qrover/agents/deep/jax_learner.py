@@ -8,7 +8,7 @@ from typing import TypeVar
 import jax
 import numpy as np
 
-from qrover.agents.deep.dqn import DQNParameters, DQNSettings, DQNUpdate, q_offset_correction
+from qrover.agents.deep.dqn import DQNParameters, DQNSettings, DQNUpdate, calibrated
 from qrover.agents.deep.jax_dqn import CompiledDQN, TrainState
 from qrover.agents.deep.jax_simulator import (
     EPISODES_A_CALL,
@@ -21,8 +21,8 @@ from qrover.agents.deep.jax_simulator import (
     keys_of,
 )
 from qrover.agents.deep.optimisation import from_named_arrays, jitted, load_jax, named_arrays
-from qrover.agents.deep.scaling import reward_scale
-from qrover.core.arrays import Arrays
+from qrover.agents.deep.scaling import CORRECTION_ROWS, reward_scale
+from qrover.core.arrays import Array, Arrays
 from qrover.core.concurrency import uninterrupted
 from qrover.core.errors import QroverError
 from qrover.core.seeds import derive_seed, random_stream
@@ -35,6 +35,7 @@ from qrover.training.learner import Learner
 T = TypeVar("T")
 
 UPDATES_AN_ADVANCE = 512
+CALIBRATING_ROWS = 200_000  # of all seeds together
 SNAPSHOTS, HISTORY_ROWS = 5, 100  # that are kept of seeds that learn together
 
 
@@ -78,7 +79,13 @@ class MultiSeedDQN:
         states, simulator = self.states, self.simulator
         offsets = jax.device_get(states.offset).offset(self.settings.discount).tolist()
         arrays = map(np.array, (states.average, states.observation_moments, states.reward_moments))
-        policies = []
+        # Only a sample of replay leaves the device, and less of each where there are many seeds.
+        most, filled = (
+            min(CORRECTION_ROWS, CALIBRATING_ROWS // len(self.seeds)),
+            min(self.steps, self.program.capacity),
+        )
+        rows = np.random.default_rng(0).integers(max(filled, 1), size=most * bool(filled))
+        policies, replay = [], np.asarray(states.replay[:, rows])
         for place, (average, observed, rewarded) in enumerate(zip(*arrays, strict=True)):
             weights, scaling, offset = (
                 self.network.unflatten(average),
@@ -86,15 +93,10 @@ class MultiSeedDQN:
                 offsets[place],
             )
             unit = float(reward_scale(rewarded, np, offset)) if self.settings.scale_rewards else 1.0
-            baseline = (
-                q_offset_correction(self.network, weights, scaling, offset, self._replay(place))
-                if offset
-                else []
+            policy = QNetworkPolicy(
+                simulator.observations, simulator.actions, self.network, weights, scaling, unit=unit
             )
-            spaces = simulator.observations, simulator.actions
-            policies.append(
-                QNetworkPolicy(*spaces, self.network, weights, scaling, unit=unit, baseline=baseline)
-            )
+            policies.append(calibrated(policy, scaling, offset, self._columns(replay[place], offset)))
         return policies
 
     def play(self, policies: Sequence[Policy], seeds: Sequence[int], first: int) -> list[Episodes]:
@@ -119,10 +121,9 @@ class MultiSeedDQN:
         }
         return [dict(zip(columns, row, strict=True)) for row in np.transpose([*columns.values()]).tolist()]
 
-    def _replay(self, place: int) -> Arrays:
-        rows = np.asarray(self.states.replay[place])[: self.steps]
+    def _columns(self, rows: Array, offset: float) -> Arrays:
         columns = {name: rows[:, part] for name, part in self.program.columns.items()}
-        return columns | {"discount": columns["discount"][:, 0]}
+        return columns | {"discount": columns["discount"][:, 0], "reward": columns["reward"][:, 0] - offset}
 
     def _call(self, method: Callable[..., T], *arguments: object) -> T:
         return call_program(self.simulator, method, self.program, *arguments)

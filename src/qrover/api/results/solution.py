@@ -87,9 +87,11 @@ class Solution(Result):
         return self.find_time_shares()
 
     def time_share(self, state: Label) -> float:
+        """The long-run share of time in one state."""
         return float(self.time_shares[self.states.index(state, "state")])
 
     def value(self, state: Label, step: int = 0) -> float:
+        """The value of one state."""
         values = self.arrays["stage_values"][step] if self._differs_at(step) else self.policy.value
         assert values is not None
         return signed(self.states.interpolate(values, state, "state"), self.policy.cost)
@@ -181,11 +183,24 @@ class Solution(Result):
         if "stage_values" not in self.arrays:
             bias = {"bias": self.bias} if self.settings.average else {}
             return _policy_frame(self.policy, bias, self.measure_values)
-        frames = [_policy_frame(self.policy_at(step)) for step in range(len(self.arrays["stage_values"]))]
-        name = _unused_name("step", frames[0])
-        return pl.concat(
-            frame.select(pl.lit(step).alias(name), pl.all()) for step, frame in enumerate(frames)
-        )
+        policy, (steps, states) = self.policy, self.arrays["stage_values"].shape
+        if len(self.arrays.get("random/row", ())):
+            frames = [_policy_frame(self.policy_at(step)) for step in range(steps)]
+            frame, step = pl.concat(frames), np.arange(steps).repeat(list(map(len, frames)))
+        else:
+            rows = (policy.state_start[:-1] + self.arrays["stage_choices"]).ravel()
+            actions = np.append(policy.action, -1)[np.where(np.tile(policy.chosen >= 0, steps), rows, -1)]
+            values = signed(self.arrays["stage_values"].ravel(), policy.cost)
+            frame, step = (
+                policy.frame_of(np.tile(np.arange(states), steps), actions, values),
+                np.arange(steps).repeat(states),
+            )
+            frame = (
+                frame.with_columns(pl.lit(1.0).alias(_unused_name("probability", frame)))
+                if self.constraints
+                else frame
+            )
+        return frame.insert_column(0, pl.Series(_unused_name("step", frame), step, pl.Int32))
 
     def tables(self) -> dict[str, "pl.DataFrame"]:
         import polars as pl
@@ -339,6 +354,7 @@ class PolicyValues:
     measure_values: Arrays = field(default_factory=dict)  # from each state
 
     def value(self, state: Label) -> float:
+        """The value of one state."""
         return self.states.interpolate(self.values, state, "state")
 
     def __repr__(self) -> str:
