@@ -18,7 +18,7 @@ import qrover as qr
 from benchmarks.harness import print_table, run_parts, run_python
 from benchmarks.training import LANDER
 
-SLIPS, SEEDS = 0.1, range(3000, 3010)
+ERROR_RATE, SEEDS = 0.1, range(4000, 4010)
 TRUE_RETURN = {
     LANDER: (600, 200),
     "CartPole-v1": (150, 475),
@@ -31,7 +31,7 @@ def scripted_judge(worth, seed):
 
     def judge(first, second):
         values = worth(first), worth(second)
-        return None if values[0] == values[1] else int(values[1] > values[0]) ^ (rng.random() < SLIPS)
+        return None if values[0] == values[1] else int(values[1] > values[0]) ^ (rng.random() < ERROR_RATE)
 
     return judge
 

@@ -62,7 +62,7 @@ def lander():
             return name, listed(times), median, slow / median
         if times is peer:
             return name, listed(times), f"stopped at {LANDER_PATIENCE}", 1
-        return name, listed(times), median, f"stopped at {LANDER_PATIENCE / median:.1f}"
+        return name, listed(times), median, f"SBX was stopped at {LANDER_PATIENCE / median:.1f}"
 
     print_table([LANDER, "Seconds, by seed", "Median", "Sooner than SBX"], map(row, rows, rows.values()))
     print(f"\nThe saved policies average {', '.join(f'{x:.0f}' for x in scores)}.")
@@ -85,7 +85,7 @@ def against_zoo(method, name, patience):
         min(kept),
         median,
         *map(listed, peers),
-        ratio if ratio < math.inf else f"stopped at {patience}",
+        ratio if ratio < math.inf else f"both were stopped at {patience}",
     )
     print_table(
         [method, "Kept policy solves it", "Lowest", "qrover, median s", "SB3, s", "SBX, s", "Sooner"], [row]

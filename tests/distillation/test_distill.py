@@ -143,3 +143,21 @@ def test_the_commands_go_from_a_model_or_a_log_to_sql(tmp_path, monkeypatch, cap
     assert main(["evaluate", "rule", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["mean"] == pytest.approx(qr.load("full").mean)
     assert main(["export", "full", "full.sql"]) == main(["distill", "fitted"]) == 2
+
+
+def test_a_rule_keeps_the_problem_of_its_run(tmp_path, monkeypatch, capsys):
+    def mean(command):
+        capsys.readouterr()
+        assert main([*shlex.split(command), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)["mean"]
+
+    monkeypatch.chdir(tmp_path)
+    for command in [
+        "solve inventory --set demand=3 --discount 0.95 --out stock",
+        "distill stock --env-kwargs holding_cost=1 --out stock_rule",
+        "train CartPole-v1 --method ppo --steps 512 --max-episode-steps 5 --episodes 2 --out pole",
+        "distill pole --max-leaves 2 --episodes 2 --out pole_rule",
+    ]:
+        assert main([*shlex.split(command), "--quiet"]) == 0
+    assert mean("evaluate stock_rule") == pytest.approx(qr.load("stock_rule").score.mean)
+    assert mean("evaluate pole") == mean("evaluate pole_rule") == 5

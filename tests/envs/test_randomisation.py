@@ -114,3 +114,21 @@ def test_a_range_is_refused_or_lies_between_its_ends(text, usual):
     with contextlib.suppress(qr.InputError):
         spread = ValueRange.of("x", text, usual)
         assert [spread.at(0), spread.at(1)] == [float(end) for end in text.split(":")]
+
+
+def test_a_mask_for_each_option_holds_under_a_delay_and_a_varied_keyword():
+    class Dials(Breeze):
+        action_space, turn = spaces.MultiDiscrete([10] * 9), 0
+
+        def action_masks(self):
+            return np.tile(np.arange(10) == self.turn % 10, 9)
+
+        def step(self, action):
+            assert (action == self.turn % 10).all()
+            self.turn += 1
+            return self.shown, 1.0, self.turn % 3 == 0, False, {}
+
+    simulator = Simulator(Dials, vary={"action_delay": 1, "wind": "0:1"})
+    envs = simulator.vector_env("training", 1)
+    envs.reset(0)
+    assert [envs.step([np.full(9, turn)])[0].reward for turn in range(3)] == [1, 1, 1]

@@ -12,7 +12,7 @@ from probes import fork
 from qrover.envs.inspection import translate
 from qrover.policies.linear import FunctionBasis, ObservationBasis, OfferedBasis, TileCoding
 from qrover.policies.network import Image, Network
-from qrover.policies.neural import ActorPolicy, ContinuousPolicy, QNetworkPolicy
+from qrover.policies.neural import ActorPolicy, FactoredPolicy, QNetworkPolicy
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
@@ -112,7 +112,7 @@ def test_an_actor_gives_the_simulators_own_actions(exported, actions):
 
 def test_continuous_actions_are_scaled_and_clipped(exported):
     actions = spaces.Box(np.float32([[0, -5, -np.inf]]), np.float32([[1, 20, np.inf]]))
-    policy, states = network_policy(ContinuousPolicy, MIXED, actions), samples(MIXED)
+    policy, states = network_policy(FactoredPolicy, MIXED, actions), samples(MIXED)
     found, expected = (
         answers(exported(policy), columns("observation", states))["action"],
         policy.batch(states),

@@ -67,7 +67,7 @@ def test_every_kind_of_policy_acts_the_same_with_numpy_alone(tmp_path):
         imports = [x for x in ast.walk(tree) if isinstance(x, ast.Import | ast.ImportFrom)]
         imported = {getattr(x, "module", x.names[0].name).partition(".")[0] for x in imports}
         assert imported - sys.stdlib_module_names == {"numpy"}, name
-    assert POLICIES.keys() - {policy.kind for policy in policies.values()} <= {"function", "factored"}
+    assert POLICIES.keys() - {policy.kind for policy in policies.values()} <= {"function", "continuous"}
     (tmp_path / "cases.pickle").write_bytes(pickle.dumps(cases))
     subprocess.run([sys.executable, "-c", ALONE], cwd=tmp_path, check=True, timeout=120)
 

@@ -75,6 +75,7 @@ def test_a_recorded_log_is_numbered_and_its_own_rewards_play_no_part():
     [
         ({"first": np.append(A[:-1], "shift x")}, "row 399: first is 'shift x', which is no episode"),
         ({"preferred": np.append(BETTER[:-1], 7)}, "row 399: preferred is 7"),
+        ({"preferred": [1] * 400}, "from 0 or from 1"),
         ({"preferred": ["tie"] * 400}, "at least 10 choices"),
     ],
 )

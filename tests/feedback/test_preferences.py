@@ -175,7 +175,7 @@ def test_the_fit_finds_the_judges_slips_and_a_return_is_the_sum_of_its_rewards()
     worth = np.array([-abs(x.states[1:, 1]).sum() + x.actions.sum() - 2 * x.terminated for x in clips])
     choices = (worth[1::2] > worth[::2]) ^ (rng.random(600) < 0.2)
     ensemble = fit_ensemble(list(map(Answer, clips[::2], clips[1::2], choices)), inputs, rng)
-    assert ensemble.slips == pytest.approx(0.2, abs=0.08)
+    assert ensemble.error_rate == pytest.approx(0.2, abs=0.08)
     assert np.corrcoef(ensemble.model.returns(clips), worth)[0, 1] > 0.93
     states, actions, _ = clips[0]
     by_step = ensemble.model.of_rows(states[:-1], actions, states[1:], np.arange(5) == 4)

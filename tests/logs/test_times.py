@@ -94,3 +94,42 @@ def test_short_years_give_the_right_order_or_a_refusal(start, steps, spelling, n
         assert "date_format" in str(error)  # noqa: PT017
     else:
         assert [days[row] for row in found] == sorted(days)
+
+
+def log_of(times):
+    rows = len(times)
+    return qr.Log.read(
+        {
+            "episode": [1] * rows,
+            "time": times,
+            "state": range(rows),
+            "action": [0] * rows,
+            "reward": [0] * rows,
+        }
+    )
+
+
+@pytest.mark.parametrize(
+    ("times", "skipped"),
+    [
+        ([100 * year + month for year in (2024, 2025) for month in range(1, 13)], slice(9, 12)),
+        ([20240000 + 100 * month + day for month in (7, 8) for day in range(1, 32)], slice(10, 31)),
+        (list(range(10_100, 10_230)), slice(50, 101)),
+        ([f"{year}Q{quarter}" for year in range(2020, 2025) for quarter in range(1, 5)], slice(5, 7)),
+        (
+            [f"{year}-W{week:02}" for year in (2020, 2021, 2022) for week in range(1, 53 + (year == 2020))],
+            slice(5, 7),
+        ),
+        (pl.date_range(dt.date(2024, 2, 1), dt.date(2024, 4, 1), eager=True).to_list(), slice(40, 47)),
+    ],
+)
+def test_a_new_year_is_no_gap_but_a_skipped_period_is(times, skipped):
+    assert f" {len(times) - 1} transitions" in repr(log_of(times))
+    left = times[: skipped.start] + times[skipped.stop :]
+    assert f" {len(left) - 2} transitions" in repr(log_of(left))
+
+
+@pytest.mark.parametrize("dtype", [pl.Date, pl.Datetime("ms"), pl.Datetime("ns"), pl.String])
+def test_the_period_does_not_depend_on_the_type_of_the_dates(dtype):
+    months = pl.date_range(dt.date(2023, 1, 1), dt.date(2024, 12, 1), "1mo", eager=True)
+    assert log_of(months.cast(dtype)).period == "month"

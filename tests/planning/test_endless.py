@@ -63,7 +63,7 @@ def test_a_gain_or_a_swing_that_the_start_cannot_reach():
     solution = qr.solve(build(table, start="a"), 1)
     assert solution.values == pytest.approx([2, math.inf, math.nan, math.nan], nan_ok=True)
     assert solution.policy("mint") == "go"
-    assert "earns 2 from the start. 3 states, such as 'mint', have no finite value" in str(solution)
+    assert "earns 2 from the start.\n3 states, such as 'mint', have no finite value" in str(solution)
 
 
 def test_a_solution_with_a_trap_is_saved(tmp_path):

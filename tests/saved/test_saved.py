@@ -39,10 +39,10 @@ def test_every_kind_has_a_folder_that_opens_and_makes_a_report():
     records = [result.to_record() for result in results]
     policies = [record.policy for record in records if record.policy is not None]
     assert {record.kind for record in records} == KINDS
-    # A function stores nothing, and no released format has a factored policy, a grid or a rule.
+    # A function stores nothing, and no released format has a grid or a rule.
     assert {policy.kind for policy in policies} == set(POLICIES) - {
         "function",
-        "factored",
+        "continuous",
         "grid_table",
         "rule",
     }

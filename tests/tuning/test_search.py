@@ -39,7 +39,7 @@ def test_without_pruning_every_trial_has_every_seed():
     result = search(prune=False, trials=6, seeds=2, fresh_seeds=0)
     assert [each.score.count for each in result.ranking] == [2] * 6
     assert result.score is None
-    assert "flattered" in str(result)
+    assert "selection bias" in str(result)
 
 
 def test_a_search_is_the_same_after_a_break_and_with_workers(searched, tmp_path):

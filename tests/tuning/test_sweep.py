@@ -223,5 +223,5 @@ def test_a_model_at_one_discount_is_judged_by_its_value_and_not_its_plain_return
     keywords = {"grid": {"steps": [1, 500]}, "bonus": 9, "seeds": 4, "workers": 0}
     result = qr.sweep(model, discount=0.5, **keywords)
     assert (result.ranking[-1].settings["steps"], result.score.mean) == (1, 3)
-    assert "exact value" in result.to_record().answer
+    assert "judged by its value" in result.to_record().answer
     assert qr.sweep(model, discount=1, **keywords).score.mean == 4

@@ -20,7 +20,7 @@ from qrover.policies.base import Policy
 from qrover.policies.spaces import Action, Observation
 from qrover.training.learner import Learner
 
-STEPS_AN_ADVANCE = 100
+STEPS_PER_ADVANCE = 100
 
 
 class TrainableAgent(Protocol):
@@ -65,7 +65,7 @@ class CustomLearner(Learner):
     def advance(self, until: int) -> None:
         if self.rollout.needs_reset:
             self.rollout.reset(derive_seed(self.seed, "training", self.steps))
-        for _, transition in self.rollout.transitions(self._act, min(STEPS_AN_ADVANCE, until - self.steps)):
+        for _, transition in self.rollout.transitions(self._act, min(STEPS_PER_ADVANCE, until - self.steps)):
             self.steps += 1
             reported = self.agent.learn(transition)
             for name, value in reported.items() if isinstance(reported, Mapping) else ():

@@ -1,6 +1,6 @@
 """The part that all rewards have in common, where it changes no decision.
 
-A constant in each reward adds its share for every step that is left. That sways no choice if episodes never
+A constant in each reward adds its share for every step that is left. That changes no choice if episodes never
 end by themselves, or all end at the same step; but it buries the differences between actions in values far
 larger than they are. So learners subtract it for as long as all episodes so far are of that kind, and add it
 back to the values that they report.
@@ -17,7 +17,7 @@ from qrover.rl import Tensor
 
 SAMPLE = 100  # rewards, after which the offset is fixed, if they have varied
 # In standard deviations of the rewards:
-HARMLESS = 2.0  # a smaller offset is left as it is
+LEAST_OFFSET = 2.0  # a smaller offset is left as it is
 OPTIMISM = 10.0  # until an episode terminates, rewards stay this negative, so that new states attract
 
 
@@ -53,7 +53,9 @@ class OffsetStatistics(NamedTuple):
         """Without discount, a constant has no finite sum over an episode that never ends."""
         mean, spread = self.moments(xp)
         kept = OPTIMISM * spread * ((mean < 0) & xp.isinf(self.ending))
-        applies = self.fixed(xp) & (self.survival < self.ending) & (xp.abs(mean) > kept + HARMLESS * spread)
+        applies = (
+            self.fixed(xp) & (self.survival < self.ending) & (xp.abs(mean) > kept + LEAST_OFFSET * spread)
+        )
         return xp.where(applies & ((discount < 1) | xp.isfinite(self.ending)), mean + kept, 0.0)
 
 

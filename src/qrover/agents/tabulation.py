@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from qrover.core.arrays import Flags, Floats, Indices
+from qrover.core.arrays import Flags, Floats, Indices, rows_of_states
 from qrover.mdp.model import MDP
 from qrover.policies.table import TablePolicy, best_rows
 
-STATES_A_BLOCK = 256
+STATES_PER_BLOCK = 256
 
 
 def tabulate(
@@ -28,12 +28,11 @@ def tabulate(
     start, action = mdp.dynamics.state_start, mdp.dynamics.action
     sizes = mdp.dynamics.action_counts()
     acting, by_block = np.flatnonzero(sizes), []
-    blocks = np.array_split(acting, len(acting) // STATES_A_BLOCK + 1)
+    blocks = np.array_split(acting, len(acting) // STATES_PER_BLOCK + 1)
     for block in blocks:
         allowed = np.zeros((len(block), len(mdp.actions)), bool)
-        allowed[
-            np.arange(len(block)).repeat(sizes[block]), action[start[block[0]] : start[block[-1] + 1]]
-        ] = True
+        rows, _, owner = rows_of_states(start, block)
+        allowed[owner, action[rows]] = True
         by_block.append(scores(block, allowed)[allowed])
     by_row = np.concatenate(by_block, dtype=float)
     chosen, chances = best_rows(start, by_row), None

@@ -1,7 +1,6 @@
 """`distill`: from any policy to a rule that a person can read."""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from qrover.api.evaluate_run import CRITERION, problem_of_run
+from qrover.api.evaluate_run import CRITERION, problem_of_run, recorded_episode_limit
 from qrover.api.load import load
 from qrover.api.problem import Problem, name_of, resolve
 from qrover.api.results.rule import Rule
@@ -18,7 +17,7 @@ from qrover.core.arrays import Floats
 from qrover.core.errors import InputError
 from qrover.core.estimate import Estimate
 from qrover.core.objective import criterion_text, signed
-from qrover.core.progress import Callback, Progress, progress_reporter
+from qrover.core.progress import Callback, progress_reporter, step_counter
 from qrover.core.seeds import derive_seed
 from qrover.core.serialization import jsonable
 from qrover.distillation.settings import USUAL_LEAVES, DistillSettings
@@ -62,12 +61,8 @@ def distill(
     DistillSettings(max_leaves=max_leaves)
     given: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
     opened, keywords = resolve(problem, env_kwargs)
-    steps = itertools.count(1)
     with progress_reporter(callback, progress) as notify:
-
-        def tick() -> None:
-            notify(Progress("distilling", next(steps)))
-
+        tick = step_counter(notify, "distilling")
         if isinstance(opened, MDP):
             if vary or "episodes" in given:
                 raise InputError("a rule for a model is valued exactly. Leave out episodes and vary.")
@@ -105,11 +100,14 @@ def distill_run(
     opened, remaining = (open_model(name, **keywords), None) if solved_again else resolve(name, keywords)
     if isinstance(opened, MDP) and not settings.keys() & CRITERION:
         settings |= {x: y for x in CRITERION if (y := record.settings.get(x)) is not None and y is not False}
+    if not (problem or isinstance(opened, MDP)):
+        settings = recorded_episode_limit(record) | settings
     rule = distill(result, opened, env_kwargs=remaining, **settings)
-    recorded = {x: y for x, y in rule.settings.items() if x != "env_kwargs"} | (
-        {"env_kwargs": env_kwargs} if env_kwargs else {}
-    )
-    return replace(rule, settings=recorded, invocation=replace(rule.invocation, named=problem, folder=folder))
+    recorded = {x: y for x, y in rule.settings.items() if x != "env_kwargs"}
+    if env_kwargs or remaining:
+        recorded["env_kwargs"] = jsonable(keywords)
+    named = problem or (None if isinstance(opened, MDP) else name)
+    return replace(rule, settings=recorded, invocation=replace(rule.invocation, named=named, folder=folder))
 
 
 def _for_model(
@@ -122,7 +120,7 @@ def _for_model(
 ) -> Rule:
     from qrover.api.evaluate_policy import evaluate_policy
     from qrover.api.solve import check_model, table_policy
-    from qrover.distillation.model import ModelDistiller, Valued, best_by_leaves, shortest_of_the_best
+    from qrover.distillation.model import ModelDistiller, PolicyValue, best_by_leaves, shortest_of_the_best
     from qrover.planning.given import row_chances
     from qrover.planning.semi_markov import discrete_time_model
 
@@ -151,12 +149,12 @@ def _for_model(
         table = table_policy(mdp, chances, dynamics.first_rows(), np.zeros(len(acting)), chances)
         return evaluate_policy(mdp, table, **given)
 
-    def valued(exact: "PolicyValues") -> Valued:
+    def valued(exact: "PolicyValues") -> PolicyValue:
         with np.errstate(invalid="ignore"):
             mean = float(exact.values[acting].mean()) if exact.mean is None else exact.mean
-        return Valued(signed(mean, mdp.cost), exact.error_bound, sum(_excesses(exact, limits).values()))
+        return PolicyValue(signed(mean, mdp.cost), exact.error_bound, sum(_excesses(exact, limits).values()))
 
-    def estimate(found: Valued) -> Estimate:
+    def estimate(found: PolicyValue) -> Estimate:
         mean = signed(found.value, mdp.cost)
         return Estimate(mean, mean - found.error_bound, mean + found.error_bound, count=0)
 

@@ -66,9 +66,8 @@ def evaluate(
         policy = policy if isinstance(policy, Solution) and "horizon" in given else policy_of(policy)
         return evaluate_policy(problem, policy, callback=callback, progress=progress, **given)
     # A network knows a model as its simulator shows it, by the positions of states and actions.
-    sampled = isinstance(problem, MDP) and not (
-        vary or given.get("watch") or isinstance(policy, ScoringPolicy)
-    )
+    by_position = not isinstance(policy, Solution) and isinstance(policy_of(policy), ScoringPolicy)
+    sampled = isinstance(problem, MDP) and not (vary or given.get("watch") or by_position)
     horizon = _horizon(given, problem) if sampled and isinstance(problem, MDP) else None
     checked = EvaluationSettings.of(given, "evaluate")
     with progress_reporter(callback, progress) as notify:

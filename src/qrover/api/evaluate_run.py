@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from qrover.api.evaluate import evaluate
 from qrover.api.load import load
-from qrover.api.problem import resolve
+from qrover.api.problem import imports_module, resolve
 from qrover.core.errors import InputError
 from qrover.core.serialization import JsonObject
 from qrover.logs.log import Log
@@ -67,6 +67,8 @@ def evaluate_run(
     finite = isinstance(opened, MDP) and record.settings.get("horizon")  # its episodes end there too
     if (exact or finite) and not settings.keys() & CRITERION:
         settings |= {x: record.settings[x] for x in CRITERION if record.settings.get(x) is not None}
+    if not (problem or exact):
+        settings = recorded_episode_limit(record) | settings
     value = evaluate(policy, opened, env_kwargs=remaining, vary=vary, progress=progress, **settings)
     return RunEvaluation(name, value)
 
@@ -92,9 +94,14 @@ def recorded_problem(record: Record, folder: str) -> str:
             f"{folder} is of a problem that was made in Python ({record.problem}). "
             "Name one on the command line."
         )
-    if ":" in name and not Path(name).is_file():
+    if imports_module(name):
         raise InputError(f"{folder} is of {name}, which imports a module. Name it on the command line.")
     return name
+
+
+def recorded_episode_limit(record: Record) -> JsonObject:
+    limit = record.settings.get("max_episode_steps")
+    return {"max_episode_steps": limit} if limit else {}
 
 
 def _is_log(record: Record, problem: str | None, given: JsonObject) -> bool:

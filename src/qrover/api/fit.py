@@ -1,7 +1,6 @@
 """`fit`: a better policy from a log, and how much better it is."""
 
 import functools
-import itertools
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Unpack
@@ -10,7 +9,7 @@ import numpy as np
 
 from qrover.api.results.fit import Fit, RuleSource, SingleAction
 from qrover.core.labels import Labels
-from qrover.core.progress import Callback, Progress, progress_reporter
+from qrover.core.progress import Callback, progress_reporter, step_counter
 from qrover.core.serialization import JsonObject, json_label
 from qrover.logs.log import BinsWanted, Log, check_log
 from qrover.offline.cross_fitting import ActionSummary
@@ -52,9 +51,8 @@ def fit_log(
     settings = FitSettings.of(given, "fit")
     log = check_log(log, "fit") if bins is None else check_log(log, "fit").binned(bins)
     check_log(log, f"method={settings.method!r}", labelled=settings.method != "cautious")
-    steps = itertools.count(1)
     with progress_reporter(callback, progress) as notify:
-        outcome = fit_policy(log, settings, lambda: notify(Progress("fitting", next(steps))), summarise)
+        outcome = fit_policy(log, settings, step_counter(notify, "fitting"), summarise)
     explained, used = outcome.explained, replace(settings, discount=outcome.discount)
     needs_rule = outcome.departs and settings.method == "cautious" and not is_short_table(explained.by_state)
     return Fit(

@@ -33,7 +33,7 @@ FIRST_DECISIONS = 6  # besides one for each arm, which are made at random
 # 2011), and a draw below the mean explores nothing (May and others, 2012).
 POSTERIOR_SCALE, OPTIMISM = 0.2, 0.5
 FLOOR = 0.05  # all arms share this × √(arms / decisions) of the choices
-PULLS_A_POINT, MOST_POINTS = 50, 40  # of the page's curve
+PULLS_PER_POINT, MOST_POINTS = 50, 40  # of the page's curve
 _LEARNED = ("pulls", "mean", "squares", "pending")
 _LOCK = threading.Lock()  # kernels release the GIL; one lock for all keeps a bandit free to be copied
 
@@ -156,18 +156,20 @@ class Bandit(Result):
         self, arm: Label, reward: float, context: object = None, probability: float | None = None
     ) -> None:
         """`arm` is its name, or the `Choice`, which brings its own context and probability."""
-        cells = self._cells(context)
+        # These are checked first, as a context changes the bandit for good.
+        index = self.arms.index(arm.arm if isinstance(arm, Choice) else arm, "arm")
+        if isinstance(arm, Choice) and probability is None:
+            probability = arm.probability
+        if probability is not None and not 0 < finite_number(probability, "probability") <= 1:
+            raise InputError(f"probability must be above 0 and at most 1, not {probability!r}.")
+        reward, cells = finite_number(reward, "reward"), self._cells(context)
         if isinstance(arm, ContextChoice) and arm.cells is not None and context is None:
             cells, self._contextual = arm.cells, True
         elif cells is not None and context is None:
             raise InputError(
                 "This bandit chooses by context. Give update the context= too, or the Choice itself."
             )
-        if isinstance(arm, Choice):
-            arm, probability = arm.arm, arm.probability if probability is None else probability
-        index, reward = self.arms.index(arm, "arm"), self._checked(reward)
-        if probability is not None and not 0 < finite_number(probability, "probability") <= 1:
-            raise InputError(f"probability must be above 0 and at most 1, not {probability!r}.")
+        reward = self._checked(reward)
         with _LOCK:
             if cells is not None or probability is not None:
                 self._decisions.add(cells or {}, index, reward, probability or math.nan)
@@ -270,7 +272,7 @@ class Bandit(Result):
 
     def _history(self) -> Arrays:
         rewards = self._decisions.rows["reward"][self._decisions.rows["own"]]
-        if (count := min(len(rewards) // PULLS_A_POINT, MOST_POINTS)) < 2:
+        if (count := min(len(rewards) // PULLS_PER_POINT, MOST_POINTS)) < 2:
             return {}
         parts = np.array_split(rewards, count)
         return {"pulls": np.cumsum([len(x) for x in parts]), "reward": np.array([x.mean() for x in parts])}

@@ -25,7 +25,7 @@ from qrover.feedback.learner import PreferenceLearner
 from qrover.feedback.settings import PreferenceSettings
 from qrover.logs.log import Log
 from qrover.policies.base import Policy
-from qrover.storage.answers import AnswerPlace, SavedAnswerBook, answer_files, read_answers
+from qrover.storage.answers import AnswerFolder, SavedAnswerBook, answer_files, read_answers
 from qrover.storage.folder import read_record
 from qrover.training.learner import Learner
 from qrover.training.settings import TrainSettings
@@ -36,7 +36,7 @@ class PreferenceSetup:
 
     def __init__(self, simulator: Simulator, keywords: Mapping[str, Any], common: TrainSettings) -> None:
         for name in keywords.keys() & {"target", "select", "memory", "agent"}:
-            if keywords[name] not in (None, False):
+            if keywords[name] is not None and keywords[name] is not False:
                 why = (
                     "it would choose by the simulator" if name in ("target", "select") else "it has no replay"
                 )
@@ -64,11 +64,11 @@ class PreferenceSetup:
     def without_rewards(init: Policy | Log | None) -> Policy | Log | None:
         return dataclasses.replace(init, reward=np.zeros(len(init))) if isinstance(init, Log) else init
 
-    def around(
+    def wrap(
         self,
         learner: Learner,
         init: Policy | Log | None,
-        place: AnswerPlace | None,
+        place: AnswerFolder | None,
         stack: contextlib.ExitStack,
         complete: Callable[[Policy], Policy],
     ) -> PreferenceLearner:
@@ -86,13 +86,13 @@ class PreferenceSetup:
             judge = FunctionJudge(self.function or (lambda a, b: None), book, inputs, simulator.mdp)
         shown = episodes_of_log(init, simulator) if isinstance(init, Log) else []
         if place:  # only now, when nothing is left that could refuse the run
-            place.make_room()
+            place.archive_earlier()
         for answer in reused:
             book.add(answer._replace(steps=-1))
         budget = self.common.steps or self.common.max_steps
         return PreferenceLearner(learner, self.experience, judge, settings, budget, shown, complete)
 
-    def _book(self, place: AnswerPlace | None, inputs: JsonObject) -> tuple[AnswerBook, list[Answer]]:
+    def _book(self, place: AnswerFolder | None, inputs: JsonObject) -> tuple[AnswerBook, list[Answer]]:
         """The run's own, and the answers of an earlier run that it still lacks."""
         book = SavedAnswerBook(place, inputs) if place else AnswerBook()
         own, own_inputs = book.answers, book.saved_inputs if isinstance(book, SavedAnswerBook) else None

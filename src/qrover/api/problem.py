@@ -52,3 +52,8 @@ def _names_a_model(name: str) -> bool:
         with contextlib.suppress(InputError):
             return not isinstance(python_object(name), type)  # Gymnasium's ids have the same form
     return bool(builtin_name(name)) or path.is_file() or (path.suffix[1:].isalpha() and ":" not in name)
+
+
+def imports_module(name: str) -> bool:
+    """Whether to open a problem of this name would run code, which a saved folder must never cause."""
+    return ":" in name and not Path(name).is_file()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from qrover.api.problem import imports_module
 from qrover.core.errors import InputError
 from qrover.core.serialization import jsonable
 from qrover.envs.evaluation import policy_for
@@ -42,7 +43,7 @@ def as_recorded(value: object) -> object:
 
 def _opens_safely(recorded: str) -> bool:
     """Whether it names a problem, and imports no module. An object is recorded as `<its type>`."""
-    return not recorded.startswith("<") and (":" not in recorded or Path(recorded).is_file())
+    return not recorded.startswith("<") and not imports_module(recorded)
 
 
 class SavedRun(NamedTuple):

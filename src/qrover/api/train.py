@@ -35,7 +35,7 @@ from qrover.envs.simulator import Simulator
 from qrover.feedback.comparisons import Clip
 from qrover.mdp.description import Drawing
 from qrover.policies.base import UnsavedPolicy
-from qrover.storage.answers import AnswerPlace
+from qrover.storage.answers import AnswerFolder
 from qrover.storage.folder import RunFolder, read_checkpoint, unused_folder
 from qrover.storage.record import Invocation, SweepInfo, repeating_stop
 from qrover.training.history import logging_to
@@ -143,7 +143,7 @@ def train(
             pool,
             called,
             saved,
-            AnswerPlace(folder.path, resume, overwrite) if folder else None,
+            AnswerFolder(folder.path, resume, overwrite) if folder else None,
         )
         if saved and folder and (finished := job.resume(saved, folder.path, features)):
             return finished
@@ -187,7 +187,7 @@ class TrainingJob:
         workers: WorkerSettings | None = None,
         called: float | None = None,
         saved: SavedRun | None = None,
-        answers: AnswerPlace | None = None,
+        answers: AnswerFolder | None = None,
     ) -> "TrainingJob":
         """`keywords` are those of `train`. `stack` closes the simulators. `saved` is a run to resume."""
         env_kwargs, vary = keywords.get("env_kwargs", {}), keywords.get("vary", {})
@@ -210,7 +210,7 @@ class TrainingJob:
             learner.schedule = schedule  # imitation takes no steps, and so has the usual rate
         if feedback:
             complete = functools.partial(with_features, features=keywords.get("features"))
-            learner = feedback.around(learner, init, answers, stack, complete)
+            learner = feedback.wrap(learner, init, answers, stack, complete)
         # A learner's own way to play episodes may keep no `info`.
         learner.eval_simulator = held_out or (simulator if common.select else None)
         recorded = {

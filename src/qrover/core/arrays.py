@@ -37,3 +37,15 @@ def sort_in_place(key: Indices) -> Indices:
     order = key & ((1 << bits) - 1)
     key >>= bits
     return order
+
+
+def concatenated_ranges(begin: Indices, sizes: Indices) -> Indices:
+    """The ranges of these sizes from each `begin`, end to end."""
+    return np.arange(sizes.sum()) + (begin - sizes.cumsum() + sizes).repeat(sizes)
+
+
+def rows_of_states(state_start: Indices, states: Indices) -> tuple[Indices, Indices, Indices]:
+    """The rows of some states, end to end; where each state's begin; and each row's state among them."""
+    sizes = state_start[states + 1] - state_start[states]
+    rows = concatenated_ranges(state_start[states], sizes)
+    return rows, np.append(0, sizes.cumsum()), np.arange(len(states)).repeat(sizes)

@@ -27,7 +27,7 @@ class Estimate:
     def of(cls, samples: ArrayLike, confidence: float = 0.95) -> Self:
         """The mean of independent samples. Each end is the further of Student's and one allowing for skew.
 
-        One sample gives an endless interval. Equal samples give none: both ends are then their value.
+        One sample gives an infinite interval. Equal samples give none: both ends are then their value.
         """
         values = np.sort(np.asarray(samples, dtype=float), axis=None)
         mean, count = float(values.mean()), values.size
@@ -60,7 +60,7 @@ class Estimate:
 
     @classmethod
     def from_dict(cls, saved: JsonObject) -> Self:
-        """The inverse of `as_dict`, after a trip through JSON, which keeps an endless bound as None."""
+        """The inverse of `as_dict`, after a trip through JSON, which keeps an infinite bound as None."""
         missing = {"mean": math.nan, "low": -math.inf, "high": math.inf}
         fields: JsonObject = {name: missing[name] if x is None else x for name, x in saved.items()}
         return cls(**fields)

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import inspect
+import itertools
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -108,3 +109,9 @@ def _bar() -> Iterator[Callback]:
         yield lambda event: bar.update(
             task, description=event.task, completed=event.done, total=event.total, text=_describe(event)
         )
+
+
+def step_counter(notify: Callback, task: str) -> Callable[[], object]:
+    """A function that reports one more step of a task of unknown length."""
+    steps = itertools.count(1)
+    return lambda: notify(Progress(task, next(steps)))

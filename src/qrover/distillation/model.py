@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qrover.core.arrays import Floats, Indices
+from qrover.core.arrays import Floats, Indices, rows_of_states
 from qrover.core.seeds import random_stream
 from qrover.distillation.search import MOST_CELLS, best_rules, sample_states, sizes_up_to
 from qrover.mdp.model import MDP
@@ -25,17 +25,17 @@ from qrover.planning.policy_evaluation import induced_chain
 from qrover.planning.semi_markov import DiscreteTimeModel
 from qrover.planning.solvers import policy_values
 from qrover.policies.features import labelled_points
-from qrover.policies.rules import RulePolicy, Split, Tree, UpTo, leaves_of
+from qrover.policies.rules import RulePolicy, Split, Tree, UpTo, leaves_of, map_leaves
 
 ROUNDS, ROUNDS_IF_LARGE, LARGE_MODEL = 6, 2, 5_000_000  # the last is in outcomes
-GUIDING_DISCOUNT = 0.999  # the most at which the search is guided, as totals may be endless at 1
-EVERYWHERE = 0.01  # of the weight is spread over all states, so that the rule makes sense in rare ones too
+GUIDING_DISCOUNT = 0.999  # the most at which the search is guided, as totals may be infinite at 1
+UNIFORM_SHARE = 0.01  # of the weight is spread over all states, so that the rule makes sense in rare ones too
 DISAGREEMENT = 1e-4  # of the typical loss of an action: what it costs at first to differ from the policy
 MOST_NEIGHBOURS, NEIGHBOUR_WORK = 200, 30_000_000  # the second is in outcomes, over all that are valued
 PRICE_FACTORS = (1.0, 1.2, 1.5, 2.0, 3.0, 6.0, 20.0)
 
 
-class Valued(NamedTuple):
+class PolicyValue(NamedTuple):
     """What a policy earns from the start. It is to be maximised."""
 
     value: float
@@ -46,7 +46,7 @@ class Valued(NamedTuple):
 class ModelRule(NamedTuple):
     rule: RulePolicy
     chances: Floats  # of the model's rows
-    valued: Valued
+    valued: PolicyValue
 
     @property
     def length(self) -> tuple[bool, int]:
@@ -66,7 +66,7 @@ class ModelDistiller:
         mdp: MDP,
         model: DiscreteTimeModel,
         names: Sequence[str] | None,
-        value_of: Callable[[Floats], Valued],
+        value_of: Callable[[Floats], PolicyValue],
         prices: Mapping[str, tuple[float, float]],
     ) -> None:
         self.mdp, self.model, self.value_of = mdp, model, value_of
@@ -88,14 +88,16 @@ class ModelDistiller:
         self.found: dict[tuple[bytes, bool], ModelRule] = {}  # by their actions, and if any is a substitute
 
     def rules(
-        self, teacher: Floats, goal: Valued, max_leaves: int, tick: Callable[[], object]
+        self, teacher: Floats, goal: PolicyValue, max_leaves: int, tick: Callable[[], object]
     ) -> list[ModelRule]:
         """The rules that were tried. The search stops at one that meets the `goal`."""
         self._iterate(teacher, goal, max_leaves, tick)
         self._local_search(goal, tick)
         return list(self.found.values())
 
-    def _iterate(self, teacher: Floats, goal: Valued, max_leaves: int, tick: Callable[[], object]) -> None:
+    def _iterate(
+        self, teacher: Floats, goal: PolicyValue, max_leaves: int, tick: Callable[[], object]
+    ) -> None:
         rng, weight = random_stream(0, "distillation"), self._occupancy(teacher)
         rounds = ROUNDS if self.model.dynamics.size < LARGE_MODEL else ROUNDS_IF_LARGE
         for factor in PRICE_FACTORS if self.constrained else (1.0,):
@@ -111,7 +113,7 @@ class ModelDistiller:
                 if number + 1 >= rounds / 2 and not self.constrained:
                     q = self._q(best.chances, factor)
 
-    def _local_search(self, goal: Valued, tick: Callable[[], object]) -> None:
+    def _local_search(self, goal: PolicyValue, tick: Callable[[], object]) -> None:
         """Best-first search. It may pass through rules that break a constraint, at twice the shadow price."""
         budget, tried = (
             min(MOST_NEIGHBOURS, NEIGHBOUR_WORK // self.model.dynamics.size),
@@ -120,14 +122,14 @@ class ModelDistiller:
         while budget > 0 and not any(_is_as_good(x.valued, goal) for x in self.found.values()):
             if not (untried := [key for key in self.found if key not in tried]):
                 return
-            tried.add(key := max(untried, key=lambda x: self._promise(self.found[x], len(tried))))
+            tried.add(key := max(untried, key=lambda x: self._priority(self.found[x], len(tried))))
             budget -= 1
             for rule in itertools.islice(self._neighbours(self.found[key].rule), budget):
-                self._valued(rule)
+                self._evaluate(rule)
                 budget -= 1
             tick()
 
-    def _promise(self, found: ModelRule, turn: int) -> tuple[float, ...]:
+    def _priority(self, found: ModelRule, turn: int) -> tuple[float, ...]:
         """In turn, the best that keeps the constraints, and the best at their prices."""
         excess = found.valued.excess
         return (found.rank[1] - (excess and 2 * self.excess_price * excess),) if turn % 2 else found.rank
@@ -154,7 +156,8 @@ class ModelDistiller:
                     yield order[place], ()
 
         for tree, more in itertools.chain(changed(rule.tree, -1), changed(rule.tree, 1)):
-            if len(np.unique(leaves_of(_numbered(tree, itertools.count()), self.points))) == rule.leaves:
+            numbered = map_leaves(tree, functools.partial(next, itertools.count()))
+            if len(np.unique(leaves_of(numbered, self.points))) == rule.leaves:
                 yield replace(rule, tree=tree, up_to=rule.up_to + more)
 
     def best_single_action(self, teacher: Floats) -> ModelRule:
@@ -164,12 +167,12 @@ class ModelDistiller:
         use = np.bincount(dynamics.action, dynamics.for_rows(weight) * teacher, len(self.mdp.actions))
         most = 32 if dynamics.size < LARGE_MODEL / 10 else 3
         rules = [replace(self.template, tree=x) for x in (-use).argsort(kind="stable")[:most].tolist()]
-        return max(map(self._valued, rules), key=lambda x: x.rank)
+        return max(map(self._evaluate, rules), key=lambda x: x.rank)
 
     def _occupancy(self, chances: Floats) -> Floats:
         chain = induced_chain(self.model.dynamics, chances)
         visits = discounted_visits(chain, self.discount, self.start)[self.acting]
-        return visits / (visits.sum() or 1) + EVERYWHERE / len(visits)
+        return visits / (visits.sum() or 1) + UNIFORM_SHARE / len(visits)
 
     def _q(self, chances: Floats, price_factor: float) -> Floats:
         """Under constraints, it is the Q of the Lagrangian."""
@@ -185,7 +188,7 @@ class ModelDistiller:
         return advantage - (teacher == 0) * DISAGREEMENT * (-advantage.mean() or 1)
 
     def _search(
-        self, q: Floats, weight: Floats, max_leaves: int, rng: np.random.Generator, goal: Valued
+        self, q: Floats, weight: Floats, max_leaves: int, rng: np.random.Generator, goal: PolicyValue
     ) -> None:
         sample, weight = sample_states(weight, len(self.mdp.actions), rng)
         rows = self._rows(sample)
@@ -194,21 +197,19 @@ class ModelDistiller:
         )
         small = self.model.dynamics.size < LARGE_MODEL / 10 and max_leaves <= 16
         for size in range(1, max_leaves + 1) if small else sizes_up_to(max_leaves):
-            found = self._valued(rules[size - 1][0])
+            found = self._evaluate(rules[size - 1][0])
             if _is_as_good(found.valued, goal) and not len(found.rule.exceptions):
                 break
 
     def _rows(self, places: Indices) -> Indices:
         """For some of the acting states, the row of each action, or -1."""
         dynamics, states = self.mdp.dynamics, self.acting[places]
-        first = dynamics.state_start[states]
-        counts = dynamics.state_start[states + 1] - first
-        own = np.arange(counts.sum()) + (first - counts.cumsum() + counts).repeat(counts)
+        own, _, owner = rows_of_states(dynamics.state_start, states)
         rows = np.full((len(states), len(self.mdp.actions)), -1)
-        rows[np.arange(len(states)).repeat(counts), dynamics.action[own]] = own
+        rows[owner, dynamics.action[own]] = own
         return rows
 
-    def _valued(self, rule: RulePolicy) -> ModelRule:
+    def _evaluate(self, rule: RulePolicy) -> ModelRule:
         asked = rule.leaf_actions(leaves_of(rule.tree, self.points), self.points)
         taken, chances = asked.copy(), np.zeros(self.mdp.dynamics.row_count)
         places = np.arange(len(asked))
@@ -224,14 +225,7 @@ class ModelDistiller:
         return self.found[key]
 
 
-def _numbered(tree: Tree, numbers: Iterator[int]) -> Tree:
-    """The same splits, with a number of its own for each leaf."""
-    if isinstance(tree, Split):
-        return tree._replace(left=_numbered(tree.left, numbers), right=_numbered(tree.right, numbers))
-    return next(numbers)
-
-
-def _is_as_good(one: Valued, other: Valued) -> bool:
+def _is_as_good(one: PolicyValue, other: PolicyValue) -> bool:
     return one.excess <= other.excess and one.value >= other.value - one.error_bound - other.error_bound
 
 
@@ -242,7 +236,7 @@ def shortest_of_the_best(rules: list[ModelRule]) -> ModelRule:
     )
 
 
-def best_by_leaves(rules: list[ModelRule], chosen: ModelRule) -> dict[int, Valued]:
+def best_by_leaves(rules: list[ModelRule], chosen: ModelRule) -> dict[int, PolicyValue]:
     """Each size that beats the smaller ones, of the rules that keep the constraints as `chosen` does."""
     found, best = {}, -math.inf
     for each in sorted(rules, key=lambda x: (x.rule.leaves, -x.rank[1])):

@@ -15,7 +15,7 @@ import numpy as np
 from scipy import sparse
 
 from qrover.core.arrays import Flags, Floats, Indices
-from qrover.policies.rules import RulePolicy, Split, Tree, UpTo, leaf_count, leaves_of
+from qrover.policies.rules import RulePolicy, Split, Tree, UpTo, leaf_count, leaves_of, map_leaves
 
 MOST_STATES, MOST_CELLS = 20_000, 4_000_000  # that a search takes; a cell is a state with an action
 NUMBER_BINS, LABEL_BINS = 48, 256  # rarer labels share a bin
@@ -24,7 +24,9 @@ COMPARED_LEAVES = 5  # in the choice of a node's splits
 MOST_ACTIONS, MOST_LEVELS, MOST_STOCKS = 64, 24, 2  # that a leaf may choose from
 REFINEMENTS = 3
 ROUNDING = 1e-9  # of the loss of the best single leaf
-NEARLY_ALL = 0.002  # of the same: what a rounder threshold may cost, where the values are only estimates
+THRESHOLD_TOLERANCE = (
+    0.002  # of the same: what a rounder threshold may cost, where the values are only estimates
+)
 
 
 def sizes_up_to(max_leaves: int) -> list[int]:
@@ -77,9 +79,12 @@ def best_rules(
 
     slight = 1e-6 * float(weight @ np.where(True if allowed is None else allowed, loss, 0).mean(axis=1))
     earned = -weight[:, None] * np.column_stack([losses(leaf) for leaf in leaves.tolist()])
-    search = _Search(rule, points, weight, earned, ROUNDING if exact else NEARLY_ALL)
+    search = _Search(rule, points, weight, earned, ROUNDING if exact else THRESHOLD_TOLERANCE)
     most = float(weight @ q[states, best])
-    return [(replace(rule, tree=_renamed(x.tree, leaves)), most + x.value) for x in search.trees(max_leaves)]
+    return [
+        (replace(rule, tree=map_leaves(x.tree, leaves.item)), most + x.value)
+        for x in search.trees(max_leaves)
+    ]
 
 
 def _levels(rule: RulePolicy, points: Floats, weight: Floats, best: Indices) -> tuple[UpTo, ...]:
@@ -111,12 +116,6 @@ def _levels(rule: RulePolicy, points: Floats, weight: Floats, best: Indices) -> 
     return tuple(found)
 
 
-def _renamed(tree: Tree, leaves: Indices) -> Tree:
-    if isinstance(tree, Split):
-        return tree._replace(left=_renamed(tree.left, leaves), right=_renamed(tree.right, leaves))
-    return int(leaves[tree])
-
-
 class _Found(NamedTuple):
     value: float
     tree: Tree
@@ -143,8 +142,10 @@ class _Search:
         for column, (cells, labels) in enumerate(zip(points.T, rule.features.labels, strict=True)):
             edges = common = None
             if labels:
-                common = (-np.bincount(cells.astype(int), weight)).argsort(kind="stable")[:LABEL_BINS]
-                code = np.full(len(labels), count := len(common))
+                known = cells >= 0
+                shares = np.bincount(cells[known].astype(int), weight[known])
+                common = (-shares).argsort(kind="stable")[:LABEL_BINS]
+                code = np.full(len(labels) + 1, count := len(common))  # the last is for an unknown label
                 code[common] = np.arange(count)
                 code = code[cells.astype(int)]
             else:
@@ -221,8 +222,10 @@ class _Search:
         left = sums[np.concatenate([order for _, order in orders])].cumsum(axis=0)
         left -= np.arange(len(orders)).repeat(sizes)[:, None] * total
         both, k = np.stack([left, total - left]), width - 1
-        at_once = both[..., :k].max(axis=2, initial=0).sum(axis=0)
-        gathered = ((both[..., k:-2] ** 2).sum(axis=2) / np.maximum(both[..., -2], 1e-12 * total[-2])).sum(0)
+        immediate_gain = both[..., :k].max(axis=2, initial=0).sum(axis=0)
+        variance_reduction = (
+            (both[..., k:-2] ** 2).sum(axis=2) / np.maximum(both[..., -2], 1e-12 * total[-2])
+        ).sum(0)
         usable = (both[..., -1] > 0.5).all(axis=0)
 
         def ranked(score: Floats, least: float) -> Iterator[Split]:
@@ -235,7 +238,10 @@ class _Search:
                     yield self._split_at(column, orders[scan][1], cut, sums[:, -1] > 0)
 
         found: dict[Split, None] = {}
-        criteria = [ranked(at_once, max(total[:k].max(initial=0), 0) + self.rounding), ranked(gathered, -0.5)]
+        criteria = [
+            ranked(immediate_gain, max(total[:k].max(initial=0), 0) + self.rounding),
+            ranked(variance_reduction, -0.5),
+        ]
         for turn in range(2 * count):
             if len(found) < count and (split := next(criteria[turn % 2], None)):
                 found[split] = None

@@ -13,6 +13,7 @@ import numpy as np
 from qrover.core.arrays import Flags, Floats, Indices
 from qrover.core.errors import InputError
 from qrover.core.labels import Labels
+from qrover.core.objective import signed
 from qrover.core.seeds import derive_seed, random_stream
 from qrover.distillation.search import best_rules, sample_states, sizes_up_to
 from qrover.envs.evaluation import batch_policy, new_episode, play_episodes
@@ -20,18 +21,18 @@ from qrover.envs.rollout import copied
 from qrover.envs.simulator import Simulator
 from qrover.policies.base import Policy
 from qrover.policies.features import observed_features
-from qrover.policies.neural import ContinuousPolicy, FactoredPolicy
+from qrover.policies.neural import ActorPolicy, FactoredPolicy
 from qrover.policies.rules import RulePolicy
 from qrover.policies.scoring import ScoringPolicy
 from qrover.policies.spaces import Action, Box, Observation, hashable
 from qrover.policies.table import TablePolicy
 
-ROUNDS, STEPS_A_ROUND, EPISODES_AT_ONCE = 8, 4_000, 8
+ROUNDS, STEPS_PER_ROUND, EPISODES_AT_ONCE = 8, 4_000, 8
 TRIAL_EPISODES, FINAL_EPISODES, FINALISTS = 8, 48, 2  # the finalists are of each size
 MOST_COLUMNS, MOST_LISTED_ACTIONS = 1_000, 2_000
 CONTINUOUS_ACTIONS = 16  # that leaves choose from
 DISAGREEMENT = 0.2  # of the mean loss of a wrong action is added to each, as learned Q-values are noisy
-AS_GOOD = 0.005  # of the range of the rules' returns
+RETURN_TOLERANCE = 0.005  # of the range of the rules' returns
 
 
 class Experience(NamedTuple):
@@ -99,7 +100,7 @@ class SimulatorDistiller:
             tick()
         means = np.array([mean for mean, _ in best.values()])
         rules = [rule for _, rule in best.values()]
-        return rules, rules[int(np.argmax(means >= means.max() - AS_GOOD * np.ptp(means)))]
+        return rules, rules[int(np.argmax(means >= means.max() - RETURN_TOLERANCE * np.ptp(means)))]
 
     def best_single_action(self) -> RulePolicy:
         """Of those that the policy takes most."""
@@ -139,12 +140,12 @@ class SimulatorDistiller:
             seen.masks.extend([np.ones(1, bool)] * len(advised) if masks is None else masks.copy())
             return by_rule(observations, masks) if by_rule else advised
 
-        while len(seen.actions) < STEPS_A_ROUND:
+        while len(seen.actions) < STEPS_PER_ROUND:
             count = 1 if self.teacher.has_memory else EPISODES_AT_ONCE
             with new_episode(self.teacher):
                 seed = derive_seed(self.seed, "distillation") + self.episodes
                 rollout = simulator.evaluation_rollout(seed, count)
-                for _ in rollout.run(rollout.acting_by(act), 4 * STEPS_A_ROUND):
+                for _ in rollout.run(rollout.acting_by(act), 4 * STEPS_PER_ROUND):
                     pass
             self.episodes += count
         return seen
@@ -188,8 +189,11 @@ class SimulatorDistiller:
             known = teacher.states.find_all(states := list(map(hashable, observations))).min() >= 0
             if known:
                 q = {state: teacher.q_values(state) for state in set(states)}
-                return np.array([q[state] for state in states]) * (-1 if teacher.cost else 1)
-        scores_actions = not (teacher.has_memory or isinstance(teacher, ContinuousPolicy | FactoredPolicy))
-        if isinstance(teacher, ScoringPolicy) and scores_actions:
+                return signed(np.array([q[state] for state in states]), teacher.cost)
+        if isinstance(teacher, ScoringPolicy) and not (
+            teacher.has_memory or isinstance(teacher, FactoredPolicy)
+        ):
+            if isinstance(teacher, ActorPolicy):
+                return teacher.scores(teacher.observations.encode(observations)).astype(float)
             return np.array([teacher.q_values(observation) for observation in observations], float)
         return np.zeros((len(observations), len(actions)))

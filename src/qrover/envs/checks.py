@@ -26,8 +26,9 @@ from qrover.envs.inspection import (
 )
 from qrover.envs.masks import mask_reader, masking_of
 from qrover.envs.vector_env import checked_start, simulator_error
+from qrover.mdp.env import failure_reason
+from qrover.policies.heads import ActionHeads
 from qrover.policies.spaces import Action, Observation
-from qrover.rl.exploration import greedy
 
 _NORMALISERS = (
     wrappers.NormalizeObservation,
@@ -150,7 +151,7 @@ def make_env(name: str, keywords: Mapping[str, Any]) -> Env:
 
 def _explain(name: str, keywords: Mapping[str, object], error: Exception) -> QroverError:
     module, _, short = name.rpartition(":")
-    reason = str(error).partition(" was raised from the environment creator")[0]
+    reason = failure_reason(error)
     if isinstance(error, gym.error.DependencyNotInstalled):
         return missing_extra("box2d", name) if "box2d" in reason.lower() else InputError(f"{name}: {reason}")
     if isinstance(error, ImportError):
@@ -176,12 +177,13 @@ def _random_steps(env: Env) -> Iterator[tuple[Observation, float]]:
     """Observations and rewards, under the same allowed actions each time."""
     env.action_space.seed(0)
     masking, read_mask, rng = masking_of(env), mask_reader(env), np.random.default_rng(0)
+    heads = ActionHeads(masking.actions, joint=masking.actions.listed)
     observation, info = checked_start(env.reset(seed=0))
     for _ in range(PROBE_STEPS):
         if (mask := masking.flags(read_mask(info), observation)) is None:
             action = env.action_space.sample()
         else:
-            action = masking.actions.values[greedy(rng.random(len(mask)), mask)]
+            action = heads.random_actions(1, mask[None], rng)[0]
         observation, reward, terminated, truncated, info = env.step(action)
         yield observation, float(reward)
         if terminated or truncated:

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from qrover.core.arrays import Flags
 from qrover.envs.inspection import Env, Info, translate
 from qrover.policies.scoring import MASK_KEYS, ObservedMask
-from qrover.policies.spaces import Mask, Observation, Space
+from qrover.policies.spaces import Action, Mask, Observation, Space
 
 MASK_METHOD = "action_masks"
 
@@ -23,6 +25,15 @@ class Masking:
             return own
         self.any_given = True
         return self.actions.flags(given) if own is None else self.actions.flags(given) & own
+
+    def allows(self, flags: Flags, action: Action) -> bool:
+        """The flags are for each action or, where those are not listed, for each option of each choice."""
+        space = self.actions
+        if space.listed:
+            return bool(flags[space.indices([action])[0]])
+        parts = zip(space.leaves, space.by_leaf([action]), strict=True)
+        digits = np.hstack([leaf.digits(x)[0] for leaf, x in parts if leaf.choices])
+        return bool(flags[np.cumsum((0, *space.choices[:-1])) + digits].all())
 
     def policy_needs_masks(self, first: Flags | None) -> bool:
         """Whether a policy has to be given masks, if this was the mask of a first observation."""

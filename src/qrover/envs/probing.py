@@ -21,7 +21,7 @@ RANDOM_STEPS = 500
 LARGEST_CODE, MOST_CODES = 31, 16  # a picture is brighter, or has more shades in a channel
 MOST_LABELS = 100
 # Episodes are started until so many in a row, and so many for each label that is known, show no new one.
-FEWEST_STARTS, STARTS_A_LABEL = 30, 8
+FEWEST_STARTS, STARTS_PER_LABEL = 30, 8
 
 
 class RandomPlay:
@@ -121,7 +121,7 @@ def _text(space: Opaque, part_of: Callable[[Values], Values], play: RandomPlay) 
     labels = set(part_of([observation for observation, _ in play.seen]))
     episode = last_new = 0
     while len(labels) <= MOST_LABELS and episode - last_new < max(
-        FEWEST_STARTS, STARTS_A_LABEL * len(labels)
+        FEWEST_STARTS, STARTS_PER_LABEL * len(labels)
     ):
         episode += 1
         if (label := part_of([play.play(0, episode)[0][0]])[0]) not in labels:

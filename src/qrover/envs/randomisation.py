@@ -114,7 +114,7 @@ class RandomisedEnv(gym.Wrapper[Any, Any, Any, Any]):
         due = self._pending[0]
         if due is not action:
             mask = self._masking.flags(self._mask_in(self._info), self._observation)
-            due = due if mask is None or mask[self._masking.actions.indices([due])[0]] else action
+            due = due if mask is None or self._masking.allows(mask, due) else action
         self._observation, reward, terminated, truncated, self._info = self.env.step(due)
         return (
             self._with_noise(self._observation, self.observation_space),

@@ -96,7 +96,8 @@ def _leaf(rule: RulePolicy, leaf: int) -> str:
     wanted = " - ".join([_literal(level), *(f"COALESCE({_name(rule, column)}, 0)" for column in columns)])
     order = rule.amounts.argsort()
     amounts, actions = rule.amounts[order], list(map(_literal, rule.actions.take(order)))
-    if actions == list(map(str, range(int(amounts[0]), int(amounts[0]) + len(actions)))):
+    # SQL rounds a negative half down, and the rule rounds it up.
+    if amounts[0] >= 0 and actions == list(map(str, range(int(amounts[0]), int(amounts[0]) + len(actions)))):
         low, high = actions[0], actions[-1]
         limits = f"WHEN {wanted} <= {low} THEN {low} WHEN {wanted} >= {high} THEN {high}"
         return f"CASE {limits} ELSE ROUND({wanted}, 0) END"

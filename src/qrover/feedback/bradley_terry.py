@@ -2,7 +2,7 @@
 
     P(the second is preferred) = ε + (1 - 2ε) σ(R₂ - R₁)
 
-where R is a clip's total reward, and ε the chance of a slip (Christiano et al., 2017). A tie counts half for
+where R is a clip's total reward, and ε the error rate (Christiano et al., 2017). A tie counts half for
 each clip. The weights have a Gaussian prior, whose variance for each role and column is fitted too, by
 automatic relevance determination. That lets a few hundred answers find the few things that the
 judge cares about. The ensemble is drawn from the Laplace approximation of the posterior.
@@ -31,13 +31,13 @@ MEMBERS = 24
 FIRST_ITERATIONS, LATER_ITERATIONS = 30, 6  # of Fisher scoring, without and with an earlier fit to start from
 STEP = 0.6  # the likelihood is not concave, and whole steps may swing
 FIRST_SPREAD, MOST_SPREAD = 3.0, 12.0  # the prior standard deviation of R₂ - R₁
-FIRST_SLIPS, SLIP_PRIOR, SLIP_RANGE = 0.08, 30, (0.02, 0.3)  # the prior counts as so many answers
+FIRST_ERROR_RATE, ERROR_PRIOR, ERROR_RANGE = 0.08, 30, (0.02, 0.3)  # the prior counts as so many answers
 
 
 class RewardEnsemble(NamedTuple):
     model: RewardModel  # the most probable member
     members: Floats  # weights, by feature and member
-    slips: float  # ε
+    error_rate: float  # ε
     relevance: dict[tuple[int, int], float]  # the prior variance of each role and column
     dependence: dict[str, float]  # each input's share in the differences between the compared clips
 
@@ -47,12 +47,12 @@ class RewardEnsemble(NamedTuple):
 
     def disagreement(self, first: Floats, second: Floats) -> Floats:
         """What an answer would tell of the reward: the mutual information (Houlsby et al., 2011)."""
-        chances = preference_probability(second - first, self.slips)
+        chances = preference_probability(second - first, self.error_rate)
         return _entropy(chances.mean(axis=-1)) - _entropy(chances).mean(axis=-1)
 
 
-def preference_probability(difference: Floats, slips: float) -> Floats:
-    return slips + (1 - 2 * slips) * (1 + np.tanh(difference / 2)) / 2
+def preference_probability(difference: Floats, error_rate: float) -> Floats:
+    return error_rate + (1 - 2 * error_rate) * (1 + np.tanh(difference / 2)) / 2
 
 
 def _entropy(chance: Floats) -> Floats:
@@ -80,12 +80,17 @@ def _fit(
     known, usual = earlier.relevance if earlier else {}, FIRST_SPREAD**2 / len(role_size)
     variance = np.array([known.get(name, usual) for name in names])
     logit = earlier.model.returns(second) - earlier.model.returns(first) if earlier else np.zeros(len(choice))
-    slips, sizes = earlier.slips if earlier else FIRST_SLIPS, np.bincount(group, (features**2).mean(axis=0))
+    error_rate, sizes = (
+        earlier.error_rate if earlier else FIRST_ERROR_RATE,
+        np.bincount(group, (features**2).mean(axis=0)),
+    )
     for _ in range(LATER_ITERATIONS if earlier else FIRST_ITERATIONS):
         spread = np.sqrt(variance)[group]
-        chance, inner = preference_probability(logit, slips), preference_probability(logit, 0.0)
+        chance, inner = preference_probability(logit, error_rate), preference_probability(logit, 0.0)
         noise = np.sqrt(chance * (1 - chance))
-        slope = (1 - 2 * slips) * inner * (1 - inner) / noise  # the root of an answer's Fisher information
+        slope = (
+            (1 - 2 * error_rate) * inner * (1 - inner) / noise
+        )  # the root of an answer's Fisher information
         design = features * spread * slope[:, None]
         solver = _ridge_solver(design)
         standard = solver @ (slope * logit + (choice - chance) / noise)
@@ -96,13 +101,13 @@ def _fit(
             variance * relevance(np.bincount(group, weights**2), determined, keys[:, 0], usual)
         )
         variance *= min(1.0, MOST_SPREAD**2 / max(variance @ sizes, 1e-12))
-        slips = _slip_rate(logit, choice, slips)
+        error_rate = _fitted_error_rate(logit, choice, error_rate)
     prior = rng.standard_normal((len(weights), MEMBERS))
     deviations = prior - solver @ (design @ prior + rng.standard_normal((len(choice), MEMBERS)))
     return RewardEnsemble(
         model=RewardModel(inputs, basis, weights * unit),
         members=(standard[:, None] + deviations) * (spread * unit)[:, None],
-        slips=slips,
+        error_rate=error_rate,
         relevance=dict(zip(names, variance.tolist(), strict=True)),
         dependence=_dependence(features * weights, roles, columns, inputs.names),
     )
@@ -116,12 +121,14 @@ def _ridge_solver(design: Floats) -> Floats:
     return design.T @ np.linalg.inv(np.eye(rows) + design @ design.T)
 
 
-def _slip_rate(logit: Floats, choice: Floats, slips: float) -> float:
+def _fitted_error_rate(logit: Floats, choice: Floats, error_rate: float) -> float:
     """One step of expectation maximisation, over the answers that were no tie."""
     agrees = preference_probability(np.where(choice == 1, logit, -logit), 0.0)[choice % 1 == 0]
-    slipped = slips * (1 - agrees) / (slips * (1 - agrees) + (1 - slips) * agrees)
+    mistaken = error_rate * (1 - agrees) / (error_rate * (1 - agrees) + (1 - error_rate) * agrees)
     return float(
-        np.clip((slipped.sum() + SLIP_PRIOR * FIRST_SLIPS) / (len(slipped) + SLIP_PRIOR), *SLIP_RANGE)
+        np.clip(
+            (mistaken.sum() + ERROR_PRIOR * FIRST_ERROR_RATE) / (len(mistaken) + ERROR_PRIOR), *ERROR_RANGE
+        )
     )
 
 

@@ -94,7 +94,7 @@ def _preferred(
     tie, named = np.array([word in TIE_WORDS for word in words])[code], _positions(labels, log)[code]
     readings = [np.select([tie, named == sides[0], named == sides[1]], [TIE, 0, 1], np.nan)]
     spelled = {x.casefold(): side for pair in (*SIDES, columns) for side, x in enumerate(pair)}
-    for meaning in (spelled | {"0": 0, "1": 1}, *[spelled | {"1": 0, "2": 1}] * ("2" in words)):
+    for meaning in (spelled | {"0": 0, "1": 1}, *[spelled | {"1": 0, "2": 1}] * ("0" not in words)):
         readings.append(np.where(tie, TIE, np.array([meaning.get(word, np.nan) for word in words])[code]))
     whole = [x for x in readings if not np.isnan(x).any()]
     if not whole:
@@ -102,6 +102,7 @@ def _preferred(
         raise table.refuse_cell(row, name, "one of the row's episodes, 'first', 'second' or 'tie'")
     if any((x != whole[0]).any() for x in whole):
         raise InputError(
-            f"{table.name}: {name} may hold episodes, or places. Write 'first' and 'second' there."
+            f"{table.name}: {name} may hold episodes, or places that count from 0 or from 1. "
+            "Write 'first' and 'second' there."
         )
     return whole[0]

@@ -30,14 +30,14 @@ from qrover.policies.heads import ActionHeads
 from qrover.policies.packing import pack_json, pack_policy, unpack_policy
 from qrover.training.learner import Learner
 
-STEPS_A_COMPARISON, FEWEST_STEPS, MOST_STEPS = 600, 40_000, 1_000_000  # of the default budget
+STEPS_PER_COMPARISON, FEWEST_STEPS, MOST_STEPS = 600, 40_000, 1_000_000  # of the default budget
 ASKING_SHARE = 0.8  # of the steps; the rest are for learning the final reward
 EARLY_BIAS = 0.7  # the share of the questions that is due is the share of those steps, to this power
-ROUNDS, FEWEST_A_ROUND = 40, 4
+ROUNDS, FEWEST_PER_ROUND = 40, 4
 HELD_OUT_EVERY, FINAL_SHARE, MOST_FINAL = 11, 0.07, 30
 # Questions take these lengths in turn. Short clips show what is good, and long ones what adds up.
 CLIP_STEPS = 50, 200, 50, 1_000
-CANDIDATE_CLIPS, PAIRS_A_QUESTION = 80, 50  # of so many random pairs, the most doubtful is asked about
+CANDIDATE_CLIPS, PAIRS_PER_QUESTION = 80, 50  # of so many random pairs, the most doubtful is asked about
 RANDOM_STEPS = 2_000  # that are played before the first question
 SNAPSHOTS = 20  # of the policy, evenly spaced
 FINALISTS, FINALIST_EPISODES, LONGEST_EPISODE = 5, 16, 2_000
@@ -71,9 +71,9 @@ class PreferenceLearner(Learner):
         self.inputs, self.rng, self.steps = judge.inputs, experience.rng, learner.steps
         self.final_count = min(round(FINAL_SHARE * settings.comparisons), MOST_FINAL)
         self.training_count = settings.comparisons - self.final_count
-        self.round_size = max(self.training_count // ROUNDS, FEWEST_A_ROUND)
+        self.round_size = max(self.training_count // ROUNDS, FEWEST_PER_ROUND)
         known = settings.comparisons + sum(x.steps < 0 for x in judge.book.answers)
-        self.planned = budget or min(max(STEPS_A_COMPARISON * known, FEWEST_STEPS), MOST_STEPS)
+        self.planned = budget or min(max(STEPS_PER_COMPARISON * known, FEWEST_STEPS), MOST_STEPS)
         self.max_steps = budget or (10**9 if judge.lookahead else self.planned)
         self.progress = float(self.steps)  # the steps, less those that were taken while waiting for a person
         self.ensemble: RewardEnsemble | None = None
@@ -191,7 +191,7 @@ class PreferenceLearner(Learner):
         ensemble, free = self.ensemble, np.arange(len(clips))
         returns = ensemble.returns([segment_of(x, self.inputs) for x in clips]) if ensemble else np.empty(0)
         for random in at_random:
-            first = self.rng.integers(len(free), size=PAIRS_A_QUESTION)
+            first = self.rng.integers(len(free), size=PAIRS_PER_QUESTION)
             pairs = free[[first, (first + self.rng.integers(1, len(free), size=len(first))) % len(free)]]
             pairs = pairs[:, np.argsort([clips[a] == clips[b] for a, b in pairs.T], kind="stable")]
             best = (
@@ -206,7 +206,7 @@ class PreferenceLearner(Learner):
         book = self.judge.book
         answers, changes = book.answers, book.changes
         complete = at_once or self.ensemble is None or self.answered >= self.training_count
-        if changes - self._fitted_changes < (1 if complete or not self.judge.lookahead else FEWEST_A_ROUND):
+        if changes - self._fitted_changes < (1 if complete or not self.judge.lookahead else FEWEST_PER_ROUND):
             return
         training = [x for x in answers if x.purpose == TRAINING]
         training += self._demonstrated[: max(2 * DEMONSTRATED_PAIRS - len(training), 0) // 2]

@@ -61,10 +61,13 @@ class RowOrder(NamedTuple):
 
 
 def _calendar_rollovers(time: Array, usual: float) -> Flags:
-    """202412 is followed by 202501, and 20241215 by 20250115: a step to a first month or day is no gap."""
+    """202412 is followed by 202501, and 20241215 by 20250115: the turn of a year or month is no gap."""
     if usual not in (1, 100) or not 10_000 * usual <= time[0] < 10**8:
         return np.zeros(len(time) - 1, bool)
-    return time[1:] // int(usual) % 100 == 1
+    part = time // int(usual) % 100
+    if (last := part.max()) > 53:  # it is no month, week or day
+        return np.zeros(len(time) - 1, bool)
+    return (part[1:] == 1) & (part[:-1] >= (28 if 28 <= last <= 31 else min(last, 52)))
 
 
 def put_in_order(

@@ -37,7 +37,7 @@ NO_REWARD = "(no reward)"
 MOST_COVARIATES = 1_000
 COVARIATE_ROWS, COVARIATE_CELLS = 50_000, 10_000_000  # the most that are kept
 NUMBER_LEVELS, LABEL_LEVELS = 6, 60  # of a covariate
-ROWS_A_LABEL = 5  # a column with fewer is one of ids, dates or free text
+ROWS_PER_LABEL = 5  # a column with fewer is one of ids, dates or free text
 
 RoleColumns = dict[str, list[str]]  # for each role, the table's columns; none if it has no such role
 
@@ -239,7 +239,7 @@ def _levels(column: pl.Series, rows: Indices) -> Array | None:
     cells = column.gather(rows)
     if (numbers := as_numbers(cells)) is None:
         distinct, code = factorize(text_column(cells))
-        if len(distinct) * ROWS_A_LABEL > len(cells):
+        if len(distinct) * ROWS_PER_LABEL > len(cells):
             return None
         rank = np.argsort(-np.bincount(code + 1), kind="stable").argsort()
         return np.minimum(rank, LABEL_LEVELS)[code + 1].astype(np.uint8)

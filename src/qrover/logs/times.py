@@ -73,8 +73,11 @@ def parse_times(table: Table, name: str, date_format: str | None, episode: Indic
         ]
     if column.dtype == pl.Datetime:
         times = _without_nulls(table, name, column.to_physical())
-        undated = _are_times_of_day(micro := column.dt.epoch("us").to_numpy())
-        return [_across_midnight(table, name, micro, episode) if undated else times]
+        if _are_times_of_day(micro := column.dt.epoch("us").to_numpy()):
+            return [_across_midnight(table, name, micro, episode)]
+        return [times if getattr(column.dtype, "time_unit", "") == "ns" and (times % 1000).any() else micro]
+    if column.dtype == pl.Date:
+        return [_without_nulls(table, name, column.dt.epoch("us"))]
     if column.dtype.is_temporal():
         return [_without_nulls(table, name, column.to_physical())]
     if column.dtype.is_numeric() and not _is_compact_date(column):
@@ -114,14 +117,18 @@ def _dates(
         return [_across_midnight(table, name, usual[0], episode)]
     if date_format and not re.search(r"%[-_0]?[YyGgCFDxcsv+]", date_format):
         return [_unwrap_or_refuse(table, name, usual[0], episode, LEAP_YEAR)]
-    rivals = []  # the less usual parses, each with its `span` for `_rules_out`
+    alternatives = []  # the less usual parses, each with its `span` for `_rules_out`
     if parses.year_first is not None and not parses.year_first.has_nulls():
-        rivals.append((parses.year_first.gather(rows).to_numpy(), 0.25))
+        alternatives.append((parses.year_first.gather(rows).to_numpy(), 0.25))
     if parses.yearless is not None and not parses.yearless.has_nulls():
         counted = _unwrapped(days := parses.yearless.gather(rows).to_numpy(), episode, LEAP_YEAR)
-        rivals.append((days if counted is None else counted, 2.0))  # it can span little more than a year
+        alternatives.append(
+            (days if counted is None else counted, 2.0)
+        )  # it can span little more than a year
     return usual + [
-        rival for rival, span in rivals if not any(_rules_out(each, rival, episode, span) for each in usual)
+        alternative
+        for alternative, span in alternatives
+        if not any(_rules_out(each, alternative, episode, span) for each in usual)
     ]
 
 
@@ -186,7 +193,7 @@ def _parses(text: pl.Series) -> _Parses:
     for pattern in _PERIODS:
         if text.head(1).str.contains(pattern).all():
             parts = text.str.extract_groups(pattern).struct.unnest().cast(pl.Int64)
-            return _Parses([_ranked_periods(parts["year"] * 100 + parts["n"])])
+            return _Parses([_counted_periods(parts["year"], parts["n"])])
     if text.str.contains(_NUMBERED).all() and text.str.extract(r"^(\pL+)").n_unique() == 1:
         return _Parses([text.str.extract(_NUMBERED).cast(pl.Int64, strict=False)])
     yearless = None
@@ -206,9 +213,12 @@ def _parses(text: pl.Series) -> _Parses:
     return _Parses(usual, _parsed(text.set(~either_end, None), _with_clocks(_YEAR_FIRST), others))
 
 
-def _ranked_periods(periods: pl.Series) -> pl.Series:
-    """Quarters or weeks in a row, so that a new year is not taken for a gap."""
-    return periods.rank("dense").cast(pl.Int64)
+def _counted_periods(year: pl.Series, number: pl.Series) -> pl.Series:
+    """Quarters or weeks in a row, so that a new year is no gap. Only some years have a week 53."""
+    numbers = number.drop_nulls().to_numpy()
+    per_year = min(int(numbers.max()), 52) + int(0 in numbers)
+    long_years = year.filter(number == 53).unique().sort().search_sorted(year)
+    return (year - year.min()) * per_year + number + long_years
 
 
 def _with_clocks(days: tuple[str, ...]) -> list[str]:
@@ -272,10 +282,10 @@ def _unwrapped(times: Indices, episode: Indices, cycle: int) -> Indices | None:
     return times if clear.all() else None
 
 
-def _rules_out(usual: Indices, rival: Indices, episode: Indices, span: float) -> bool:
+def _rules_out(usual: Indices, alternative: Indices, episode: Indices, span: float) -> bool:
     """Whether a less usual way to read the dates can be dropped: it changes no order, or it fits worse.
 
-    A few rows that are in order prove that only if they cover at most `span` times what the rival's do.
+    A few rows that are in order prove that only if they cover at most `span` times what the alternative's do.
     """
     rows = np.argsort(episode, kind="stable")
     within = episode[rows][1:] == episode[rows][:-1]
@@ -284,14 +294,14 @@ def _rules_out(usual: Indices, rival: Indices, episode: Indices, span: float) ->
         steps = np.diff(times[rows])[within]
         return bool((steps >= 0).all() or (steps <= 0).all())
 
-    if in_order(usual) and np.ptp(usual) <= span * np.ptp(rival):
+    if in_order(usual) and np.ptp(usual) <= span * np.ptp(alternative):
         return True
     if len(distinct := np.unique(usual)) >= FEWEST_FOR_A_PATTERN:
-        if in_order(usual) and not in_order(rival):
+        if in_order(usual) and not in_order(alternative):
             return True
-        if _evenness(distinct) >= REGULAR_SHARE > _evenness(np.unique(rival)):
+        if _evenness(distinct) >= REGULAR_SHARE > _evenness(np.unique(alternative)):
             return True
-    return np.array_equal(np.lexsort((usual, episode)), np.lexsort((rival, episode)))
+    return np.array_equal(np.lexsort((usual, episode)), np.lexsort((alternative, episode)))
 
 
 def _evenness(distinct: Indices) -> float:

@@ -117,3 +117,10 @@ def row_sums(row_start: Indices, values: Floats) -> Floats:
     if filled.any():
         sums[filled] = np.add.reduceat(values, row_start[:-1][filled])
     return sums
+
+
+def start_or_uniform(mdp: LabelledModel) -> Floats:
+    """A model without a start begins in any state that has an action."""
+    terminal = mdp.dynamics.is_terminal()
+    possible = terminal if terminal.all() else ~terminal
+    return possible / possible.sum() if mdp.start is None else mdp.start

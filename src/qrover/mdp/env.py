@@ -12,9 +12,10 @@ from gymnasium.envs.toy_text import CliffWalkingEnv, FrozenLakeEnv, TaxiEnv
 from qrover.core.arrays import Array
 from qrover.core.errors import InputError
 from qrover.core.labels import Label, short_repr
+from qrover.core.serialization import jsonable
 from qrover.mdp.assemble import MAX_STATES, RawModel
 from qrover.mdp.description import Drawing, ModelSource
-from qrover.mdp.dynamics import LabelledModel
+from qrover.mdp.dynamics import LabelledModel, start_or_uniform
 from qrover.mdp.functions import StateExplorer
 
 Model = TypeVar("Model", bound=LabelledModel)
@@ -44,9 +45,7 @@ class ModelEnv(gym.Env[int, int], Generic[Model]):
         self.action_space: Any = gym.spaces.Discrete(max(len(mdp.actions), 1))
         acting = ~self._dynamics.is_terminal()
         self._ends_at_once = ~acting & (self._dynamics.terminal_value == 0)
-        self._cumulative_start = np.cumsum(
-            (acting if acting.any() else ~acting) if mdp.start is None else mdp.start
-        )
+        self._cumulative_start = np.cumsum(start_or_uniform(mdp))
         self._state: int | None = None
         self._steps = 0
 
@@ -138,7 +137,7 @@ def check_table(env: object, trust_table: bool, options: Mapping[str, object]) -
         )
     if not trust_table and (cause := _outside_table(env, _ADDED_BY_MAKE + _RECORDING)):
         raise InputError(
-            f"the table P of {name_of(env)} is not the whole truth: {cause} may act outside it. "
+            f"the table P of {name_of(env)} may be incomplete: {cause} may act outside it. "
             "Use train, or pass trust_table=True to take the table as it is."
         )
     return env
@@ -174,7 +173,7 @@ def drawing_of(env: gym.Env[Any, Any], raw: RawModel) -> Drawing:
 
 
 def source_of(name: str, options: Mapping[str, object]) -> ModelSource:
-    given = {keyword: _as_json(value) for keyword, value in options.items()}
+    given = jsonable(dict(options))
     return ModelSource("env", name, given, given)
 
 
@@ -182,13 +181,12 @@ def make_env(name: str, options: Mapping[str, Any]) -> gym.Env[Any, Any]:
     try:
         return gym.make(name, **options)
     except (gym.error.Error, TypeError, KeyError, ImportError) as error:
-        raise InputError(f"{name} cannot be made: {str(error).split(' was raised from')[0]}") from error
+        raise InputError(f"{name} cannot be made: {failure_reason(error)}") from error
 
 
-def _as_json(value: object) -> object:
-    if isinstance(value, list | tuple):
-        return [_as_json(each) for each in value]
-    return value if isinstance(value, str | int | float | None) else str(value)
+def failure_reason(error: Exception) -> str:
+    """Without the list of keywords that `gymnasium.make` appends."""
+    return str(error).partition(" was raised from the environment creator")[0]
 
 
 def _by_key(items: object) -> dict[Label, Any]:

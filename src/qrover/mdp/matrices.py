@@ -76,7 +76,7 @@ def read_arrays(
             "the probabilities for {} add up to 0, not 1. To forbid the action, pass allowed=; "
             "if the state ends the episode, list it in terminal=.",
         )
-    _refuse_hopeless_states(raw, kept, state[infinitely_bad & going_on & ~has_action[state]])
+    _refuse_infeasible_states(raw, kept, state[infinitely_bad & going_on & ~has_action[state]])
     if state_reward is not None:
         raw = replace(
             raw, terminal_value=np.where(np.bincount(state[kept], minlength=state_count), 0, state_reward)
@@ -85,11 +85,11 @@ def read_arrays(
     return raw if layout == "SAS" and kept.all() else select_rows(raw, order[kept[order]])
 
 
-def _refuse_hopeless_states(raw: RawModel, kept: Flags, hopeless: Indices) -> None:
+def _refuse_infeasible_states(raw: RawModel, kept: Flags, infeasible: Indices) -> None:
     """A state whose every action is infinitely bad would pass for an ending, and so for a free way out."""
-    if not len(hopeless):
+    if not len(infeasible):
         return
-    if (reached := np.isin(raw.next_state, hopeless) & kept.repeat(np.diff(raw.row_start))).any():
+    if (reached := np.isin(raw.next_state, infeasible) & kept.repeat(np.diff(raw.row_start))).any():
         outcome, worst = int(reached.argmax()), "cost of inf" if raw.cost else "reward of -inf"
         raise raw.refuse(
             raw.row_of(outcome),

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from qrover.core.arrays import Array, Arrays, Flags, Floats, Indices
+from qrover.core.arrays import Array, Arrays, Flags, Floats, Indices, concatenated_ranges
 from qrover.core.concurrency import run_in_threads
 from qrover.core.errors import InputError
 from qrover.core.labels import Labels, short_repr
@@ -215,7 +215,7 @@ def _rounding_tolerance(raw: RawModel, decimals: Callable[[Indices], Indices], r
         begin = raw.row_start[rows[rough]]
         sizes = raw.row_start[rows[rough] + 1] - begin
         starts = np.cumsum(sizes) - sizes
-        places = decimals(np.arange(sizes.sum()) + np.repeat(begin - starts, sizes))
+        places = decimals(concatenated_ranges(begin, sizes))
         finest = np.maximum(np.maximum.reduceat(places, starts), FEWEST_DECIMALS)
         # A shorter number is exact or has lost its last zeros, so it counts half. Halves round up.
         rounded = (sizes + np.add.reduceat(places == np.repeat(finest, sizes), starts, dtype=int)) / 2

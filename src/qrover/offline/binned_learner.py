@@ -17,7 +17,7 @@ from qrover.offline.empirical import distinct_pairs
 from qrover.offline.fitted_q import FittedQ
 from qrover.offline.measured import MeasuredLog
 from qrover.offline.settings import FitSettings
-from qrover.offline.table_learner import CountingLearner
+from qrover.offline.table_learner import EmpiricalMDPLearner
 from qrover.policies.fitted import CERTAIN, BinnedPolicy, FittedTable
 
 
@@ -34,7 +34,7 @@ class BinnedLearner:
             np.log(data.behaviour.estimated_propensity).mean() > np.log(binned_propensity).mean()
         )
         weighted = replace(log, propensity=data.behaviour.propensity) if self.behaviour_varies else log
-        self.table = CountingLearner(weighted, data.discount, data.folds, settings)
+        self.table = EmpiricalMDPLearner(weighted, data.discount, data.folds, settings)
         self.under_behaviour, self._under_clone, self._under_learned = (OutOfFold(data) for _ in range(3))
         self._clone = self._at_points(self.table.no_change)
 

@@ -24,7 +24,7 @@ MOST_CELLS = 300_000_000  # states times actions, for trees or a network
 NETWORK_FEWEST_ROWS, NETWORK_MOST_LABELS = 1_000, 100  # for a network to be tried unasked
 LONG_HORIZON = 15  # steps
 SMALL_STEP = 1.0  # standard deviations, by which a smooth measurement seldom changes in a step
-STEERED = 0.2  # of the variance of some measurement's steps must come from the action
+LEAST_EXPLAINED_VARIANCE = 0.2  # of the variance of some measurement's steps must come from the action
 
 ACTION_LEVEL, OUTCOME_LEVEL = 1e-4, 2e-3  # the significance levels of the two tests for a confounder
 TESTED_ACTIONS = 4  # the commonest
@@ -140,7 +140,7 @@ def is_smooth_control(log: Log, discount: float) -> bool:
     by_action = [step[log.action[rows] == action] for action in np.unique(log.action[rows])]
     small = all((np.quantile(abs(steps), 0.75, axis=0) <= SMALL_STEP * std).all() for steps in by_action)
     unexplained = sum(len(steps) * steps.var(axis=0) for steps in by_action) / len(step)
-    return small and bool((unexplained < (1 - STEERED) * step.var(axis=0)).any())
+    return small and bool((unexplained < (1 - LEAST_EXPLAINED_VARIANCE) * step.var(axis=0)).any())
 
 
 class Residuals(NamedTuple):

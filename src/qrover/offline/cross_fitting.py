@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import scipy.linalg  # noqa: F401  # so that the thread controller finds SciPy's own BLAS too
 
-from qrover.core.arrays import Array, Arrays, Floats, Indices
+from qrover.core.arrays import Array, Arrays, Floats, Indices, concatenated_ranges
 from qrover.core.concurrency import core_count
 from qrover.core.estimate import Estimate
 from qrover.core.labels import Label
@@ -60,8 +60,7 @@ class Folds:
         segments = np.flatnonzero(self.cluster_fold[self.segment_cluster] == fold)
         begin = self.segment_start[segments]
         sizes = self.segment_start[segments + 1] - begin
-        first = np.cumsum(sizes) - sizes
-        return FoldRows(np.arange(sizes.sum()) + np.repeat(begin - first, sizes), segments, first)
+        return FoldRows(concatenated_ranges(begin, sizes), segments, np.cumsum(sizes) - sizes)
 
     def row_clusters(self) -> Indices:
         return np.repeat(self.segment_cluster, np.diff(self.segment_start))

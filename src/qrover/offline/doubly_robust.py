@@ -28,7 +28,7 @@ DAMPINGS = (20.0, 6.0, 2.0, 0.7, 0.2, 0.05)  # of the weights: less gives less b
 # Errors that a policy shares with the behaviour policy cancel in a gain, which can bear more damping.
 VALUE_DAMPING, GAIN_DAMPING = 0.7, 2.0
 LARGE_SHIFT = 1.0  # of the distribution of states, beyond which the weights are damped more than usual
-AFFORDABLE = 1.05  # times the standard error at the most damping
+MOST_ERROR_RATIO = 1.05  # times the standard error at the most damping
 SIGNIFICANT = 2.5  # standard errors, by which an estimate with less damping must differ to be preferred
 FINAL_SHRINKAGE = 0.5  # of what the model says that the final policy gains over those of the folds
 SHARED_ERROR = 0.25  # of the variance between the folds' policies
@@ -239,7 +239,7 @@ class DoublyRobust:
                 break
             difference = at(damping).minus(at(chosen))
             biased = difference.mean**2 > SIGNIFICANT**2 * difference.variance
-            if biased or at(damping).variance <= AFFORDABLE**2 * at(first).variance:
+            if biased or at(damping).variance <= MOST_ERROR_RATIO**2 * at(first).variance:
                 chosen = damping
         return chosen
 

@@ -93,7 +93,7 @@ class LogCounts:
             self.next_state == self.censored,
         )
         # Whole, unbroken episodes lead from each of their states to an ending. Other rows may not.
-        self.may_have_traps = log.cut_off > 0 or log.episodes < FEWEST_CLUSTERS or _has_breaks(log)
+        self.may_have_recurrent_states = log.cut_off > 0 or log.episodes < FEWEST_CLUSTERS or _has_breaks(log)
         self.mean_reward = float(log.reward.mean())
         self.termination_rate = (log.episodes - log.cut_off) / len(log)
 
@@ -182,15 +182,17 @@ class EmpiricalModel:
         # The values of the states that are not known, and 0 for those that are.
         self.boundary_values = counts.with_sentinels(np.where(self.known, 0.0, average), average, 0.0)
         self.preconditioner = Preconditioner()
-        if discount == 1 and counts.may_have_traps:
-            self._remove_traps(average)
+        if discount == 1 and counts.may_have_recurrent_states:
+            self._remove_recurrent_states(average)
 
-    def _remove_traps(self, average: float) -> None:
+    def _remove_recurrent_states(self, average: float) -> None:
         """A cycle in which a record is cut off looks endless. One that pays nothing is worth 0."""
         counts = self.counts
-        if (traps := np.flatnonzero(recurrent_states(self.chain(self.behaviour).matrix)[counts.logged])).size:
-            self.known[traps] = False
-            self.boundary_values[traps] = average * (counts.by_state(abs(self.reward))[traps] > 0)
+        if (
+            recurrent := np.flatnonzero(recurrent_states(self.chain(self.behaviour).matrix)[counts.logged])
+        ).size:
+            self.known[recurrent] = False
+            self.boundary_values[recurrent] = average * (counts.by_state(abs(self.reward))[recurrent] > 0)
 
     def chain(self, policy: Floats, probability: Floats | None = None) -> MarkovChain:
         """γ P(s' | s) under a policy. The `probability` of each outcome defaults to the model's."""
@@ -238,10 +240,10 @@ class EmpiricalModel:
 
     def made_proper(self, policy: Floats) -> Floats:
         """At discount 1, the policy with a little of the behaviour policy wherever it would never end."""
-        if self.discount < 1 or not (traps := recurrent_states(self.chain(policy).matrix)).any():
+        if self.discount < 1 or not (recurrent := recurrent_states(self.chain(policy).matrix)).any():
             return policy
         counts = self.counts
-        mixing = (traps[counts.logged] / (1 + counts.by_state(policy * self.visits)))[counts.pair_state]
+        mixing = (recurrent[counts.logged] / (1 + counts.by_state(policy * self.visits)))[counts.pair_state]
         return self.made_proper((1 - mixing) * policy + mixing * self.behaviour)
 
     def evaluate(self, target: Floats) -> EvaluatedTable:

@@ -4,7 +4,6 @@ The direct method ("model") and the doubly robust estimate come from a table, or
 trees or a network. Plain and weighted importance sampling use that model only for what follows a cut-off.
 """
 
-import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -18,7 +17,7 @@ from qrover.core.concurrency import one_blas_thread
 from qrover.core.errors import InputError
 from qrover.core.estimate import Estimate
 from qrover.core.labels import short_repr
-from qrover.core.progress import Callback, Progress, progress_reporter
+from qrover.core.progress import Callback, progress_reporter, step_counter
 from qrover.logs.log import Log, as_measured
 from qrover.mdp.empirical import safe_divide
 from qrover.offline.checks import (
@@ -91,12 +90,10 @@ def evaluate_on_log(
 ) -> LogScore:
     """`policy` has any form that `evaluate` takes, and the keywords are those of `OffPolicySettings`."""
     settings = OffPolicySettings.of(keywords, "evaluate on a log")
-    discount, steps = checked_discount(log, settings.discount), itertools.count(1)
+    discount = checked_discount(log, settings.discount)
     model_discount, discount_notes = modelled_discount(log, discount)
     with progress_reporter(callback, progress) as notify, one_blas_thread():
-        model = _model_estimates(
-            policy, log, model_discount, settings, lambda: notify(Progress("evaluating", next(steps)))
-        )
+        model = _model_estimates(policy, log, model_discount, settings, step_counter(notify, "evaluating"))
     sampling = importance_sampling(log, model.ratio, model.next_value[log.last_rows], discount)
     bias = _sampling_bias(log, discount, model, sampling.unreached, settings.confidence)
     by_method = {
@@ -118,10 +115,13 @@ def evaluate_on_log(
             estimates["doubly_robust"] = Estimate.from_dict(origin["value"])
             notes.append(
                 "The policy was fitted to this log. The doubly robust figure is from rows held out; the "
-                "others flatter it."
+                "others are biased in its favour."
             )
         else:
-            notes.append("The policy was fitted to this log, so these figures flatter it. Use those of fit.")
+            notes.append(
+                "The policy was fitted to this log, so these figures are biased in its favour. "
+                "Use those of fit."
+            )
     if estimates[settings.method].high == math.inf:
         other = " Try method='doubly_robust'." * (estimates["doubly_robust"].high < math.inf)
         notes.append(

@@ -32,7 +32,7 @@ from qrover.offline.intervals import (
 from qrover.offline.rules import LogRules, RuleEvidence, fit_rules
 from qrover.offline.settings import FitSettings, LearnerName
 from qrover.offline.summary import FittedRule, is_short_table
-from qrover.offline.table_learner import CountingLearner
+from qrover.offline.table_learner import EmpiricalMDPLearner
 from qrover.policies.measured import ActionGroups, FitOrigin
 
 TABLE_FOLDS, FOLDS_IF_LARGE = 10, 5
@@ -66,7 +66,7 @@ def fit_policy(log: Log, settings: FitSettings, tick: Tick, summarise: bool = Fa
     """`tick` is called after each fold or round of updates. `summarise` adds a rule, if that helps."""
     discount, cautious = checked_discount(log, settings.discount), settings.method == "cautious"
     learners = _learners(log, discount, settings)
-    settings.refuse_idle(_idle_settings(log, settings, learners))
+    settings.refuse_idle(_unused_settings(log, settings, learners))
     bands = choose_bands(log) if cautious and learners != ["network"] else None
     model_discount, discount_notes = modelled_discount(log, discount) if cautious else (discount, [])
     banded = in_bands(log, bands) if bands else log
@@ -127,7 +127,7 @@ def _learners(log: Log, discount: float, settings: FitSettings) -> list[LearnerN
     return suitable_learners(log, discount, settings)
 
 
-def _idle_settings(log: Log, settings: FitSettings, learners: list[LearnerName]) -> dict[str, str]:
+def _unused_settings(log: Log, settings: FitSettings, learners: list[LearnerName]) -> dict[str, str]:
     """The settings that would do nothing, each with the reason."""
     idle = {
         name: f"is a setting of method={method!r}, not of {settings.method!r}."
@@ -164,7 +164,7 @@ def _candidates(
         folds = grouped_folds(
             log, settings.folds or (FOLDS_IF_LARGE if large else TABLE_FOLDS), settings.seed
         )
-        table = CountingLearner(banded, discount, folds, settings)
+        table = EmpiricalMDPLearner(banded, discount, folds, settings)
         table.estimator.refuse_confounders()
         by_table = table.candidates(tick)
         if learners == ["table"]:

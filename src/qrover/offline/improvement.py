@@ -28,7 +28,7 @@ ALIKE_ROWS, ALIKE_VARIANCE = 20, 0.02  # of an action in all states, and of the 
 
 # The default caution, in standard deviations of an advantage that is already shrunk.
 LEAST_CAUTION, CAUTION_IF_RARE, CAUTION_IF_NO_EFFECT = 0.05, 0.5, 1.0
-OUTNUMBERED = 3  # times, by the commonest action; each factor of ten beyond that adds one to the caution
+RARITY_RATIO = 3  # times, by the commonest action; each factor of ten beyond that adds one to the caution
 # A log shows that actions do not differ if the log likelihood ratio is lower, with so many rows an action.
 NO_EFFECT_BELOW, NO_EFFECT_ROWS = 1.0, 30
 
@@ -169,7 +169,7 @@ class _AdvantageEstimator:
         visits, samples = self.model.visits, self.smaller_sample[self.smaller_sample >= min_visits]
         commonest = visits[best_rows(self.counts.state_start, visits)][self.state]
         rarity = 1 - safe_divide(visits, commonest)
-        outnumbered = safe_divide(commonest, OUTNUMBERED * advantages.rows)
+        outnumbered = safe_divide(commonest, RARITY_RATIO * advantages.rows)
         no_effect = (
             advantages.log_likelihood_ratio < NO_EFFECT_BELOW
             and len(samples)

@@ -18,10 +18,10 @@ import numpy as np
 from qrover.core.arrays import Array, Floats, Indices
 from qrover.logs.log import Log
 
-ROWS_A_FEATURE, FEWEST_FEATURES, MOST_FEATURES = 100, 4, 64
+ROWS_PER_FEATURE, FEWEST_FEATURES, MOST_FEATURES = 100, 4, 64
 FEWEST_ROWS = 20  # that must vary along a direction, for it to be a feature
 COMMON_LABELS = 12  # of a column, which get a feature each
-COLUMNS_A_FEATURE = 4  # that a random feature depends on, on average
+COLUMNS_PER_FEATURE = 4  # that a random feature depends on, on average
 FREQUENCY = 0.7  # of a random feature, in radians for each standard deviation
 CLIPPED_AT = 4.0  # standard deviations
 SAMPLE_ROWS = 20_000
@@ -38,7 +38,7 @@ def smooth_features(log: Log, rng: np.random.Generator) -> Array:
     """
     assert log.features is not None
     sample = log.points[log.state[:: 1 + len(log) // SAMPLE_ROWS]]
-    count = int(np.clip(len(log) // ROWS_A_FEATURE, FEWEST_FEATURES, MOST_FEATURES))
+    count = int(np.clip(len(log) // ROWS_PER_FEATURE, FEWEST_FEATURES, MOST_FEATURES))
     measured = [column for column, labels in enumerate(log.features.labels) if not labels]
     common_labels = {
         column: np.argsort(-np.bincount(sample[:, column].astype(int)))[:COMMON_LABELS]
@@ -57,7 +57,7 @@ def smooth_features(log: Log, rng: np.random.Generator) -> Array:
 
     width = encoded(sample[:1]).shape[1]
     fourier = max(count - 1 - width, 0)
-    used = rng.random((width, fourier)) < COLUMNS_A_FEATURE / width
+    used = rng.random((width, fourier)) < COLUMNS_PER_FEATURE / width
     frequency = (FREQUENCY * rng.normal(size=(width, fourier)) * used).astype("f")
     phase = rng.uniform(0, 2 * np.pi, fourier).astype("f")
 

@@ -39,15 +39,15 @@ SUPPORT = 0.04
 SAMPLE_ROWS = 5_000
 
 HIDDEN = (64, 64)
-BATCH, UPDATES_A_CALL = 128, 100  # rows in an update, and updates in a call
+BATCH, UPDATES_PER_CALL = 128, 100  # rows in an update, and updates in a call
 LEARNING_RATE, WEIGHT_DECAY, TAU = 0.003, 0.05, 0.1
 ROUNDS = 8  # of policy iteration
 N_STEP = 8
-UPDATES_A_STEP = 100  # that values must travel
+UPDATES_PER_STEP = 100  # that values must travel
 FEWEST_UPDATES, USUAL_UPDATES, MOST_UPDATES = 800, 4_000, 20_000
 CLONING_UPDATES = 1_500
 PASSES = 15  # over a small log: more would learn its rows by heart
-REWARDS_AN_OUTPUT = 5.0
+REWARDS_PER_OUTPUT = 5.0
 
 ActionChooser = Callable[[Indices], Indices]  # an action for each of some points
 
@@ -67,10 +67,10 @@ class NetworkTrainer:
         self.unscaled = np.array([0 * self.scaling[0], 0 * self.scaling[1] + 1], np.float32)
         self.horizon = effective_horizon(log, discount)
         passes = PASSES * len(log) / BATCH
-        needed = max(min(max(UPDATES_A_STEP * self.horizon, passes), USUAL_UPDATES), len(log) / BATCH)
+        needed = max(min(max(UPDATES_PER_STEP * self.horizon, passes), USUAL_UPDATES), len(log) / BATCH)
         self.updates = count or int(np.clip(needed, FEWEST_UPDATES, MOST_UPDATES))
         self.reward_scale = (
-            min(REWARDS_AN_OUTPUT, self.horizon) * float(np.sqrt(np.mean(log.reward**2))) or 1.0
+            min(REWARDS_PER_OUTPUT, self.horizon) * float(np.sqrt(np.mean(log.reward**2))) or 1.0
         )
         self.usable = log.terminated | (log.next_state >= 0) | (discount == 0)
         self.continues = np.append(self.usable[1:], False) & (log.next_state >= 0)
@@ -82,7 +82,7 @@ class NetworkTrainer:
 
     def compile(self) -> None:
         """Compile both kinds of update side by side."""
-        batches = self._transitions(np.zeros((UPDATES_A_CALL, BATCH), int), np.zeros_like, logged=True)
+        batches = self._transitions(np.zeros((UPDATES_PER_CALL, BATCH), int), np.zeros_like, logged=True)
         parameters = DQNParameters.initial(np.zeros(self.update.network.size, np.float32))
         hyper = np.ones(len(DQNHyperparameters._fields), np.float32)
         weights = np.zeros(self.behaviour_network.size, np.float32)
@@ -97,7 +97,7 @@ class NetworkTrainer:
         flat = network.initial(self.rng, 0.1)
         state = flat, AdamState.initial(flat)
         for batches, rate in self._batches(
-            rows, min(CLONING_UPDATES, PASSES * len(rows) // BATCH) // UPDATES_A_CALL
+            rows, min(CLONING_UPDATES, PASSES * len(rows) // BATCH) // UPDATES_PER_CALL
         ):
             inputs, actions = self.standard[log.state[batches]], log.action[batches]
             state = _behaviour_cloning(network, state, inputs, actions, self.unscaled, np.float32(2 * rate))
@@ -112,7 +112,7 @@ class NetworkTrainer:
         """
         network, q = self.update.network, None
         weights = DQNParameters.initial(network.initial(self.rng, 0.1))
-        usable, each = rows[self.usable[rows]], max(1, round(self.updates / ROUNDS / UPDATES_A_CALL))
+        usable, each = rows[self.usable[rows]], max(1, round(self.updates / ROUNDS / UPDATES_PER_CALL))
         calls = self._batches(usable if len(usable) else np.flatnonzero(self.usable), ROUNDS * each)
         for number in range(ROUNDS):
             choose = self._memoised(chooser(q))
@@ -165,7 +165,7 @@ class NetworkTrainer:
         """Batches of rows, with a learning rate that falls towards 0 in the second half."""
         for done in range(count := max(count, 1)):
             self.tick()
-            batches = rows[self.rng.integers(len(rows), size=(UPDATES_A_CALL, BATCH))]
+            batches = rows[self.rng.integers(len(rows), size=(UPDATES_PER_CALL, BATCH))]
             yield batches, LEARNING_RATE * min(1, 2 - 2 * done / count)
 
 

@@ -50,7 +50,7 @@ class _TableRun(NamedTuple):
     constant: _ConstantRun | None
 
 
-class CountingLearner:
+class EmpiricalMDPLearner:
     """It learns from all rows at once, and again without each fold when it is asked for `candidates`."""
 
     def __init__(self, log: Log, discount: float, folds: Folds, settings: FitSettings) -> None:

@@ -181,19 +181,23 @@ def _inexact_policy_iteration(
     dynamics, states = sweeper.dynamics, sweeper.state_count
     share, least_residual, highest_total, idle, exact, seen = 0.01, math.inf, -math.inf, 0, False, set()
     may_gauss_seidel = states >= LARGE_FROM and len(dynamics.next_state) < MOST_REORDERED
-    is_light, creeping = len(dynamics.next_state) < SAVE_MEMORY_FROM, 0
+    fits_memory, slow_rounds = len(dynamics.next_state) < SAVE_MEMORY_FROM, 0
     while idle < PATIENCE:
         values, residual = sweeper.arrays().values, policy_residual(sweeper, rows)
-        dear = states >= MULTIGRID_FROM and not evaluator.was_easy  # each digit then costs more than a sweep
-        part = 2 * share if dear else min(share, sweeper.changed_actions / states)
+        expensive = (
+            states >= MULTIGRID_FROM and not evaluator.was_easy
+        )  # each digit then costs more than a sweep
+        part = 2 * share if expensive else min(share, sweeper.changed_actions / states)
         rough = max(target / 4, sweeper.residual * part)
         accuracy = max(sweeper.rounding / 16, 0.0 if exact else rough)
         heuristic = sweeper.arrays().new_values if heuristic is None else heuristic
         values += evaluator.solve(rows, residual, accuracy, heuristic)
-        # Where solves are dear and the policy has far to go, Gauss-Seidel sweeps save most of them.
+        # Where solves are expensive and the policy has far to go, Gauss-Seidel sweeps save most of them.
         # So they do where a few changes move through a large model, by one layer of states for each solve.
-        far_to_go = (is_light and sweeper.changed_actions > states / 10) or (dear and creeping >= 2)
-        if may_gauss_seidel and not evaluator.was_easy and far_to_go:
+        far_from_optimal = (fits_memory and sweeper.changed_actions > states / 10) or (
+            expensive and slow_rounds >= 2
+        )
+        if may_gauss_seidel and not evaluator.was_easy and far_from_optimal:
             values, may_gauss_seidel = gauss_seidel(dynamics, sweeper.discount, values, target), False
         sweeper.load(values, rows)
         sweeper.sweep()
@@ -202,7 +206,7 @@ def _inexact_policy_iteration(
         if _is_solved(sweeper, target):
             return
         rows, heuristic, progress = sweeper.arrays().rows.copy(), None, sweeper.residual < least_residual / 2
-        creeping = creeping + 1 if not progress and 0 < sweeper.changed_actions < states / 10 else 0
+        slow_rounds = slow_rounds + 1 if not progress and 0 < sweeper.changed_actions < states / 10 else 0
         # Where the solves fail, values can creep up for ever. So a rise counts only with a new policy.
         if not progress and total > highest_total + sweeper.rounding * states:
             progress = (fingerprint := zlib.crc32(rows.data)) not in seen

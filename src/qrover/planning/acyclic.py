@@ -7,10 +7,9 @@ neither a long chain nor a huge value elsewhere costs a state any digits.
 import math
 
 import numpy as np
-from numba.extending import register_jitable
 
 from qrover.core.arrays import Floats, Indices
-from qrover.core.jit import kernel
+from qrover.core.jit import inner_kernel, kernel
 from qrover.mdp.dynamics import Dynamics
 from qrover.planning.bellman import (
     MACHINE_EPSILON,
@@ -104,7 +103,7 @@ def _backward_pass(
     return bound if magnitude < LARGEST_VALUE else np.inf
 
 
-@register_jitable(forceinline=True)
+@inner_kernel
 def _prefetch(
     dynamics: Dynamics,
     states: Indices,

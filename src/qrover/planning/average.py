@@ -54,17 +54,17 @@ def solve_average(dynamics: Dynamics, options: SolverOptions) -> Iterator[Iterat
 def _plan(
     dynamics: Dynamics, components: EndComponents, gains: ComponentGains, options: SolverOptions
 ) -> Plan:
-    unpaid = dynamics._replace(
+    zero_reward = dynamics._replace(
         reward=np.zeros(dynamics.row_count), terminal_value=np.zeros(dynamics.state_count)
     )
     policy, bound = _GainOptimalPolicy(gains.gain, gains.bias, gains.rows, 0.0), float(gains.error.max())
-    gain_change = unpaid.reward  # P g - g, which is below 0 for a row that gives up some gain
+    gain_change = zero_reward.reward  # P g - g, which is below 0 for a row that gives up some gain
     has_terminal = dynamics.is_terminal().any()
     if len(components.rows) < dynamics.row_count or has_terminal:
         gains = _equalise_ties(gains, options)
-        policy = _choose_components(unpaid, components, gains, options)
+        policy = _choose_components(zero_reward, components, gains, options)
         gain, rows = policy.gain, policy.rows
-        gain_change = np.minimum(q_values(unpaid, 1.0, gain) - dynamics.for_rows(gain), 0.0)
+        gain_change = np.minimum(q_values(zero_reward, 1.0, gain) - dynamics.for_rows(gain), 0.0)
         stays = (rows >= 0) & (rows == gains.rows) & (gain <= gains.gain + _tie_margin(gain, policy.error))
         # A component that is far worse than its way out, as with a huge penalty, may be known only roughly.
         bound = float(gains.error[~(gains.gain + gains.error < gain - policy.error)].max(initial=0.0))
@@ -97,16 +97,16 @@ def _tie_margin(gain: Floats, error: float) -> Floats:
 
 
 def _choose_components(
-    unpaid: Dynamics, components: EndComponents, gains: ComponentGains, options: SolverOptions
+    zero_reward: Dynamics, components: EndComponents, gains: ComponentGains, options: SolverOptions
 ) -> _GainOptimalPolicy:
     """The best gain that each state can expect: the total of a model in which only stopping pays."""
-    quotient = Quotient(unpaid, components, stop_reward=gains.gain)
+    quotient = Quotient(zero_reward, components, stop_reward=gains.gain)
     inner = options.for_subproblem(options.tolerance / 8)._replace(
         refine_small_values=options.refine_small_values
     )
     choice = final_plan(solve_undiscounted(quotient.dynamics, inner))
     # However long the way, every policy's gain is between the worst component's and the best's.
-    possible = np.append(gains.gain[components.inside], [0.0] * unpaid.can_terminate())
+    possible = np.append(gains.gain[components.inside], [0.0] * zero_reward.can_terminate())
     gain, error = (
         choice.values.clip(possible.min(), possible.max()),
         min(choice.error_bound, np.ptp(possible)),

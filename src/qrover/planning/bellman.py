@@ -4,10 +4,9 @@ Indices are unsigned in the hot loops, which spares Numba its check for negative
 """
 
 import numpy as np
-from numba.extending import register_jitable
 
 from qrover.core.arrays import Floats, Indices
-from qrover.core.jit import kernel
+from qrover.core.jit import inner_kernel, kernel
 from qrover.mdp.dynamics import Dynamics
 from qrover.planning.dispatch import run_over_states
 
@@ -17,7 +16,7 @@ MACHINE_EPSILON = float(np.finfo(float).eps)
 ONE = np.uint64(1)  # adding a plain 1 would make an unsigned index signed
 
 
-@register_jitable(forceinline=True)
+@inner_kernel
 def bellman_backup(dynamics: Dynamics, state: int, discount: float, values: Floats, q: Floats) -> float:
     """(T V)(s) = max over a of Q(s, a), the Bellman optimality backup (Bellman, 1957).
 
@@ -31,7 +30,7 @@ def bellman_backup(dynamics: Dynamics, state: int, discount: float, values: Floa
     return best
 
 
-@register_jitable(forceinline=True)
+@inner_kernel
 def q_value(dynamics: Dynamics, row: int, discount: float, values: Floats) -> float:
     """Q(s, a) = r(s, a) + γ Σ P(s' | s, a) V(s'), for the row of (s, a)."""
     if discount == 0:
@@ -41,7 +40,7 @@ def q_value(dynamics: Dynamics, row: int, discount: float, values: Floats) -> fl
     return dynamics.reward[row] + discount * next_value
 
 
-@register_jitable(forceinline=True)
+@inner_kernel
 def expected_value(
     begin: Index, end: Index, next_state: Indices, probability: Floats, values: Floats
 ) -> float:
@@ -52,7 +51,7 @@ def expected_value(
     return total
 
 
-@register_jitable(forceinline=True)
+@inner_kernel
 def first_row_reaching(q: Floats, row: int, least: float) -> int:
     """The first row from this one on whose Q-value is at least `least`. There must be one."""
     while q[np.uint64(row)] < least:
@@ -60,7 +59,7 @@ def first_row_reaching(q: Floats, row: int, least: float) -> int:
     return row
 
 
-@register_jitable(forceinline=True)
+@inner_kernel
 def advantage(
     dynamics: Dynamics, row: int, value: float, discount: float, values: Floats
 ) -> tuple[float, float]:
@@ -81,7 +80,7 @@ def advantage(
     ) + 4 * MACHINE_EPSILON * abs(reward)
 
 
-@register_jitable(forceinline=True)
+@inner_kernel
 def without_self_loop(
     dynamics: Dynamics, row: int, state: np.uint32, discount: float, values: Floats
 ) -> tuple[float, float]:
@@ -100,7 +99,7 @@ def without_self_loop(
     return dynamics.reward[row] + discount * total, (1 - discount) + discount * leaving
 
 
-@register_jitable(forceinline=True)
+@inner_kernel
 def index_range(start: Indices, item: Index) -> tuple[np.uint64, np.uint64]:
     """Where the rows of a state, or the outcomes of a row, begin and end."""
     return np.uint64(start[np.uint64(item)]), np.uint64(start[np.uint64(item) + ONE])
@@ -136,7 +135,7 @@ def residual_mdp(dynamics: Dynamics, discount: float, values: Floats) -> tuple[D
     """The model whose optimal values are V* - V, and a bound on the rounding error in each of its rewards.
 
     Its rewards are the advantages Q - V, as in reward shaping with the potential V (Ng, Harada and Russell,
-    1999). They are tiny near the optimum, so solving it finds the digits that were decay in adding up large
+    1999). They are tiny near the optimum, so solving it finds the digits that were lost in adding up large
     values. `values` must be exact in the terminal states.
     """
     reward, rounding = np.empty(dynamics.row_count), np.empty(dynamics.row_count)

@@ -31,8 +31,8 @@ MASTER_SCALE = 1e4  # of the master's coefficients, as HiGHS takes those below 1
 SLACK = 1e-9  # of a measure's size: by how much rounding may make a policy miss a limit
 LINKING_SHARES = 0.9, 0.5, 0.1, 0.01
 NEGLIGIBLE = 1e-30  # the weight of a visit to a transient state, beside a long-run share
-ENDLESS = (
-    "at discount 1, a policy that never ends can have an endless total of a constrained measure. Give a "
+INFINITE_TOTAL = (
+    "at discount 1, a policy that never ends can have an infinite total of a constrained measure. Give a "
     "discount just below 1 or a horizon, or ask for the average."
 )
 
@@ -103,8 +103,8 @@ def checked_limits(given: object, measures: Sequence[str]) -> dict[str, tuple[fl
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise InputError(f"the constraint on {name} must be a pair, with None for no limit, {form}.")
         low, high = (
-            None if x is None or x == endless else finite_number(x, f"a limit on {name}")
-            for x, endless in zip(pair, (-math.inf, math.inf), strict=True)
+            None if x is None or x == infinite else finite_number(x, f"a limit on {name}")
+            for x, infinite in zip(pair, (-math.inf, math.inf), strict=True)
         )
         if low is not None and high is not None and low > high:
             raise InputError(f"the lowest {name}, {low:g}, is above the highest, {high:g}. Swap them.")
@@ -176,7 +176,7 @@ class ColumnGeneration:
     def _meet(self, count: int) -> None:
         """Find a mixture that meets one more constraint as well as the first `count`, or refuse."""
         constraint, aim = self.constraints[count], -np.eye(len(self.amounts))[count + 1]
-        tolerance = default_tolerance(self.model.paying(self.amounts[count + 1])) / 100
+        tolerance = default_tolerance(self.model.with_reward(self.amounts[count + 1])) / 100
         best = -self._maximise(aim, count, tolerance, enough=-constraint.level)[0].value
         if best > constraint.level + self._slack(count):
             others = " and ".join(str(x) for x in self.constraints[:count] if x.measure != constraint.measure)
@@ -268,7 +268,7 @@ class ColumnGeneration:
         except Unbounded:
             if not self.columns:  # the model itself is, whatever the constraints
                 raise
-            raise InputError(ENDLESS) from None
+            raise InputError(INFINITE_TOTAL) from None
         if failure:
             raise NotConverged(failure)
         self.sweeps += sweeps
@@ -300,23 +300,23 @@ class ColumnGeneration:
             visits = occupancy.discounted_visits(chain, model.discount, self.start, guess)[None]
         else:
             classes = occupancy.ClosedClasses.of(chain)
-            visits = occupancy.visits_before_settling(chain, classes, self.start)[None]
+            visits = occupancy.visits_before_absorption(chain, classes, self.start)[None]
             if model.average:
                 visits = occupancy.long_run_shares(chain, self.start) + NEGLIGIBLE * visits
             else:
-                self._refuse_endless_measure(rows[0], classes, visits[0])
+                self._refuse_infinite_measure(rows[0], classes, visits[0])
         acting = rows >= 0
         totals = np.einsum("ij,j", self.amounts[:, rows[acting]], visits[acting])
         if not model.average:
             totals[0] += after_horizon + visits.sum(axis=0) @ dynamics.terminal_value
         return _Column(rows, visits, totals)
 
-    def _refuse_endless_measure(
+    def _refuse_infinite_measure(
         self, rows: Indices, classes: occupancy.ClosedClasses, visits: Floats
     ) -> None:
         entered = np.isin(classes.component, classes.component[classes.recurrent & (visits > 0)])
         if self.amounts[:, rows[entered & (rows >= 0)]].any():
-            raise InputError(ENDLESS)
+            raise InputError(INFINITE_TOTAL)
 
     def _simplified(self, mixture: _Mixture, aim: Floats) -> tuple[list[_Column], Floats]:
         """As good a mixture whose policies differ in few states. One for each binding constraint is enough.

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from qrover.core.arrays import Flags, Floats, Indices
+from qrover.core.arrays import Flags, Floats, Indices, rows_of_states
 from qrover.core.errors import InputError
 from qrover.core.labels import Labels, short_repr
 from qrover.mdp.model import MDP
@@ -64,11 +64,9 @@ def _allowed(mdp: MDP, policy: Policy, states: Indices) -> Flags | None:
     """As in the model's simulator, the policy sees which actions each state allows, but in its own order."""
     if isinstance(policy, FunctionPolicy):
         return None
-    first = mdp.dynamics.state_start[states]
-    counts = mdp.dynamics.state_start[states + 1] - first
-    rows = np.arange(counts.sum()) + (first - counts.cumsum() + counts).repeat(counts)
+    rows, _, owner = rows_of_states(mdp.dynamics.state_start, states)
     allowed = np.zeros((len(states), len(mdp.actions) + 1), bool)  # the last: an action that it lacks
-    allowed[np.arange(len(states)).repeat(counts), mdp.dynamics.action[rows]] = True
+    allowed[owner, mdp.dynamics.action[rows]] = True
     own = getattr(policy, "actions", None)
     return allowed[:, mdp.actions.find_all(own) if isinstance(own, Labels) else slice(-1)]
 

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from qrover.core.arrays import Flags, Floats, Indices
+from qrover.core.arrays import Flags, Floats, Indices, rows_of_states
 from qrover.core.jit import kernel
 from qrover.mdp.dynamics import Dynamics, row_sums
 from qrover.planning.bellman import greedy_rows, q_values
@@ -50,9 +50,7 @@ def policy_chain(dynamics: Dynamics, rows: Indices) -> Dynamics:
 
 def take_states(dynamics: Dynamics, states: Indices) -> Dynamics:
     """The rows of these states, in this order. The next states keep their old numbers."""
-    counts = dynamics.state_start[states + 1] - dynamics.state_start[states]
-    state_start = np.append(0, counts.cumsum())
-    rows = np.arange(state_start[-1]) + (dynamics.state_start[states] - state_start[:-1]).repeat(counts)
+    rows, state_start, _ = rows_of_states(dynamics.state_start, states)
     return take_rows(dynamics, rows, state_start)._replace(terminal_value=dynamics.terminal_value[states])
 
 

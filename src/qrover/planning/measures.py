@@ -22,7 +22,7 @@ def measure_values(model: DiscreteTimeModel, chances: Floats | ChancesByStep) ->
 
 
 def _values(model: DiscreteTimeModel, measure: Floats, chances: Floats | ChancesByStep) -> Floats:
-    dynamics = model.paying(measure)
+    dynamics = model.with_reward(measure)
     if callable(chances):
         chains = (induced_chain(dynamics, chances(step)) for step in reversed(range(model.horizon or 0)))
         return collections.deque(evaluate_over_horizon(chains, model.discount), maxlen=1)[0][0]

@@ -10,10 +10,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from numba.extending import register_jitable
 
 from qrover.core.arrays import Floats, Indices
-from qrover.core.jit import kernel
+from qrover.core.jit import inner_kernel, kernel
 from qrover.mdp.dynamics import Dynamics
 from qrover.planning.bellman import Index, expected_value, index_range
 from qrover.planning.linear import IterativeSolution, SparseEntries, bicgstab, move_along
@@ -23,7 +22,7 @@ PAIRINGS = 3  # from one level to the next, so an aggregate has about eight stat
 LEAST_COARSENING = 1.5  # of the work, from one level to the next
 TWICE_FROM = 3.0  # a level that is so much smaller than the one above can afford a second cycle
 STRONG = 0.25  # of a state's likeliest move: a weaker one is no reason to merge
-ITERATIONS_A_DIGIT = 8  # where it needs more, the incomplete factors are quicker
+ITERATIONS_PER_DIGIT = 8  # where it needs more, the incomplete factors are quicker
 
 
 class Level(NamedTuple):
@@ -76,7 +75,7 @@ class Multigrid:
             _multiply(self._levels[0], self._cycle(0, y), out)
 
         digits = math.log10(np.clip(np.abs(b).max() / max(accuracy, 1e-300), 10, 1e14))
-        found = bicgstab(multiply, b.copy(), accuracy, ITERATIONS_A_DIGIT * digits + 2, move)
+        found = bicgstab(multiply, b.copy(), accuracy, ITERATIONS_PER_DIGIT * digits + 2, move)
         found, self._levels = found._replace(x=self._cycle(0, found.x)), []
         return found
 
@@ -205,13 +204,13 @@ def _fill_coarse(level: Level, aggregates: Aggregates, place: Indices, coarse: L
         coarse.inverse_diagonal[own] = 1 / (leak + total)
 
 
-@register_jitable(forceinline=True)
+@inner_kernel
 def _neighbours(level: Level, state: Index, x: Floats) -> float:
     begin, end = index_range(level.row_start, state)
     return expected_value(begin, end, level.column, level.weight, x)
 
 
-@register_jitable(forceinline=True)
+@inner_kernel
 def _image(level: Level, state: int, x: Floats) -> float:
     begin, end = index_range(level.row_start, state)
     total = level.leak[state] * x[state]

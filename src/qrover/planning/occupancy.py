@@ -46,7 +46,7 @@ class ClosedClasses(NamedTuple):
         return cls(~leaks[component], component)
 
 
-def visits_before_settling(chain: Dynamics, classes: ClosedClasses, start: Floats) -> Floats:
+def visits_before_absorption(chain: Dynamics, classes: ClosedClasses, start: Floats) -> Floats:
     """The expected visits to each transient state; for any other, the chance of entering its class there."""
     if not start[~classes.recurrent].any():
         return start
@@ -66,7 +66,7 @@ def long_run_shares(chain: Dynamics, start: Floats | None) -> Floats:
     mass: Array = np.ones(1)
     if member.any() or chain.ending.any():
         start = np.full(count, 1 / count) if start is None else start
-        mass = np.bincount(member, visits_before_settling(chain, classes, start)[settled])
+        mass = np.bincount(member, visits_before_absorption(chain, classes, start)[settled])
     shares, moving = np.zeros(count), ~chain.is_terminal()[settled] & (mass[member] > 0)
     shares[settled] = mass[member]
     if moving.any():

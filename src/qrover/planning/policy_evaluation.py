@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from numba.extending import register_jitable
 
 from qrover.core.arrays import Floats, Indices
-from qrover.core.jit import kernel
+from qrover.core.jit import inner_kernel, kernel
 from qrover.mdp.assemble import row_means
 from qrover.mdp.dynamics import Dynamics
 from qrover.planning import linear
@@ -273,14 +272,14 @@ def _factorise(
             weight[k] *= scale
 
 
-@register_jitable(forceinline=True)
+@inner_kernel
 def _substitute_forward(factors: _IncompleteLU, x: Floats) -> None:
     lower, column, weight = factors.lower, factors.column, factors.weight
     for i in range(len(x)):
         x[i] += expected_value(lower[i], lower[i + 1], column, weight, x)
 
 
-@register_jitable(forceinline=True)
+@inner_kernel
 def _substitute_back(factors: _IncompleteLU, y: Floats, x: Floats) -> None:
     upper, column, weight = factors.upper, factors.column, factors.weight
     for i in range(len(x) - 1, -1, -1):

@@ -28,7 +28,7 @@ class DiscreteTimeModel(NamedTuple):
     time_step: float = 1.0  # for the average: the time that one of its steps stands for
     rounding: float = 0.0  # what making it may have changed, as a share of the largest value
 
-    def paying(self, reward: Floats) -> Dynamics:
+    def with_reward(self, reward: Floats) -> Dynamics:
         """The dynamics with a measure in place of the reward. A terminal state has none of a measure."""
         return self.dynamics._replace(reward=reward, terminal_value=np.zeros(self.dynamics.state_count))
 
@@ -80,7 +80,7 @@ def _uniformised(dynamics: Dynamics, duration: Floats, measures: Arrays) -> Disc
 def _discounted(mdp: MDP, duration: Amount, discount: float) -> DiscreteTimeModel:
     """An outcome is worth E[γ^τ] of its reward and of the next value, where τ is the time that it takes.
 
-    The mildest of these factors becomes the discount, and the rest of a stronger one a chance of ending.
+    The largest of these factors becomes the discount, and the rest of a smaller one a chance of ending.
     """
     dynamics, outcomes = mdp.dynamics, mdp.outcomes
     time = duration.of_outcomes(outcomes)
@@ -98,15 +98,15 @@ def _discounted(mdp: MDP, duration: Amount, discount: float) -> DiscreteTimeMode
         reward += signed(paid(mdp.accrued, spread - factor), mdp.cost)
     going_on = weight[~outcomes.terminated] if len(outcomes.terminated) else weight
     kept = row_sums(dynamics.row_start, going_on)
-    mildest = min(float(kept.max(initial=0.0)), 1 - MACHINE_EPSILON)
-    ending = 1 - kept / (mildest or 1.0)
+    largest = min(float(kept.max(initial=0.0)), 1 - MACHINE_EPSILON)
+    ending = 1 - kept / (largest or 1.0)
     model = dynamics._replace(
         reward=reward,
         ending=np.where(ending > 2 * MACHINE_EPSILON, ending, 0.0),
-        probability=going_on / (mildest or 1.0),
+        probability=going_on / (largest or 1.0),
     )
     measures = {
         name: paid(amount, spread if name.endswith(PER_TIME) else factor)
         for name, amount in mdp.measures.items()
     }
-    return DiscreteTimeModel(model, mildest, measures, rounding=4 * MACHINE_EPSILON / (1 - mildest))
+    return DiscreteTimeModel(model, largest, measures, rounding=4 * MACHINE_EPSILON / (1 - largest))

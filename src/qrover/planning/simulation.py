@@ -8,7 +8,7 @@ import numpy as np
 
 from qrover.core.arrays import Arrays, Flags, Floats, Indices
 from qrover.core.objective import signed
-from qrover.mdp.dynamics import ACCRUED, DURATION, PER_TIME, Amount, Transitions
+from qrover.mdp.dynamics import ACCRUED, DURATION, PER_TIME, Amount, Transitions, start_or_uniform
 from qrover.mdp.model import MDP
 from qrover.rl.returns import mean_discount
 
@@ -47,8 +47,7 @@ class ModelSampler:
     ) -> None:
         self.mdp, self.discount, self.max_steps, self.rng = mdp, discount, max_steps, rng
         self.horizon, self.terminal = horizon or math.inf, mdp.dynamics.is_terminal()
-        acting = self.terminal if self.terminal.all() else ~self.terminal
-        self.start = acting / acting.sum() if mdp.start is None else mdp.start
+        self.start = start_or_uniform(mdp)
         if mdp.enumeration:
             self._from_function = mdp.enumeration.sampler()
         else:

@@ -225,8 +225,8 @@ def _aggregate(model: Dynamics, level: Floats) -> Quotient:
     group, acting = np.arange(len(level)), np.flatnonzero(~model.is_terminal())
     _, first, inverse = np.unique(level[acting], return_index=True, return_inverse=True)
     group[acting] = acting[first[inverse]]
-    unpaid = np.flatnonzero((model.ending == 0) & (model.reward <= 0))
-    useless = unpaid[stays_in_group(take_rows(model, unpaid), group)]
+    nonpositive = np.flatnonzero((model.ending == 0) & (model.reward <= 0))
+    useless = nonpositive[stays_in_group(take_rows(model, nonpositive), group)]
     return Quotient(model, EndComponents(group, useless), stop_reward=None)
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from qrover.core.arrays import Array, Floats, Indices
+from qrover.core.arrays import Array, Floats, Indices, rows_of_states
 from qrover.core.errors import InputError
 from qrover.core.interpolation import weighted_sum
 from qrover.core.labels import Label, short_repr
@@ -65,7 +65,7 @@ class GridPolicy(TablePolicy):
 
     def _by_action(self, corners: Indices, *by_row: Floats) -> list[Array]:
         """Which actions are allowed, and then each array, by state, action and corner."""
-        rows, _, owner = self._rows(corners.ravel())
+        rows, _, owner = rows_of_states(self.state_start, corners.ravel())
         state, corner = np.divmod(owner, corners.shape[1])
         dense = [
             np.zeros((len(corners), len(self.actions), corners.shape[1]), kind)

@@ -16,7 +16,7 @@ from qrover.policies.heads import ActionHeads, log_softmax
 from qrover.policies.memory import Memory
 from qrover.policies.network import Network, standardise
 from qrover.policies.scoring import ScoringPolicy
-from qrover.policies.spaces import Action, Box, Composite, Mask, Observation, Space, Values, hashable
+from qrover.policies.spaces import Action, Composite, Mask, Observation, Space, Values, hashable
 from qrover.rl.exploration import greedy
 
 
@@ -214,13 +214,3 @@ class FactoredPolicy(NetworkPolicy):
 
     def q_values(self, state: Observation) -> Array:
         raise InputError("A policy for continuous actions, or for actions of several parts, has no Q-values.")
-
-
-class ContinuousPolicy(FactoredPolicy):
-    """That of one `Box` of actions."""
-
-    kind = "continuous"
-
-
-def factored_policy(actions: Space) -> type[FactoredPolicy]:
-    return ContinuousPolicy if isinstance(actions, Box) else FactoredPolicy

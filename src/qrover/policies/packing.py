@@ -11,7 +11,7 @@ from qrover.policies.fitted import BinnedPolicy, FittedTable
 from qrover.policies.grid import GridPolicy
 from qrover.policies.linear import LinearPolicy
 from qrover.policies.measured import BoostedPolicy, SupportedPolicy
-from qrover.policies.neural import ActorPolicy, ContinuousPolicy, FactoredPolicy, QNetworkPolicy
+from qrover.policies.neural import ActorPolicy, FactoredPolicy, QNetworkPolicy
 from qrover.policies.rules import RulePolicy
 from qrover.policies.table import CompoundActionPolicy, TablePolicy
 
@@ -27,13 +27,12 @@ POLICIES: dict[str, type[Policy]] = {
         SupportedPolicy,
         QNetworkPolicy,
         ActorPolicy,
-        ContinuousPolicy,
         FactoredPolicy,
         LinearPolicy,
         RulePolicy,
         UnsavedPolicy,
     )
-}
+} | {"continuous": FactoredPolicy}  # its name in format 1
 
 
 class Newer(Exception):

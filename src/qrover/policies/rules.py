@@ -3,7 +3,7 @@
 import collections
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -37,6 +37,13 @@ class Split(NamedTuple):
 
 
 Tree = Split | int  # a leaf is the position of an action, or counts on from those into the `up_to` levels
+
+
+def map_leaves(tree: Tree, change: Callable[[int], int]) -> Tree:
+    """The same splits with other leaves, which are asked for from left to right."""
+    if isinstance(tree, Split):
+        return tree._replace(left=map_leaves(tree.left, change), right=map_leaves(tree.right, change))
+    return change(tree)
 
 
 def leaves_of(tree: Tree, points: Floats) -> Indices:

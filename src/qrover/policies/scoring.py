@@ -12,7 +12,6 @@ from qrover.core.arrays import Array, Flags, Floats, Indices
 from qrover.core.errors import InputError
 from qrover.policies.base import Policy
 from qrover.policies.spaces import Action, Box, Composite, Mask, Observation, Space, Values, hashable
-from qrover.rl.exploration import greedy
 
 MASK_KEYS = ("action_mask", "action_masks")
 # These may also name other things, so they count only where they have a flag for each action.
@@ -79,12 +78,6 @@ class ScoringPolicy(Policy):
     @abstractmethod
     def scores(self, features: Array) -> Floats:
         """A row for each row of encoded observations, with a column for each action."""
-
-    def q_values(self, state: Observation) -> Array:
-        return self.scores(self.observations.encode([state]))[0]
-
-    def batch(self, states: Values, mask: Mask = None) -> Values:
-        return self._named(greedy(self.scores(self.observations.encode(states)), self._flags(mask, states)))
 
     def _named(self, indices: Indices) -> Values:
         values = self.actions.values

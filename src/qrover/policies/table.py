@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from qrover.core.arrays import Array, Flags, Floats, Indices, nest, unnest
+from qrover.core.arrays import Array, Flags, Floats, Indices, nest, rows_of_states, unnest
 from qrover.core.errors import InputError
 from qrover.core.labels import Label, Labels, short_repr
 from qrover.core.objective import signed
@@ -185,12 +185,6 @@ class TablePolicy(Policy):
             f"the policy has no action in state {short_repr(self.states[index])}: it is terminal."
         )
 
-    def _rows(self, indices: Indices) -> tuple[Indices, Indices, Indices]:
-        """The rows of some states, end to end; where each state's begin; and each row's state among them."""
-        sizes = self.state_start[indices + 1] - self.state_start[indices]
-        starts, owner = np.concatenate([[0], sizes.cumsum()]), np.repeat(np.arange(len(indices)), sizes)
-        return np.arange(len(owner)) + (self.state_start[indices] - starts[:-1])[owner], starts, owner
-
     def _best(self, indices: Indices, mask: Flags | None) -> Indices:
         """The chosen row of each state or, where the mask forbids it, the best that is left."""
         best = self.chosen[indices]
@@ -200,7 +194,7 @@ class TablePolicy(Policy):
             overruled := np.flatnonzero(~mask[np.arange(len(best)), self.action[best]])
         ):
             return best
-        rows, _, owner = self._rows(indices[overruled])
+        rows, _, owner = rows_of_states(self.state_start, indices[overruled])
         left = mask[overruled[owner], self.action[rows]]
         rows, sizes = rows[left], np.bincount(owner[left], minlength=len(overruled))
         if not sizes.all():
@@ -218,7 +212,7 @@ class TablePolicy(Policy):
     def _chances(self, indices: Indices, mask: Flags | None) -> tuple[Indices, Indices, Floats]:
         """The rows of some states, where each state's begin, and the chance of each row."""
         best = self._best(indices, mask)
-        rows, starts, owner = self._rows(indices)
+        rows, starts, owner = rows_of_states(self.state_start, indices)
         certain = (rows == best[owner]).astype(float)
         if self.probability is None:
             return rows, starts, certain
@@ -256,3 +250,8 @@ class CompoundActionPolicy(TablePolicy):
         policy = super().from_stored(stored)
         policy.space = space_from_json(stored.spec["space"])
         return policy
+
+
+def rows_of_choices(policy: TablePolicy, choices: Indices) -> Indices:
+    """From each state's place among its own actions, on the last axis. A terminal state has -1."""
+    return np.where(policy.chosen >= 0, policy.state_start[:-1] + choices, -1)

@@ -8,10 +8,9 @@ import functools
 from typing import NamedTuple, cast
 
 import numpy as np
-from numba.extending import register_jitable
 
 from qrover.core.arrays import Array, Flags, Floats, Indices
-from qrover.core.jit import borrowed, kernel
+from qrover.core.jit import borrowed, inner_kernel, kernel
 
 WIDTH = 10
 MAX_HEIGHT = 20
@@ -134,7 +133,7 @@ def new_board(height: int) -> Board:
     )
 
 
-@register_jitable(forceinline=True)
+@inner_kernel
 def _borrowed_board(board: Board) -> Board:
     """The same board without reference counts, which would take a third of the time of a game."""
     return Board(

@@ -15,7 +15,7 @@ from qrover.core.arrays import Array
 from qrover.core.serialization import JsonObject
 from qrover.report.formatting import aligned, clipped, data_script, tag
 
-ROWS_A_PAGE = 12
+ROWS_PER_PAGE = 12
 PHONE_LETTERS = 44
 MOST_ROWS = 10_000
 MOST_BYTES = 4_000_000
@@ -112,7 +112,7 @@ class TableBlock(Block):
         if not len(self):  # the note says why
             return []
         data = {
-            "rows": ROWS_A_PAGE,
+            "rows": ROWS_PER_PAGE,
             "columns": [[each.numeric, each.cells, each.link] for each in self.columns],
         }
         search = tag("input", type="search", placeholder="Search", aria_label=f"Search: {self.title}")
@@ -121,14 +121,14 @@ class TableBlock(Block):
         ]
         controls = tag("div", search, tag("output"), page_buttons, class_="controls")
         return [
-            controls if len(self) > (ROWS_A_PAGE // 3 if self.searchable else ROWS_A_PAGE) else None,
+            controls if len(self) > (ROWS_PER_PAGE // 3 if self.searchable else ROWS_PER_PAGE) else None,
             tag("div", self.first_rows(sortable=True), class_="scroll" + " stacked" * self._is_wide()),
             data_script(data),
         ]
 
     def _is_wide(self) -> bool:
         """Whether a row has more letters than fit across a phone."""
-        widths = [max(map(len, [*x.name.split(), *x.cells[: 10 * ROWS_A_PAGE]])) + 2 for x in self.columns]
+        widths = [max(map(len, [*x.name.split(), *x.cells[: 10 * ROWS_PER_PAGE]])) + 2 for x in self.columns]
         return sum(widths) > PHONE_LETTERS
 
     def first_rows(self, sortable: bool = False) -> Markup:
@@ -146,7 +146,7 @@ class TableBlock(Block):
                     for cell, column, css_class in zip(row, self.columns, classes, strict=True)
                 ],
             )
-            for row in zip(*(each.cells[:ROWS_A_PAGE] for each in self.columns), strict=True)
+            for row in zip(*(each.cells[:ROWS_PER_PAGE] for each in self.columns), strict=True)
         ]
         return tag("table", tag("thead", tag("tr", head)), tag("tbody", rows))
 
@@ -164,7 +164,7 @@ class Animation(Block):
     script: str
     data: JsonObject
     frames: int
-    frames_a_second: float = 4.0
+    frame_rate: float = 4.0
     times: list[float] | None = None
     autoplay: bool = False  # otherwise it opens on the last frame
 
@@ -175,7 +175,7 @@ class Animation(Block):
         return ["player.js", f"{self.script}.js"]
 
     def content(self) -> list[object]:
-        timing = {"rate": self.frames_a_second, "times": self.times, "autoplay": self.autoplay}
+        timing = {"rate": self.frame_rate, "times": self.times, "autoplay": self.autoplay}
         last = self.frames - 1
         controls = [
             tag("button", "Play", type="button", name="play"),

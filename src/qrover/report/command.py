@@ -50,6 +50,8 @@ def _given_settings(record: Record) -> JsonObject:
 
 
 def _solve_command(record: Record, settings: JsonObject) -> str:
+    if any(record.arrays.get("final_values", ())):
+        return call("solve", "mdp", settings | {"initial_values": "<values>"})
     source = record.invocation.model
     if source is None or not typable(source.parameters):
         return call("solve", "mdp", settings)

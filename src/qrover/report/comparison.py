@@ -92,7 +92,7 @@ def _parameters(record: Record) -> JsonObject:
 def _task_keywords(record: Record) -> list[object]:
     """The keywords that change the task itself, and not only the way that it is learned."""
     changing = ("env_kwargs", "vary", "sensor_noise", "action_delay", "max_episode_steps")
-    named = [record.settings.get(name) or None for name in changing]
+    named = [record.settings.get(name) or None for name in (*changing, "eval_env", "eval_env_kwargs")]
     return [_parameters(record) or None, *named]
 
 

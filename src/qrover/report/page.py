@@ -6,14 +6,15 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from markupsafe import Markup, escape
 
 from qrover import __version__
 from qrover.core.errors import InputError
 from qrover.core.estimate import Estimate
-from qrover.report.blocks import ROWS_A_PAGE, Block, Remarks, TableBlock
+from qrover.core.objective import criterion_text
+from qrover.report.blocks import ROWS_PER_PAGE, Block, Remarks, TableBlock
 from qrover.report.charts import Chart
 from qrover.report.command import repeat_command
 from qrover.report.figures import Figure
@@ -98,7 +99,7 @@ class Page:
         picture = Markup(self.figures[0].svg()) if self.figures else None
         rules = [block.lines for block in self.blocks if isinstance(block, Remarks) and block.css == "rule"]
         lines = [tag("p", line) for line in (*self.answer.splitlines(), *(x for own in rules for x in own))]
-        rest = tag("p", "See .report() for more rows.") if table and len(table) > ROWS_A_PAGE else None
+        rest = tag("p", "See .report() for more rows.") if table and len(table) > ROWS_PER_PAGE else None
         return str(tag("div", lines, picture, table.first_rows() if table else None, rest))
 
     def _header(self) -> Markup:
@@ -121,6 +122,13 @@ class Page:
         command = tag("div", tag("pre", tag("code", self.command)), copy, class_="command")
         heading = tag("h2", "To repeat this ", tag("span", f"with qrover {__version__}"))
         return tag("footer", settings, heading, command)
+
+
+def measure_name(cost: bool, criterion: Mapping[str, Any] | None = None) -> str:
+    """Of a mean over episodes, or of a value. Only results with the same name are ranked together."""
+    if criterion is None:
+        return f"mean {'cost' if cost else 'return'}"
+    return f"{'cost' if cost else 'value'} {criterion_text(criterion)}"
 
 
 def record_page(

@@ -12,7 +12,7 @@ from qrover.core.labels import Labels
 from qrover.core.objective import criterion_text, signed
 from qrover.envs.score import metric_text
 from qrover.mdp.description import Drawing, VideoDrawing
-from qrover.policies.table import TablePolicy
+from qrover.policies.table import TablePolicy, rows_of_choices
 from qrover.report import sweep
 from qrover.report.blocks import Animation, Column, TableBlock
 from qrover.report.charts import Chart, IntervalChart, Series
@@ -20,7 +20,7 @@ from qrover.report.figures import BLUE, GREEN, GREY, ORANGE, Figure
 from qrover.report.fit import fit_page
 from qrover.report.formatting import number, percent
 from qrover.report.maps import StateLayout
-from qrover.report.page import ComparedScore, Fact, Page, record_page
+from qrover.report.page import ComparedScore, Fact, Page, measure_name, record_page
 from qrover.report.policies import (
     ESTIMATES_NOTE,
     actions_at,
@@ -166,7 +166,7 @@ def _solution_maps(record: Record, policy: TablePolicy) -> list[Figure]:
         if "time_shares" in arrays:
             maps.append(layout.figure("Share of time in each state", "share of time", arrays["time_shares"]))
     elif by_step := layout.by_step(len(arrays["stage_choices"])):
-        rows = np.where(policy.chosen >= 0, policy.state_start[:-1] + arrays["stage_choices"], -1)
+        rows = rows_of_choices(policy, arrays["stage_choices"])
         maps[1:] = by_step.actions(policy.actions, {"Action at each step": actions_at(policy, rows.ravel())})
     return maps
 
@@ -271,8 +271,8 @@ def _optimised(record: Record) -> ComparedScore | None:
     if select and (metric := recorded_metrics(record).get(name := select.removeprefix("-"))):
         return ComparedScore(f"mean {name}", metric, cost=name != select)
     if value := recorded_value(record):
-        return ComparedScore(f"{'cost' if cost else 'value'} {criterion_text(record.settings)}", value, cost)
-    return ComparedScore(f"mean {'cost' if cost else 'return'}", score, cost)
+        return ComparedScore(measure_name(cost, record.settings), value, cost)
+    return ComparedScore(measure_name(cost), score, cost)
 
 
 def _training_facts(record: Record) -> list[Fact]:
@@ -328,10 +328,10 @@ def _learning_curve(record: Record) -> Chart:
         return _value_curve(record)
     series = [
         *_history_series(record, "return", "while exploring", style="faint", colour=GREY),
-        *_history_series(record, "score", "trials of the policy", style="dotted line", colour=BLUE),
+        *_history_series(record, "score", "evaluations of the policy", style="dotted line", colour=BLUE),
     ]
     target, name = record.result["target"], "cost" if record.result["cost"] else "return"
-    note = f"The mean {name} of an episode. Trials are short, so they are noisier than the final score."
+    note = f"The mean {name} of an episode. Evaluations are short, so they are noisier than the final score."
     note += " It is the simulator's own, which took no part in the learning." * (
         "preferences" in record.result
     )
@@ -349,7 +349,7 @@ def _value_curve(record: Record) -> Chart:
         series[0].x = record.arrays["film/steps"]
         series[0].y = signed(record.arrays["film/start_value"], record.result["cost"])
     levels = [("optimum", float(record.history["optimal_value"][-1]))] if exact else []
-    note = f"Its {name} from the start, {'exactly' if exact else 'in short trials'}."
+    note = f"Its {name} from the start, {'exactly' if exact else 'in short evaluations'}."
     name += f" {criterion_text(record.settings)}"
     return Chart(
         "Learning curve", note, series=series, x="steps", y=name, levels=levels, log_x=_learns_early(record)
@@ -359,7 +359,7 @@ def _value_curve(record: Record) -> Chart:
 def _prediction_chart(record: Record) -> Chart:
     series = [
         *_history_series(record, "predicted", "predicted", style="dashed", colour=ORANGE),
-        *_history_series(record, "realised", "realised in trials", style="dotted line", colour=BLUE),
+        *_history_series(record, "realised", "realised in evaluations", style="dotted line", colour=BLUE),
         *_history_series(
             record, "value" * ("optimal_value" in record.history), "exact, from the model", colour=GREEN
         ),

@@ -18,11 +18,11 @@ from qrover.report.formatting import decimals_for, evenly_spaced, number
 from qrover.storage.record import Record
 
 MOST_NUMBERS = 500_000  # in all the frames of a grid
-GAIT_MOVES, CRAWLER_FRAMES_A_MOVE = 100, 3
-HELPLESS = 0.1  # of the final distance
+GAIT_MOVES, CRAWLER_FRAMES_PER_MOVE = 100, 3
+NO_PROGRESS = 0.1  # of the final distance
 LONGEST_VIDEO = 6.0  # seconds; a longer episode is played faster
 
-TETRIS_FRAMES_A_MOVE = 3  # falling, landed, and with its lines cleared
+TETRIS_FRAMES_PER_MOVE = 3  # falling, landed, and with its lines cleared
 
 
 def animation_of(record: Record) -> Animation | None:
@@ -74,7 +74,7 @@ def _grid(record: Record, drawing: GridDrawing, policy: TablePolicy) -> Animatio
         script="grid",
         data=data,
         frames=len(kept),
-        frames_a_second=frame_rate,
+        frame_rate=frame_rate,
     )
 
 
@@ -96,9 +96,9 @@ def _crawler(record: Record, drawing: CrawlerDrawing, policy: TablePolicy) -> An
         f"Each follows the best actions known at the time, for {GAIT_MOVES} moves from the same pose.",
         wide=True,
         script="crawler",
-        data={**dataclasses.asdict(drawing), "lanes": lanes, "between": CRAWLER_FRAMES_A_MOVE},
-        frames=GAIT_MOVES * CRAWLER_FRAMES_A_MOVE + 1,
-        frames_a_second=30,
+        data={**dataclasses.asdict(drawing), "lanes": lanes, "between": CRAWLER_FRAMES_PER_MOVE},
+        frames=GAIT_MOVES * CRAWLER_FRAMES_PER_MOVE + 1,
+        frame_rate=30,
         autoplay=True,
     )
 
@@ -149,9 +149,9 @@ def _early_and_midway(gaits: list[list[tuple[int, int]]]) -> tuple[int, int]:
     """A frame in which it gets nowhere, and a later one in which it gets about half as far as at the end."""
     distances = np.array([sum(itertools.starmap(distance_gained, itertools.pairwise(x))) for x in gaits])
     shares = distances / (distances[-1] if distances[-1] > 0 else 1.0)
-    midway = int(np.argmin(abs(shares - 0.5) + (shares < HELPLESS) + (shares > 1 - HELPLESS) / 2))
-    helpless = np.flatnonzero(shares[:midway] < HELPLESS)
-    return int(helpless[len(helpless) // 2]) if len(helpless) else 0, midway
+    midway = int(np.argmin(abs(shares - 0.5) + (shares < NO_PROGRESS) + (shares > 1 - NO_PROGRESS) / 2))
+    unskilled = np.flatnonzero(shares[:midway] < NO_PROGRESS)
+    return int(unskilled[len(unskilled) // 2]) if len(unskilled) else 0, midway
 
 
 def _tetris(record: Record, drawing: TetrisDrawing) -> Animation | None:
@@ -168,13 +168,13 @@ def _tetris(record: Record, drawing: TetrisDrawing) -> Animation | None:
         note += (
             " The bars are the policy's weights, relative to the largest: it seeks blue and avoids orange."
         )
-    frames = TETRIS_FRAMES_A_MOVE * len(moves["pieces"])
+    frames = TETRIS_FRAMES_PER_MOVE * len(moves["pieces"])
     return Animation(
         "The agent at work",
         note,
         script="tetris",
         data=data,
         frames=frames,
-        frames_a_second=12,
+        frame_rate=12,
         autoplay=True,
     )

@@ -5,12 +5,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from qrover.core.estimate import Estimate
-from qrover.core.objective import criterion_text
 from qrover.policies.rules import RulePolicy
 from qrover.report.blocks import Column, Remarks, TableBlock
 from qrover.report.charts import Chart, Series
 from qrover.report.formatting import mean_and_interval
-from qrover.report.page import ComparedScore, Page, record_page
+from qrover.report.page import ComparedScore, Page, measure_name, record_page
 from qrover.storage.record import Record
 
 
@@ -53,8 +52,7 @@ def distill_page(record: Record) -> Page:
             * (not result["score"]["count"])
         )
     blocks = [rule_block(rule, "The rule"), *by_leaves_blocks(name, by_leaves, others, note)]
-    measure = f"mean {'cost' if result['cost'] else 'return'}"
-    if record.settings.keys() & {"discount", "average"}:
-        measure = f"{'cost' if result['cost'] else 'value'} {criterion_text(record.settings)}"
+    exact = record.settings.keys() & {"discount", "average"}
+    measure = measure_name(result["cost"], record.settings if exact else None)
     score = ComparedScore(measure, Estimate.from_dict(result["score"]), result["cost"])
     return record_page(record, f"{record.problem}: a rule", blocks=blocks, score=score)

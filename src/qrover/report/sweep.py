@@ -6,12 +6,11 @@ import numpy as np
 
 from qrover.core.errors import counted
 from qrover.core.estimate import Estimate
-from qrover.core.objective import criterion_text
 from qrover.core.serialization import JsonObject
 from qrover.report.blocks import Column, TableBlock
 from qrover.report.charts import Chart, IntervalChart, Series
 from qrover.report.formatting import number
-from qrover.report.page import ComparedScore, Fact, Page, record_page
+from qrover.report.page import ComparedScore, Fact, Page, measure_name, record_page
 from qrover.storage.record import Record
 
 MOST_DRAWN = 8
@@ -36,9 +35,8 @@ def page(record: Record) -> Page:
         _ranking_table(record, word),
         _runs_table(record, word),
     ]
-    measure = f"mean {'cost' if cost else 'return'}"
-    if record.sweep and record.sweep.measure == "value":
-        measure = f"{'cost' if cost else 'value'} {criterion_text(record.settings)}"
+    by_value = record.sweep and record.sweep.measure == "value"
+    measure = measure_name(cost, record.settings if by_value else None)
     score = record.result["score"] and ComparedScore(
         measure, Estimate.from_dict(record.result["score"]), cost
     )
@@ -75,7 +73,7 @@ def _interval_chart(record: Record, word: str) -> IntervalChart:
     note = "Interquartile means over the seeds, with bootstrap intervals."
     if score and ranking[1:]:
         rows.insert(1, ("1. again, on fresh seeds", Estimate.from_dict(score)))
-        note += " Being chosen flatters the leader; its fresh seeds are the figure to quote."
+        note += " The leader's figure has selection bias, so quote that of its fresh seeds."
     return IntervalChart("The leaders", note, rows=rows, x=word)
 
 

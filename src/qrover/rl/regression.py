@@ -43,14 +43,16 @@ class SplineBasis(NamedTuple):
         spread = np.sqrt(np.nansum((sample - centre) ** 2, axis=0) / known)
         flag = ((sample == low) | (sample == high) | blank).all(axis=0)
         gain = 1 / np.where(flag | (spread == 0), np.where(high > low, (high - low) / 2, np.inf), spread)
-        curved = np.flatnonzero(~flag)
-        standard = np.nan_to_num((sample - centre) * gain)[:, curved]
+        continuous = np.flatnonzero(~flag)
+        standard = np.nan_to_num((sample - centre) * gain)[:, continuous]
         knot = (
             np.quantile(standard, (np.arange(knots) + 0.5) / max(knots, 1), axis=0)
             .T.ravel()
             .astype(np.float32)
         )
-        basis = cls(centre, gain, low, high, curved.repeat(knots), knot, direction, threshold, np.zeros(()))
+        basis = cls(
+            centre, gain, low, high, continuous.repeat(knots), knot, direction, threshold, np.zeros(())
+        )
         return basis._replace(mean=basis(sample).mean(axis=0))
 
     @property
@@ -65,8 +67,11 @@ class SplineBasis(NamedTuple):
             np.float32
         )
         standard[np.isnan(standard)] = 0
-        bent, crossed = standard[:, self.knot_column] - self.knot, standard @ self.direction - self.threshold
-        features = np.concatenate([standard / 2, np.abs(bent), np.abs(crossed) / 4], axis=1)
+        from_knots, interactions = (
+            standard[:, self.knot_column] - self.knot,
+            standard @ self.direction - self.threshold,
+        )
+        features = np.concatenate([standard / 2, np.abs(from_knots), np.abs(interactions) / 4], axis=1)
         features -= self.mean
         return features
 

@@ -33,14 +33,14 @@ def read_answers(run_folder: Path) -> tuple[list[Answer], JsonObject | None]:
     return answers, inputs
 
 
-class AnswerPlace(NamedTuple):
+class AnswerFolder(NamedTuple):
     """A run folder, and what to do with any answers that it holds."""
 
     folder: Path
     resume: bool
     overwrite: bool
 
-    def make_room(self) -> None:
+    def archive_earlier(self) -> None:
         """Those of a run that is replaced are never deleted. They move to a folder that `answers=` takes."""
         if self.resume or not answer_files(self.folder):
             return
@@ -52,7 +52,7 @@ class AnswerPlace(NamedTuple):
 
 
 class SavedAnswerBook(AnswerBook):
-    def __init__(self, place: AnswerPlace, inputs: JsonObject) -> None:
+    def __init__(self, place: AnswerFolder, inputs: JsonObject) -> None:
         answers, self.saved_inputs = read_answers(place.folder) if place.resume else ([], None)
         super().__init__(answers)
         self._folder, self._inputs = place.folder / ANSWERS, pack_json(inputs)

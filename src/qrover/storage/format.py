@@ -45,7 +45,7 @@ def encode(record: Record, checkpoint: Arrays | None, views: list[str]) -> dict[
             "views": views,
         }
     )
-    return files | {MANIFEST: _sealed(manifest)}
+    return files | {MANIFEST: _with_checksum(manifest)}
 
 
 def amend(manifest: JsonObject, record: Record) -> dict[str, bytes]:
@@ -54,7 +54,7 @@ def amend(manifest: JsonObject, record: Record) -> dict[str, bytes]:
     files = manifest["files"] | {DATA: _fingerprint(data)}
     return {
         DATA: data,
-        MANIFEST: _sealed(manifest | jsonable(_sections(record)) | {"format": FORMAT, "files": files}),
+        MANIFEST: _with_checksum(manifest | jsonable(_sections(record)) | {"format": FORMAT, "files": files}),
     }
 
 
@@ -118,7 +118,7 @@ def tensor_file(arrays: Arrays) -> bytes:
     return safetensors.numpy.save({key: np.require(x, requirements="C") for key, x in arrays.items()})
 
 
-def _sealed(manifest: JsonObject) -> bytes:
+def _with_checksum(manifest: JsonObject) -> bytes:
     return json.dumps(manifest | {"crc32": _checksum(manifest)}, indent=2).encode()
 
 

@@ -60,7 +60,8 @@ def _manifest_from_1(old: JsonObject) -> JsonObject:
     if kind == "fit":
         new["fit"] = {
             "paths": [old["problem"]] * bool(details.get("file")),
-            **_picked(details, reading="reading", repeatable="file", departs="departs", actions="actions"),
+            **_picked(details, reading="reading", repeatable="file", departs="departs"),
+            "actions": [{"position": x} | row for x, row in enumerate(details.get("actions") or ())],
         }
     if "sweep" in details:
         new["sweep"] = _picked(details, id="sweep", measure="measure")

@@ -12,7 +12,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -25,9 +25,6 @@ from qrover.tables.joined import JoinedTable
 from qrover.tables.nested import MAX_COLUMNS, as_series, read_frame
 from qrover.tables.table import HEADER_WITHIN, Table, header_score
 from qrover.tables.workbook import read_workbook
-
-if TYPE_CHECKING:
-    from _csv import Reader
 
 _ARRAYS = (
     "For a model, load its arrays and call MDP.from_arrays; for a log, pass them as a dictionary of columns."
@@ -193,7 +190,7 @@ def _read_delimited(data: bytes, name: str, expected: Sequence[str]) -> Table:
     return Table(name, header, cells, unit="line", number=line, untyped=True, separator=separator)
 
 
-def _csv_reader(text: str, separator: str) -> "Reader":
+def _csv_reader(text: str, separator: str) -> Any:
     if separator == " ":  # columns may be lined up, and NumPy puts # before the header
         text = re.sub(r"\A#|(?m:(?<! ) ++(?=\r?$))", "", text.replace("\t", " "))
     return csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)

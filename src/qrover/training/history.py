@@ -13,7 +13,7 @@ from qrover.core.errors import InputError, require
 from qrover.core.objective import signed
 from qrover.core.progress import Callback, Progress
 
-FEWEST_STEPS_A_ROW = 500
+FEWEST_STEPS_PER_ROW = 500
 # Learners give these as rewards. Where the problem has costs, the history shows them as costs.
 _IN_REWARDS = frozenset({"return", "score", "predicted", "realised", "value", "optimal_value"})
 _OWN_COLUMNS = _IN_REWARDS | {
@@ -43,7 +43,7 @@ class TrainingHistory:
 
     @property
     def due(self) -> int:
-        return self.last + max(FEWEST_STEPS_A_ROW, self.last // 50)
+        return self.last + max(FEWEST_STEPS_PER_ROW, self.last // 50)
 
     def add(self, steps: int, metrics: dict[str, float]) -> None:
         if steps != self.last or not self.rows:

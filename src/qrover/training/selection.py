@@ -26,7 +26,7 @@ FIRST_BATCH = 4
 EVALUATION_SHARE = 0.2  # steps spent on evaluation, for each step of training
 SHORTLIST = 3
 FINAL_EPISODES = 16
-NEAR_SPELLING = 0.85  # a missing metric that is so like another one is a slip of the hand
+NEAR_SPELLING = 0.85  # a missing metric that is so like another one is a typing error
 # A run looks at its target many times, so each look must be far surer than 95%.
 CONFIDENCE = 0.998
 # Fewer episodes too often miss a failure that strikes one in twenty.

@@ -170,7 +170,7 @@ class SweepPlan:
         own = {name: keywords[name] for name in method.settings.names() if name in keywords}
         method.settings_for(self.simulator, own, configuration.method)
 
-    def seeds_a_program(self, configuration: Configuration) -> int:
+    def seeds_per_program(self, configuration: Configuration) -> int:
         """How many seeds learn together in one JAX program. Others go one by one, to keep all cores busy."""
         fixed_length = "steps" in configuration.keywords and "time_limit" not in configuration.keywords
         if not (
@@ -179,9 +179,9 @@ class SweepPlan:
             and is_compiled(configuration.method, self.simulator, configuration.keywords)
         ):
             return 1
-        from qrover.agents.deep.jax_learner import seeds_a_program
+        from qrover.agents.deep.jax_learner import seeds_per_program
 
-        return seeds_a_program()
+        return seeds_per_program()
 
     def _given(self) -> set[str]:
         return {*self.fixed, *self.grid, *self.search}

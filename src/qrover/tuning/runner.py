@@ -79,7 +79,7 @@ class SweepRunner:
         for configuration in configurations:
             missing, size = (
                 self._missing_seeds(configuration, seeds),
-                self.plan.seeds_a_program(configuration),
+                self.plan.seeds_per_program(configuration),
             )
             groups = (missing[first : first + size] for first in range(0, len(missing), size))
             requests += [

@@ -146,3 +146,11 @@ def test_the_posterior_is_that_of_one_regression_on_shared_and_own_features():
         np.array([x.T @ x for x, _ in by_arm]), np.array([y @ x for x, y in by_arm]), shared, own
     )
     assert found.weights == pytest.approx(expected[0] + expected[1:])
+
+
+def test_a_refused_update_changes_nothing():
+    bandit = qr.bandits.Bandit(2)
+    with pytest.raises(qr.InputError):
+        bandit.update("typo", 1, context={"age": 1})
+    bandit.update(0, 1)
+    assert bandit.to_frame()["pulls"].to_list() == [1, 0]

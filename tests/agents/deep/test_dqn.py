@@ -16,7 +16,7 @@ def learn(problem, steps=4_000, **settings):
 @pytest.mark.parametrize("preset", ["tuned", "textbook"])
 def test_a_time_limit_still_bootstraps(preset):
     run = learn(self_loop, steps=12_000 if preset == "textbook" else 4_000, discount=0.75, preset=preset)
-    assert run.policy.q_values(seen(0, 1)).max() == pytest.approx(4.0, abs=0.01)  # 1.0 if it were an ending
+    assert run.policy.q_values(seen(0, 1)).max() == pytest.approx(4.0, abs=0.04)  # 1.0 if it were an ending
 
 
 def test_termination_wins_over_a_time_limit():

@@ -155,7 +155,7 @@ class Decisions:
 
 
 class ContextEncoding(NamedTuple):
-    """From cells to inputs: each number with its tails drawn in, and flags for blanks and for labels."""
+    """From cells to inputs: each number through arcsinh, and flags for blanks and for labels."""
 
     number_column: Indices
     median: Floats

@@ -23,8 +23,8 @@ KERNEL_WIDTH = 0.5  # of the mean squared distance between two contexts
 LEAST_RELEVANCE = 0.1  # in the kernel's distance, of a typical column's
 FIRST_VARIANCE = 0.1  # of the reward, that each kind of feature is at first taken to explain
 ITERATIONS = 3
-SAMPLED_ROWS, ROWS_A_BLOCK = 4_000, 20_000
-CONSTANT, LINEAR, BENT, KERNEL = range(4)  # the kinds of feature
+SAMPLED_ROWS, ROWS_PER_BLOCK = 4_000, 20_000
+CONSTANT, LINEAR, SPLINE, KERNEL = range(4)  # the kinds of feature
 
 
 class ContextBasis(NamedTuple):
@@ -192,8 +192,8 @@ def _sufficient_statistics(
     """ΦᵀΦ and Φᵀy for each arm."""
     size = len(basis.layout()[0])
     gram, moment = np.zeros((arms, size, size)), np.zeros((arms, size))
-    for first in range(0, decisions.count, ROWS_A_BLOCK):
-        block = slice(first, first + ROWS_A_BLOCK)
+    for first in range(0, decisions.count, ROWS_PER_BLOCK):
+        block = slice(first, first + ROWS_PER_BLOCK)
         features, chosen = basis(*decisions.cells(block)), decisions.rows["arm"][block]
         for arm in np.unique(chosen):
             own = features[chosen == arm].astype(float)

@@ -26,7 +26,7 @@ from qrover.core.progress import Callback, Progress
 from qrover.core.seeds import random_stream
 
 POINTS = 200  # of each curve
-WORK_A_CALL = 500_000  # pulls × arms
+WORK_PER_CALL = 500_000  # pulls × arms
 MOST_BLOCKS = 1_000
 RUNS_AT_ONCE = 1_000
 
@@ -50,7 +50,7 @@ class BanditExperiment:
     def __init__(self, settings: SimulationSettings, means: Floats) -> None:
         self.settings, self.means, self.arm_count = settings, means, settings.testbed or len(means)
         self.points = np.unique(np.ceil(np.linspace(0, settings.pulls, POINTS + 1)[1:])).astype(np.int64)
-        size = max(WORK_A_CALL // (settings.pulls * self.arm_count), math.ceil(settings.runs / MOST_BLOCKS))
+        size = max(WORK_PER_CALL // (settings.pulls * self.arm_count), math.ceil(settings.runs / MOST_BLOCKS))
         self.blocks = [
             range(first, min(first + size, settings.runs)) for first in range(0, settings.runs, size)
         ]
@@ -84,7 +84,7 @@ class BanditExperiment:
         settings, (sums, squares), best = self.settings, np.zeros((2, len(CURVES), len(self.points))), 0.0
         rng = random_stream(settings.seed, method, runs.start)
         tasks = random_stream(settings.seed, "tasks", runs.start)  # the same for every method
-        at_once = min(RUNS_AT_ONCE, max(1, WORK_A_CALL // self.arm_count))
+        at_once = min(RUNS_AT_ONCE, max(1, WORK_PER_CALL // self.arm_count))
         for first in runs[::at_once]:
             shape = min(at_once, runs.stop - first), self.arm_count
             means = tasks.standard_normal(shape) if settings.testbed else np.tile(self.means, (shape[0], 1))
@@ -109,7 +109,7 @@ class BanditExperiment:
             best_pulls=best_pulls,
         )
         rule, pulls = rule_of(method, self.settings), self.settings.pulls
-        stride, lengths = max(1, WORK_A_CALL // means.size), np.diff(self.points, prepend=0)
+        stride, lengths = max(1, WORK_PER_CALL // means.size), np.diff(self.points, prepend=0)
         for first in range(0, pulls, stride):
             if self._stop.is_set():
                 break

@@ -253,7 +253,7 @@ def calibrated(
         for name in ("observation", "next_observation")
     )
     q, next_q = (network.from_hidden(weights, x)[0] for x in (hidden, next_hidden))
-    mask = replay["next_mask"][rows] if replay.get("next_mask", np.empty(0)).size else None
+    mask = replay["next_mask"][rows] if replay.get("next_mask", np.empty(0)).size else True
     taken = of_action(q, replay["action"][rows].ravel().astype(int))
     errors, ending = (
         dqn_target(replay["reward"][rows] / policy.unit, discount, next_q, mask) - taken,
@@ -292,7 +292,7 @@ class DQN(OffPolicyLearner[DQNParameters]):
         actions = self.simulator.actions.values
         return chosen, [actions[index] for index in chosen.tolist()]
 
-    def burst(self, batches: ReplayBatch, demonstrated: int) -> tuple[DQNParameters, Tensor]:
+    def run_updates(self, batches: ReplayBatch, demonstrated: int) -> tuple[DQNParameters, Tensor]:
         settings = self.settings
         update = dataclasses.replace(self.update, imitates=True) if self.demonstrations else self.update
         hyper = DQNHyperparameters(

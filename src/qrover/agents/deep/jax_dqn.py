@@ -13,7 +13,13 @@ import jax
 import jax.numpy as jnp
 
 from qrover.agents.deep.dqn import DQNHyperparameters, DQNParameters, DQNSettings, DQNUpdate
-from qrover.agents.deep.jax_simulator import CompiledSimulator, EnvState, EpisodeArrays, PolicyArrays
+from qrover.agents.deep.jax_simulator import (
+    CompiledSimulator,
+    EnvState,
+    EpisodeArrays,
+    PolicyArrays,
+    episode_limits,
+)
 from qrover.agents.deep.replay import batch_at, column_shapes, n_step_transitions
 from qrover.agents.deep.scaling import ObservationScaler, merged_moments, reward_scale
 from qrover.agents.reward_offset import OffsetStatistics
@@ -24,7 +30,7 @@ from qrover.rl import Tensor
 S = TypeVar("S")
 T = TypeVar("T")
 
-BITS_A_STEP = 6  # random words: two for ε-greedy, and a key each for the step and for a reset
+RANDOM_WORDS_PER_STEP = 6  # random words: two for ε-greedy, and a key each for the step and for a reset
 
 
 class TrainState(NamedTuple):
@@ -105,7 +111,7 @@ class CompiledDQN:
         def iteration(number: jax.Array, state: TrainState) -> TrainState:
             # One draw serves the whole iteration: each call of the generator costs as much as a step.
             acting, sampling = (
-                BITS_A_STEP * self.iteration_steps,
+                RANDOM_WORDS_PER_STEP * self.iteration_steps,
                 self.settings.updates * self.settings.batch_size,
             )
             bits = jax.random.bits(state.key, (2 + acting + sampling,), jnp.uint32)
@@ -144,7 +150,7 @@ class CompiledDQN:
             best = network(weights, standardise(envs.features, scaling, jnp), jnp).argmax(-1)
             return jax.vmap(step_one)(envs, best, bits)
 
-        bits = bits.reshape(-1, settings.envs, BITS_A_STEP)
+        bits = bits.reshape(-1, settings.envs, RANDOM_WORDS_PER_STEP)
         envs, (seen, explored, returns, lengths) = jax.lax.scan(step_all, state.envs, bits)
         discounts = settings.discount * ~seen.terminated
         columns = [seen.observation, seen.action, seen.reward, discounts, seen.next_observation]
@@ -155,8 +161,7 @@ class CompiledDQN:
             moments = merged_moments(state.observation_moments, rows[:, self.columns["observation"]], jnp)
             state = state._replace(observation_moments=moments)
         offset = state.offset.with_rewards(seen.reward.ravel(), jnp)._replace(
-            ending=jnp.minimum(state.offset.ending, jnp.where(seen.terminated, lengths, jnp.inf).min()),
-            survival=jnp.maximum(state.offset.survival, (lengths - seen.terminated).max()),
+            **episode_limits(state.offset, lengths, seen.terminated),
         )
         return state._replace(
             envs=envs,

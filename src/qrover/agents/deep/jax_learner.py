@@ -11,7 +11,7 @@ import numpy as np
 from qrover.agents.deep.dqn import DQNParameters, DQNSettings, DQNUpdate, calibrated
 from qrover.agents.deep.jax_dqn import CompiledDQN, TrainState
 from qrover.agents.deep.jax_simulator import (
-    EPISODES_A_CALL,
+    EPISODES_PER_CALL,
     CompiledSimulator,
     EpisodeArrays,
     PolicyArrays,
@@ -34,7 +34,7 @@ from qrover.training.learner import Learner
 
 T = TypeVar("T")
 
-UPDATES_AN_ADVANCE = 512
+UPDATES_PER_ADVANCE = 512
 CALIBRATING_ROWS = 200_000  # of all seeds together
 SNAPSHOTS, HISTORY_ROWS = 5, 100  # that are kept of seeds that learn together
 
@@ -67,7 +67,7 @@ class MultiSeedDQN:
         """Steps come in whole iterations, so this may pass `until` by part of one."""
         chunk = self.program.iteration_steps
         count = min(
-            max(1, UPDATES_AN_ADVANCE // self.settings.updates), math.ceil((until - self.steps) / chunk)
+            max(1, UPDATES_PER_ADVANCE // self.settings.updates), math.ceil((until - self.steps) / chunk)
         )
         iterate = jitted(CompiledDQN.iterate, donated=(1,))
         with uninterrupted():
@@ -100,11 +100,11 @@ class MultiSeedDQN:
         return policies
 
     def play(self, policies: Sequence[Policy], seeds: Sequence[int], first: int) -> list[Episodes]:
-        """For each policy and its seed, `EPISODES_A_CALL` episodes from number `first` on."""
+        """For each policy and its seed, `EPISODES_PER_CALL` episodes from number `first` on."""
         own = [each for each in policies if isinstance(each, QNetworkPolicy)]
         arrays = (PolicyArrays(self.network.flatten(each.weights), each.scaling) for each in own)
         stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *arrays)
-        keys = keys_of(np.c_[seeds], first + np.arange(EPISODES_A_CALL))
+        keys = keys_of(np.c_[seeds], first + np.arange(EPISODES_PER_CALL))
         played = jax.device_get(self._call(jitted(CompiledDQN.play), stacked, keys, self.params))
         return [EpisodeArrays(*row).on_host(self.simulator) for row in zip(*played, strict=True)]
 
@@ -247,6 +247,6 @@ def learn_together(like: Learner, seeds: Sequence[int], steps: int) -> list[Lear
     return [JointlyTrainedSeed(joint, place) for place in range(len(seeds))]
 
 
-def seeds_a_program() -> int:
+def seeds_per_program() -> int:
     """A CPU takes its seeds in turn, so smaller groups keep all of its cores busy."""
     return 16 if jax.default_backend() == "cpu" else 1024

@@ -12,7 +12,7 @@ import numpy as np
 
 from qrover.agents.deep.collector import Trajectories
 from qrover.agents.deep.jax_simulator import (
-    EPISODES_A_CALL,
+    EPISODES_PER_CALL,
     CompiledSimulator,
     EnvState,
     EpisodeArrays,
@@ -20,6 +20,7 @@ from qrover.agents.deep.jax_simulator import (
     accumulated,
     call_program,
     check_finite,
+    episode_limits,
     keys_of,
 )
 from qrover.agents.deep.optimisation import jitted
@@ -46,7 +47,7 @@ from qrover.policies.spaces import Box
 from qrover.rl import Tensor
 from qrover.rl.returns import generalised_advantage, td_error
 
-UPDATES_AN_ADVANCE = 512
+UPDATES_PER_ADVANCE = 512
 
 
 class TrainState(NamedTuple):
@@ -101,8 +102,7 @@ class CompiledPPO:
             return state, Summary(
                 last=seen,
                 totals=so_far.totals.at[2].set(0) + jnp.array([seen.done.sum(), returns.sum(), loss]),
-                ending=jnp.minimum(so_far.ending, jnp.where(seen.terminated, lengths, jnp.inf).min()),
-                survival=jnp.maximum(so_far.survival, (lengths - seen.terminated).max()),
+                **episode_limits(so_far, lengths, seen.terminated),
             )
 
         shapes = jax.eval_shape(self._collect, state, params, key)[1][0]
@@ -222,7 +222,7 @@ class JaxPPO(PPO):
         program, simulator, size = self.program, self.simulator, self.settings.iteration_steps
         key, params = keys_of(derive_seed(self.seed, "training", self.steps)), simulator.env.params
         count = min(
-            UPDATES_AN_ADVANCE // (self.settings.epochs * program.minibatches), self.steps // size // 4
+            UPDATES_PER_ADVANCE // (self.settings.epochs * program.minibatches), self.steps // size // 4
         )
         count = min(max(count, 1), math.ceil((until - self.steps) / size))
         with uninterrupted():
@@ -268,7 +268,7 @@ class JaxPPO(PPO):
         )
 
         def play(done: int) -> Episodes:
-            keys, params = keys_of(seed, done + np.arange(EPISODES_A_CALL)), simulator.env.params
+            keys, params = keys_of(seed, done + np.arange(EPISODES_PER_CALL)), simulator.env.params
             return call_program(
                 simulator, jitted(CompiledPPO.play), self.program, arrays, keys, params
             ).on_host(simulator)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ from qrover.rl import Tensor
 
 T = TypeVar("T")
 
-EPISODES_A_CALL = 32
+EPISODES_PER_CALL = 32
 
 
 class EnvState(NamedTuple):
@@ -143,6 +143,14 @@ def keys_of(seeds: ArrayLike, episodes: ArrayLike = 0) -> Array:
 def accumulated(play: Callable[[int], Episodes], count: int) -> Iterator[Episodes]:
     """The episodes so far after each call of `play`, which takes the number of its first."""
     so_far = None
-    for done in range(0, count, EPISODES_A_CALL):
+    for done in range(0, count, EPISODES_PER_CALL):
         so_far = play(done) if so_far is None else so_far.joined(play(done))
         yield so_far.first(count)
+
+
+def episode_limits(earlier: Any, lengths: Tensor, terminated: Tensor) -> dict[str, Tensor]:
+    """The earliest `ending` and the longest `survival` so far, as a `RewardOffset` needs them."""
+    return {
+        "ending": jnp.minimum(earlier.ending, jnp.where(terminated, lengths, jnp.inf).min()),
+        "survival": jnp.maximum(earlier.survival, (lengths - terminated).max()),
+    }

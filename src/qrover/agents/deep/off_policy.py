@@ -1,4 +1,4 @@
-"""What DQN and SAC share: collecting steps into replay, and sending JAX bursts of updates from it."""
+"""What DQN and SAC share: collecting steps into replay, and sending JAX rounds of updates from it."""
 
 import math
 from abc import abstractmethod
@@ -35,7 +35,7 @@ from qrover.policies.spaces import Action
 from qrover.rl import Tensor
 from qrover.training.learner import RowReward
 
-STEPS_AN_ADVANCE = 128
+STEPS_PER_ADVANCE = 128
 BUFFER_SIZE, BUFFER_BYTES = 200_000, 2 * 10**9
 NOISE_FLOOR = 0.1  # of the batch's mean: keeps exact targets from taking all of the weight
 NOISE_LOSS_SHARE = 0.1
@@ -103,7 +103,7 @@ def noise_weighted_loss(error: Tensor, log_noise: Tensor) -> Tensor:
 
 
 class OffPolicyLearner(NetworkLearner[Parameters]):
-    """The `network` that acts is always one burst behind the updates, so timing cannot change the result."""
+    """The `network` that acts is always one round behind the updates, so timing cannot change the result."""
 
     settings: ReplaySettings
 
@@ -141,7 +141,7 @@ class OffPolicyLearner(NetworkLearner[Parameters]):
         """The behaviour policy, as `Collector.collect` takes it."""
 
     @abstractmethod
-    def burst(self, batches: ReplayBatch, demonstrated: int) -> tuple[Parameters, Tensor]:
+    def run_updates(self, batches: ReplayBatch, demonstrated: int) -> tuple[Parameters, Tensor]:
         """The parameters after an update for each batch, and the losses.
 
         The first `demonstrated` rows of each batch are to be imitated.
@@ -149,7 +149,7 @@ class OffPolicyLearner(NetworkLearner[Parameters]):
 
     @property
     def period(self) -> int:
-        """The steps between two bursts."""
+        """The steps between two rounds."""
         return self.settings.train_every
 
     @property
@@ -158,7 +158,7 @@ class OffPolicyLearner(NetworkLearner[Parameters]):
 
     def advance(self, until: int) -> None:
         period = self.period
-        for _ in range(max(1, STEPS_AN_ADVANCE // period)):
+        for _ in range(max(1, STEPS_PER_ADVANCE // period)):
             if self.steps >= until:
                 return
             if self.hindsight and self.collector.rollout.needs_reset:
@@ -210,9 +210,9 @@ class OffPolicyLearner(NetworkLearner[Parameters]):
             shown = self.demonstrations.sample(self.rng, (settings.updates, demonstrated))
             for column, own in zip(batches, shown, strict=True):
                 np.asarray(column)[:, :demonstrated] = own
-        self.parameters, losses = self.burst(batches, demonstrated)
+        self.parameters, losses = self.run_updates(batches, demonstrated)
         self.losses.append(losses)
-        self.settled = before if settings.overlap else self.parameters  # reading these waits for no burst
+        self.settled = before if settings.overlap else self.parameters  # reading these waits for no round
         acting, steady = map(np.asarray, self.weights_of(self.settled))
         self.acting = self.network.unflatten(acting)
         steady = steady if settings.average_steps else acting
@@ -238,7 +238,7 @@ class OffPolicyLearner(NetworkLearner[Parameters]):
             if self.simulator.deadline.passed:
                 break
             batches = self.demonstrations.sample(self.rng, (settings.updates, settings.batch_size))
-            self.set_parameters(self.burst(batches, settings.batch_size)[0])
+            self.set_parameters(self.run_updates(batches, settings.batch_size)[0])
 
     def relabel(self, reward: RowReward) -> None:
         """The network's outputs are in units of the rewards' size, so they stay about right."""

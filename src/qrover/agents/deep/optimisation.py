@@ -88,8 +88,8 @@ def compilation_cache() -> Iterator[None]:
         if options:
             reset_cache()
 
-    ours = {} if jax.config.values["jax_compilation_cache_dir"] else program_cache()
-    before = {name: jax.config.values[name] for name in ours}
+    ours = {} if getattr(jax.config, "jax_compilation_cache_dir", None) else program_cache()
+    before = {name: getattr(jax.config, name) for name in ours}
     try:
         configure(ours)
         yield

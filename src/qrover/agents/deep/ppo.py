@@ -35,14 +35,13 @@ from qrover.policies.neural import (
     NetworkPolicy,
     QNetworkPolicy,
     correction_of,
-    factored_policy,
 )
 from qrover.policies.spaces import Action, Observation, Values
 from qrover.rl import Tensor
 from qrover.rl.losses import of_action, ppo_loss, reinforce_loss
 from qrover.rl.returns import generalised_advantage, td_error
 
-STEPS_AN_ADVANCE = 256
+STEPS_PER_ADVANCE = 256
 MOST_JOINT_ACTIONS = 32
 IMITATION_UPDATES, IMITATION_BATCH = 4_000, 128
 GRADIENT_LIMIT = 0.5  # on the norm of each network's gradient
@@ -128,11 +127,11 @@ class ReinforceSettings(PolicyGradientSettings):
 class Samples(NamedTuple):
     observation: Array
     action: Array  # its continuous entries, and then the option of each choice
-    mask: Flags  # the allowed options of each choice
+    mask: Tensor  # the allowed options of each choice
     log_probability: Floats  # under the policy that acted
     advantage: Floats
     value_target: Floats
-    weight: Floats  # 0 for padding
+    weight: Tensor  # 0 for padding
 
 
 class ActorCriticParameters(NamedTuple):
@@ -249,7 +248,7 @@ class PolicyGradientUpdate:
         self,
         parameters: ActorCriticParameters,
         samples: Samples,
-        minibatches: Indices,
+        minibatches: Tensor,
         scaling: Tensor,
         hyper: Tensor,
     ) -> tuple[ActorCriticParameters, Tensor]:
@@ -303,7 +302,7 @@ class ActorCritic(NetworkLearner[ActorCriticParameters]):
         if self.collected and self.collector.rollout.needs_reset:
             self.collected[-1].done[-1] = True
         envs = self.collector.envs.num_envs
-        steps = min(envs * max(1, STEPS_AN_ADVANCE // envs), until - self.steps)
+        steps = min(envs * max(1, STEPS_PER_ADVANCE // envs), until - self.steps)
         trajectories = self.collector.collect(self._act, steps, self.steps)
         with uninterrupted():
             self.collected.append(trajectories)
@@ -441,7 +440,7 @@ class ActorCritic(NetworkLearner[ActorCriticParameters]):
         parts = simulator.encoding, simulator.actions, actor, weights, scaling, self.memory
         if not heads.joint:
             stochastic &= bool(heads.choices)
-            return factored_policy(heads.space)(*parts, stochastic=stochastic, any_unit=heads.any_unit)
+            return FactoredPolicy(*parts, stochastic=stochastic, any_unit=heads.any_unit)
         policy = ActorPolicy(*parts, stochastic=stochastic)
         if simulator.mdp is None:
             return policy

@@ -33,7 +33,7 @@ from qrover.core.settings import setting, with_default
 from qrover.envs.simulator import Simulator
 from qrover.policies.base import Policy
 from qrover.policies.network import Network, standardise
-from qrover.policies.neural import NetworkPolicy, factored_policy
+from qrover.policies.neural import FactoredPolicy, NetworkPolicy
 from qrover.policies.spaces import Action
 from qrover.rl import Tensor
 from qrover.rl.exploration import autoregressive_noise
@@ -46,9 +46,9 @@ CLONING = 4.0  # the weight of the squared distance from a demonstrated action
 TEMPERATURE_RATE = 0.002
 WARMUP_STD = 0.8
 SPARSE_STD, SPARSE_CORRELATIONS = 1.2, np.array([0.95, 0.98, 0.9, 0.99])  # the envs take these in turn
-CRITIC_WARMUP_BURSTS = 30
-STEPS_AN_ENTRY, LEAST_BUDGET, MOST_BUDGET = 125_000, 200_000, 1_000_000  # the budget grows with the action
-EARLY_STEPS = 20_000  # bursts come twice as often, while replay is small
+CRITIC_WARMUP_ROUNDS = 30
+STEPS_PER_ENTRY, LEAST_BUDGET, MOST_BUDGET = 125_000, 200_000, 1_000_000  # the budget grows with the action
+EARLY_STEPS = 20_000  # rounds of updates come twice as often, while replay is small
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -236,7 +236,7 @@ class SAC(OffPolicyLearner[SACParameters]):
         critic = Network(features + entries, settings.critic_hidden, 1, settings.layer_norm, side_outputs=1)
         self.update = SACUpdate(actor, check_weights(critic, "critic_hidden"), settings.policy_delay)
         super().__init__(simulator, settings, seed, actor)
-        self.max_steps = min(max(STEPS_AN_ENTRY * entries, LEAST_BUDGET), MOST_BUDGET)
+        self.max_steps = min(max(STEPS_PER_ENTRY * entries, LEAST_BUDGET), MOST_BUDGET)
         self.rewards = SparseRewardTest()
         self._noise: Floats = self.rng.standard_normal((self.collector.envs.num_envs, entries))
 
@@ -280,12 +280,12 @@ class SAC(OffPolicyLearner[SACParameters]):
     def learn(self, period: int) -> None:
         """A copied actor waits until the new critic has something to tell it."""
         if self.warm_started and not self.losses and not self.parameters.critic_optimiser.count:
-            for _ in range(CRITIC_WARMUP_BURSTS):
+            for _ in range(CRITIC_WARMUP_ROUNDS):
                 batches = self.replay.sample(self.rng, (self.settings.updates, self.settings.batch_size))
-                self.parameters, _ = self.burst(batches, 0, actor_learns=False)
+                self.parameters, _ = self.run_updates(batches, 0, actor_learns=False)
         super().learn(period)
 
-    def burst(
+    def run_updates(
         self, batches: ReplayBatch, demonstrated: int, actor_learns: bool = True
     ) -> tuple[SACParameters, Tensor]:
         settings, rate = self.settings, self.learning_rate
@@ -299,7 +299,7 @@ class SAC(OffPolicyLearner[SACParameters]):
             target_entropy=settings.target_entropy,
             demonstrated=demonstrated,
         )
-        # Where rewards were sparse, a large error is the rare prize, and must keep its weight.
+        # Where rewards were sparse, a large error is the rare reward, and must keep its weight.
         falls = self.offset.ending < math.inf and not self.rewards.ever_sparse
         update = dataclasses.replace(self.update, noise_weighting=falls)
         noise = self.rng.standard_normal(batches.action.shape, np.float32)
@@ -311,7 +311,7 @@ class SAC(OffPolicyLearner[SACParameters]):
 
     def policy(self) -> Policy:
         simulator = self.simulator
-        return factored_policy(simulator.actions)(
+        return FactoredPolicy(
             simulator.encoding,
             simulator.actions,
             self.network,

@@ -9,7 +9,7 @@ from qrover.policies.network import Image
 from qrover.policies.spaces import NO_BOUND, Box, Space
 from qrover.rl import Tensor
 
-REWARDS_AN_OUTPUT = 4.0  # an output of 1 stands for so many typical rewards, which keeps outputs near 1
+REWARDS_PER_OUTPUT = 4.0  # an output of 1 stands for so many typical rewards, which keeps outputs near 1
 CORRECTION_ROWS = 2_048
 CORRECTION_RIDGE = 1e-6
 
@@ -27,12 +27,12 @@ def reward_scale(moments: Tensor, xp: ModuleType = np, offset: Tensor = 0.0) -> 
     """The return that a Q-network's output of 1 stands for, from the moments of the rewards."""
     count, mean, squares = moments[:, 0]
     size = xp.sqrt(squares / xp.maximum(count, 1) + (mean - offset) ** 2)
-    return xp.where(size > 0, REWARDS_AN_OUTPUT * size, 1.0)
+    return xp.where(size > 0, REWARDS_PER_OUTPUT * size, 1.0)
 
 
 def moments_of_scale(scale: float, count: int) -> Floats:
     """Those of `count` rewards that have this `reward_scale`."""
-    return np.array([[count], [0.0], [count * (scale / REWARDS_AN_OUTPUT) ** 2]])
+    return np.array([[count], [0.0], [count * (scale / REWARDS_PER_OUTPUT) ** 2]])
 
 
 def offset_correction(offset: float, hidden: Array, next_hidden: Array, discount: Floats) -> list[float]:

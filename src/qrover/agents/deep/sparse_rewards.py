@@ -5,7 +5,7 @@ import numpy as np
 from qrover.core.arrays import Arrays, Flags, Floats
 
 INFORMATIVE_STEPS = 5
-STEPS_A_COEFFICIENT = 4
+STEPS_PER_COEFFICIENT = 4
 
 
 class SparseRewardTest:
@@ -31,7 +31,7 @@ class SparseRewardTest:
         rows = np.column_stack([np.ones(len(action)), action, np.abs(action), action**2, reward])[~terminated]
         if not len(self._cost):
             self._first.append(rows)
-            if len(rows := np.concatenate(self._first)) < STEPS_A_COEFFICIENT * rows.shape[1]:
+            if len(rows := np.concatenate(self._first)) < STEPS_PER_COEFFICIENT * rows.shape[1]:
                 return
             self._cost = np.linalg.lstsq(rows[:, :-1], rows[:, -1])[0]
         rounding = 1e-4 * np.abs(self._cost[1:]).max() + 1e-6 * abs(self._cost[0])

@@ -28,7 +28,7 @@ LARGEST_GENERATION = 4_096
 GROUP_SIZE = 8  # candidates that play on the same seed: common random numbers take out much of the luck
 MOST_ENVS = 32
 NEGLIGIBLE = 1e-4  # the weight of a discounted reward
-COMPILED_STEPS_AN_ADVANCE = 500_000
+COMPILED_STEPS_PER_ADVANCE = 500_000
 BUDGET, COMPILED_BUDGET = 1_000_000, 60_000_000
 RIDGE = 0.1  # on the features' correlations, so that no direction starts with a huge variance
 # A covariance that narrows faster stops some runs short of the top, as noisy returns give a weak pull.
@@ -118,7 +118,7 @@ class CrossEntropy(LinearLearner):
         return observation_basis(self.random_play)
 
     def _feature_moments(self) -> Floats:
-        """Of the differences between the features of a state's actions: nothing else sways a choice.
+        """Of the differences between the features of a state's actions: nothing else changes a choice.
 
         A feature is sized by the states in which it differs, so one that random play seldom meets does not
         look tiny.
@@ -172,7 +172,7 @@ class CrossEntropy(LinearLearner):
     def _play_compiled(self, first: int, seed: int, most: int) -> tuple[Floats, Floats, int]:
         """The returns and discounted returns of candidates from `first` on, and the steps, at most `most`."""
         assert self.compiled is not None
-        count = max(GROUP_SIZE, int(min(most, COMPILED_STEPS_AN_ADVANCE) / self._long_episode))
+        count = max(GROUP_SIZE, int(min(most, COMPILED_STEPS_PER_ADVANCE) / self._long_episode))
         weights, seeds = list(self.candidates[first:][:count]), (seed + self.group[first:][:count]).tolist()
         played = play_compiled(self.simulator, self.compiled, weights, seeds, self.discount)
         self._long_episode = 2 * played.lengths.mean()

@@ -34,7 +34,7 @@ from qrover.training.learner import Learner
 TILINGS = 16
 MOST_TILED = 32  # measurements
 # In standard deviations of a measurement:
-NO_BOUND = 1_000.0  # simulators often declare a huge bound where they mean none
+MOST_BOUND_DISTANCE = 1_000.0  # simulators often declare a huge bound where they mean none
 FAR_FROM_ZERO = 2.0
 TILED_RANGE = 3.0  # on each side of the mean, where a measurement has no bound
 
@@ -107,8 +107,8 @@ def tile_coding(play: RandomPlay, tilings: int | None, tiles: int | None) -> Til
     rows = play.encoded[:, observations.measured]
     mean, deviation = rows.mean(0), np.where(np.ptp(rows, axis=0) > 0, rows.std(0), np.inf)
     reach = TILED_RANGE * np.where(np.isfinite(deviation), deviation, 1.0)
-    low = np.where(mean - low < NO_BOUND * deviation, low, mean - reach)
-    high = np.where(high - mean < NO_BOUND * deviation, high, mean + reach)
+    low = np.where(mean - low < MOST_BOUND_DISTANCE * deviation, low, mean - reach)
+    high = np.where(high - mean < MOST_BOUND_DISTANCE * deviation, high, mean + reach)
     high = np.where(high > low, high, low + 1)
     tiles = tiles or (8 if count <= 2 else 5 if count <= 4 else 3)
     return TileCoding(

@@ -28,7 +28,7 @@ from qrover.rl.exploration import epsilon_greedy, greedy, linear_schedule
 from qrover.rl.temporal_difference import td_target
 
 ROUNDS = 16  # between two updates
-STEPS_AN_ADVANCE = 512
+STEPS_PER_ADVANCE = 512
 MOST_WEIGHTS = 10_000_000
 HALF_RATE_USES = 3_000.0  # a weight's rate has halved after so many full uses
 DIVERGED = 1e30
@@ -151,7 +151,7 @@ class LinearQ(LinearLearner):
         return float(linear_schedule(start, end, self.settings.epsilon_steps, self.steps))
 
     def advance(self, until: int) -> None:
-        goal = min(until, self.steps + STEPS_AN_ADVANCE)
+        goal = min(until, self.steps + STEPS_PER_ADVANCE)
         if self.rollout.needs_reset:
             self.rollout.reset(derive_seed(self.seed, "training", self.steps))
         while self.steps < goal:

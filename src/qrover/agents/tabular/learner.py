@@ -26,7 +26,7 @@ from qrover.planning.solvers import plan, policy_values
 from qrover.policies.base import Policy
 from qrover.policies.spaces import Discrete, Observation
 from qrover.policies.table import CompoundActionPolicy, TablePolicy
-from qrover.training.history import FEWEST_STEPS_A_ROW
+from qrover.training.history import FEWEST_STEPS_PER_ROW
 from qrover.training.learner import Learner, greedy_value
 
 UNCACHED_ROWS = 100_000  # beyond these, a step waits on memory and takes ten times as long
@@ -38,12 +38,12 @@ MOST_LOSS, MOST_NEW_ROWS = 0.004, 0.001
 PASSES_TO_CONVERGE = 2
 
 ALWAYS_SOLVED = 3_000_000  # the size of a model that is quick to solve, however short the run
-STEPS_A_SIZE = 100  # for a larger one, the steps that must pass for each unit of its size
+STEPS_PER_SIZE = 100  # for a larger one, the steps that must pass for each unit of its size
 
 ROUNDING = 1e-9  # of the largest Q-value: a smaller error is none
 
 MOST_SNAPSHOT_ROWS = 2_500
-FEWEST_STEPS_A_SNAPSHOT, SNAPSHOT_GROWTH = 10, 1.15
+FEWEST_STEPS_PER_SNAPSHOT, SNAPSHOT_GROWTH = 10, 1.15
 
 
 class TableSchedule(NamedTuple):
@@ -58,7 +58,7 @@ class TableSchedule(NamedTuple):
 
 
 SAMPLED = TableSchedule(
-    least_chunk=FEWEST_STEPS_A_ROW,
+    least_chunk=FEWEST_STEPS_PER_ROW,
     most_chunk=2_000_000,
     first_check=800_000,
     first_evaluation=2_000,
@@ -277,7 +277,7 @@ class ExactMetrics:
         self.starts, self.start_cumulative = experience.model.starts, experience.model.start_cumulative
 
     def is_affordable(self, steps: int) -> bool:
-        return always_solved(self.dynamics) or steps >= STEPS_A_SIZE * self.dynamics.size
+        return always_solved(self.dynamics) or steps >= STEPS_PER_SIZE * self.dynamics.size
 
     @functools.cached_property
     def _optimum(self) -> Plan | None:
@@ -337,7 +337,7 @@ class QSnapshots:
         if not self._frames:
             return 0 if self._enabled else math.inf
         steps = int(self._frames[-1]["steps"])
-        return max(steps + FEWEST_STEPS_A_SNAPSHOT, int(steps * SNAPSHOT_GROWTH))
+        return max(steps + FEWEST_STEPS_PER_SNAPSHOT, int(steps * SNAPSHOT_GROWTH))
 
     def add(self, policy: TablePolicy, steps: int, episodes: int) -> None:
         self._frames.append(_frame(policy, steps, episodes))

@@ -30,7 +30,7 @@ from qrover.rl.temporal_difference import max_q, td_target
 
 ALMOST_ONE = 0.999  # stands in for discount 1 while the counts show no way to end
 KNOWN_VISITS = 16  # before a row counts as known
-REVISITS = 1 / 8  # of each action, times the root of its state's visits, so that a rare prize is not missed
+REVISITS = 1 / 8  # of each action, times the root of its state's visits, so that a rare reward is not missed
 CONFIDENCE_SCALE = 0.1  # times the logarithm of the steps
 NOISE_WEIGHT = 2.0  # an action that was unlucky at first must get its second chance
 UNKNOWN_VALUE = 100.0  # in spans of value, so that an unknown state draws the agent from far away
@@ -249,7 +249,7 @@ def optimistic_model(
 def update_optimistic_q(
     entry: np.void, planned: np.void, reward: float, next_entries: Array, next_plan: Array, discount: float
 ) -> None:
-    """Keep a plan up to date until the next, or the agent would dither among actions of outdated value.
+    """Keep a plan up to date until the next, or the agent would alternate between actions of outdated value.
 
     The plan's Q-value takes the transition into its running mean, which wears its bonus away. The table's
     Q-value is that, plus a quick estimate of how far the next states' values have drifted since the plan.

@@ -21,7 +21,7 @@ from qrover.core.jit import borrowed, inner_kernel, kernel
 from qrover.planning.solvers import policy_values
 from qrover.rl.temporal_difference import td_target
 
-FAINTEST_TRACE = 1e-9
+TRACE_CUTOFF = 1e-9
 
 
 class MonteCarloPrediction:
@@ -141,7 +141,7 @@ def _update_eligible(
         if state != current:
             entries[state]["q"] += traces[state] * error
         traces[state] *= decay
-        if traces[state] < FAINTEST_TRACE:
+        if traces[state] < TRACE_CUTOFF:
             traces[state] = 0
         else:
             eligible[left], left = state, left + 1

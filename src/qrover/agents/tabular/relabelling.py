@@ -14,7 +14,7 @@ from qrover.policies.spaces import Action, Observation, hashable
 from qrover.training.learner import RowReward, StepReward
 
 MOST_REPLAYED = 200_000  # steps
-STEPS_A_BLOCK = 1_000
+STEPS_PER_BLOCK = 1_000
 
 
 class RelabellingTabularLearner(TabularLearner):
@@ -41,8 +41,8 @@ class RelabellingTabularLearner(TabularLearner):
 
         distinct = list(set(self._replay))
         known: dict[tuple[int, int, int], float] = {}
-        for first in range(0, len(distinct), STEPS_A_BLOCK):
-            block = distinct[first : first + STEPS_A_BLOCK]
+        for first in range(0, len(distinct), STEPS_PER_BLOCK):
+            block = distinct[first : first + STEPS_PER_BLOCK]
             known |= zip(block, rewards_of(np.array(block)).tolist(), strict=True)
         self._learn_again(known)
 

@@ -37,7 +37,7 @@ from qrover.policies.table import TablePolicy
 from qrover.rl.temporal_difference import uniform
 
 ABSORBED_AFTER = 16  # steps in one state
-STEPS_A_BATCH = 4_000_000  # of an evaluation
+STEPS_PER_BATCH = 4_000_000  # of an evaluation
 RECORDED_STEPS = 2_000_000
 
 # The training episode under way, and the totals of those that have ended.
@@ -199,7 +199,7 @@ class SampledExperience:
             batch = np.empty(min(size, count - len(played)), EPISODE)
             _roll_out(self.model, cumulative, self.discount, rng, batch, np.empty(0, STEP))
             played = np.concatenate([played.view(np.int64), batch.view(np.int64)]).view(EPISODE)
-            size = max(1, min(len(played), int(STEPS_A_BATCH / (1 + batch["length"].mean()))))
+            size = max(1, min(len(played), int(STEPS_PER_BATCH / (1 + batch["length"].mean()))))
             kept = played[:KEPT_STARTS]
             yield Episodes(
                 returns=played["return"],

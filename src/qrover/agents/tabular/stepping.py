@@ -24,8 +24,8 @@ from qrover.policies.scoring import MASK_KEYS
 from qrover.policies.spaces import Composite, Discrete, Observation, Space, hashable
 from qrover.policies.table import TablePolicy
 
-STEPS_A_YIELD = 2_000  # of an evaluation
-RECORDED_STEPS, STEPS_A_BATCH = 200_000, 5_000
+STEPS_PER_YIELD = 2_000  # of an evaluation
+RECORDED_STEPS, STEPS_PER_BATCH = 200_000, 5_000
 
 
 def state_labels(simulator: Simulator) -> Labels:
@@ -318,7 +318,7 @@ class SteppedExperience:
                 raise EpisodesCutShort(
                     self._as_episodes(played[-1:], starts)._replace(capped=np.ones(1, bool))
                 )
-            if number + 1 in (first, count) or steps >= STEPS_A_YIELD:
+            if number + 1 in (first, count) or steps >= STEPS_PER_YIELD:
                 yield self._as_episodes(played, starts)._replace(metrics=metrics.copy())
                 steps = -len(played) // 4  # so that copying them all stays a small share of the time
 
@@ -393,6 +393,6 @@ def record_episodes(
             state = reached
         played, steps = played + 1, steps + rollout.lengths[0]
         finished = played == episodes if episodes else steps >= RECORDED_STEPS
-        if finished or len(transitions) >= STEPS_A_BATCH:
+        if finished or len(transitions) >= STEPS_PER_BATCH:
             yield TransitionBatch.of(*zip(*transitions, strict=True))
             transitions = []

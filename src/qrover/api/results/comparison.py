@@ -187,7 +187,7 @@ class Comparison(Result):
             figure, basis = _score_and_basis(self.score, "fresh seed")
             lines.append(f"Run again, it {verb} {figure}, {basis}.")
         else:
-            lines.append("It was not scored again on fresh seeds, so its figure is flattered by the choice.")
+            lines.append("It was not scored again on fresh seeds, so its figure has selection bias.")
         return lines
 
     def __repr__(self) -> str:

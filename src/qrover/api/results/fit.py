@@ -105,8 +105,7 @@ class Fit(Result):
             rows = self.info.actions
             names = dict.fromkeys(name for row in rows for name in row if name not in ("action", "position"))
             figures = {name: pl.Series([row.get(name) for row in rows], dtype=pl.Float64) for name in names}
-            # The first release stored no positions, as it listed every action in order.
-            position = np.array([row.get("position", index) for index, row in enumerate(rows)])
+            position = np.array([row["position"] for row in rows])
             return pl.DataFrame(
                 self.policy.actions.to_columns("action", position, taken=[*figures]) | figures
             )

@@ -190,7 +190,7 @@ class Run(TrainingResult, Result):
             measure = self.metrics.get(self._selected, self.score)
             lowest = self.settings["select"].startswith("-") if self._selected else self.cost
             if measure.low > self.target if lowest else measure.high < self.target:
-                return f"trials reached the target of {self.target:g}, but the fresh episodes do not"
+                return f"evaluations reached the target of {self.target:g}, but the fresh episodes do not"
             return f"the target of {self.target:g} was met"
         if self.preferences and self.stopped in ("budget", "settled"):
             return "the questions were over"

@@ -17,7 +17,7 @@ from qrover.mdp.description import Drawing, ModelSource
 from qrover.mdp.dynamics import Dynamics
 from qrover.planning.settings import SolveSettings
 from qrover.policies.grid import GridPolicy
-from qrover.policies.table import TablePolicy
+from qrover.policies.table import TablePolicy, rows_of_choices
 from qrover.storage.record import Invocation, Record
 
 if TYPE_CHECKING:
@@ -136,7 +136,7 @@ class Solution(Result):
         next_values = values[step + 1] if step + 1 < len(values) else self.arrays["final_values"]
         model = Dynamics(**unnest("model", self.arrays))
         q = q_values(model, self.settings.discount or 0.0, next_values)
-        chosen = np.where(first.chosen >= 0, first.state_start[:-1] + self.arrays["stage_choices"][step], -1)
+        chosen = rows_of_choices(first, self.arrays["stage_choices"][step])
         chances = None
         if random := unnest("random", self.arrays):
             chances = RandomChoices(**random).chances(first.state_start, chosen, step)
@@ -188,8 +188,8 @@ class Solution(Result):
             frames = [_policy_frame(self.policy_at(step)) for step in range(steps)]
             frame, step = pl.concat(frames), np.arange(steps).repeat(list(map(len, frames)))
         else:
-            rows = (policy.state_start[:-1] + self.arrays["stage_choices"]).ravel()
-            actions = np.append(policy.action, -1)[np.where(np.tile(policy.chosen >= 0, steps), rows, -1)]
+            rows = rows_of_choices(policy, self.arrays["stage_choices"]).ravel()
+            actions = np.append(policy.action, -1)[rows]
             values = signed(self.arrays["stage_values"].ravel(), policy.cost)
             frame, step = (
                 policy.frame_of(np.tile(np.arange(states), steps), actions, values),
