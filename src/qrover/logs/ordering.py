@@ -67,7 +67,8 @@ def _calendar_rollovers(time: Array, usual: float) -> Flags:
     part = time // int(usual) % 100
     if (last := part.max()) > 53:  # it is no month, week or day
         return np.zeros(len(time) - 1, bool)
-    return (part[1:] == 1) & (part[:-1] >= (28 if 28 <= last <= 31 else min(last, 52)))
+    may_end_at = 52 if last > 31 else min(last, 28)  # a year of weeks, a month of days, or a shorter cycle
+    return (part[1:] == 1) & (part[:-1] >= may_end_at)
 
 
 def put_in_order(

@@ -122,9 +122,8 @@ def _dates(
         alternatives.append((parses.year_first.gather(rows).to_numpy(), 0.25))
     if parses.yearless is not None and not parses.yearless.has_nulls():
         counted = _unwrapped(days := parses.yearless.gather(rows).to_numpy(), episode, LEAP_YEAR)
-        alternatives.append(
-            (days if counted is None else counted, 2.0)
-        )  # it can span little more than a year
+        # Days without a year can span little more than one.
+        alternatives.append((days if counted is None else counted, 2.0))
     return usual + [
         alternative
         for alternative, span in alternatives
