@@ -180,3 +180,18 @@ def test_the_fit_finds_the_judges_slips_and_a_return_is_the_sum_of_its_rewards()
     states, actions, _ = clips[0]
     by_step = ensemble.model.of_rows(states[:-1], actions, states[1:], np.arange(5) == 4)
     assert by_step.sum() == pytest.approx(ensemble.model.returns(clips[:1])[0], abs=1e-3)
+
+
+def test_an_ending_at_an_exact_value_is_told_from_those_near_it():
+    rng, inputs = np.random.default_rng(0), SimulatorInputs(Box((2,), (-9,), (9,)), Discrete((2,), (0,)))
+    clips = [Segment(rng.normal(size=(6, 2)), rng.integers(2, size=(5, 1)), True) for _ in range(400)]
+    at_rest = rng.random(400) < 0.5
+    for clip, rests in zip(clips, at_rest, strict=True):
+        clip.states[-1, 1] = 0 if rests else rng.normal(scale=1e-3)
+    pairs = [i for i in range(0, 400, 2) if at_rest[i] != at_rest[i + 1]]
+    model = fit_ensemble([Answer(clips[i], clips[i + 1], at_rest[i + 1]) for i in pairs], inputs, rng).model
+    resting, moving = (model([0.0, 0.0], 0, [0.0, speed], terminated=True) for speed in (0, 1e-3))
+    assert resting > moving + 2
+    states, actions, _ = clip = clips[at_rest.argmax()]
+    by_step = model.of_rows(states[:-1], actions, states[1:], np.arange(5) == 4)
+    assert by_step.sum() == pytest.approx(model.returns([clip])[0], abs=1e-3)
