@@ -206,7 +206,7 @@ def test_tuples_survive_a_file(tmp_path_factory, rows, separator):
         ('{"reward": ' + "[" * 100_000 + "]" * 100_000 + "}", "line 1"),
         (b"PK\x03\x04 cut short", "cannot be read"),
         (b"PAR1 cut short", "cannot be read"),
-        (gzip.compress(CLEAN.encode())[:-9], "cannot be read"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "cannot be read"),
         (b"\x89PNG\r\n\x1a\n\x00\x00\x81\x8d\x00", "is not UTF-8"),
     ],
     ids=lambda x: repr(x)[:30],
