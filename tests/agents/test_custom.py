@@ -80,7 +80,7 @@ def test_its_folder_opens_without_its_code_and_resumes_with_it(tmp_path):
     assert saved.score.mean == 4
     with pytest.raises(qr.InputError, match="code is never saved"):
         saved.policy(seen(0, 2))
-    with pytest.raises(qr.InputError, match="again as agent="):
+    with pytest.raises(qr.InputError, match=r"as train\(agent="):
         qr.train(fork, out=tmp_path, resume=True, steps=301)
     with pytest.raises(qr.InputError, match=r"restore\(state\)"):
         qr.train(fork, agent=QLearner(), out=tmp_path, resume=True, steps=301)

@@ -63,3 +63,32 @@ def test_a_plan_that_changes_with_the_step_is_played_over_its_horizon(capsys, tm
     assert played["low"] < exact["mean"] < played["high"]
     assert main(["evaluate", str(tmp_path), "--episodes", "2", "--discount", "1"]) == 2
     assert "--horizon 3" in capsys.readouterr().err
+
+
+PLANT = """
+import gymnasium as gym
+
+class Plant(gym.Env):
+    observation_space, action_space = gym.spaces.Discrete(1), gym.spaces.Discrete(2)
+
+    def __init__(self, pay=1.0):
+        self.pay = pay
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return 0, {}
+
+    def step(self, action):
+        return 0, self.pay * action, True, False, {}
+"""
+
+
+def test_a_class_in_a_file_is_trained_and_keeps_its_keywords_when_it_is_named_again(capsys, tmp_path):
+    (tmp_path / "plant.py").write_text(PLANT)
+    name, run = f"{tmp_path / 'plant.py'}:Plant", tmp_path / "run"
+    result(capsys, "train", name, "--env-kwargs", "pay=7", "--steps", 200, "--episodes", 2, "--out", run)
+    assert result(capsys, "train", name, "--resume", "--steps", 300, "--out", run)["steps"] == 300
+    assert result(capsys, "evaluate", run, name, "--episodes", 2)["mean"] == 7
+    assert result(capsys, "evaluate", run, name, "--episodes", 2, "--env-kwargs", "pay=2")["mean"] == 2
+    assert main(["train", name + "-v0"]) == 2
+    assert "write plant:Plant-v0" in capsys.readouterr().err

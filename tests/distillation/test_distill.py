@@ -3,6 +3,7 @@ import pickle
 import shlex
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import polars as pl
 import pytest
@@ -55,6 +56,8 @@ def test_a_rule_keeps_the_constraints_of_its_solution():
     rule = qr.distill(solution, mdp, max_leaves=3)
     assert rule.measures["lost"] <= 0.1
     assert not rule.broken
+    assert "and must be at most 0.1." in str(rule)
+    assert "qr.distill(solution, problem" in rule.report().html
     plain = [
         qr.evaluate({x: (level - x.stock) * (x.stock <= point) for x in mdp.states}, mdp, average=True)
         for point in range(6)
@@ -161,3 +164,31 @@ def test_a_rule_keeps_the_problem_of_its_run(tmp_path, monkeypatch, capsys):
         assert main([*shlex.split(command), "--quiet"]) == 0
     assert mean("evaluate stock_rule") == pytest.approx(qr.load("stock_rule").score.mean)
     assert mean("evaluate pole") == mean("evaluate pole_rule") == 5
+
+
+def test_the_best_single_action_need_not_be_one_that_the_policy_often_takes():
+    class Dial(gym.Env):
+        observation_space = action_space = gym.spaces.Box(-1, 1, (1,))
+
+        def reset(self, *, seed=None, options=None):
+            super().reset(seed=seed)
+            self.wanted = np.float32([2 * self.np_random.beta(0.3, 0.3) - 1])
+            return self.wanted, {}
+
+        def step(self, action):
+            return self.wanted, -float(action[0] ** 2), True, False, {}
+
+    rule = qr.distill(lambda x: x, Dial, max_leaves=2, episodes=10)
+    assert rule.single_action[1].mean == rule.by_leaves[1].mean > -0.05
+
+
+def test_a_rule_says_that_it_orders_in_boxes():
+    def step(state, boxes, demand):
+        level = np.minimum(state.stock + boxes, 20)
+        return (np.maximum(level - demand, 0),), level + 10 * np.maximum(demand - level, 0)
+
+    mdp = qr.MDP.from_dynamics(
+        step, states={"stock": range(21)}, actions=[0, 3, 6, 9], noise=range(12), cost=True
+    )
+    rule = qr.distill(qr.solve(mdp, 0.9), mdp, max_leaves=1)
+    assert rule.policy.sentences()[-1] == "to reach a level, take the nearest amount of 0, 3, 6, 9"

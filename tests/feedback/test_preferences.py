@@ -1,3 +1,5 @@
+import shutil
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -111,7 +113,7 @@ def test_answers_outlive_a_crash_and_serve_another_run(given, tmp_path):
 
     with pytest.raises(qr.Interrupted):
         teach(judge=tires, out=out)
-    with pytest.raises(qr.InputError, match="Give it again as preferences="):
+    with pytest.raises(qr.InputError, match=r"Give it again.*preferences="):
         qr.train(Slider, out=out, resume=True)
     later = []
     run = qr.train(
@@ -195,3 +197,17 @@ def test_an_ending_at_an_exact_value_is_told_from_those_near_it():
     states, actions, _ = clip = clips[at_rest.argmax()]
     by_step = model.of_rows(states[:-1], actions, states[1:], np.arange(5) == 4)
     assert by_step.sum() == pytest.approx(model.returns([clip])[0], abs=1e-3)
+
+
+def test_the_last_answers_still_count_after_a_kill(tmp_path):
+    asked = []
+
+    def judge(a, b):
+        if len(asked) == 78:  # the folder is now as a kill would leave it
+            shutil.copytree(tmp_path / "run", tmp_path / "killed")
+        asked.append(a)
+        return near_a_half(a, b)
+
+    whole = teach(judge=judge, out=tmp_path / "run").preferences
+    resumed = qr.train(Slider, preferences=near_a_half, out=tmp_path / "killed", resume=True).preferences
+    assert resumed.preferred.count + resumed.final_ties == whole.preferred.count + whole.final_ties == 6

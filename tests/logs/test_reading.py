@@ -254,3 +254,15 @@ def test_the_buses_pair_up():
         33,
     )
     assert (log.episodes, log.cut_off, len(log)) == (37, 37, len(buses))
+
+
+def test_a_likely_typo_is_named_in_a_column_with_blanks():
+    segment = ["Retail", "Retail", None, "retail", *["Retail"] * 36]
+    table = {
+        "segment": segment,
+        "spend": [i / 7 for i in range(40)],
+        "action": [0, 1] * 20,
+        "reward": [1] * 40,
+    }
+    with pytest.raises(qr.InputError, match="row 3: segment is 'retail', but elsewhere 'Retail'"):
+        qr.Log.read(table, state=["segment", "spend"], one_step=True)

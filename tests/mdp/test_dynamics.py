@@ -217,6 +217,7 @@ def test_a_bad_step_is_explained(bad, message):
     ("keywords", "message"),
     [
         ({"noise": {0: 0.5, 1: 0.4}}, "add up to 0.9"),
+        ({"noise": stats.poisson}, r"parameters .* stats.poisson\(3\)"),
         ({"noise": [0, 1], "rate": True}, "map each event to its rate"),
         ({"noise": stats.poisson(-1)}, "is nan"),
         ({"allowed": lambda state, order: order < state.stock}, "no action in state .*stock=0"),

@@ -26,7 +26,9 @@ def test_measurements_beside_labels_and_an_action_without_support(tmp_path):
     assert fitted.policy.q_values(states[0]) == pytest.approx([-0.5, 0.5, -np.inf], abs=0.15)
     assert fitted.gain.low > 0.4
     assert not fitted.policy.covers((2.0, "east"))
-    assert qr.evaluate(lambda state: "surgery", log).uncovered > 0.7
+    unseen = qr.evaluate(lambda state: "surgery", log)
+    assert unseen.uncovered > 0.7
+    assert str(unseen).startswith("unknown: the log does not cover")
 
 
 def test_a_cut_off_still_bootstraps_and_costs_stay_costs():

@@ -91,7 +91,7 @@ def test_a_schedule_sets_the_rate_from_the_steps_so_far(method, tmp_path):
 
     keywords = {"method": method, "learning_rate": frozen_early, "episodes": 20, "out": tmp_path}
     assert qr.train(Aim, steps=2_900, **keywords).score.mean < -0.08
-    with pytest.raises(qr.InputError, match="Give it again as learning_rate="):
+    with pytest.raises(qr.InputError, match=r"Give it again.*learning_rate="):
         qr.train(Aim, out=tmp_path, resume=True)
     assert qr.train(Aim, steps=10_000, resume=True, **keywords).score.mean > -0.02
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from qrover.api.evaluate_run import CRITERION, problem_of_run, recorded_episode_limit
+from qrover.api.evaluate_run import CRITERION, names_own_problem, problem_of_run, recorded_episode_limit
 from qrover.api.load import load
 from qrover.api.problem import Problem, name_of, resolve
 from qrover.api.results.rule import Rule
@@ -100,7 +100,7 @@ def distill_run(
     opened, remaining = (open_model(name, **keywords), None) if solved_again else resolve(name, keywords)
     if isinstance(opened, MDP) and not settings.keys() & CRITERION:
         settings |= {x: y for x in CRITERION if (y := record.settings.get(x)) is not None and y is not False}
-    if not (problem or isinstance(opened, MDP)):
+    if names_own_problem(record, problem) and not isinstance(opened, MDP):
         settings = recorded_episode_limit(record) | settings
     rule = distill(result, opened, env_kwargs=remaining, **settings)
     recorded = {x: y for x, y in rule.settings.items() if x != "env_kwargs"}
@@ -182,6 +182,7 @@ def _for_model(
         settings=given,
         basis=f"{criterion_text(settings.as_dict(), mdp.duration is not None)}, {where}",
         measures=exact.measures,
+        constraints=dict(limits),
         broken=tuple(name for name, excess in _excesses(exact, limits).items() if excess),
         invocation=Invocation(model=mdp.source),
     )
@@ -223,7 +224,7 @@ def _for_simulator(
         simulator.start_workers(settings)
         teacher, seed = policy_for(simulator, given), derive_seed(settings.seed, "evaluate")
         distiller = SimulatorDistiller(simulator, teacher, names, settings.seed, settings.discount)
-        (rules, best), single = distiller.rules(max_leaves, tick), distiller.best_single_action()
+        rules, best = distiller.rules(max_leaves, tick)
 
         @functools.cache
         def returns(policy: Any) -> Floats:
@@ -247,7 +248,7 @@ def _for_simulator(
             original=score(teacher),
             loss_interval=Estimate.of(returns(teacher) - returns(best), settings.confidence),
             by_leaves={rule.leaves: score(rule) for rule in rules},
-            single_action=(_always(single), score(single)),
+            single_action=(_always(rules[0]), score(rules[0])),
             problem=simulator.name,
             settings={x: getattr(settings, x) for x in settings.changed() if x not in ("workers", "ray")},
             basis=f"on fresh episodes{discounted}",

@@ -1,6 +1,7 @@
 """Evaluating the policy of a run folder on a named problem, with the run's own settings as the defaults."""
 
 import contextlib
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -67,7 +68,7 @@ def evaluate_run(
     finite = isinstance(opened, MDP) and record.settings.get("horizon")  # its episodes end there too
     if (exact or finite) and not settings.keys() & CRITERION:
         settings |= {x: record.settings[x] for x in CRITERION if record.settings.get(x) is not None}
-    if not (problem or exact):
+    if names_own_problem(record, problem) and not exact:
         settings = recorded_episode_limit(record) | settings
     value = evaluate(policy, opened, env_kwargs=remaining, vary=vary, progress=progress, **settings)
     return RunEvaluation(name, value)
@@ -78,12 +79,24 @@ def problem_of_run(
 ) -> tuple[str, JsonObject]:
     """A problem's name and keywords. One that is like the run's own starts from the run's keywords."""
     name, source = problem or recorded_problem(record, folder), record.invocation.model
-    alike = (
-        not problem
-        or (source and source.kind == "table" and Path(name).is_file())
-        or (source and source.kind == "function" and source.name == name)
-    )
-    return name, (_recorded_env_kwargs(record) if alike else {}) | dict(keywords)
+    alike = names_own_problem(record, problem) or (source and source.kind == "table" and Path(name).is_file())
+    recorded = _recorded_env_kwargs(record)
+    if not alike and name in _own_names(record) and (dropped := sorted(recorded.keys() - keywords.keys())):
+        warnings.warn(
+            f"This is {name} without the run's own {', '.join(dropped)}. For the run's, leave out the name.",
+            stacklevel=2,
+        )
+    return name, (recorded if alike else {}) | dict(keywords)
+
+
+def names_own_problem(record: Record, problem: str | None) -> bool:
+    """Whether the problem is meant as the run had it. One that imports a module cannot be left unnamed."""
+    return not problem or (problem in _own_names(record) and imports_module(problem))
+
+
+def _own_names(record: Record) -> list[str | None]:
+    source = record.invocation.model
+    return [record.invocation.named, source.name if source else None]
 
 
 def recorded_problem(record: Record, folder: str) -> str:

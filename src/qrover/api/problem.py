@@ -7,7 +7,13 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from qrover.core.errors import InputError
-from qrover.problems.loader import builtin_name, is_function_name, open_model, python_object
+from qrover.problems.loader import (
+    builtin_name,
+    is_function_name,
+    model_from_python,
+    open_model,
+    python_object,
+)
 from qrover.problems.registry import SIMULATORS
 
 # A name or a path, an MDP, a Gymnasium env or vector, a function that makes one, or a JAX simulator. That
@@ -28,6 +34,8 @@ def resolve(
         from qrover.envs.jax_env import JaxEnv, JaxFunctions
 
         return functools.partial(JaxEnv, JaxFunctions.of(*pair), pair[1]), env_kwargs
+    if isinstance(problem, str) and ".py:" in problem and not Path(problem).is_file():
+        return _from_file(problem, env_kwargs)
     if isinstance(problem, os.PathLike) or (isinstance(problem, str) and _names_a_model(problem)):
         return open_model(problem, **(env_kwargs or {})), None
     return problem, env_kwargs
@@ -43,12 +51,28 @@ def _written_in_jax(env: object) -> bool:
     return hasattr(env, "step_env") or (hasattr(env, "default_params") and hasattr(env, "step"))
 
 
+def _from_file(
+    name: str, keywords: Mapping[str, object] | None
+) -> tuple[Problem, Mapping[str, object] | None]:
+    """`file.py:name` is a simulator's class, or else gives a model."""
+    if not is_function_name(name):
+        file, _, registered = name.rpartition(":")
+        raise InputError(
+            f"{registered} is no Python name. For an id that {file} registers with Gymnasium, run from its "
+            f"folder and write {Path(file).stem}:{registered}."
+        )
+    found = python_object(name)
+    return (
+        (found, keywords)
+        if isinstance(found, type)
+        else (model_from_python(name, found, keywords or {}), None)
+    )
+
+
 def _names_a_model(name: str) -> bool:
     """A missing file counts, so that the error is about a file."""
     path = Path(name).expanduser()
     if is_function_name(name) and not path.is_file():
-        if ".py:" in name:
-            return True
         with contextlib.suppress(InputError):
             return not isinstance(python_object(name), type)  # Gymnasium's ids have the same form
     return bool(builtin_name(name)) or path.is_file() or (path.suffix[1:].isalpha() and ":" not in name)

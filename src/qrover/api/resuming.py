@@ -58,7 +58,8 @@ class SavedRun(NamedTuple):
         for name, (noun, _, keyword) in CODE.items():
             if name in earlier and name not in keywords:
                 raise InputError(
-                    f"The run has a {noun}, and code is never saved. Give it again as {keyword}=."
+                    f"The run has a {noun}, and code is never saved. Give it again in Python, as "
+                    f"train({keyword}=...)."
                 )
             if name in keywords and name not in earlier:
                 raise InputError(f"The run has no {noun}, so it cannot resume with one. Leave that out.")
@@ -126,7 +127,13 @@ def initial_source(
         return init
     if isinstance(init, str | os.PathLike):
         if Path(init).expanduser().is_file():
-            return Log.read(init)
+            try:
+                return Log.read(init)
+            except InputError as error:
+                cause = str(error).partition(" Name the ")[0]  # train has no keywords for the columns
+                raise InputError(
+                    f"{cause} For other columns, give init a Log from Log.read, in Python."
+                ) from None
         init, folder = read_record(init).policy, init
         if init is None:
             raise InputError(f"{folder} holds no policy to start from. Give the folder of a trained agent.")

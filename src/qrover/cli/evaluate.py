@@ -119,7 +119,7 @@ def _print_log_score(score: "LogScore", problem: str, cost: bool, as_json: bool)
         f"does not cover {100 * score.uncovered:.3g}% of its" if score.uncovered else "covers all of its"
     )
     lines = [
-        f"On {problem}, the policy {'costs' if cost else 'earns'} {score}, by {score.method}.",
+        f"On {problem}, the policy's {'cost' if cost else 'value'} by {score.method} is {score}.",
         f"The log {covered} decisions. The effective sample size is "
         f"{score.effective_rows:,.0f} rows, or {score.effective_sample_size:,.1f} episodes for "
         "importance sampling.",

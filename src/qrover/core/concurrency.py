@@ -104,7 +104,10 @@ def environment_variables(values: Mapping[str, str]) -> Iterator[None]:
 Library = Literal["polars", "jax"]
 
 # Patterns for the names of each library's threads, which Linux shows.
-_THREAD_NAMES: dict[Library, str] = {"polars": r"polars-\d|async-executor|tokio-", "jax": "tf_XLA"}
+_THREAD_NAMES: dict[Library, str] = {
+    "polars": r"polars-\d|async-executor|tokio-",
+    "jax": "tf_XLA|llvm-worker",
+}
 _running: set[Library] = set()  # those that had threads when this process last forked
 _unusable: set[Library] = set()
 

@@ -76,8 +76,10 @@ class SimulatorDistiller:
         self.batches = [self._as_arrays(first)]
 
     def rules(self, max_leaves: int, tick: Callable[[], object]) -> tuple[list[RulePolicy], RulePolicy]:
-        """The best rule of each size, and the smallest of them that is as good as any."""
-        trials: dict[str, tuple[float, RulePolicy]] = {}
+        """The best rule of each size from one leaf, and the smallest of them that is as good as any."""
+        trials = {
+            str(x): (self._returns(x, "trials", TRIAL_EPISODES).mean(), x) for x in self._single_actions()
+        }
         sizes, goal = sizes_up_to(max_leaves), self._returns(self.teacher, "trials", TRIAL_EPISODES).mean()
         for number in range(ROUNDS):
             found = self._search(max_leaves)
@@ -102,13 +104,14 @@ class SimulatorDistiller:
         rules = [rule for _, rule in best.values()]
         return rules, rules[int(np.argmax(means >= means.max() - RETURN_TOLERANCE * np.ptp(means)))]
 
-    def best_single_action(self) -> RulePolicy:
-        """Of those that the policy takes most."""
+    def _single_actions(self) -> list[RulePolicy]:
+        """Those that the policy takes most, or all that a leaf may take of continuous ones."""
         taken = np.concatenate([q.argmax(axis=1) for _, q, _ in self.batches])
         masked = not all(allowed.all() for *_, allowed in self.batches)
-        commonest = (-np.bincount(taken, minlength=len(self.template.actions))).argsort(kind="stable")[:4]
-        rules = [replace(self.template, tree=action, masked=masked) for action in commonest.tolist()]
-        return max(rules, key=lambda rule: self._returns(rule, "trials", TRIAL_EPISODES).mean())
+        commonest = (-np.bincount(taken, minlength=len(self.template.actions))).argsort(kind="stable")
+        return [
+            replace(self.template, tree=x, masked=masked) for x in commonest[:CONTINUOUS_ACTIONS].tolist()
+        ]
 
     def _returns(self, policy: Policy, purpose: str, count: int) -> Floats:
         """All policies meet the same episodes."""

@@ -146,7 +146,8 @@ class PreferenceLearner(Learner):
         if complete and (self.progress >= self.planned - 1 or self.steps >= until - 1):
             self._refit(at_once=True)
             self.judge.withdraw()
-            self.chosen = self._choose_policy()
+            # The last answers are about this policy, so it must outlive a kill as they do.
+            self.chosen, self.checkpoint_due = self._choose_policy(), True
 
     def _train(self, until: int, counts: bool) -> None:
         """No further than the next round, since a table may take many steps at once."""

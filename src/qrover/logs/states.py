@@ -149,7 +149,7 @@ def refuse_near_duplicates(table: Table, names: Sequence[str], labels: Labels, c
         similar = similar.filter(pl.col("key").is_duplicated())
         if len(similar):
             spellings = similar.filter(key=similar["key"].min())["word"].sort()
-            rows = {word: np.append((cells == word).to_numpy(), False)[code] for word in spellings}
+            rows = {word: np.append(cells.eq_missing(word).to_numpy(), False)[code] for word in spellings}
             rare, *_, usual = sorted(rows, key=lambda word: rows[word].sum())
             place = table.place(int(rows[rare].argmax())) if rows[rare].any() else f"{table.name}: "
             raise InputError(

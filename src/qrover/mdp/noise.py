@@ -105,6 +105,10 @@ def _on_last_axis(values: Argument) -> Argument:
 def _discretise(distribution: Any) -> Noise:
     from scipy.special import ndtr
 
+    if callable(distribution) and hasattr(distribution, "freeze"):
+        raise InputError(
+            f"noise needs the parameters of its distribution, as in stats.{distribution.name}(3)."
+        )
     quantile = getattr(distribution, "ppf", None) or distribution.icdf
     # Where the parameters are not valid the chances are NaN, which is reported with the state.
     if hasattr(distribution, "pmf") and np.any(distribution.pmf(quantile(0.5)) != 0):

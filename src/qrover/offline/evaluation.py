@@ -51,6 +51,7 @@ from qrover.policies.table import TablePolicy
 TABLE_FOLDS, NETWORK_FOLDS = 5, 2
 SUPPORT = 0.01  # of the likeliest action's probability: a rarer action is not covered in a measured state
 TOO_THIN = 0.02  # the fraction of decisions that a table may leave uncovered, where trees could stand in
+NOTABLY_UNCOVERED = 0.01  # of the decisions, from which a printed score says so
 MOST_UNREACHED = 0.25  # of the episodes, beyond which importance sampling cannot
 FEWEST_EFFECTIVE = 20  # episodes, for the weights of a step to tell what the policy earns from there on
 LARGEST_LOG_WEIGHT = 100.0
@@ -70,6 +71,14 @@ class LogScore(Estimate):
     effective_rows: float = 0.0  # for the other methods
     uncovered: float = 0.0
     notes: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        if self.uncovered < NOTABLY_UNCOVERED:
+            return super().__str__()
+        share = f"{self.uncovered:.0%} of the policy's decisions"
+        if self.high - self.low == math.inf:
+            return f"unknown: the log does not cover {share}"
+        return f"{super().__str__()}, with past practice in place of {share}"
 
 
 class _ModelEstimates(NamedTuple):

@@ -19,6 +19,8 @@ from qrover.policies.measured import FitOrigin, MeasuredPolicy
 from qrover.policies.spaces import Box, Mask, Space, Values
 from qrover.rl.exploration import greedy
 
+MOST_LISTED_AMOUNTS = 8  # in a sentence
+
 
 class Split(NamedTuple):
     """A state goes right if it has one of the `labels` or, without any, a number above the `threshold`."""
@@ -213,6 +215,11 @@ class RulePolicy(MeasuredPolicy):
             for leaf, asked in clauses
         ]
         lines.append(f"{'otherwise' if clauses else 'always'} {self.leaf_text(usual)}")
+        if self._rounds([*(leaf for leaf, _ in clauses), usual]):
+            assert self.amounts is not None
+            amounts = [f"{x:z.12g}" for x in np.sort(self.amounts)]
+            listed = amounts if len(amounts) <= MOST_LISTED_AMOUNTS else [*amounts[:3], "...", amounts[-1]]
+            lines.append(f"to reach a level, take the nearest amount of {', '.join(listed)}")
         if self.substitutes:
             order = ", ".join(map(self.leaf_text, self.preference or range(len(self.actions))))
             instead = (
@@ -220,6 +227,14 @@ class RulePolicy(MeasuredPolicy):
             )
             lines.append(f"where that is not allowed, take {instead}")
         return lines
+
+    def _rounds(self, leaves: list[int]) -> bool:
+        """Whether a leaf that fills up to a level may want an amount that is no action."""
+        levels = [self.up_to[x - len(self.actions)] for x in leaves if x >= len(self.actions)]
+        if self.amounts is None or not levels:
+            return False
+        gaps, most = (np.diff(np.sort(self.amounts)) != 1).any(), self.amounts.max()
+        return any(gaps or level > most or not set(columns) <= set(self.whole) for columns, level in levels)
 
     def leaf_text(self, leaf: Any) -> str:
         if leaf < len(self.actions):

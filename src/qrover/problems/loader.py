@@ -6,11 +6,11 @@ import os
 import re
 import runpy
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from qrover.core.errors import InputError, did_you_mean
-from qrover.core.labels import short_repr
 from qrover.core.serialization import jsonable
 from qrover.mdp.description import ModelSource
 from qrover.mdp.model import MDP
@@ -35,12 +35,12 @@ def open_model(source: str | os.PathLike[str], /, **parameters: Any) -> MDP:
     if name.lower() in SIMULATORS and not path.is_file():
         raise InputError(f"{name} has too many states for a model. Use train: qrover train {name}")
     if not path.exists() and is_function_name(name):
-        return _from_python(name, parameters)
+        return model_from_python(name, python_object(name), parameters)
     if path.suffix == ".py":
         raise InputError(
             f"{name} is a program, not a table. Name the function that makes its model, as in "
-            f"{name}:model. For a simulator that it registers with Gymnasium, run from its folder: "
-            f"qrover train {path.stem}:Env-v0"
+            f"{name}:model, or its simulator's class. For a simulator that it registers with Gymnasium, "
+            f"run from its folder: qrover train {path.stem}:Env-v0"
         )
     if path.is_file() and _is_map(path):
         mdp = gridworld(str(path), **parameters)
@@ -82,8 +82,8 @@ def python_object(name: str) -> object:
     return names[attribute]
 
 
-def _from_python(name: str, parameters: dict[str, Any]) -> MDP:
-    found = python_object(name)
+def model_from_python(name: str, found: object, parameters: Mapping[str, Any]) -> MDP:
+    """`found` is what `name` stands for: a model, or a function that makes one."""
     function = found if callable(found) else lambda: found
     try:
         inspect.signature(function).bind(**parameters)
@@ -94,7 +94,10 @@ def _from_python(name: str, parameters: dict[str, Any]) -> MDP:
             f"are: {known}."
         ) from None
     if not isinstance(mdp := function(**parameters), MDP):
-        raise InputError(f"{name} must give an MDP, not {short_repr(mdp)}.")
+        raise InputError(
+            f"{name} must give an MDP, not a {type(mdp).__name__}. For train, name a simulator by its "
+            "class, as in plant.py:Plant."
+        )
     mdp.name, mdp.source = name, ModelSource("function", name, jsonable(parameters), jsonable(parameters))
     return mdp
 

@@ -28,8 +28,9 @@ def repeat_command(record: Record) -> str:
             return command(
                 "distill", [record.invocation.folder, *filter(None, [record.invocation.named])], settings
             )
-        case "distill":
-            return call("distill", "policy, problem", settings)
+        case "distill":  # only a solution brings its constraints
+            given = "solution" if record.result["constraints"] else "policy"
+            return call("distill", f"{given}, problem", settings)
         case "agent":
             return call("Agent", "actions", settings)
         case "reward":

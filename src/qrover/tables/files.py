@@ -106,7 +106,8 @@ def _encoding_of(data: bytes) -> str | None:
 
     guesses = chardet.detect_all(sample[:SAMPLE_BYTES], ignore_threshold=True)
     names = ((x["encoding"] or "").lower() for x in guesses if x["confidence"] >= LEAST_CONFIDENCE)
-    return next((ENCODINGS[x] for x in names if x in ENCODINGS), None if b"\0" in sample else "cp1252")
+    found = (ENCODINGS[x] for x in names if x in ENCODINGS)
+    return next((x for x in found if x.startswith("utf")), None) if b"\0" in sample else next(found, "cp1252")
 
 
 def as_utf8(data: bytes, name: str, encoding: str | None = None) -> bytes:

@@ -179,7 +179,8 @@ def _read_delimited(data: bytes, name: str, expected: Sequence[str]) -> Table:
     data = with_line_feeds(data)
     separator, header, above = _find_header(data[:HEAD_BYTES].decode(errors="ignore"), name, expected)
     schema = {str(i): pl.String for i in range(len(header))}
-    cells = _read_with_polars(data, separator, above, schema)
+    title_lines = above - 1 - sum(cell.count("\n") for cell in header)
+    cells = _read_with_polars(data, separator, title_lines, schema)
     if cells is None:
         cells = pl.concat(_read_with_csv_module(data, name, separator, above, schema))
 
@@ -219,21 +220,16 @@ def _find_header(head: str, name: str, expected: Sequence[str]) -> tuple[str, li
 
 
 def _read_with_polars(
-    data: bytes, separator: str, above: int, schema: dict[str, type[pl.String]]
+    data: bytes, separator: str, title_lines: int, schema: dict[str, type[pl.String]]
 ) -> pl.DataFrame | None:
     """The cells, or None where the quoting or the lengths of the rows are not strictly regular."""
     if separator == " " or (b'"' in data and f'{separator} "'.encode() in data):
         return None
     try:
+        # The header is read as a row, since Polars counts the columns on the first row that it reads.
         return pl.read_csv(
-            data,
-            has_header=False,
-            separator=separator,
-            skip_lines=above,
-            schema=schema,
-            missing_columns="insert",
-            raise_if_empty=False,
-        )
+            data, has_header=False, separator=separator, skip_lines=title_lines, schema=schema
+        )[1:]
     except pl.exceptions.PolarsError:
         return None
 

@@ -31,9 +31,9 @@ class Learner(ABC):
     sampled: bool | None = None  # for a table: whether its experience is drawn from a known model
     needs_masks: bool | None = None  # whether its policy must be given masks, if its episodes do not show it
     warm_started = False  # it began from a policy or from demonstrations, and so may be good before any step
-    eval_simulator: Simulator | None = (
-        None  # where its policies are stepped to be evaluated, in place of `play`
-    )
+    checkpoint_due = False  # what comes next is of no use unless its present state is saved first
+    # Where its policies are stepped to be evaluated, in place of `play`.
+    eval_simulator: Simulator | None = None
 
     def __init__(self, simulator: Simulator, discount: float, seed: int) -> None:
         self.simulator, self.discount, self.seed = simulator, discount, seed

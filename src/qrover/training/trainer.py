@@ -119,12 +119,14 @@ class Trainer:
                 history.add(learner.steps, learner.metrics())
             if evaluation_due:
                 history.add(learner.steps, selection.evaluate())
+            started = time.monotonic()
             if (
                 save_checkpoint
-                and (started := time.monotonic()) >= checkpoint_due
+                and (started >= checkpoint_due or learner.checkpoint_due)
                 and not selection.confirmed
             ):
                 save_checkpoint()
+                learner.checkpoint_due = False
                 wait = max(self.settings.checkpoint_seconds, (time.monotonic() - started) / CHECKPOINT_SHARE)
                 checkpoint_due = time.monotonic() + wait
             shown = {name: history.latest[name] for name in _SHOWN_IN_PROGRESS if name in history.latest}

@@ -1,7 +1,7 @@
 """What `distill` returns."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Self
 
 from qrover.api.results.base import Result
@@ -35,6 +35,7 @@ class Rule(Result):
     settings: JsonObject
     basis: str  # what the figures are, as in "at discount 0.9, from the start"
     measures: dict[str, float | None] = field(default_factory=dict)  # of a model
+    constraints: dict[str, tuple[float | None, float | None]] = field(default_factory=dict)  # the solution's
     broken: tuple[str, ...] = ()  # the measures whose constraints it does not meet
     invocation: Invocation = field(default_factory=Invocation)
 
@@ -68,6 +69,7 @@ class Rule(Result):
             "single_action": {"action": self.single_action[0], "score": self.single_action[1].as_dict()},
             "basis": self.basis,
             "measures": self.measures,
+            "constraints": {name: list(x) for name, x in self.constraints.items()},
             "broken": list(self.broken),
         }
         return Record(
@@ -96,6 +98,7 @@ class Rule(Result):
             settings=record.settings,
             basis=result["basis"],
             measures=result["measures"],
+            constraints={name: tuple(x) for name, x in result["constraints"].items()},
             broken=tuple(result["broken"]),
             invocation=record.invocation,
         )
@@ -110,8 +113,10 @@ class Rule(Result):
         exact, (action, single) = not self.score.count, self.single_action
         verb = "costs" if self.policy.cost else "earns" if exact else "scores"
         if not exact:
-            loss = f"loses {metric_text(self.loss_interval)} against"
-            loss = "does the same as" if self.loss_interval.low == self.loss_interval.high == 0 else loss
+            lost = self.loss_interval
+            gained = replace(lost, mean=-lost.mean, low=-lost.high, high=-lost.low)
+            loss = f"gains {metric_text(gained)}" if lost.mean < 0 else f"loses {metric_text(lost)}"
+            loss = "does the same as" if lost.low == lost.high == 0 else f"{loss} against"
         elif not math.isfinite(self.loss):
             loss = "has no finite value, unlike"
         elif self.loss:
@@ -126,12 +131,21 @@ class Rule(Result):
             f"For {self.problem}, a rule of {_leaves(self.leaves)} {loss} the full policy.",
             f"It {verb} {_figure(self.score)} {self.basis}. The full policy {verb} {_figure(self.original)}, "
             f"and the best single action, {action}, {_figure(single)}.",
-            *(f"Its {name} is {x:,.6g}." for name, x in self.measures.items() if x is not None),
+            *(
+                f"Its {name} is {x:,.6g}{self._limits(name)}."
+                for name, x in self.measures.items()
+                if x is not None
+            ),
         ]
         if self.broken:
             limits = " and ".join(self.broken)
             lines.insert(0, f"No rule was found that meets the constraint on {limits}. Allow more leaves.")
         return "\n".join(lines)
+
+    def _limits(self, measure: str) -> str:
+        sides = zip(("least", "most"), self.constraints.get(measure, (None, None)), strict=True)
+        limits = " and ".join(f"at {side} {x:,.6g}" for side, x in sides if x is not None)
+        return limits and f", and must be {limits}"
 
 
 def _leaves(count: int) -> str:
