@@ -12,7 +12,7 @@ from benchmarks.recipes import PIXELS, THRESHOLDS
 SEEDS = range(2_000, 2_010)  # never used in tuning
 LANDER = "LunarLander-v3"
 PEER_SEEDS = 3
-LANDER_PATIENCE = 35  # seconds for the peer
+LANDER_PATIENCE = 20  # seconds for the peer
 
 
 def race(library, recipe, name, seed, seconds):
@@ -43,10 +43,10 @@ def lander():
     import qrover as qr
 
     ours = [race("qrover", "dqn", LANDER, seed, 60)["seconds"] for seed in SEEDS]
-    peer = peer_times("sbx", "dqn-tuned", LANDER, 7, LANDER_PATIENCE)
+    peer = [race("sbx", "dqn-tuned", LANDER, seed, LANDER_PATIENCE)["seconds"] for seed in SEEDS]
     with tempfile.TemporaryDirectory() as folder:
         command = functools.partial(run_python, "-m", "qrover", "train", LANDER, "--quiet")
-        cache = {"JAX_COMPILATION_CACHE_DIR": f"{folder}/cache"}  # so the first seed is a first run
+        cache = {"XDG_CACHE_HOME": f"{folder}/cache"}  # so the first seed is a first run
         whole = [command("--seed", seed, "--out", f"{folder}/{seed}", env=cache) for seed in SEEDS]
         scores = [refereed(qr.load(f"{folder}/{seed}").policy, LANDER) for seed in SEEDS]
     rows = {
@@ -54,19 +54,24 @@ def lander():
         "qrover, to a solved policy": ours,
         "qrover, the whole command": [run.seconds for run in whole],
     }
-    slow = statistics.median(peer)
-
-    def row(name, times):
-        median = statistics.median(times)
-        if slow < math.inf:
-            return name, listed(times), median, slow / median
-        if times is peer:
-            return name, listed(times), f"stopped at {LANDER_PATIENCE}", 1
-        return name, listed(times), median, f"SBX was stopped at {LANDER_PATIENCE / median:.1f}"
-
-    print_table([LANDER, "Seconds, by seed", "Median", "Sooner than SBX"], map(row, rows, rows.values()))
+    print_table(
+        [LANDER, "Seconds, by seed", "Median", "Sooner than SBX's best seed"],
+        (
+            (name, listed(x), statistics.median(x), min(peer) / statistics.median(x))
+            for name, x in rows.items()
+        ),
+    )
     print(f"\nThe saved policies average {', '.join(f'{x:.0f}' for x in scores)}.")
     print(f"Peak memory: {max(run.megabytes for run in whole):.0f} MB.")
+
+
+def lander_seeds(count=100):
+    """How often the policy that the defaults return lands, by the referee's own episodes."""
+    import qrover as qr
+
+    scores = [refereed(qr.train(LANDER, seed=SEEDS[0] + k, episodes=2).policy, LANDER) for k in range(count)]
+    row = count, sum(score >= THRESHOLDS[LANDER] for score in scores), min(scores), statistics.median(scores)
+    print_table(["Seeds", "That land", "Lowest", "Median"], [row])
 
 
 def against_zoo(method, name, patience):
@@ -136,6 +141,7 @@ PPO = ("CartPole-v1", "Pendulum-v1", "LunarLanderContinuous-v3", LANDER)
 
 def main():
     parts = {"lander": lander, "textbook": textbook, "textbook-curve": textbook_curve, "pixels": pixels}
+    parts["lander-seeds"] = lander_seeds
     parts |= {f"dqn-{name}": functools.partial(against_zoo, "dqn", name, 4) for name in CLASSIC}
     parts |= {f"ppo-{name}": functools.partial(against_zoo, "ppo", name, 3) for name in PPO}
     run_parts(parts)
