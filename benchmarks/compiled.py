@@ -1,6 +1,6 @@
 """DQN and PPO on gymnax's CartPole, beside Rejax. Needs `rejax` and `gymnax==0.0.9`.
 
-The part `cpu` trains 32 seeds of DQN, `gpu` 1,024, and `ppo` two seeds of PPO.
+The part `cpu` trains 32 seeds of DQN, `gpu` 1,024, and `ppo` one and two seeds of PPO.
 """
 
 import json
@@ -109,7 +109,7 @@ def main():
         return run_parts(
             {
                 "cpu": lambda: compare(32, 20_000),
-                "ppo": lambda: compare(2, 512_000, "ppo"),
+                "ppo": lambda: [compare(seeds, 512_000, "ppo") for seeds in (1, 2)],
                 "gpu": lambda: compare(1_024, 100_000),
             }
         )

@@ -10,17 +10,22 @@ from typing import NamedTuple
 from benchmarks.harness import print_table, run_parts, run_python
 
 BARGE, COARSE = "benchmarks.barge:Barge-v0", "benchmarks.barge:CoarseBarge-v0"
+THROTTLE, DEPOT = "benchmarks.barge:ThrottleBarge-v0", "benchmarks.everything_inputs:depot"
+INPUTS, STATES = "import benchmarks.everything_inputs as inputs", (100, 10_000, 90_000)
 ROWS, STEPS = (200, 100_000, 1_000_000), (1_000, 10_000, 100_000)
 MODEL, LOG = "qr.MDP.from_table('{model}')", "qr.Log.read('{log}', state=['plan', '%s'])"
 
 
 class Job(NamedTuple):
-    """In `command` and `library`, {n} is the size, {out} a new path and any other field one of MAKERS."""
+    """In `command` and `library`, {n} is the size, {out} a new path and any other field one of MAKERS.
+
+    A job that only Python can do has no `command`.
+    """
 
     name: str
     unit: str
     sizes: tuple[int, int, int]
-    command: str
+    command: str | None
     library: str
 
 
@@ -36,10 +41,18 @@ def fitting(name, column, sizes):
     )
 
 
-def training(method, simulator=BARGE):
-    command = f"train {simulator} --method {method} --steps {{n}} --out {{out}}"
-    library = f"qr.train('{simulator}', method='{method}', steps={{n}}, out='{{out}}')"
-    return Job(f"`train`, {method}", "steps", STEPS, command, library)
+def training(method, simulator=BARGE, memory=False):
+    command = f"train {simulator} --method {method} {'--memory' * memory} --steps {{n}} --out {{out}}"
+    library = (
+        f"qr.train('{simulator}', method='{method}', {'memory=True, ' * memory}steps={{n}}, out='{{out}}')"
+    )
+    return Job(f"`train`, {method}{' with memory' * memory}", "steps", STEPS, command, library)
+
+
+def from_dynamics(name, flags="", keywords=""):
+    command = f"solve {DEPOT} --set states={{n}} --discount 0.95 {flags} --out {{out}}"
+    library = f"{INPUTS}; qr.solve(inputs.depot({{n}}), 0.95, {keywords}).save('{{out}}')"
+    return Job(f"`solve`, {name}", "states", STATES, command, library)
 
 
 def exporting(name, unit, sizes, run, suffix):
@@ -52,6 +65,8 @@ JOBS = {
         solving("discounted", "--discount 0.99", "discount=0.99"),
         solving("average", "--average", "average=True"),
         solving("52 stages", "--discount 1 --horizon 52", "discount=1, horizon=52"),
+        from_dynamics("from a function"),
+        from_dynamics("with a constraint", "--constraints late=:0.01", "constraints=dict(late=(None, 0.01))"),
     ],
     "fit": [fitting("table", "band", ROWS), fitting("measurements", "usage", (2_000, 20_000, 200_000))],
     "train": [
@@ -64,6 +79,32 @@ JOBS = {
         ),
         training("explore_and_plan", COARSE),
         *map(training, ("dqn", "ppo", "linear_q", "cross_entropy")),
+        training("sac", THROTTLE),
+        training("dqn", memory=True),
+        Job(
+            "`train`, from preferences",
+            "comparisons",
+            (10, 100, 300),
+            None,
+            f"{INPUTS}; qr.train('{BARGE}', preferences=inputs.nearer_the_mooring, comparisons={{n}}, "
+            "out='{out}')",
+        ),
+    ],
+    "distill": [
+        Job(
+            "`distill`, on a model",
+            "rows",
+            ROWS,
+            "distill {solved} --out {out}",
+            f"qr.distill(qr.load('{{solved}}'), {MODEL}).save('{{out}}')",
+        ),
+        Job(
+            "`distill`, in a simulator",
+            "leaves",
+            (2, 8, 64),
+            f"distill {{trained}} {BARGE} --max-leaves {{n}} --out {{out}}",
+            f"qr.distill(qr.load('{{trained}}'), '{BARGE}', {{n}}).save('{{out}}')",
+        ),
     ],
     "evaluate": [
         Job(
@@ -95,7 +136,14 @@ JOBS = {
             (10, 1_000, 10_000),
             "bandit 0.02 0.03 0.05 0.04 --pulls {n} --out {out}",
             "qr.bandits.simulate([0.02, 0.03, 0.05, 0.04], pulls={n}).save('{out}')",
-        )
+        ),
+        Job(
+            "`Bandit`, with a context",
+            "decisions",
+            (100, 10_000, 100_000),
+            None,
+            f"{INPUTS}; inputs.serve({{n}}).save('{{out}}')",
+        ),
     ],
     "sweep": [
         Job(
@@ -118,6 +166,7 @@ JOBS = {
     "export": [
         exporting("Excel", "rows", ROWS, "{solved}", "xlsx"),
         exporting("ONNX", "units a layer", (8, 64, 640), "{sized}", "onnx"),
+        exporting("Python", "units a layer", (8, 64, 640), "{sized}", "py"),
     ],
 }
 
@@ -160,14 +209,18 @@ def rows(folder, jobs):
     for job in jobs:
         for n in job.sizes:
             files = Files(folder, n)
-            command, library = shlex.split(job.command.format_map(files)), job.library.format_map(files)
+            command, library = (
+                shlex.split((job.command or "").format_map(files)),
+                job.library.format_map(files),
+            )
             runs = [
-                *first_and_later(folder, "-m", "qrover", *command, "--quiet"),
+                *(first_and_later(folder, "-m", "qrover", *command, "--quiet") if command else ()),
                 *first_and_later(folder, "-c", f"import qrover as qr; {library}"),
             ]
             peak = max(run.megabytes for run in runs[1::2])
             name = job.name if n == job.sizes[0] else ""
-            yield name, f"{n:,} {job.unit}", *(f"{run.seconds:.1f}" for run in runs), f"{peak:.0f}"
+            seconds = ["–"] * (4 - len(runs)) + [f"{run.seconds:.1f}" for run in runs]
+            yield name, f"{n:,} {job.unit}", *seconds, f"{peak:.0f}"
 
 
 def main():

@@ -95,7 +95,7 @@ def coverage(count=20):
 def simulators():
     def row(name, seeds):
         rules, seconds = [], []
-        for seed in range(2000, 2000 + seeds):
+        for seed in range(3000, 3000 + seeds):
             run, started = qr.train(name, seed=seed, episodes=2), time.perf_counter()
             rules.append(qr.distill(run, name, LEAVES, seed=seed))
             seconds.append(time.perf_counter() - started)

@@ -17,7 +17,7 @@ import numpy as np
 
 from qrover.core.arrays import Floats, Indices, rows_of_states
 from qrover.core.seeds import random_stream
-from qrover.distillation.search import MOST_CELLS, best_rules, sample_states, sizes_up_to
+from qrover.distillation.search import MOST_CELLS, best_rules, reaches_every_leaf, sample_states, sizes_up_to
 from qrover.mdp.model import MDP
 from qrover.planning.bellman import q_values
 from qrover.planning.occupancy import discounted_visits
@@ -25,7 +25,7 @@ from qrover.planning.policy_evaluation import induced_chain
 from qrover.planning.semi_markov import DiscreteTimeModel
 from qrover.planning.solvers import policy_values
 from qrover.policies.features import labelled_points
-from qrover.policies.rules import RulePolicy, Split, Tree, UpTo, leaves_of, map_leaves
+from qrover.policies.rules import RulePolicy, Split, Tree, UpTo, leaves_of
 
 ROUNDS, ROUNDS_IF_LARGE, LARGE_MODEL = 6, 2, 5_000_000  # the last is in outcomes
 GUIDING_DISCOUNT = 0.999  # the most at which the search is guided, as totals may be infinite at 1
@@ -156,8 +156,7 @@ class ModelDistiller:
                     yield order[place], ()
 
         for tree, more in itertools.chain(changed(rule.tree, -1), changed(rule.tree, 1)):
-            numbered = map_leaves(tree, functools.partial(next, itertools.count()))
-            if len(np.unique(leaves_of(numbered, self.points))) == rule.leaves:
+            if reaches_every_leaf(tree, self.points):
                 yield replace(rule, tree=tree, up_to=rule.up_to + more)
 
     def best_single_action(self, teacher: Floats) -> ModelRule:

@@ -6,6 +6,8 @@ tries a few splits, and dynamic programming shares the leaves between the sides 
 (Carreira-Perpiñán and Tavallali, "Alternating optimization of decision trees", 2018), and is rounded.
 """
 
+import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -43,6 +45,11 @@ def sample_states(weight: Floats, actions: int, rng: np.random.Generator) -> tup
     order = np.argpartition(-priority, most)
     kept = np.sort(states[order[:most]])
     return kept, np.maximum(weight[kept], priority[order[most]])
+
+
+def reaches_every_leaf(tree: Tree, points: Floats) -> bool:
+    numbered = map_leaves(tree, functools.partial(next, itertools.count()))
+    return len(np.unique(leaves_of(numbered, points))) == leaf_count(tree)
 
 
 def best_rules(

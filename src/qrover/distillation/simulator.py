@@ -1,7 +1,8 @@
 """A rule for a simulator, by VIPER (Bastani, Pu and Solar-Lezama, 2018).
 
 The rules play, and the policy says what it would have done in the states that they reach. Each state counts
-for what a wrong action loses there by the policy's own Q-values. The rule is then chosen by its returns.
+for what a wrong action loses there by the policy's own Q-values. While the rules earn less than the policy,
+random changes of their thresholds are then tried. The rule is chosen by its returns.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,14 +16,14 @@ from qrover.core.errors import InputError
 from qrover.core.labels import Labels
 from qrover.core.objective import signed
 from qrover.core.seeds import derive_seed, random_stream
-from qrover.distillation.search import best_rules, sample_states, sizes_up_to
+from qrover.distillation.search import best_rules, reaches_every_leaf, sample_states, sizes_up_to
 from qrover.envs.evaluation import batch_policy, new_episode, play_episodes
 from qrover.envs.rollout import copied
 from qrover.envs.simulator import Simulator
 from qrover.policies.base import Policy
 from qrover.policies.features import observed_features
 from qrover.policies.neural import ActorPolicy, FactoredPolicy
-from qrover.policies.rules import RulePolicy
+from qrover.policies.rules import RulePolicy, Split, Tree, leaf_count
 from qrover.policies.scoring import ScoringPolicy
 from qrover.policies.spaces import Action, Box, Observation, hashable
 from qrover.policies.table import TablePolicy
@@ -32,6 +33,9 @@ TRIAL_EPISODES, FINAL_EPISODES, FINALISTS = 8, 48, 2  # the finalists are of eac
 MOST_COLUMNS, MOST_LISTED_ACTIONS = 1_000, 2_000
 CONTINUOUS_ACTIONS = 16  # that leaves choose from
 DISAGREEMENT = 0.2  # of the mean loss of a wrong action is added to each, as learned Q-values are noisy
+LOCAL_TRIALS, PARENTS = 80, 3  # so many changes are tried, each to one of the best few rules
+THRESHOLD_STEP = 0.1  # the share of a node's states that a change typically sends the other way
+ENOUGH_AS_GOOD = 4  # rules that match the policy in their trials, since some do so by luck
 RETURN_TOLERANCE = 0.005  # of the range of the rules' returns
 
 
@@ -67,6 +71,7 @@ class SimulatorDistiller:
         self.rng = random_stream(seed, "distillation")
         self.ask = batch_policy(teacher, simulator, self.rng)
         self.episodes = 0
+        self.trials: dict[str, tuple[float, RulePolicy]] = {}  # with their mean returns, by their text
         first = self._play(None)
         self.template = RulePolicy(
             features=observed_features(first.observations, named_parts=True).renamed(names),
@@ -77,32 +82,68 @@ class SimulatorDistiller:
 
     def rules(self, max_leaves: int, tick: Callable[[], object]) -> tuple[list[RulePolicy], RulePolicy]:
         """The best rule of each size from one leaf, and the smallest of them that is as good as any."""
-        trials = {
-            str(x): (self._returns(x, "trials", TRIAL_EPISODES).mean(), x) for x in self._single_actions()
-        }
-        sizes, goal = sizes_up_to(max_leaves), self._returns(self.teacher, "trials", TRIAL_EPISODES).mean()
-        for number in range(ROUNDS):
-            found = self._search(max_leaves)
-            for rule in (found[size - 1] for size in sizes):
-                if str(rule) not in trials:
-                    trials[str(rule)] = self._returns(rule, "trials", TRIAL_EPISODES).mean(), rule
-                if trials[str(rule)][0] >= goal and number % 2:  # larger ones are tried every other round
-                    break
-            tick()
-            if number >= ROUNDS // 2 - 1 and sum(x >= goal for x, _ in trials.values()) >= ROUNDS // 2:
-                break
-            self.batches.append(
-                self._as_arrays(self._play(found[sizes[-1 - number % min(len(sizes), 3)] - 1]))
-            )
+        for rule in self._single_actions():
+            self._trial(rule)
+        goal = self._returns(self.teacher, "trials", TRIAL_EPISODES).mean()
+        self._imitate(max_leaves, goal, tick)
+        self._local_search(goal, tick)
         best: dict[int, tuple[float, RulePolicy]] = {}
-        for leaves in sorted({rule.leaves for _, rule in trials.values()}):
-            own = sorted((x for x in reversed(trials.values()) if x[1].leaves == leaves), key=lambda x: -x[0])
+        for leaves in sorted({rule.leaves for _, rule in self.trials.values()}):
+            own = sorted(
+                (x for x in reversed(self.trials.values()) if x[1].leaves == leaves), key=lambda x: -x[0]
+            )
             scored = [(self._returns(x, "choice", FINAL_EPISODES).mean(), x) for _, x in own[:FINALISTS]]
             best[leaves] = max(scored, key=lambda x: x[0])
             tick()
         means = np.array([mean for mean, _ in best.values()])
         rules = [rule for _, rule in best.values()]
         return rules, rules[int(np.argmax(means >= means.max() - RETURN_TOLERANCE * np.ptp(means)))]
+
+    def _trial(self, rule: RulePolicy) -> float:
+        if str(rule) not in self.trials:
+            self.trials[str(rule)] = self._returns(rule, "trials", TRIAL_EPISODES).mean(), rule
+        return self.trials[str(rule)][0]
+
+    def _has_met(self, goal: float) -> bool:
+        return sum(x >= goal for x, _ in self.trials.values()) >= ENOUGH_AS_GOOD
+
+    def _imitate(self, max_leaves: int, goal: float, tick: Callable[[], object]) -> None:
+        sizes = sizes_up_to(max_leaves)
+        for number in range(ROUNDS):
+            found = self._search(max_leaves)
+            for size in sizes:
+                if self._trial(found[size - 1]) >= goal and number % 2:
+                    break  # larger ones are tried every other round
+            tick()
+            if number >= ROUNDS // 2 - 1 and self._has_met(goal):
+                return
+            player = found[sizes[-1 - number % min(len(sizes), 3)] - 1]
+            self.batches.append(self._as_arrays(self._play(player)))
+
+    def _local_search(self, goal: float, tick: Callable[[], object]) -> None:
+        points = np.concatenate([points for points, _, _ in self.batches])
+        for _ in range(LOCAL_TRIALS):
+            ranked = sorted((x for x in self.trials.values() if x[1].leaves > 1), key=lambda x: -x[0])
+            if not ranked or self._has_met(goal):
+                return
+            _, rule = ranked[self.rng.integers(min(len(ranked), PARENTS))]
+            if reaches_every_leaf(tree := self._perturbed(rule.tree, points), points):
+                self._trial(replace(rule, tree=tree))
+            tick()
+
+    def _perturbed(self, tree: Tree, points: Floats) -> Tree:
+        """With the threshold of one random split moved. The `points` are those that reach the tree."""
+        assert isinstance(tree, Split)
+        cells, place = points[:, tree.column], self.rng.integers(1, leaf_count(tree)) - leaf_count(tree.left)
+        if place < 0:
+            return tree._replace(left=self._perturbed(tree.left, points[~tree.goes_right(cells)]))
+        if place > 0:
+            return tree._replace(right=self._perturbed(tree.right, points[tree.goes_right(cells)]))
+        if tree.labels or not len(cells := cells[np.isfinite(cells)]) or not cells.std():
+            return tree
+        share = np.clip(np.mean(cells <= tree.threshold) + THRESHOLD_STEP * self.rng.normal(), 0, 1)
+        digits = 1 - int(np.floor(np.log10(cells.std())))
+        return tree._replace(threshold=round(float(np.quantile(cells, share, method="lower")), digits) + 0.0)
 
     def _single_actions(self) -> list[RulePolicy]:
         """Those that the policy takes most, or all that a leaf may take of continuous ones."""
