@@ -116,13 +116,17 @@ def add_out(parser: argparse.ArgumentParser, help: str = "save a run folder here
     parser.add_argument("--overwrite", action="store_true", help="replace a run that is already in --out")
 
 
-def claimed_out(arguments: argparse.Namespace) -> "contextlib.AbstractContextManager[RunFolder | None]":
+@contextlib.contextmanager
+def claimed_out(arguments: argparse.Namespace) -> Iterator["RunFolder | None"]:
     """The folder of --out, if there is one. Enter it before the work, so that a refusal wastes none."""
     if not arguments.out:
-        return contextlib.nullcontext()
+        yield None
+        return
+    from qrover.report.vega import bundling_meanwhile
     from qrover.storage.folder import RunFolder
 
-    return RunFolder.claim(arguments.out, arguments.overwrite)
+    with RunFolder.claim(arguments.out, arguments.overwrite) as folder, bundling_meanwhile():
+        yield folder
 
 
 def add_log_flags(parser: argparse.ArgumentParser) -> None:

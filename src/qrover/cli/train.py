@@ -83,6 +83,7 @@ def run(arguments: argparse.Namespace) -> None:
 @contextlib.contextmanager
 def training(arguments: argparse.Namespace, verb: str) -> Iterator[dict[str, Any]]:
     """The keywords that `train` and `sweep` share. Ctrl-C inside says how to go on."""
+    from qrover.report.vega import bundling_meanwhile
     from qrover.storage.folder import unused_folder
 
     problem, out = arguments.problem or _problem_to_resume(arguments, verb), arguments.out
@@ -90,6 +91,7 @@ def training(arguments: argparse.Namespace, verb: str) -> Iterator[dict[str, Any
     with contextlib.ExitStack() as stack:
         if not (out or arguments.resume):
             out = stack.enter_context(unused_folder(problem if verb == "train" else f"{problem}-sweep"))
+        stack.enter_context(bundling_meanwhile())
         keywords = stack.enter_context(simulator_keywords(problem, arguments))
         if "eval_env_kwargs" in keywords:
             keywords["eval_env_kwargs"] = dict(keywords["eval_env_kwargs"])
