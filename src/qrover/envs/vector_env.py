@@ -53,7 +53,7 @@ def simulator_error(name: str, error: Exception) -> QroverError:
         return InputError(f"{name} does not follow Gymnasium's interface ({error}). {_INTERFACE}")
     file = frame.name if frame.filename.startswith("<") else Path(frame.filename).name  # sent to a worker
     place = f"{file}, line {frame.lineno}"
-    return SimulatorError(f"{name} raised {type(error).__name__} ({place}): {error}")
+    return SimulatorError(f"{name} raised {type(error).__name__} ({place}): {error}".removesuffix(": "))
 
 
 class VectorEnv(ABC):

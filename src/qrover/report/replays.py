@@ -13,7 +13,7 @@ from qrover.policies.table import TablePolicy, best_rows
 from qrover.problems.classics import distance_gained
 from qrover.problems.drawings import CrawlerDrawing, GridDrawing, TetrisDrawing
 from qrover.report.blocks import Animation, packed
-from qrover.report.figures import DIVERGING, rgb
+from qrover.report.figures import DIVERGING, Figure, rgb
 from qrover.report.formatting import decimals_for, evenly_spaced, number
 from qrover.storage.record import Record
 
@@ -36,6 +36,11 @@ def animation_of(record: Record) -> Animation | None:
         case VideoDrawing() as drawing, _:
             return _video(record, drawing)
     return None
+
+
+def shown_and_plot_only(maps: list[Figure], animation: Animation | None) -> tuple[list[Figure], list[Figure]]:
+    """A grid's animation ends on its maps, so the page leaves those to `.plot()`."""
+    return ([], maps) if animation and animation.script == "grid" else (maps, [])
 
 
 def _grid(record: Record, drawing: GridDrawing, policy: TablePolicy) -> Animation | None:
