@@ -97,7 +97,7 @@ def compare(seeds, steps, method="dqn"):
         )
         for name, x in found.items()
     )
-    case = f"{seeds:,} seeds of {steps:,} steps"
+    case = f"{seeds:,} × {steps:,} steps"
     print_table([case, "First run, s", "Once compiled, s", "Steps a second", "Ratio", "Mean score"], rows)
 
 

@@ -15,6 +15,7 @@ TASKS = {
     "MountainCarContinuous-v0": (90, 20_000, None),
     "Reacher-v5": (-4.5, 150_000, None),
     "panda_gym:PandaReach-v3": (0.95, 20_000, "is_success"),
+    "gymnasium_robotics:PointMaze_UMaze-v3": (0.95, 20_000, "success"),
     "minigrid:MiniGrid-Empty-8x8-v0": (0.9, 80_000, None),
     "minigrid:MiniGrid-DoorKey-5x5-v0": (0.9, 80_000, None),
 }
