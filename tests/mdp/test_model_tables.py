@@ -137,11 +137,25 @@ def test_a_frame_may_hold_tuples():
         (["a,go,a,60,0", "a,go,a,40,0"], {}, "add up to 100, not 1. Do percentages lack"),
         (["b,go,a,1,1,0", "a,go,b,1,1,1"], {"header": HEADER + ",Done"}, "say terminated='Done'"),
         (["worn,run,worn,1,0", "Worn,fix,worn,1,5"], {}, "line 3: nothing leads to the state 'Worn'"),
+        (
+            ["a,run,a,0.3,0", "a,RUN,b,0.7,0", "b,run,a,1,0"],
+            {},
+            "line 3: action is 'RUN', but elsewhere 'run'",
+        ),
+        (
+            ["a,run,a,3,0", "a,RUN,b,7,0", "b,run,a,1,0"],
+            {"header": HEADER.replace("probability", "rate")},
+            "line 3: action is 'RUN', but elsewhere 'run'",
+        ),
     ],
 )
 def test_a_broken_table_is_refused(model, rows, options, message):
     with pytest.raises(InputError, match=message):
         model(*rows, **options)
+
+
+def test_actions_may_differ_only_in_letter_case_where_each_is_complete(model):
+    assert set(model("a,run,a,1,0", "a,RUN,a,1,1").actions) == {"run", "RUN"}
 
 
 def test_a_column_of_endings_is_ignored_where_that_is_harmless_or_asked_for(model):

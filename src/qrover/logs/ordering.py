@@ -9,9 +9,9 @@ import polars as pl
 from qrover.core.arrays import Array, Flags, Indices, sort_in_place
 from qrover.core.errors import InputError
 from qrover.core.labels import Labels, short_repr
-from qrover.logs.states import refuse_near_duplicates
 from qrover.logs.times import DAY, parse_times
 from qrover.tables.codes import ranks
+from qrover.tables.spelling import refuse_near_duplicates
 from qrover.tables.table import Table, name_key
 
 REGULAR_SHARE = 0.9  # of the steps in time that must be alike before a longer one counts as a gap

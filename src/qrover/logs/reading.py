@@ -15,9 +15,10 @@ from qrover.core.serialization import JsonObject
 from qrover.logs.linking import LinkedRows, LogRows, link_rows
 from qrover.logs.ordering import RowOrder, put_in_order, refuse_unnamed_time
 from qrover.logs.settings import LogSettings
-from qrover.logs.states import as_numbers, read_states, refuse_near_duplicates
+from qrover.logs.states import as_numbers, read_states
 from qrover.tables.codes import factorize
 from qrover.tables.sources import read_table
+from qrover.tables.spelling import refuse_near_duplicates
 from qrover.tables.table import Table, name_key, text_column
 
 ROLES = (

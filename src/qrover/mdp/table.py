@@ -21,6 +21,7 @@ from qrover.mdp.description import ModelSource
 from qrover.mdp.dynamics import DURATION, PER_TIME, LabelledModel, row_sums
 from qrover.mdp.endpoints import declared_terminal, refuse_dead_ends
 from qrover.tables.codes import COMPILED_FROM, fuzzy_key, ranks
+from qrover.tables.spelling import refuse_near_duplicates
 from qrover.tables.table import Table
 
 MAX_ROUNDING = 0.0201  # six outcomes of 0.17
@@ -138,6 +139,8 @@ def read_model(table: Table, names: ModelColumns, terminal: object, start: objec
         from_table=True,
         place=lambda outcomes: table.place(pairs.lines(outcomes)),
     )
+    if "rate" in columns or (row_sums(raw.row_start, probability) < 1 - MAX_ROUNDING).any():
+        _refuse_split_actions(table, columns["action"])
     raw = in_time(raw, rates="rate" in columns)
     sum_tolerance = functools.partial(
         _rounding_tolerance, raw, lambda some: table.decimals(chance, pairs.lines(some))
@@ -189,6 +192,12 @@ def _read_labels(
     key = np.multiply(state, len(actions), dtype=np.int32 if len(states) * len(actions) < 2**31 else np.int64)
     key += action
     return states, actions, group_lines(key), next_state
+
+
+def _refuse_split_actions(table: Table, names: Sequence[str]) -> None:
+    """`Run` for `run` in one line takes an outcome from the real action. With rates, no sum shows that."""
+    actions, (action,) = table.labels(names)
+    refuse_near_duplicates(table, names, actions, action)
 
 
 def _refuse_unnamed_endings(
