@@ -8,7 +8,6 @@ from benchmarks.harness import print_table, run_parts
 from benchmarks.recipes import NO_VELOCITY, REPEAT_PREVIOUS, ROBOTS
 from benchmarks.training import LANDER, SEEDS, race
 
-PATIENCE = 600  # seconds
 PEER_SEEDS = 3
 # The score to reach, the most steps, and any metric that is scored in place of the return.
 TASKS = {
@@ -24,7 +23,7 @@ OTHER_WEATHER = {"gravity": -8.0, "enable_wind": True, "wind_power": 10.0}
 
 def against(name, recipe, peers):
     def row(library, recipe, seeds):
-        runs = [race(library, recipe, name, seed, PATIENCE) for seed in seeds]
+        runs = [race(library, recipe, name, seed) for seed in seeds]
         return (
             f"{library} {recipe}",
             ", ".join(f"{run['seconds']:.1f}" if run["seconds"] < math.inf else "–" for run in runs),

@@ -15,18 +15,18 @@ PEER_SEEDS = 3
 LANDER_PATIENCE = 20  # seconds for the peer
 
 
-def race(library, recipe, name, seed, seconds):
+def race(library, recipe, name, seed, seconds=math.inf):
     with tempfile.TemporaryDirectory() as cache:  # every race is a first run
         words = "-m", "benchmarks.racer", library, recipe, name, seed, seconds
         finished = run_python(*words, env={"XDG_CACHE_HOME": cache})
     return finished.json() | {"megabytes": finished.megabytes}
 
 
-def peer_times(library, recipe, name, count, seconds):
+def peer_times(library, recipe, name, count):
     """Once most seeds are unsolved, the rest cannot change the median."""
     times = []
     while len(times) < count and times.count(math.inf) <= count // 2:
-        times.append(race(library, recipe, name, SEEDS[len(times)], seconds)["seconds"])
+        times.append(race(library, recipe, name, SEEDS[len(times)])["seconds"])
     return times
 
 
@@ -74,14 +74,14 @@ def lander_seeds(count=100):
     print_table(["Seeds", "That land", "Lowest", "Median"], [row])
 
 
-def against_zoo(method, name, patience):
-    """A peer is stopped at `patience` times our median, and counts as unsolved."""
+def against_zoo(method, name):
+    """A peer runs until it solves the task, or has taken all the steps that RL Zoo gives it."""
     ours = [race("qrover", method, name, seed, 60) for seed in SEEDS]
     median, kept = (
         statistics.median(run["seconds"] for run in ours),
         [run.get("kept", -math.inf) for run in ours],
     )
-    peers = [peer_times(x, f"{method}-zoo", name, PEER_SEEDS, patience * median) for x in ("sb3", "sbx")]
+    peers = [peer_times(x, f"{method}-zoo", name, PEER_SEEDS) for x in ("sb3", "sbx")]
     ratio = min(map(statistics.median, peers)) / median
     met = f"{sum(score >= THRESHOLDS[name] for score in kept)} of {len(kept)}"
     row = (
@@ -90,7 +90,7 @@ def against_zoo(method, name, patience):
         min(kept),
         median,
         *map(listed, peers),
-        ratio if ratio < math.inf else f"both were stopped at {patience}",
+        ratio if ratio < math.inf else "neither peer solved it",
     )
     print_table(
         [method, "Kept policy solves it", "Lowest", "qrover, median s", "SB3, s", "SBX, s", "Sooner"], [row]
@@ -142,8 +142,8 @@ PPO = ("CartPole-v1", "Pendulum-v1", "LunarLanderContinuous-v3", LANDER)
 def main():
     parts = {"lander": lander, "textbook": textbook, "textbook-curve": textbook_curve, "pixels": pixels}
     parts["lander-seeds"] = lander_seeds
-    parts |= {f"dqn-{name}": functools.partial(against_zoo, "dqn", name, 4) for name in CLASSIC}
-    parts |= {f"ppo-{name}": functools.partial(against_zoo, "ppo", name, 3) for name in PPO}
+    parts |= {f"dqn-{name}": functools.partial(against_zoo, "dqn", name) for name in CLASSIC}
+    parts |= {f"ppo-{name}": functools.partial(against_zoo, "ppo", name) for name in PPO}
     run_parts(parts)
 
 
